@@ -1,0 +1,157 @@
+"""The base environment: a task, some tools, a rubric, and turns until an answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, ClassVar
+
+import gymnasium as gym
+from pydantic import Field
+
+from mtrl import actions
+from mtrl.envs import splits
+from mtrl.envs.spaces import ChatSpace, ReplySpace
+from mtrl.envs.tools import Toolbox
+from mtrl.errors import UsageError, unknown
+from mtrl.rewards.answers import exact_match
+from mtrl.rewards.rubric import Rubric
+from mtrl.settings import Settings
+from mtrl.types import Action, Message, Step, Task, Transcript
+
+Info = dict[str, Any]
+
+
+class ChatOptions(Settings):
+    split: splits.Split = "all"
+    test_fraction: float = Field(0.2, gt=0, lt=1)
+    """The share of tasks that is held out."""
+    max_turns: int = Field(4, ge=1)
+    think: bool = False
+    """Ask for thinking before each action. It is allowed either way."""
+    max_result_chars: int = Field(20_000, ge=1)
+    weights: dict[str, float] = Field(default_factory=dict)
+    """New weights for rubric parts, by name."""
+
+
+class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
+    """Subclasses give `load_tasks` and `tools`, and may override the other hooks below them."""
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium's attribute)
+    Options: ClassVar[type[ChatOptions]] = ChatOptions
+    instructions: ClassVar[str] = "Answer the question."
+
+    def __init__(
+        self,
+        rubric: Mapping[str, Mapping[str, Any]],
+        render_mode: str | None = None,
+        **options: Any,
+    ):
+        gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
+        self.options = self.Options.parse(options, "environment options")
+        self.render_mode = render_mode
+        self.rubric = Rubric(rubric, self.options.weights)
+        self.observation_space = ChatSpace()
+        self.action_space = ReplySpace()
+        self.tasks = self._tasks_of_split()
+        if not self.tasks:
+            raise UsageError(f"{type(self).__name__} has no tasks")
+        self.transcript = Transcript(self.tasks[0])
+        self._toolbox = Toolbox(self.tools(), self.options.max_result_chars)
+        self._messages: list[Message] = []
+        self._running = False
+
+    def load_tasks(self) -> Sequence[Task]:
+        """Every task, held-out ones included."""
+        raise NotImplementedError
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        """Typed functions. The policy is shown `str` of what they return."""
+        return ()
+
+    def solved(self) -> bool:
+        return exact_match(self.transcript.answer, self.transcript.task.answers)
+
+    def metrics(self) -> dict[str, float]:
+        """Measures of the episode that do not depend on the rubric's weights."""
+        return {"tool_use": float(any(step.tool_ran for step in self.transcript.steps))}
+
+    def demonstrate(self) -> str:
+        """An expert's next action, for the warm-up."""
+        raise UsageError(
+            f"{type(self).__name__} has no demonstrator: give --demos, or skip with --warmup 0"
+        )
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], Info]:
+        super().reset(seed=seed)
+        index = self._task_index(options or {})
+        task = self.tasks[index]
+        self.transcript, self._running = Transcript(task), True
+        self._messages = [
+            {"role": "system", "content": self._system_prompt()},
+            {"role": "user", "content": task.question},
+        ]
+        tools = [tool.schema() for tool in self._toolbox.tools.values()]
+        return deepcopy(self._messages), {"task": index, "tools": tools}
+
+    def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
+        if not self._running:
+            raise gym.error.ResetNeeded("the episode is over: call reset()")
+        step = self._act(actions.parse_action(action))
+        self.transcript = Transcript(self.transcript.task, (*self.transcript.steps, step))
+        terminated = step.action.answer is not None
+        truncated = not terminated and len(self.transcript.steps) >= self.options.max_turns
+
+        rewards = dict.fromkeys(self.rubric.parts, 0.0) | self.rubric.score(self.transcript, "turn")
+        info: Info = {"rewards": rewards, "invalid": step.invalid}
+        if terminated or truncated:
+            ending = self.conclude()
+            info |= ending | {"rewards": rewards | ending["rewards"]}
+        return deepcopy(self._messages), sum(info["rewards"].values()), terminated, truncated, info
+
+    def conclude(self) -> Info:
+        """End the episode where it stands, and score its outcome."""
+        self._running = False
+        return {
+            "rewards": self.rubric.score(self.transcript, "outcome"),
+            "success": self.solved(),
+            "metrics": self.metrics(),
+        }
+
+    def render(self) -> Any:
+        if self.render_mode != "ansi":
+            return None
+        return "\n".join(f"{m['role']}: {actions.message_text(m)}" for m in self._messages)
+
+    def _tasks_of_split(self) -> Sequence[Task]:
+        return splits.select(self.load_tasks(), self.options.split, self.options.test_fraction)
+
+    def _task_index(self, options: Mapping[str, Any]) -> int:
+        for key in options:
+            if key != "task":
+                raise UsageError(unknown("reset option", str(key), ["task"]))
+        if "task" not in options:
+            return int(self.np_random.integers(len(self.tasks)))
+        if options["task"] not in range(len(self.tasks)):
+            last = len(self.tasks) - 1
+            raise UsageError(f"task must be a number from 0 to {last}, not {options['task']!r}")
+        return int(options["task"])
+
+    def _system_prompt(self) -> str:
+        lines = [self.instructions]
+        if self.options.think:
+            lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
+        lines += [tool.usage() for tool in self._toolbox.tools.values()]
+        lines.append(f"When you know, reply {actions.answer_text('...')}")
+        return "\n".join(lines)
+
+    def _act(self, action: Action) -> Step:
+        results = tuple(self._toolbox.run(call) for call in action.calls)
+        turn = len(self.transcript.steps)
+        ids = [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]
+        self._messages.append(actions.as_message(action, ids))
+        for call_id, result in zip(ids, results, strict=True):
+            self._messages.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
+        if action.error:
+            self._messages.append({"role": "user", "content": f"Error: {action.error}"})
+        return Step(action, results)

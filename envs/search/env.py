@@ -1,0 +1,113 @@
+"""`mtrl/search-qa`: search, read, and answer."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from mtrl.actions import END_THINK, THINK, answer_text, call_text
+from mtrl.envs.chat_env import ChatEnv, ChatOptions
+from mtrl.envs.search import encyclopedia, sources
+from mtrl.rewards.answers import answer_f1, answer_is_exact
+from mtrl.rewards.evidence import evidence_share, retrieved, share_held
+from mtrl.settings import PathText
+from mtrl.text import contains_phrase, shorten
+from mtrl.types import Passage, Task
+
+_QUALIFIER = re.compile(r"\s*\([^()]*\)$")  # "Mercury (planet)" is mentioned as "Mercury"
+
+
+class SearchOptions(ChatOptions):
+    data: PathText | None = None
+    """A file of questions, or a hub dataset. Without it, questions are generated."""
+    corpus: PathText | None = None
+    """Passages to search: a file, a folder, a hub dataset, or a retriever's URL."""
+    top_k: int | None = Field(None, ge=1, le=100)
+    """Passages per search: by default 1 of the generated pages, 3 of a real corpus."""
+    max_passage_chars: int = Field(2000, ge=1)
+    world_seed: int = 0
+    """Seeds the generated encyclopedia."""
+
+    @model_validator(mode="after")
+    def _corpus_needs_questions(self) -> Self:
+        if self.corpus is not None and self.data is None:
+            raise ValueError("corpus needs data: it cannot answer the generated questions")
+        return self
+
+
+class Hits(tuple[Passage, ...]):
+    def __str__(self) -> str:
+        lines = (f"{hit.title}: {hit.text}" if hit.title else hit.text for hit in self)
+        return "\n".join(lines) or "No results."
+
+
+class SearchQA(ChatEnv):
+    Options = SearchOptions
+    options: SearchOptions
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        chosen = self.options
+        self._retriever = sources.retriever(chosen.data, chosen.corpus, chosen.world_seed)
+        self._top_k = chosen.top_k or (1 if chosen.data is None else 3)
+
+    def load_tasks(self) -> Sequence[Task]:
+        if self.options.data is not None:
+            return sources.tasks(self.options.data)
+        world = encyclopedia.generate(self.options.world_seed)
+        return world.train + world.test
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return [self.search]
+
+    def search(self, query: str) -> Hits:
+        """Search the encyclopedia."""
+        if not query.strip():
+            raise ValueError("the query is empty")
+        limit = self.options.max_passage_chars
+        found = self._retriever.retrieve(query, self._top_k)
+        return Hits(Passage(hit.title, shorten(hit.text, limit)) for hit in found)
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {
+            "evidence": evidence_share(self.transcript.task, self.transcript.steps),
+            "exact_match": answer_is_exact(self.transcript),
+            "f1": answer_f1(self.transcript),
+        }
+
+    def demonstrate(self) -> str:
+        query = self._expert_query()
+        if query is None:
+            thought, action = "I can answer now.", answer_text(self.transcript.task.answers[0])
+        else:
+            thought, action = "I need to search.", call_text("search", {"query": query})
+        return THINK + thought + END_THINK + action if self.options.think else action
+
+    def _tasks_of_split(self) -> Sequence[Task]:
+        if self.options.data is not None or self.options.split == "all":
+            return super()._tasks_of_split()
+        world = encyclopedia.generate(self.options.world_seed)
+        return world.train if self.options.split == "train" else world.test
+
+    def _expert_query(self) -> str | None:
+        """The first query that finds new evidence, while a turn is left for the answer."""
+        task, steps = self.transcript.task, self.transcript.steps
+        seen = retrieved(task, steps)
+        held = share_held(task, seen)
+        if held == 1 or len(steps) + 1 >= self.options.max_turns:
+            return None
+        for query in _plausible_queries(task, seen):
+            if share_held(task, seen | set(self.search(query))) > held:
+                return query
+        return None if steps else task.question
+
+
+def _plausible_queries(task: Task, seen: set[Passage]) -> Iterator[str]:
+    """Queries that a reader could write: titles already mentioned, then the question."""
+    known = [task.question, *(passage.text for passage in seen)]
+    for evidence in task.evidence:
+        name = _QUALIFIER.sub("", evidence.title)
+        if any(contains_phrase(text, name) for text in known):
+            yield name
+    yield task.question

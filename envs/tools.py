@@ -1,0 +1,87 @@
+"""Typed Python functions as tools."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+
+from mtrl.actions import call_text
+from mtrl.errors import EnvFailure, UsageError, unknown
+from mtrl.settings import describe
+from mtrl.text import encodable, shorten
+from mtrl.types import ToolCall, ToolResult
+
+_MAX_ERROR_CHARS = 300
+
+
+class Tool:
+    """A function whose signature gives its schema, and whose docstring describes it."""
+
+    def __init__(self, function: Callable[..., Any]):
+        self.function = function
+        self.name = function.__name__
+        self.description = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
+        hints = get_type_hints(function, include_extras=True)
+        parameters = inspect.signature(function).parameters
+        # Fields go by alias, so that a parameter may be called `json`, `copy` or `schema`.
+        fields: dict[str, Any] = {}
+        for name, parameter in parameters.items():
+            by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if name not in hints or not by_keyword:
+                raise UsageError(f"tool {self.name!r}: {name!r} must be a typed, named parameter")
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"arg_{name}"] = (hints[name], Field(default, alias=name))
+        self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    def schema(self) -> dict[str, Any]:
+        """The OpenAI function schema."""
+        parameters = self._arguments.model_json_schema()
+        for titled in (parameters, *parameters["properties"].values()):
+            titled.pop("title", None)
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+    def usage(self) -> str:
+        """The description and a sample call, for the system prompt."""
+        properties = self.schema()["function"]["parameters"]["properties"]
+        sample = {name: _placeholder(spec) for name, spec in properties.items()}
+        return f"{self.description}\n{call_text(self.name, sample)}".lstrip()
+
+    def __call__(self, arguments: dict[str, Any]) -> Any:
+        checked = self._arguments.model_validate(arguments)
+        return self.function(**{name.removeprefix("arg_"): value for name, value in checked})
+
+
+class Toolbox:
+    def __init__(self, functions: Iterable[Callable[..., Any]], max_result_chars: int):
+        self.tools = {tool.name: tool for tool in map(Tool, functions)}
+        self._max_result_chars = max_result_chars
+
+    def run(self, call: ToolCall) -> ToolResult:
+        """Run a call. Any error but `EnvFailure` is the policy's doing, and becomes the result."""
+        if call.name not in self.tools:
+            return _failed(call, unknown("tool", call.name[:50], self.tools))
+        try:
+            value = self.tools[call.name](call.arguments)
+        except EnvFailure:
+            raise
+        except ValidationError as error:
+            return _failed(call, f"bad arguments: {describe(error)}")
+        except Exception as error:
+            return _failed(call, f"{type(error).__name__}: {error}")
+        text = encodable(shorten(str(value), self._max_result_chars))
+        return ToolResult(call, text, ok=True, value=value)
+
+
+def _failed(call: ToolCall, reason: str) -> ToolResult:
+    return ToolResult(call, encodable(f"Error: {shorten(reason, _MAX_ERROR_CHARS)}"), ok=False)
+
+
+def _placeholder(spec: dict[str, Any]) -> Any:
+    if "default" in spec:
+        return spec["default"]
+    if "enum" in spec:
+        return "|".join(map(str, spec["enum"]))
+    samples = {"integer": 0, "number": 0.0, "boolean": False, "array": [], "object": {}}
+    return samples.get(str(spec.get("type")), "...")

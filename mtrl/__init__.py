@@ -1,0 +1,25 @@
+"""Train language-model agents over many turns, with credit for each turn.
+
+Importing mtrl registers its environments with Gymnasium. The names in `__all__` here, in
+`mtrl.envs` and in `mtrl.rewards` are public; everything else is private.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mtrl.errors import EnvFailure, UsageError
+from mtrl.registry import register
+
+if TYPE_CHECKING:
+    from mtrl.trainers.api import evaluate, train
+
+__all__ = ["EnvFailure", "UsageError", "evaluate", "register", "train"]
+
+register(Path(__file__).parent / "registry.yaml")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("evaluate", "train"):  # they import torch, which takes seconds
+        return getattr(import_module("mtrl.trainers.api"), name)
+    raise AttributeError(f"module 'mtrl' has no attribute {name!r}")

@@ -1,0 +1,186 @@
+"""The action language: `<think>`, then `<tool_call>`s or one `<answer>`.
+
+Everything here takes untrusted model output, runs in linear time and never raises.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mtrl.text import encodable
+from mtrl.types import Action, Message, ToolCall
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+ANSWER, END_ANSWER = "<answer>", "</answer>"
+TAGS = (THINK, END_THINK, CALL, END_CALL, ANSWER, END_ANSWER)
+
+MAX_ACTION_CHARS = 1_000_000
+MAX_CALLS_PER_TURN = 8
+
+_TAG = re.compile("|".join(TAGS))
+_NEXT_CALL = re.compile(rf"\s*{CALL}")
+_CLOSERS = {THINK: END_THINK, CALL: END_CALL, ANSWER: END_ANSWER}
+_NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
+_BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
+
+
+def parse_action(action: Any) -> Action:
+    """Parse the assistant's text, or an assistant message that may hold `tool_calls`."""
+    if isinstance(action, Mapping):
+        return _parse_message(action)
+    if not isinstance(action, str):
+        return Action("", error=_NO_ACTION)
+    if len(action) > MAX_ACTION_CHARS:
+        return Action("", error=f"A turn holds at most {MAX_ACTION_CHARS:,} characters.")
+    return _parse_text(encodable(action))
+
+
+def has_overrun(text: str) -> bool:
+    """Whether `text` holds a whole action and has gone on to something that is not a call.
+
+    Sampling stops there, before the model can invent the tool's result.
+    """
+    opener, start, _ = _find_opener(text)
+    if opener is None:
+        return False
+    bodies, end = _read_blocks(text, opener, start)
+    rest = text[end:].lstrip()
+    if not bodies or not rest:
+        return False
+    return opener == ANSWER or not CALL.startswith(rest[: len(CALL)])
+
+
+def call_text(name: str, arguments: Any) -> str:
+    return CALL + json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) + END_CALL
+
+
+def answer_text(answer: str) -> str:
+    return ANSWER + answer + END_ANSWER
+
+
+def content_text(content: Any) -> str:
+    """A message's content, which chat APIs give as text, as a list of parts or as null."""
+    if isinstance(content, list):
+        content = "".join(str(p.get("text", "")) for p in content if isinstance(p, Mapping))
+    return encodable(content) if isinstance(content, str) else ""
+
+
+def message_text(message: Message) -> str:
+    """A message as text; an assistant's is spelled in the action language."""
+    if message["role"] == "assistant":
+        return parse_action(message).text
+    return content_text(message.get("content"))
+
+
+def as_message(action: Action, call_ids: Iterable[str]) -> Message:
+    """The action as a chat API would have returned it."""
+    if not action.calls:
+        return {"role": "assistant", "content": action.text}
+    calls = [
+        {
+            "id": call_id,
+            "type": "function",
+            "function": {
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
+            },
+        }
+        for call, call_id in zip(action.calls, call_ids, strict=True)
+    ]
+    return {"role": "assistant", "content": action.preamble, "tool_calls": calls}
+
+
+def _parse_text(text: str) -> Action:
+    opener, start, tags_pair = _find_opener(text)
+    if opener is None:
+        return Action(text, error=_NO_ACTION)
+    bodies, end = _read_blocks(text, opener, start)
+    if not bodies:
+        return Action(text, error=f"{opener} was not closed with {_CLOSERS[opener]}.")
+    tidy = tags_pair and not text[end:].strip()
+    if opener == ANSWER:
+        answer = bodies[0].strip()
+        return Action(text, answer=answer, tidy=tidy and bool(answer) and not _TAG.search(answer))
+    return _with_calls(text, text[:start], [_read_call(_load(body)) for body in bodies], tidy)
+
+
+def _parse_message(message: Mapping[str, Any]) -> Action:
+    content = content_text(message.get("content"))
+    if reasoning := content_text(message.get("reasoning_content")):
+        content = THINK + reasoning + END_THINK + content
+    entries = message.get("tool_calls")
+    if not entries:
+        return parse_action(content)
+    if not isinstance(entries, list | tuple):
+        return Action(content, error=_BAD_CALL)
+    calls = [_read_api_call(entry) for entry in entries]
+    text = content + "".join(call_text(call.name, call.arguments) for call in calls if call)
+    return _with_calls(text, content, calls, _find_opener(content)[2])
+
+
+def _with_calls(text: str, preamble: str, calls: list[ToolCall | None], tidy: bool) -> Action:
+    if None in calls:
+        return Action(text, error=_BAD_CALL)
+    if len(calls) > MAX_CALLS_PER_TURN:
+        return Action(text, error=f"A turn holds at most {MAX_CALLS_PER_TURN} tool calls.")
+    return Action(text, preamble, tuple(filter(None, calls)), tidy=tidy)
+
+
+def _find_opener(text: str) -> tuple[str | None, int, bool]:
+    """The first call or answer tag outside thinking, its offset, and whether earlier tags pair."""
+    thinking, paired = False, True
+    for match in _TAG.finditer(text):
+        tag = match.group()
+        if thinking:
+            thinking = tag != END_THINK
+            paired = paired and tag != THINK
+        elif tag == THINK:
+            thinking = True
+        elif tag in _CLOSERS:
+            return tag, match.start(), paired
+        else:
+            paired = False
+    return None, len(text), paired and not thinking
+
+
+def _read_blocks(text: str, opener: str, start: int) -> tuple[list[str], int]:
+    """The bodies of one answer, or of calls in a row, and the offset after the last."""
+    closer, bodies = _CLOSERS[opener], []
+    end, body_start = start, start + len(opener)
+    while (body_end := text.find(closer, body_start)) >= 0:
+        bodies.append(text[body_start:body_end])
+        end = body_end + len(closer)
+        if opener != CALL or not (following := _NEXT_CALL.match(text, end)):
+            break
+        body_start = following.end()
+    return bodies, end
+
+
+def _load(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _read_api_call(entry: Any) -> ToolCall | None:
+    if not isinstance(entry, Mapping):
+        return None
+    call = _read_call(entry.get("function", entry))
+    return replace(call, id=entry["id"]) if call and isinstance(entry.get("id"), str) else call
+
+
+def _read_call(call: Any) -> ToolCall | None:
+    if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
+        return None
+    arguments = call.get("arguments", {})
+    if isinstance(arguments, str):  # chat APIs send the arguments as JSON text
+        arguments = _load(arguments)
+    try:  # a copy that holds only what can be stored and tokenised
+        arguments = _load(encodable(json.dumps(arguments, ensure_ascii=False)))
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return ToolCall(encodable(call["name"]), arguments) if isinstance(arguments, dict) else None

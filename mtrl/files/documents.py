@@ -1,0 +1,49 @@
+"""YAML and JSON documents, with errors that name the line."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mtrl.errors import UsageError
+from mtrl.files.decoding import read_text
+
+MAX_YAML_CHARS = 1_000_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:  # YAML would silently keep the last
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_YAML_CHARS)
+    try:
+        document = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid YAML ({str(error).splitlines()[0]})") from None
+    if not isinstance(document, dict | None):
+        raise UsageError(f"{path}: expected lines of the form `key: value`")
+    return document or {}
+
+
+def parse_json(text: str, path: Path, first_line: int = 1, **options: Any) -> Any:
+    try:
+        return json.loads(text, strict=False, **options)
+    except json.JSONDecodeError as error:
+        line = first_line + text.rstrip().count("\n", 0, error.pos)
+        raise UsageError(f"{path}, line {line}: not valid JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{path}, line {first_line}: JSON too deep or a number too long") from None

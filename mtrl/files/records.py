@@ -1,0 +1,159 @@
+"""Records from JSON, JSON Lines, CSV, TSV, Parquet or a hub dataset, each with its origin."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from mtrl.errors import UsageError
+from mtrl.files.decoding import MAX_LINE_CHARS, numbered_lines, open_text, read_text
+from mtrl.files.documents import parse_json
+from mtrl.files.tables import IsHeader, field_name, table_rows
+from mtrl.text import encodable
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+MAX_DOCUMENT_CHARS = 2_000_000_000
+_HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*))?(:(?P<split>.+))?")
+_WRAPPERS = ("data", "rows", "records", "items", "examples", "questions", "passages", "documents")
+_field_name = lru_cache(maxsize=1024)(field_name)
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str
+    value: Any
+
+    def get(self, *names: str) -> Any:
+        """The first of these fields that is set, whatever the case of its name."""
+        if not isinstance(self.value, Mapping):
+            raise self.error(f"expected an object with named fields, not {self.value!r:.60}")
+        fields = {_field_name(key): value for key, value in self.value.items()}
+        return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+
+    def text(self, *names: str) -> str:
+        return self.as_text(self.get(*names), names[0])
+
+    def as_text(self, value: Any, name: str) -> str:
+        if isinstance(value, list | Mapping):
+            raise self.error(f"{name} must be text, not {value!r:.60}")
+        if isinstance(value, float):  # a table library's spelling of 1969, or of an empty cell
+            value = int(value) if value.is_integer() else None if value != value else value
+        return "" if value is None else encodable(str(value)).replace("\ufeff", "").strip()
+
+    def children(self, name: str) -> list["Record"]:
+        """The objects in a field, whether it is a list of them or, as on the hub, columns."""
+        value = self.get(name) or []
+        if isinstance(value, Mapping) and all(isinstance(v, list) for v in value.values()):
+            value = [
+                dict(zip(value, row, strict=False)) for row in zip(*value.values(), strict=False)
+            ]
+        if not isinstance(value, list):
+            raise self.error(f"{name} must be a list, not {value!r:.60}")
+        return [Record(f"{self.where}, {name}[{n}]", child) for n, child in enumerate(value)]
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(f"{self.where}: {problem}")
+
+
+def is_hub_name(source: str) -> bool:
+    """`owner/name[:config[:split]]`, unless it looks like a mistyped path."""
+    path = Path(source).expanduser()
+    looks_local = path.exists() or path.parent.exists() or path.suffix.lower() in (*SUFFIXES, ".gz")
+    return source.startswith("hf:") or (not looks_local and bool(_HUB_NAME.fullmatch(source)))
+
+
+def format_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_records(source: str, is_header: IsHeader, expected: str) -> Iterator[Record]:
+    """`is_header` recognises a table's header, which `expected` describes."""
+    if is_hub_name(source):
+        yield from _hub_records(source)
+        return
+    path = Path(source).expanduser()
+    if format_of(path) == ".parquet":
+        yield from _parquet_records(path)
+        return
+    with open_text(path) as stream:
+        opening = stream.read(4096).lstrip("\ufeff \t\n")[:1]
+        is_json = format_of(path) in SUFFIXES[:3] or (
+            opening in ("{", "[") and format_of(path) not in SUFFIXES
+        )
+        if not is_json:
+            stream.seek(0)
+            lines = (line for _, line in numbered_lines(path, stream))
+            for number, row in table_rows(path, lines, is_header, expected):
+                yield Record(f"{path}, line {number}", row)
+            return
+    # Numbers stay as they were typed: the answer 3.10 is not 3.1.
+    yield from json_records(path, parse_float=str)
+
+
+def json_records(path: Path, **options: Any) -> Iterator[Record]:
+    """JSON Lines, streamed, or the items of one JSON document. The content says which."""
+    with open_text(path) as stream:
+        top = iter(lambda: stream.readline(MAX_LINE_CHARS), "")
+        first = list(islice((line for line in top if line.strip()), 2))
+        if _is_json_lines(path, first):
+            stream.seek(0)
+            for number, line in numbered_lines(path, stream):
+                if line.strip():
+                    value = parse_json(line, path, number, **options)
+                    yield Record(f"{path}, line {number}", value)
+            return
+    if first:
+        document = parse_json(read_text(path, MAX_DOCUMENT_CHARS), path, **options)
+        if isinstance(document, Mapping):
+            inner = Record(str(path), document).get(*_WRAPPERS)
+            document = inner if isinstance(inner, list) else [document]
+        for number, item in enumerate(document if isinstance(document, list) else [document], 1):
+            yield Record(f"{path}, record {number}", item)
+
+
+def _is_json_lines(path: Path, first_lines: list[str]) -> bool:
+    if len(first_lines) < 2 or not first_lines[0].endswith("\n"):
+        return False
+    try:
+        json.loads(first_lines[0], strict=False)
+    except (ValueError, RecursionError):
+        return format_of(path) != ".json" and first_lines[0].strip() not in ("[", "{")
+    return True
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(4096))
+            for number, row in enumerate(rows, 1):
+                yield Record(f"{path}, row {number}", row)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UsageError(f"{path}: cannot be read as Parquet ({error})") from None
+
+
+def _hub_records(source: str) -> Iterator[Record]:
+    parts = _HUB_NAME.fullmatch(source.removeprefix("hf:"))
+    if parts is None:
+        raise UsageError(f"{source}: a hub dataset is named owner/name[:config[:split]]")
+    try:
+        from datasets import load_dataset
+    except ImportError:
+        raise UsageError(
+            f"{source} is not a file; to read it as a hub dataset, install mtrl-gym's `hub` extra"
+        ) from None
+    try:
+        rows = load_dataset(parts["name"], parts["config"] or None, split=parts["split"])
+    except Exception as error:  # the hub's client raises many kinds
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(f"{source}: neither a file nor a hub dataset ({reason})") from error
+    if parts["split"] is None:
+        rows = rows["train" if "train" in rows else next(iter(rows))]
+    for number, row in enumerate(rows, 1):
+        yield Record(f"{source}, row {number}", row)

@@ -1,0 +1,55 @@
+"""The base of every config: strict keys, and errors that a user can act on."""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from os import PathLike, fspath
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from mtrl.errors import UsageError, unknown
+
+PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
+"""A path, hub name or URL. A `Path` is taken as its text."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_nearest_key(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(unknown("key", str(key), cls.model_fields))
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, where: str) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UsageError(f"{where}: {describe(error)}") from None
+
+
+def describe(error: ValidationError) -> str:
+    """One line that names each bad key."""
+    problems = []
+    for problem in error.errors(include_url=False):
+        key = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{key}: {message}" if key else message)
+    return "; ".join(problems)
+
+
+def import_callable(path: str) -> Callable[..., Any]:
+    """Load `package.module:name`."""
+    module, _, name = path.partition(":")
+    try:
+        found: Callable[..., Any] = getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"cannot import {path!r}: {error}") from error
+    return found

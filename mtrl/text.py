@@ -1,0 +1,77 @@
+"""Text normalisation, shared by answer matching, evidence matching and search."""
+
+import re
+import string
+import unicodedata
+from functools import lru_cache
+
+# Scripts written without spaces: Thai, Lao, Burmese, Khmer, kana and Han.
+UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff"
+    "\uf900-\ufaff\U00020000-\U0002ffff"
+)
+STOP_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        "a an and are as at be but by did do does for from had has have how if in into is it its "
+        "of on or s such that the their then there these they this to was were what when where "
+        "which who whom whose why will with",
+    )
+)
+_WORD = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
+_ARTICLES = frozenset({"a", "an", "the"})
+
+
+def is_punctuation(char: str) -> bool:
+    """Punctuation of any script, ASCII symbols, and invisible formatting characters."""
+    category = unicodedata.category(char)
+    return category[0] == "P" or category == "Cf" or char in string.punctuation
+
+
+def fold(text: str) -> str:
+    """Remove differences of case and of Unicode form."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def split_words(text: str) -> list[str]:
+    """Split on white space; each character of an unspaced script is a word."""
+    return _WORD.findall(text)
+
+
+def answer_words(text: str) -> list[str]:
+    """SQuAD's normalisation, extended to Unicode: no case, punctuation or articles.
+
+    Text made only of articles or punctuation ("A", "!!!") keeps them, so that it matches itself
+    and nothing else.
+    """
+    folded = fold(text)
+    words = split_words("".join(char for char in folded if not is_punctuation(char)))
+    return [word for word in words if word not in _ARTICLES] or words or folded.split()
+
+
+@lru_cache(maxsize=4096)
+def plain_words(text: str) -> tuple[str, ...]:
+    """Folded words, with punctuation as a separator, since corpora space it differently."""
+    return tuple(split_words("".join(" " if is_punctuation(c) else c for c in fold(text))))
+
+
+def content_words(text: str) -> set[str]:
+    return set(plain_words(text)) - STOP_WORDS
+
+
+def contains_phrase(text: str, phrase: str) -> bool:
+    """Whether `phrase` occurs in `text` as whole words."""
+    words = plain_words(phrase)
+    return bool(words) and f" {' '.join(words)} " in f" {' '.join(plain_words(text))} "
+
+
+def encodable(text: str) -> str:
+    """Replace lone surrogates, which JSON can spell but no tokenizer or index accepts."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut `text` after `limit` characters, and say so."""
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]} [... {len(text) - limit} more characters]"

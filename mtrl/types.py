@@ -1,0 +1,163 @@
+"""The vocabulary that environments, rubrics, rollouts and trainers share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+"""An OpenAI-style chat message."""
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    title: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str
+    question: str
+    answers: tuple[str, ...]
+    """Any of these is right."""
+    evidence: tuple[Passage, ...] = ()
+    """The text that supports the answer, where the data says so."""
+    kind: str = ""
+    """Batches hold each kind in proportion, and scores are also given by kind."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """An assistant turn, parsed. It holds exactly one of `calls`, `answer` and `error`."""
+
+    text: str
+    preamble: str = ""
+    """Thinking and prose before the calls."""
+    calls: tuple[ToolCall, ...] = ()
+    answer: str | None = None
+    error: str | None = None
+    tidy: bool = False
+    """It acts, its tags pair up, and nothing trails the action."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call: ToolCall
+    text: str
+    """What the policy is shown."""
+    ok: bool
+    value: Any = None
+    """What the tool returned."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    action: Action
+    results: tuple[ToolResult, ...] = ()
+
+    @property
+    def tool_ran(self) -> bool:
+        return any(result.ok for result in self.results)
+
+    @property
+    def invalid(self) -> bool:
+        """It neither ran a tool nor answered."""
+        return not self.tool_ran and self.action.answer is None
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """An episode so far, as a rubric part sees it. A turn's part scores the last step."""
+
+    task: Task
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def answer(self) -> str | None:
+        return self.steps[-1].action.answer if self.steps else None
+
+
+TurnStop = Literal["end_of_turn", "action_closed", "token_limit"]
+Ending = Literal[
+    "terminated", "turn_limit", "turn_tokens", "episode_tokens", "context_tokens", "failed"
+]
+
+
+@dataclass(slots=True)
+class Turn:
+    """One sampled turn. Only `ids` came from the policy, and only they carry loss."""
+
+    prompt_ids: list[int]
+    """Tokens added since the previous turn; the whole context if `new_context`."""
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    new_context: bool = False
+    text: str = ""
+    stop: TurnStop = "end_of_turn"
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The rubric's per-turn parts, weighted."""
+    got_reply: bool = False
+    """The environment answered with a tool result or an error."""
+    invalid: bool = False
+    advantage: float | None = None
+    """None where no credit was given: held-out, failed and excluded episodes."""
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards.values())
+
+
+@dataclass(slots=True)
+class Episode:
+    task_id: str
+    group: int
+    """Episodes of one batch with the same `group` played the same task."""
+    kind: str = ""
+    turns: list[Turn] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    outcome: dict[str, float] = field(default_factory=dict)
+    """The rubric's outcome parts, weighted."""
+    success: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+    ending: Ending = "terminated"
+    failure: str | None = None
+
+    @property
+    def outcome_reward(self) -> float:
+        return sum(self.outcome.values())
+
+    @property
+    def reward(self) -> float:
+        return self.outcome_reward + sum(turn.reward for turn in self.turns)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.ids) for turn in self.turns)
+
+    def contexts(self) -> Iterator[list[Turn]]:
+        """Runs of turns in which each continues the tokens of the one before."""
+        run: list[Turn] = []
+        for turn in self.turns:
+            if turn.new_context and run:
+                yield run
+                run = []
+            run.append(turn)
+        if run:
+            yield run
+
+
+@dataclass(slots=True)
+class Row:
+    """A token sequence to train on. The last three lists have one entry per trained token."""
+
+    ids: list[int]
+    positions: list[int]
+    advantages: list[float] = field(default_factory=list)
+    sampled_logprobs: list[float] = field(default_factory=list)

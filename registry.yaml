@@ -1,0 +1,31 @@
+# Each bundle is an environment, its default options and a rubric of weighted parts.
+version: 1
+bundles:
+  mtrl/search-qa:
+    description: Answer questions of one to three hops with a search tool.
+    env: mtrl.envs.search.env:SearchQA
+    options:
+      max_turns: 4
+    # Without a right answer an episode earns less than 0.9; a right answer alone earns 1.3.
+    rubric:
+      tool: {score: mtrl.rewards.tool_use:first_tool_run, per: turn, weight: 0.1}
+      evidence: {score: mtrl.rewards.evidence:new_evidence, per: turn, weight: 0.5}
+      wasted_search: {score: mtrl.rewards.evidence:wasted_search, per: turn, weight: -0.05}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
+      exact_match: {score: mtrl.rewards.answers:answer_is_exact, per: outcome, weight: 1.0}
+      f1: {score: mtrl.rewards.answers:answer_f1, per: outcome, weight: 0.2}
+
+  mtrl/search-qa-paper:
+    description: One search, then an answer, under the rubric of arXiv 2505.11821 (v1).
+    env: mtrl.envs.search.env:SearchQA
+    options:
+      max_turns: 2
+      think: true
+    rubric:
+      tool: {score: mtrl.rewards.paper:tool_execution, per: turn, weight: 0.2}
+      answer_in_results: {score: mtrl.rewards.paper:answer_in_results, per: turn, weight: 0.5}
+      answer_present: {score: mtrl.rewards.paper:answer_present, per: outcome, weight: 0.5}
+      exact_match: {score: mtrl.rewards.paper:exact_match, per: outcome, weight: 1.0}
+      format: {score: mtrl.rewards.paper:xml_format, per: outcome, weight: 0.2}
+      tag_usage: {score: mtrl.rewards.paper:tag_usage, per: outcome, weight: 0.2}

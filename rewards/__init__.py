@@ -1,0 +1,6 @@
+"""Rubric parts and the checkers behind them. A part maps a `Transcript` to a float."""
+
+from mtrl.rewards.answers import exact_match, f1
+from mtrl.types import Transcript
+
+__all__ = ["Transcript", "exact_match", "f1"]
