@@ -1,0 +1,123 @@
+"""The keys of `train` and `eval`: the same in Python, in YAML and as flags."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mtrl.settings import PathText, Settings
+
+
+def merge_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` wins; `options` and `weights` merge key by key."""
+    merged = dict(base)
+    for key, value in overrides.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = {**merged[key], **value} if both else value
+    return merged
+
+
+class EnvConfig(Settings):
+    data: PathText | None = None
+    """A file of tasks, or a hub dataset."""
+    corpus: PathText | None = None
+    """Passages to search: a file, a folder, a hub dataset, or a retriever's URL."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Environment options, as in --options.max_turns 6."""
+    weights: dict[str, float] = Field(default_factory=dict)
+    """Rubric weights, as in --weights.evidence 0.2."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the order of tasks, the sampling and new weights."""
+
+    @model_validator(mode="after")
+    def _one_place_for_each_key(self) -> Self:
+        for key in ("data", "corpus", "weights"):
+            if key in self.options:
+                raise ValueError(f"give {key} as a key of its own, not among the options")
+        return self
+
+    def env_options(self) -> dict[str, Any]:
+        """The keywords for `gym.make`."""
+        named = {"data": self.data, "corpus": self.corpus, "weights": self.weights or None}
+        return self.options | {key: value for key, value in named.items() if value is not None}
+
+
+class ModelConfig(EnvConfig):
+    model: PathText = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub name, a model's folder, a run's folder or one of its checkpoints."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """By default the first of these that the machine has."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """By default bf16 on CUDA, else fp32."""
+    prefix_tree: bool = True
+    """Compute shared prefixes once. Off, each sequence runs alone."""
+    parallel_episodes: int = Field(64, ge=1)
+    """Episodes sampled at a time."""
+    max_turn_tokens: int = Field(96, ge=1)
+    """Tokens sampled in a turn. Raise it for a model that thinks."""
+    max_episode_tokens: int | None = Field(None, ge=1)
+    """Tokens sampled in an episode."""
+    max_context_tokens: int | None = Field(None, ge=1)
+    """Tokens in the context; at most the model's own limit."""
+    max_observation_tokens: int = Field(2048, ge=16)
+    """Tokens of one tool result; a longer one is shortened."""
+
+
+class EvalConfig(ModelConfig):
+    episodes: int = Field(150, ge=1)
+    """Tasks to play, one episode each; fewer if the split has fewer."""
+    split: Literal["test", "train", "all"] = "test"
+    """Use all for a file that holds only evaluation tasks."""
+    temperature: float = Field(0.0, ge=0)
+    """0 takes the likeliest token."""
+
+
+class TrainConfig(ModelConfig):
+    trainer: str = "mt-grpo"
+    """See `mtrl list`."""
+    steps: int | None = Field(None, ge=0)
+    """Steps after the warm-up: by default 24, or for sft one pass over --demos."""
+    eval_episodes: int = Field(150, ge=1)
+    """Held-out tasks scored before the warm-up, after it, and at the end."""
+    lora_rank: int = Field(16, ge=0)
+    """0 trains every weight."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Gradients are clipped to this norm."""
+    micro_batch_tokens: int = Field(768, ge=1)
+    """Distinct tokens in one backward pass. It sets memory, not the result."""
+    checkpoint_seconds: float = Field(30, ge=0)
+    """The least time between checkpoints; 0 saves after every step."""
+
+    warmup: int = Field(48, ge=0)
+    """Demonstrations in the warm-up; 0 skips it."""
+    demos: PathText | None = None
+    """Chat JSON Lines, or a run's folder, in place of the environment's demonstrator."""
+    sft_batch_size: int = Field(4, ge=1)
+    """Demonstrations per supervised step."""
+    sft_learning_rate: float | None = Field(None, gt=0)
+    """By default 1e-3 with LoRA, else 5e-5."""
+
+    learning_rate: float | None = Field(None, gt=0)
+    """Of RL: by default 2e-4 with LoRA, else 5e-6."""
+    tasks_per_step: int = Field(12, ge=1)
+    """Groups in a batch."""
+    group_size: int = Field(4, ge=2)
+    """Episodes of each task."""
+    updates_per_step: int = Field(1, ge=1)
+    """Optimiser steps per batch, each on its share of the groups."""
+    temperature: float = Field(1.0, gt=0)
+    """Of training rollouts. Held-out scores are greedy."""
+    turn_coef: float = Field(1.0, ge=0)
+    """The weight of a turn's own reward beside the outcome."""
+    scale_rewards: bool = True
+    """Divide centred rewards by their group's standard deviation."""
+    clip: float = Field(0.2, gt=0, lt=1)
+    """Importance ratios are clipped to 1 ± this."""
+    skip_invalid_episodes: bool = False
+    """Leave out episodes with a turn that neither runs a tool nor answers."""
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.updates_per_step > self.tasks_per_step:
+            raise ValueError("updates_per_step cannot exceed tasks_per_step")
+        return self

@@ -1,0 +1,59 @@
+"""The plain engine: one sequence at a time, through the model's own forward.
+
+It serves models that cannot take a tree, and is the reference that the tree is tested against.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtrl.models.engine import log_probabilities
+from mtrl.rollouts.sampler import Context
+from mtrl.types import Row
+
+
+class FlatEngine:
+    def __init__(self, model: Any):
+        self._model = model
+
+    def decoder(self) -> "FlatDecoder":
+        return FlatDecoder(self._model)
+
+    def score(
+        self, rows: Sequence[Row], temperature: float, max_tokens: int
+    ) -> Iterator[tuple[list[Row], Tensor, int]]:
+        for row in rows:
+            ids = torch.tensor(row.ids, device=self._model.device)
+            positions = torch.tensor(row.positions, device=ids.device)
+            output = self._model(ids[None], use_cache=False, logits_to_keep=positions - 1)
+            logits = output.logits[0]
+            if len(logits) == len(ids):  # the model ignores logits_to_keep
+                logits = logits[positions - 1]
+            logprobs = log_probabilities(logits, temperature).gather(1, ids[positions, None])
+            yield [row], logprobs[:, 0], len(ids)
+
+
+class FlatDecoder:
+    def __init__(self, model: Any):
+        self._model = model
+        self._caches: dict[Context, tuple[Any, int]] = {}
+
+    def next_logits(
+        self, contexts: Sequence[Context], guesses: Sequence[list[int]]
+    ) -> tuple[Tensor, list[list[int]]]:
+        logits = torch.stack([self._advance(context) for context in contexts])
+        self._caches = {context: self._caches[context] for context in contexts}
+        return logits, [[row] for row in range(len(contexts))]
+
+    def _advance(self, context: Context) -> Tensor:
+        cache, length = self._caches.get(context, (None, 0))
+        # Recurrent layers continue a cache by single tokens only, so a new turn starts afresh.
+        if cache is None or len(context.ids) != length + 1:
+            cache, length = None, 0
+        ids = torch.tensor([context.ids[length:]], device=self._model.device)
+        output = self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+        self._caches[context] = (output.get("cache"), len(context.ids))
+        logits: Tensor = output.logits[0, -1]
+        return logits

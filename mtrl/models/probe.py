@@ -1,0 +1,60 @@
+"""Choosing the engine, by trying the tree on the model in hand."""
+
+import logging
+from typing import Any
+
+import torch
+
+from mtrl.models.attention import TREE_ATTENTION, TreePass, plan
+from mtrl.models.engine import Engine
+from mtrl.models.flat_engine import FlatEngine
+from mtrl.models.tree import PrefixTree
+from mtrl.models.tree_engine import TreeEngine
+
+_log = logging.getLogger("mtrl")
+_SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
+
+
+def choose_engine(model: Any) -> Engine:
+    """The tree engine if it reproduces the model's own logits; else the flat one, with a notice."""
+    own_attention = model.config._attn_implementation
+    try:
+        _try_tree(model)
+    except Exception as error:  # an architecture can reject the hook in any way
+        model.set_attn_implementation(own_attention)
+        _log.warning(
+            "%s cannot run as a prefix tree (%s), so it runs one sequence at a time, more slowly.",
+            type(model).__name__,
+            error,
+        )
+        return FlatEngine(model)
+    return TreeEngine(model)
+
+
+@torch.no_grad()
+def _try_tree(model: Any) -> None:
+    config, device = model.config.get_text_config(), model.device
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has layers of type {min(other)}")
+    if "dynamic" in (rope := str(getattr(config, "rope_parameters", ""))) or "longrope" in rope:
+        raise NotImplementedError("its positions are scaled by the length of the sequence")
+    if getattr(config, "attention_types", None):
+        raise NotImplementedError("it has local attention")
+    expected = model(torch.tensor(_SEQUENCES, device=device), use_cache=False).logits.float()
+
+    model.set_attn_implementation(TREE_ATTENTION)
+    tree = PrefixTree()
+    spans = [tree.insert(ids) for ids in _SEQUENCES]
+    tree_pass = TreePass(tree, plan(spans, device), device)
+    logits = model.get_output_embeddings()(tree_pass.run(model.base_model))
+    if not tree_pass.windows:
+        raise NotImplementedError("it does not use the attention interface")
+    windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if windowed and tree_pass.windows == {None}:
+        raise NotImplementedError("its sliding window exists only in its mask")
+
+    actual = torch.stack([logits[span.path.tolist()] for span in spans]).float()
+    tolerance = 1e-4 if torch.finfo(logits.dtype).bits >= 32 else 5e-2
+    if not (actual - expected).norm() <= tolerance * expected.norm():
+        raise NotImplementedError("the tree gives other logits than its own forward")

@@ -1,0 +1,1 @@
+"""Playing episodes, tokens in and tokens out."""
