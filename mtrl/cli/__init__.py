@@ -1,0 +1,43 @@
+"""The `mtrl` command. Results go to stdout; progress and errors go to stderr."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from mtrl.cli.commands import app
+from mtrl.cli.display import printable
+from mtrl.errors import EnvFailure, UsageError
+
+_QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    log, notices = logging.getLogger("mtrl"), logging.StreamHandler(sys.stderr)
+    log.setLevel(logging.INFO)
+    log.addHandler(notices)
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except (UsageError, CycloptsError) as error:
+        _exit(2, f"error: {error}", error)
+    except (EnvFailure, OSError, FloatingPointError) as error:
+        _exit(1, f"error: {error}", error)
+    except KeyboardInterrupt as interrupt:
+        _exit(130, "interrupted", interrupt)
+    finally:
+        log.removeHandler(notices)
+
+
+def _exit(status: int, message: str, cause: BaseException) -> NoReturn:
+    print(printable(message), *getattr(cause, "__notes__", ()), sep="\n", file=sys.stderr)
+    sys.exit(status)

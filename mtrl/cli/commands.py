@@ -1,0 +1,123 @@
+"""The commands. Those that need torch import it when they run."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from mtrl import registry
+from mtrl.cli import display
+from mtrl.cli.play import play_episode
+from mtrl.cli.watch import TerminalProgress
+from mtrl.config import EnvConfig, EvalConfig, TrainConfig, merge_keys
+from mtrl.errors import UsageError
+from mtrl.runs.folder import read_config
+from mtrl.runs.launch import settle
+from mtrl.settings import Settings
+from mtrl.trainers.catalog import TRAINERS
+
+app = App(
+    name="mtrl",
+    help="Train language-model agents over many turns, with credit for each turn.",
+    version=lambda: version("mtrl-gym"),
+    result_action="return_none",
+    suppress_keyboard_interrupt=False,
+)
+
+Flags = Parameter(name="*")
+Json = Annotated[bool, Parameter(negative=(), help="Print the result as JSON.")]
+ConfigFile = Annotated[Path | None, Parameter(help="A YAML file of these keys. Flags win over it.")]
+
+
+@app.command(name="list")
+def list_(*, json: Json = False) -> None:
+    """List the environments and trainers."""
+    listing = {
+        "environments": {name: bundle.description for name, bundle in registry.BUNDLES.items()},
+        "trainers": {name: entry.description for name, entry in TRAINERS.items()},
+    }
+    (display.show_json if json else display.show_listing)(listing)
+
+
+@app.command
+def train(
+    env: str,
+    /,
+    *,
+    out: Path | None = None,
+    resume: Annotated[bool, Parameter(negative=())] = False,
+    config: ConfigFile = None,
+    json: Json = False,
+    flags: Annotated[TrainConfig | None, Flags] = None,
+) -> None:
+    """Warm up, train, and score on held-out tasks before and after.
+
+    Args:
+        env: An environment's name.
+        out: The run's folder; by default a new one under runs/.
+        resume: Continue the run in that folder.
+    """
+    keys = _keys(env, config, flags)
+    settle(env, keys, out, resume)  # a mistake shows before torch's slow import
+    from mtrl.trainers.api import run_training
+
+    progress = TerminalProgress()
+    try:
+        result = run_training(env, keys, out, resume, progress)
+    except BaseException as error:
+        if progress.run is not None and not isinstance(error, UsageError):
+            error.add_note(f"To continue: mtrl train {env} --resume --out {progress.run}")
+        raise
+    (display.show_json if json else display.show_training)(result)
+
+
+@app.command(name="eval")
+def eval_(
+    env: str,
+    /,
+    *,
+    config: ConfigFile = None,
+    json: Json = False,
+    flags: Annotated[EvalConfig | None, Flags] = None,
+) -> None:
+    """Score a model on held-out tasks.
+
+    Args:
+        env: An environment's name.
+    """
+    keys = _keys(env, config, flags)
+    from mtrl.trainers.api import run_evaluation
+
+    result = run_evaluation(env, keys, TerminalProgress())
+    (display.show_json if json else display.show_evaluation)(result)
+
+
+@app.command
+def play(
+    env: str,
+    /,
+    *,
+    task: int | None = None,
+    json: Json = False,
+    flags: Annotated[EnvConfig | None, Flags] = None,
+) -> None:
+    """Be the agent for one episode.
+
+    Args:
+        env: An environment's name.
+        task: The task's number; by default the seed picks one.
+    """
+    config = flags or EnvConfig()
+    with registry.make(env, **config.env_options()) as made:
+        result = play_episode(made, config.seed, task, to_stderr=json)
+    if json:
+        display.show_json(result)
+
+
+def _keys(env: str, file: Path | None, flags: Settings | None) -> dict[str, Any]:
+    registry.require(env)
+    keys = read_config(file) if file else {}
+    if (named := keys.pop("env", env)) != env:
+        raise UsageError(f"{file} is a config for {named}, not {env}")
+    return merge_keys(keys, flags.model_dump(exclude_unset=True) if flags else {})

@@ -1,0 +1,107 @@
+"""Tables and episodes for the terminal. Model and file text is shown as text, never as markup."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from mtrl.actions import message_text
+from mtrl.runs.folder import CURVE, MODEL
+from mtrl.text import shorten
+from mtrl.types import Episode
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_RATES = ("success", "tool_use", "evidence", "exact_match", "f1")
+_STAGES = {"base": "before warm-up", "warmup": "after warm-up"}
+_MAX_SHOWN_CHARS = 240
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would drive the terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def rewards_text(rewards: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:+.2f}" for name, value in rewards.items() if value) or "0"
+
+
+def show_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def show_listing(listing: Mapping[str, Mapping[str, str]]) -> None:
+    for kind, entries in listing.items():
+        table = Table(kind.capitalize(), "", box=box.SIMPLE_HEAD)
+        for name, description in entries.items():
+            table.add_row(name, description)
+        console().print(table)
+
+
+def show_evaluation(result: Mapping[str, Any]) -> None:
+    console().print(_scores_table({result["model"]: result}))
+
+
+def show_training(result: Mapping[str, Any]) -> None:
+    titles = _STAGES | {"final": f"after {result['trainer']}"}
+    out = console()
+    out.print(_scores_table({titles[name]: score for name, score in result["scores"].items()}))
+    if gain := result["gain"]:
+        low, high = (100 * bound for bound in gain["interval"])
+        out.print(
+            f"Success over the warm-up: {100 * gain['success']:+.1f} points "
+            f"(paired 95% interval {low:+.1f} to {high:+.1f})."
+        )
+    folder = Path(result["out"])
+    out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)
+
+
+def episode_table(episode: Episode) -> Table:
+    table = Table("", "sample episode", "reward", "advantage", box=box.SIMPLE_HEAD)
+    turns = iter(episode.turns)
+    for message in episode.messages:
+        role = message["role"]
+        text = printable(shorten(message_text(message), _MAX_SHOWN_CHARS))
+        if role == "assistant" and (turn := next(turns, None)):
+            advantage = "" if turn.advantage is None else f"{turn.advantage:+.2f}"
+            table.add_row(role, text, rewards_text(turn.rewards), advantage)
+        elif role != "system":
+            table.add_row(role, text, style="dim")
+    table.add_row(
+        "outcome", "solved" if episode.success else "not solved", rewards_text(episode.outcome)
+    )
+    return table
+
+
+def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
+    first = next(iter(columns.values()))
+    caption = f"{first['episodes']} tasks; 95% intervals in brackets"
+    table = Table("", *columns, box=box.SIMPLE_HEAD, caption=caption)
+    for name in first["intervals"]:
+        table.add_row(name.replace("_", " "), *(_cell(name, score) for score in columns.values()))
+    for kind in first["success_by_kind"]:
+        rates = (score["success_by_kind"].get(kind) for score in columns.values())
+        table.add_row(
+            printable(f"success, {kind}"), *("" if r is None else f"{r:.0%}" for r in rates)
+        )
+    if any(score["failed_episodes"] for score in columns.values()):
+        table.add_row("not scored", *(str(score["failed_episodes"]) for score in columns.values()))
+    return table
+
+
+def _cell(name: str, score: Mapping[str, Any]) -> str:
+    if name not in score:
+        return ""
+    mean, (low, high) = score[name], score["intervals"][name]
+    if name in _RATES:
+        return f"{mean:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
+    digits = 0 if abs(mean) >= 10 else 2
+    return f"{mean:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"

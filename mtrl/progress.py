@@ -1,0 +1,21 @@
+"""What a run tells whoever is watching. This base is silent; the command line draws it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mtrl.types import Episode
+
+
+class Progress:
+    def started(self, run: Path) -> None:
+        """The run's folder is written, and can be resumed from now on."""
+
+    @contextmanager
+    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+        """Yield a function to call as each unit of work ends."""
+        yield lambda: None
+
+    def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
+        """A training step has ended."""

@@ -1,0 +1,85 @@
+"""Checkpoints: folders that appear whole, and that hold no pickles."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from mtrl.errors import UsageError
+from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
+from mtrl.files.documents import parse_json
+from mtrl.runs.folder import CHECKPOINTS, RunFolder, to_json, without_version
+from mtrl.settings import describe
+
+WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+_KEEP_LATEST = 2
+
+
+class RunState(BaseModel):
+    """How far a run has come. Random streams derive from step numbers, so none is stored."""
+
+    tasks_digest: str
+    warmup_steps: int = 0
+    steps: int = 0
+    scores: dict[str, dict[str, Any]] = {}
+    solved: dict[str, list[bool | None]] = {}
+    """For each scoring, whether each held-out task was solved; None if its episode failed."""
+    recent_success: list[float] = []
+    seconds: dict[str, float] = {}
+    log_sizes: dict[str, int] = {}
+
+
+def read_state(checkpoint: Path) -> RunState:
+    path = checkpoint / STATE
+    try:
+        record = parse_json(path.read_text(errors="replace"), path)
+        return RunState.model_validate(without_version(record, str(path)))
+    except FileNotFoundError:
+        raise UsageError(f"{path} is missing; remove that checkpoint's folder") from None
+    except ValidationError as error:
+        raise UsageError(f"{path}: {describe(error)}") from None
+
+
+class Checkpoints:
+    def __init__(self, run: RunFolder):
+        self._run, self._folder = run, run.path / CHECKPOINTS
+
+    def latest(self) -> Path | None:
+        return next(reversed(self._all()), None)
+
+    def save(self, state: RunState, write_tensors: Callable[[Path], None]) -> None:
+        state.log_sizes = self._run.log_sizes()
+        name = f"step-{state.steps:06}" if state.steps else f"warmup-{state.warmup_steps:06}"
+        if (self._folder / name).exists():  # the same weights: only scores can be new
+            write_atomically(self._folder / name / STATE, to_json(state.model_dump()))
+            return
+        with atomic_folder(self._folder / name) as draft:
+            write_tensors(draft)
+            (draft / STATE).write_bytes(to_json(state.model_dump()))
+        self._prune()
+
+    def _all(self) -> list[Path]:
+        return [
+            path
+            for phase in ("warmup", "step")
+            for path in sorted(self._folder.glob(f"{phase}-[0-9]*"), key=_natural)
+        ]
+
+    def _prune(self) -> None:
+        """Keep the latest, the warmed-up one, and the best, in case training collapses late."""
+        every = self._all()
+        warmed_up = [path for path in every if path.name.startswith("warmup")][-1:]
+        keep = {*every[-_KEEP_LATEST:], *warmed_up, max(reversed(every), key=_recent_success)}
+        for path in every:
+            if path not in keep:
+                remove_folder(path)
+
+
+def _natural(path: Path) -> tuple[int, str]:
+    return len(path.name), path.name
+
+
+def _recent_success(checkpoint: Path) -> float:
+    recent = read_state(checkpoint).recent_success
+    return sum(recent) / len(recent) if recent else -1.0

@@ -1,0 +1,54 @@
+"""The learning-curve picture."""
+
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mtrl.files.atomic import write_atomically
+from mtrl.runs.folder import CURVE, METRICS, RunFolder
+
+_RATES = ("success", "evidence", "tool_use")
+
+
+def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
+    """Supervised loss on the left; training rates and held-out success on the right."""
+    records = [record for _, record in run.read_log(METRICS)]
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(1, 2))
+
+    left.plot(*_series([r for r in records if "demonstrations" in r], "demonstrations", "loss"))
+    left.set(title="Supervised loss", xlabel="demonstrations")
+    left.set_ylim(bottom=0)
+
+    steps = [record for record in records if record["phase"] == "train"]
+    for name in _RATES:
+        if any(name in record for record in steps):
+            label = f"{name.replace('_', ' ')}, sampled"
+            right.plot(*_series(steps, "step", name), label=label, lw=2 if name == "success" else 1)
+    held_out = {
+        step: scores[name]
+        for name, step in (("warmup", 0), ("final", len(steps)))
+        if name in scores
+    }
+    for number, (step, score) in enumerate(held_out.items()):
+        (low, high), mean = score["intervals"]["success"], score["success"]
+        label = None if number else "success, held out (95%)"
+        right.errorbar(step, mean, [[mean - low], [high - mean]], fmt="ko", capsize=3, label=label)
+    right.set(title="After the warm-up", xlabel="step", ylim=(-0.02, 1.02))
+    right.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if right.get_legend_handles_labels()[0]:
+        right.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+    picture = BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    write_atomically(run.path / CURVE, picture.getvalue())
+
+
+def _series(
+    records: Sequence[Mapping[str, Any]], x: str, y: str
+) -> tuple[list[float], list[float]]:
+    present = [record for record in records if record.get(y) is not None]
+    return [record[x] for record in present], [record[y] for record in present]

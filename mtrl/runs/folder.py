@@ -1,0 +1,120 @@
+"""A run's folder: its config and its logs."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from mtrl.errors import UsageError
+from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
+from mtrl.files.documents import parse_json, read_yaml
+
+FORMAT_VERSION = 1
+CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
+RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
+_LOCK = ".lock"
+
+
+def without_version(record: Any, where: str) -> dict[str, Any]:
+    """A stored record's content, once its format is known to be one that we read."""
+    if not isinstance(record, dict):
+        raise UsageError(f"{where}: expected an object")
+    content = dict(record)
+    version = content.pop("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{where}: format version {version!r}, but this mtrl reads {FORMAT_VERSION}; upgrade it"
+        )
+    return content
+
+
+def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, **record}, indent=indent).encode() + b"\n"
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return without_version(read_yaml(path), str(path))
+
+
+class RunFolder:
+    def __init__(self, path: Path):
+        self.path = path
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        run = cls(path)
+        if not run.is_run:
+            raise UsageError(f"{path} is not a run: it has no {CONFIG}")
+        return run
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / CONFIG).is_file() and (self.path / CHECKPOINTS).is_dir()
+
+    def require_unused(self) -> None:
+        if self.is_run:
+            raise UsageError(
+                f"{self.path} already holds a run; continue it with --resume, or change --out"
+            )
+        if self.path.exists() and (not self.path.is_dir() or any(self._contents())):
+            raise UsageError(f"{self.path} exists and is not an empty folder; change --out")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The lock dies with its process, so a kill leaves none."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise UsageError(f"{self.path} is in use by another process") from None
+        except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+            raise UsageError(f"cannot write to {self.path}: {error.strerror}") from None
+        with lock:
+            yield
+
+    def read_config(self) -> dict[str, Any]:
+        return read_config(self.path / CONFIG)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+        document = {"version": FORMAT_VERSION, **config}
+        text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / CONFIG, text.encode())
+
+    def append(self, log: str, records: Iterable[Mapping[str, Any]]) -> None:
+        with (self.path / log).open("ab") as file:
+            file.writelines(map(to_json, records))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def read_log(self, log: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each record with its place. A last line that a crash cut short is passed over."""
+        path = self.path / log
+        if path.exists():
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                for number, line in enumerate(file, 1):
+                    if line.endswith("\n") and line.strip():
+                        where = f"{path}, line {number}"
+                        yield where, without_version(parse_json(line, path, number), where)
+
+    def log_sizes(self) -> dict[str, int]:
+        paths = (self.path / log for log in (METRICS, EPISODES))
+        return {path.name: path.stat().st_size if path.exists() else 0 for path in paths}
+
+    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
+        """Drop what was logged after a checkpoint: those steps are about to be taken again."""
+        for log, size in self.log_sizes().items():
+            if size > sizes.get(log, 0):
+                os.truncate(self.path / log, sizes.get(log, 0))
+
+    def _contents(self) -> Iterator[Path]:
+        """Everything but what a crash before the first config can leave."""
+        for entry in self.path.iterdir():
+            empty_checkpoints = entry.name == CHECKPOINTS and not any(entry.glob("*"))
+            if entry.name != _LOCK and entry.suffix != DRAFT_SUFFIX and not empty_checkpoints:
+                yield entry

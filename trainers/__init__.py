@@ -1,0 +1,1 @@
+"""Trainers: credit, losses, and the one loop that runs them."""

@@ -1,0 +1,79 @@
+"""Held-out scores."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from mtrl.config import ModelConfig
+from mtrl.models.policy import Policy
+from mtrl.rollouts.batch import Rollouts
+from mtrl.rollouts.player import Limits
+from mtrl.stats import bootstrap_interval, wilson_interval
+from mtrl.trainers.batch_metrics import by_name, measures
+from mtrl.trainers.seeds import Stream
+from mtrl.trainers.task_order import Order
+from mtrl.types import Episode
+
+Scores = dict[str, Any]
+
+
+def token_limits(config: ModelConfig, policy: Policy) -> Limits:
+    context = min(filter(None, (config.max_context_tokens, policy.max_positions)), default=None)
+    return Limits(config.max_turn_tokens, config.max_episode_tokens, context)
+
+
+def evaluation_tasks(rollouts: Rollouts, count: int) -> list[int]:
+    """A sample with each kind in proportion. It is the same for every run and every seed."""
+    kinds = [task.kind for task in rollouts.env.tasks]
+    return Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
+
+
+def play_once(
+    config: ModelConfig,
+    policy: Policy,
+    rollouts: Rollouts,
+    tasks: Sequence[int],
+    temperature: float,
+    on_finished: Callable[[], None],
+) -> list[Episode]:
+    return rollouts.play(
+        partial(policy.sampler, temperature),
+        policy.chat,
+        token_limits(config, policy),
+        tasks,
+        group_size=1,
+        seed=[config.seed, Stream.EVALUATION],
+        on_finished=on_finished,
+    )
+
+
+def scores_of(episodes: Sequence[Episode]) -> Scores:
+    """The mean of each measure, with its 95% interval. Failed episodes are only counted."""
+    scored = [episode for episode in episodes if not episode.failure]
+    columns = by_name(map(measures, scored))
+    by_kind = by_name({episode.kind: float(episode.success)} for episode in scored if episode.kind)
+    return {
+        **{name: fmean(values) for name, values in columns.items()},
+        "episodes": len(scored),
+        "failed_episodes": len(episodes) - len(scored),
+        "truncated": fmean(episode.ending != "terminated" for episode in scored),
+        "success_by_kind": {kind: fmean(by_kind[kind]) for kind in sorted(by_kind)},
+        "intervals": {name: _interval(name, values) for name, values in columns.items()},
+    }
+
+
+def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> Scores | None:
+    """The change in success over the tasks that were scored both times."""
+    pairs = zip(before, after, strict=True)
+    changes = [float(b - a) for a, b in pairs if a is not None and b is not None]
+    if not changes:
+        return None
+    interval = list(bootstrap_interval(changes))
+    return {"success": fmean(changes), "interval": interval, "tasks": len(changes)}
+
+
+def _interval(name: str, values: list[float]) -> list[float]:
+    if set(values) <= {0, 1} and name not in ("reward", "turns", "tokens"):
+        return list(wilson_interval(sum(values), len(values)))
+    return list(bootstrap_interval(values))
