@@ -1,0 +1,26 @@
+"""The least task with two turns: call a side, then answer. Only heads is ever right."""
+
+from mtrl.actions import answer_text, call_text
+from mtrl.envs import ChatEnv, Task
+
+
+class Coin(ChatEnv):
+    def load_tasks(self):
+        return [Task(str(n), f"Toss {n}?", ("heads",)) for n in range(50)]
+
+    def tools(self):
+        return [call]
+
+    def demonstrate(self):
+        """No expert: it guesses, so that the tests of RL have something to learn."""
+        side = str(self.np_random.choice(["heads", "tails"]))
+        return answer_text(side) if self.transcript.steps else call_text("call", {"side": side})
+
+
+def call(side: str) -> str:
+    return "ok"
+
+
+def called_heads(transcript):
+    first, *later = transcript.steps
+    return float(not later and any(c.arguments == {"side": "heads"} for c in first.action.calls))

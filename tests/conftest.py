@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MTRL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Samples of public datasets, which the repository does not hold."""
+    folder = os.environ.get("MTRL_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("MTRL_TEST_DATA names no folder")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random model."""
+    from tiny_models import save_model
+
+    return str(save_model(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def coin():
+    """The name of a registered two-turn environment that a small model can learn."""
+    import mtrl
+
+    mtrl.register(Path(__file__).parent / "coin.yaml")
+    return "test/coin"
+
+
+@pytest.fixture(scope="session")
+def warmed(tiny, coin, tmp_path_factory):
+    """A finished sft run on `coin`: its model keeps the format, and calls either side."""
+    import mtrl
+
+    out = tmp_path_factory.mktemp("warmed") / "run"
+    keys = {"lora_rank": 0, "sft_learning_rate": 5e-3, "eval_episodes": 8, "max_turn_tokens": 32}
+    mtrl.train(coin, trainer="sft", model=tiny, out=out, warmup=8, steps=90, **keys)
+    return str(out)

@@ -1,0 +1,47 @@
+"""Episodes played from a script, with no model."""
+
+from contextlib import nullcontext
+
+import gymnasium as gym
+
+from mtrl.actions import answer_text, call_text
+from mtrl.types import Episode, Turn
+
+answer = answer_text
+
+
+def search(query):
+    return call_text("search", {"query": query})
+
+
+def play(actions, task=0, name="mtrl/search-qa", **options):
+    """The `info` of each step."""
+    env = gym.make(name, disable_env_checker=True, **options)
+    env.reset(options={"task": task})
+    return [env.step(action)[-1] for action in actions]
+
+
+def total(infos, part=None):
+    return sum(v for info in infos for k, v in info["rewards"].items() if part in (None, k))
+
+
+def scored(turn_rewards, outcome, group=0, **fields):
+    """An episode whose turns but the last got a reply."""
+    turns = [Turn([1], [2], [0.0], rewards={"t": r}, got_reply=True) for r in turn_rewards]
+    turns[-1].got_reply = False
+    return Episode("task", group, turns=turns, outcome={"o": outcome}, **fields)
+
+
+class ScriptedSampler:
+    """Gives one scripted turn per draw, and keeps the contexts that it was asked about."""
+
+    def __init__(self, turns):
+        self.turns, self.contexts = list(turns), []
+
+    def draw(self, contexts):
+        [context] = contexts
+        self.contexts.append(list(context.ids))
+        return [[(token, -1.0) for token in self.turns.pop(0)]]
+
+    def open(self):
+        return nullcontext(self)

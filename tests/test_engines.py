@@ -1,0 +1,182 @@
+"""The prefix tree against the model's own forward pass."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import load, save_model
+
+from mtrl.models import tree_engine
+from mtrl.models.engine import log_probabilities
+from mtrl.models.flat_engine import FlatEngine
+from mtrl.models.sampling import ModelSampler
+from mtrl.models.tree import PrefixTree, blocks_of
+from mtrl.models.tree_engine import TreeEngine
+from mtrl.rollouts.sampler import Context
+from mtrl.types import Row
+
+ARCHITECTURES = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"num_key_value_heads": None, "head_dim": None},
+}
+sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=12), min_size=1, max_size=6)
+
+
+def branching_rows(seed=0, stem=200):
+    """Rows that share a long opening, branch twice, and include a copy and a prefix of another."""
+    rng = np.random.default_rng(seed)
+
+    def more(count):
+        return rng.integers(2, 300, count).tolist()
+
+    opening = more(stem)
+    groups = [opening + more(9) for _ in range(2)]
+    every = [group + more(n) for group in groups for n in (3, 8, 20)]
+    every += [every[0], every[1][:-2]]
+    return [Row(ids, [p for p in range(stem - 5, len(ids)) if p % 4]) for ids in every]
+
+
+def gradients(model, scored, rows):
+    """Of a loss that weighs each row differently, as advantages do."""
+    model.zero_grad()
+    weight = {id(row): (-1) ** n * (n + 1) for n, row in enumerate(rows)}
+    for batch, logprobs, _ in scored:
+        weights = [weight[id(row)] for row in batch for _ in row.positions]
+        (logprobs * logprobs.new_tensor(weights)).sum().backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def padded_batch(model, rows, temperature):
+    """The ordinary way: one padded batch, with logits everywhere."""
+    width = max(len(row.ids) for row in rows)
+    ids = torch.tensor([row.ids + [2] * (width - len(row.ids)) for row in rows])
+    mask = torch.arange(width) < torch.tensor([[len(row.ids)] for row in rows])
+    logprobs = (model(ids, attention_mask=mask).logits / temperature).log_softmax(-1)
+    picked = [logprobs[n, p - 1, row.ids[p]] for n, row in enumerate(rows) for p in row.positions]
+    return [(rows, torch.stack(picked), ids.numel())]
+
+
+def draw(sampler, prompts, count):
+    contexts = [Context(list(ids), np.random.default_rng(n)) for n, ids in enumerate(prompts)]
+    drawn = [[] for _ in prompts]
+    while min(map(len, drawn)) < count:
+        for context, own, draws in zip(contexts, drawn, sampler.draw(contexts), strict=True):
+            own += draws
+            context.ids += [token for token, _ in draws]
+    return [own[:count] for own in drawn]
+
+
+def test_the_worked_example_of_packing():
+    tree = PrefixTree()
+    spans = [tree.insert(ids) for ids in ([1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 6])]
+    [block] = blocks_of(spans, call_cost=1000)
+    assert tree.tokens == [1, 2, 3, 4, 5, 6]
+    assert [depth for span in spans for depth in span.depths] == [0, 1, 2, 3, 3, 2]
+    assert block.keys[block.visible(None)[-1]].tolist() == [0, 1, 5]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_tree_gradients_equal_the_flat_batchs(tmp_path, monkeypatch, kind, lora_rank):
+    folder, rows = save_model(tmp_path, kind, **ARCHITECTURES[kind]), branching_rows()
+    tree, flat = load(folder, lora_rank), load(folder, lora_rank, prefix_tree=False)
+    assert isinstance(tree.engine, TreeEngine)
+    monkeypatch.setattr(tree_engine, "LOGITS_PER_CHUNK", 5000)
+    for policy in (tree, flat):
+        policy.model.double()
+        torch.manual_seed(0)
+        for name, weights in policy.trainable.items():
+            if "lora_B" in name:
+                weights.data.normal_(std=0.02)
+
+    expected = gradients(flat.model, padded_batch(flat.model, rows, 0.7), rows)
+    # Only GPT-2 stays in float64 throughout; the others round to float32 in their norms.
+    tolerance = 1e-12 if kind == "gpt2" else 1e-6
+    for policy, max_tokens in ((tree, 10_000), (tree, 230), (flat, 1)):
+        actual = gradients(policy.model, policy.engine.score(rows, 0.7, max_tokens), rows)
+        assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.fixture(scope="module")
+def engines(tiny):
+    return load(tiny).engine, load(tiny, prefix_tree=False).engine
+
+
+@given(sequences)
+def test_a_rows_logprobs_do_not_depend_on_its_neighbours(engines, batch):
+    tree, flat = engines
+    [(rows, together, computed)] = tree.score(
+        [Row(ids, list(range(1, len(ids)))) for ids in batch], 1, 1000
+    )
+    alone = torch.cat([logprobs for _, logprobs, _ in flat.score(rows, 1, 1)])
+    torch.testing.assert_close(together, alone, atol=1e-5, rtol=0)
+    assert computed == len({tuple(ids[:n]) for ids in batch for n in range(1, len(ids))})
+
+
+def test_an_observation_is_attended_to_but_has_no_logits(tiny):
+    policy, heads = load(tiny), []
+    policy.model.lm_head.register_forward_hook(lambda _, states, __: heads.append(len(states[0])))
+    rows = [Row([5, 6, seen, 8, 9], [1, 4]) for seen in (7, 70)]
+    first, second = (next(policy.engine.score([row], 1, 100))[1] for row in rows)
+    assert first[0] == second[0]
+    assert first[1] != second[1]
+    assert heads == [2, 2]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_the_cached_guessing_sampler_draws_what_the_plain_one_does(tmp_path, kind, temperature):
+    folder = save_model(tmp_path, kind, initializer_range=0.3, **ARCHITECTURES[kind])
+    prompts = [row.ids for row in branching_rows(stem=20)]
+    with load(folder, 4).sampler(temperature) as sampler:
+        fast = np.array(draw(sampler, prompts, 25))
+    with load(folder, 4, prefix_tree=False).sampler(temperature) as sampler:
+        plain = np.array(draw(sampler, prompts, 25))
+    np.testing.assert_allclose(fast, plain, atol=1e-4)
+
+
+def test_a_shared_prefix_is_computed_once_and_kept_across_turns(tiny):
+    policy, computed = load(tiny), []
+    embeddings = policy.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
+    contexts = [Context([*range(3, 103), last], None) for last in (5, 5, 6)]
+    decoder = policy.engine.decoder()
+    with torch.no_grad():
+        decoder.next_logits(contexts, [[]] * 3)
+        contexts[0].ids += [7] * 10
+        decoder.next_logits(contexts[:1], [[]])
+    assert computed == [102, 10]
+
+
+def test_a_checkpoints_generation_settings_are_ignored(tmp_path):
+    hidden = {"do_sample": True, "top_k": 1, "temperature": 0.01, "repetition_penalty": 2.0}
+    with load(save_model(tmp_path, generation=hidden)).sampler(1) as sampler:
+        assert len({draws[0][0] for draws in draw(sampler, [[5, 6]] * 2000, 1)}) > 300
+
+
+def test_temperature_shapes_both_the_draws_and_their_logprobs():
+    class Fixed:
+        def next_logits(self, contexts, guesses):
+            return torch.tensor([[2.0, 0.0]]), [[0]] * len(contexts)
+
+    draws = [own[0] for own in draw(ModelSampler(Fixed(), 2), [[1]] * 4000, 1)]
+    assert dict(draws)[0] == pytest.approx(-0.3133, abs=1e-4)
+    assert dict(draws)[0] == log_probabilities(torch.tensor([2.0, 0.0]), 2)[0]
+    assert np.mean([token == 0 for token, _ in draws]) == pytest.approx(0.731, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("gemma2", {}), ("mamba", {"state_size": 4, "head_dim": None})]
+)
+def test_a_model_that_cannot_take_a_tree_still_samples_and_scores(tmp_path, caplog, kind, settings):
+    policy = load(save_model(tmp_path, kind, **settings))
+    assert isinstance(policy.engine, FlatEngine)
+    assert "cannot run as a prefix tree" in caplog.text
+    with policy.sampler(1) as sampler:
+        tokens, sampled = zip(*draw(sampler, [[5, 6, 7]], 4)[0], strict=True)
+    [(_, scored, _)] = policy.engine.score([Row([5, 6, 7, *tokens], [3, 4, 5, 6])], 1, 100)
+    assert scored.tolist() == pytest.approx(sampled, abs=1e-4)

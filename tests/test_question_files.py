@@ -1,0 +1,146 @@
+import gzip
+import json
+
+import gymnasium as gym
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mtrl import UsageError
+from mtrl.envs import splits
+from mtrl.envs.search.questions import read_questions
+from mtrl.files import decoding
+from mtrl.types import Passage, Task
+
+PAIRS = [("Who, then?", ("Zoë",)), ("Version?", ("3.10",)), ("Code?", ("NA",))]
+CSV = 'question,answer\n"Who, then?",Zoë\nVersion?,3.10\nCode?,NA\n'
+ROWS = [{"question": question, "golden_answers": list(answers)} for question, answers in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SAVED = {
+    "plain.csv": CSV.encode(),
+    "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "mac.csv": CSV.replace("\n", "\r").encode(),
+    "wide.csv": CSV.encode("utf-16"),
+    "unmarked.csv": CSV.encode("utf-16-le"),
+    "windows.csv": CSV.encode("cp1252"),
+    "titled.CSV": ("My quiz,\n\n" + CSV.replace("question,", " Question , ") + ",\n\n").encode(),
+    "semicolon.csv": "sep=;\nanswer;question\nZoë;Who, then?\n3.10;Version?\nNA;Code?".encode(),
+    "index.tsv": "\tquestion\tanswer\n0\tWho, then?\tZoë\n1\tVersion?\t3.10\n2\tCode?\tNA".encode(),
+    "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "lines.jsonl": JSONL.encode(),
+    "lines.json": ("\n" + JSONL.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
+    "number.jsonl": JSONL.replace('["3.10"]', "3.10").encode(),
+    "array.jsonl": json.dumps(ROWS, indent=2).encode(),
+    "wrapped.json": json.dumps({"Data": ROWS}).encode(),
+    "no-suffix": JSONL.encode(),
+}
+
+
+def read(tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_questions(str(path))
+
+
+def pairs(questions):
+    return [(task.question, task.answers) for task in questions.tasks]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
+    assert pairs(read(tmp_path, name, SAVED[name])) == PAIRS
+
+
+def test_parquet_as_flashrag_and_search_r1_write_it(tmp_path):
+    search_r1 = [
+        {
+            "prompt": [{"role": "user", "content": f"Think, then search. Question: {question}\n"}],
+            "reward_model": {"ground_truth": {"target": list(answers)}, "style": "rule"},
+        }
+        for question, answers in PAIRS
+    ]
+    for rows in (ROWS, search_r1):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "q.parquet")
+        assert pairs(read_questions(str(tmp_path / "q.parquet"))) == PAIRS
+
+
+def test_a_hub_dataset_by_name(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    asked = []
+
+    def load_dataset(name, config, split):
+        asked.append((name, config, split))
+        rows = datasets.Dataset.from_list(ROWS)
+        return rows if split else datasets.DatasetDict(test=rows.select([0]), train=rows)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.chdir(tmp_path)
+    assert pairs(read_questions("lab/quiz")) == pairs(read_questions("lab/quiz:en:test")) == PAIRS
+    assert asked == [("lab/quiz", None, None), ("lab/quiz", "en", "test")]
+
+
+@pytest.mark.parametrize("cell", ['"[""a"", ""b""]"', "\"['a', 'b']\"", "['a' 'b']"])
+def test_a_list_of_answers_in_a_cell(tmp_path, cell):
+    assert pairs(read(tmp_path, "q.csv", f"question,answers\nQ?,{cell}")) == [("Q?", ("a", "b"))]
+
+
+def test_squad_marks_the_sentence_at_the_answers_offset(tmp_path):
+    context = "Oslo is cold. The capital is Oslo. It has a port."
+    qas = [
+        {"id": "a", "question": "Capital?", "answers": [{"text": "Oslo", "answer_start": 29}] * 2},
+        {"id": "b", "question": "Mayor?", "answers": [], "is_impossible": True},
+    ]
+    document = {"data": [{"title": "Old_Oslo", "paragraphs": [{"context": context, "qas": qas}]}]}
+    questions = read(tmp_path, "squad.json", json.dumps(document))
+    evidence = (Passage("Old Oslo", "The capital is Oslo."),)
+    assert questions.tasks == (Task("a", "Capital?", ("Oslo",), evidence),)
+    assert questions.passages == (Passage("Old Oslo", context),)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("q.jsonl", JSONL + '{"question": "cut', "line 4: not valid JSON"),
+        ("q.jsonl", JSONL + '{"question": "Q?"}', "line 4: no answer"),
+        ("q.jsonl", JSONL + "[1]", "line 4: expected an object"),
+        ("q.jsonl", JSONL.encode() + b'{"question": "\xff"}', "line 4: not UTF-8"),
+        ("q.json", '[{"prompt": "Q?", "answer": "A"}]', "record 1: no question; the fields are"),
+        ("q.json", "[" * 100_000, "too deep"),
+        ("q.json", "", "holds no questions"),
+        ("q.csv", "ask,reply\na,b", "no header with question and answer"),
+        ("q.csv", CSV + "Who, me?,Yes", "line 5: 3 cells under 2 headings"),
+        ("q.csv", CSV + '"Open,x\nmore,y', "line 5: a quote is never closed"),
+        ("q.csv", "question,answer,Answer\na,b,c", "two columns are called 'answer'"),
+        ("q.xlsx", b"PK\x03\x04rest", "export it as CSV"),
+        ("q.parquet", b"not parquet", "cannot be read as Parquet"),
+        ("q.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "ended before"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_its_name_and_line(tmp_path, name, content, message):
+    with pytest.raises(UsageError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_LINE_CHARS", 50)
+    with pytest.raises(UsageError, match="line 5: longer than 50"):
+        read(tmp_path, "q.csv", CSV + "x" * 60)
+
+
+def test_questions_without_passages_ask_for_a_corpus(tmp_path):
+    (tmp_path / "q.csv").write_bytes(SAVED["plain.csv"])
+    with pytest.raises(UsageError, match="--corpus"):
+        gym.make("mtrl/search-qa", data=tmp_path / "q.csv")
+
+
+@given(st.lists(st.integers(0, 30), min_size=2).filter(lambda n: len(set(n)) > 1), st.randoms())
+def test_splits_are_disjoint_and_ignore_the_order_of_rows(numbers, random):
+    tasks = [Task(str(i), f"{'Qq'[i % 2]} {n}?", ("a",)) for i, n in enumerate(numbers)]
+    train, test = (splits.select(tasks, split, 0.2) for split in ("train", "test"))
+    assert train and test and len(train) + len(test) == len(tasks)
+    assert not {t.question.lower() for t in train} & {t.question.lower() for t in test}
+    random.shuffle(tasks)
+    assert set(splits.select(tasks, "test", 0.2)) == set(test)
