@@ -1,4 +1,5 @@
 # Each bundle is an environment, its default options and a rubric of weighted parts.
+# `train` holds training keys that suit its rubric, in place of the general defaults.
 version: 1
 bundles:
   mtrl/search-qa:
@@ -6,6 +7,8 @@ bundles:
     env: mtrl.envs.search.env:SearchQA
     options:
       max_turns: 4
+    # Scaling by the spread would blow up this rubric's small charges; see docs/training.md.
+    train: {scale_rewards: false, turn_coef: 4, entropy_bonus: 0.03}
     # Without a right answer an episode earns less than 0.9; a right answer alone earns 1.3.
     rubric:
       tool: {score: mtrl.rewards.tool_use:first_tool_run, per: turn, weight: 0.1}

@@ -64,7 +64,7 @@ class ModelConfig(EnvConfig):
 
 
 class EvalConfig(ModelConfig):
-    episodes: int = Field(150, ge=1)
+    episodes: int = Field(120, ge=1)
     """Tasks to play, one episode each; fewer if the split has fewer."""
     split: Literal["test", "train", "all"] = "test"
     """Use all for a file that holds only evaluation tasks."""
@@ -77,7 +77,7 @@ class TrainConfig(ModelConfig):
     """See `mtrl list`."""
     steps: int | None = Field(None, ge=0)
     """Steps after the warm-up: by default 24, or for sft one pass over --demos."""
-    eval_episodes: int = Field(150, ge=1)
+    eval_episodes: int = Field(120, ge=1)
     """Held-out tasks scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)
     """0 trains every weight."""
@@ -98,26 +98,22 @@ class TrainConfig(ModelConfig):
     """By default 1e-3 with LoRA, else 5e-5."""
 
     learning_rate: float | None = Field(None, gt=0)
-    """Of RL: by default 2e-4 with LoRA, else 5e-6."""
+    """Of RL: by default 1.5e-4 with LoRA, else 5e-6."""
     tasks_per_step: int = Field(12, ge=1)
     """Groups in a batch."""
     group_size: int = Field(4, ge=2)
     """Episodes of each task."""
-    updates_per_step: int = Field(1, ge=1)
-    """Optimiser steps per batch, each on its share of the groups."""
+    updates_per_step: int = Field(4, ge=1)
+    """Optimiser steps per batch, each on its share of the groups; fewer if the groups are."""
     temperature: float = Field(1.0, gt=0)
     """Of training rollouts. Held-out scores are greedy."""
     turn_coef: float = Field(1.0, ge=0)
     """The weight of a turn's own reward beside the outcome."""
     scale_rewards: bool = True
     """Divide centred rewards by their group's standard deviation."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """This times a token's surprise is added to its advantage, which keeps rare choices alive."""
     clip: float = Field(0.2, gt=0, lt=1)
     """Importance ratios are clipped to 1 ± this."""
     skip_invalid_episodes: bool = False
     """Leave out episodes with a turn that neither runs a tool nor answers."""
-
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        if self.updates_per_step > self.tasks_per_step:
-            raise ValueError("updates_per_step cannot exceed tasks_per_step")
-        return self

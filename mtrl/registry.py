@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import gymnasium as gym
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from mtrl.config import TrainConfig
 from mtrl.errors import UsageError, unknown
 from mtrl.files.documents import read_yaml
 from mtrl.rewards.rubric import ImportPath, Part
@@ -18,6 +19,13 @@ class Bundle(Settings):
     description: str = ""
     options: dict[str, Any] = Field(default_factory=dict)
     rubric: dict[str, Part] = Field(min_length=1)
+    train: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("train")
+    @classmethod
+    def _holds_training_keys(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        TrainConfig.model_validate(keys)
+        return keys
 
 
 class RegistryFile(Settings):
@@ -40,9 +48,10 @@ def register(path: str | PathLike[str]) -> None:
         BUNDLES[name] = bundle
 
 
-def require(name: str) -> None:
+def require(name: str) -> Bundle:
     if name not in BUNDLES:
         raise UsageError(unknown("environment", name, BUNDLES))
+    return BUNDLES[name]
 
 
 def make(name: str, /, **options: Any) -> gym.Env[Any, Any]:

@@ -15,7 +15,11 @@ PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, P
 
 class Settings(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
     )
 
     @model_validator(mode="before")

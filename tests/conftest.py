@@ -44,11 +44,15 @@ def coin():
 
 
 @pytest.fixture(scope="session")
-def warmed(tiny, coin, tmp_path_factory):
+def warmed(coin, tmp_path_factory):
     """A finished sft run on `coin`: its model keeps the format, and calls either side."""
+    from tiny_models import save_model
+
     import mtrl
 
-    out = tmp_path_factory.mktemp("warmed") / "run"
-    keys = {"lora_rank": 0, "sft_learning_rate": 5e-3, "eval_episodes": 8, "max_turn_tokens": 32}
-    mtrl.train(coin, trainer="sft", model=tiny, out=out, warmup=8, steps=90, **keys)
-    return str(out)
+    folder = tmp_path_factory.mktemp("warmed")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+    model = save_model(folder / "random", initializer_range=0.08, **sizes)
+    keys = {"lora_rank": 0, "sft_learning_rate": 4e-3, "sft_batch_size": 8, "max_turn_tokens": 32}
+    mtrl.train(coin, trainer="sft", model=model, out=folder / "run", warmup=8, steps=120, **keys)
+    return str(folder / "run")

@@ -50,7 +50,7 @@ def test_flags_win_over_a_config_file_and_eval_agrees_with_train(mtrl_, warmed, 
     result = json.loads(mtrl_(f"{line} --json")[1])
     config = RunFolder(tmp_path / "a").read_config()
     assert (config["seed"], config["clip"], config["weights"]) == (6, 0.1, {"heads": 0.25})
-    assert gym.make(coin, **config["options"]).unwrapped.options.max_turns == 2
+    assert config["options"] == {"max_turns": 2, "think": False}
 
     scores = json.loads(mtrl_(f"eval {coin} --model a --episodes 2 {options} --json")[1])
     assert scores.items() >= result["scores"]["final"].items()

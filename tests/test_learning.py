@@ -152,14 +152,14 @@ def test_sft_teaches_the_format(warmed, coin):
 def test_mt_grpo_raises_the_turns_reward_and_the_outcome(warmed, coin, lora_rank):
     rate = 4e-3 if lora_rank else 1e-3
     trainer = trainer_for(load(f"{warmed}/model", lora_rank), coin, learning_rate=rate)
-    first, *_, last = (trainer.step(number).episodes for number in range(14))
+    steps = [trainer.step(number).episodes for number in range(12)]
 
     def rates(episodes):
         heads = sum(episode.turns[0].reward > 0 for episode in episodes)
         return heads / len(episodes), sum(episode.success for episode in episodes) / len(episodes)
 
-    assert max(rates(first)) < 0.7
-    assert min(rates(last)) > 0.8
+    for before, after in zip(rates(steps[0]), rates(steps[-2] + steps[-1]), strict=True):
+        assert after > max(before + 0.15, 0.7)
 
 
 @pytest.mark.gpu

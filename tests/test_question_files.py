@@ -109,6 +109,7 @@ def test_squad_marks_the_sentence_at_the_answers_offset(tmp_path):
         ("q.json", '[{"prompt": "Q?", "answer": "A"}]', "record 1: no question; the fields are"),
         ("q.json", "[" * 100_000, "too deep"),
         ("q.json", "", "holds no questions"),
+        ("q.csv", "question,answer\nГде?,Осло".encode("cp1251"), "line 2: not UTF-8"),
         ("q.csv", "ask,reply\na,b", "no header with question and answer"),
         ("q.csv", CSV + "Who, me?,Yes", "line 5: 3 cells under 2 headings"),
         ("q.csv", CSV + '"Open,x\nmore,y', "line 5: a quote is never closed"),

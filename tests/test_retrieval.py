@@ -15,6 +15,7 @@ from mtrl.envs.search.corpus import read_corpus
 from mtrl.types import Passage
 
 OSLO, BERN = Passage("Oslo", 'A "port" in Norway.'), Passage("Bern", "It has bears.")
+INDEX = BM25.in_memory([OSLO, BERN])
 CORPORA = {
     "dpr.tsv": 'id\ttext\ttitle\n1\t"A ""port"" in Norway."\tOslo\n2\tIt has bears.\tBern\n',
     "raw.tsv": 'id\ttext\ttitle\n1\tA "port" in Norway.\tOslo\n2\tIt has bears.\tBern',
@@ -61,8 +62,8 @@ def test_search_stems_folds_accents_and_reads_chinese():
 
 
 @given(st.text('ab:"*()~^-+ ') | st.text())
-def test_a_query_is_never_read_as_syntax(noise, index=BM25.in_memory([OSLO, BERN])):  # noqa: B008
-    assert OSLO in index.retrieve(f"Norway {noise}", 2)
+def test_a_query_is_never_read_as_syntax(noise):
+    assert OSLO in INDEX.retrieve(f"Norway {noise}", 2)
 
 
 def test_an_index_is_built_once_and_again_when_damaged(tmp_path, monkeypatch):

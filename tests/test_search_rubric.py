@@ -40,7 +40,8 @@ def test_only_the_last_hop_shows_the_answer():
 
 def test_the_world_follows_its_seed():
     assert gym.make("mtrl/search-qa", world_seed=1).unwrapped.tasks[:5] != ENV.tasks[:5]
-    assert (ENV.tasks[0].question, ENV.tasks[0].answers) == ("QUESTION0", ("ANSWER0",))
+    first = ENV.tasks[0]  # a stored run resumes only while its tasks stay the same
+    assert (first.question, first.answers) == ("Which town is twinned with Keban?", ("Sudror",))
 
 
 def test_the_expert_solves_tasks_with_one_search_for_each_hop():

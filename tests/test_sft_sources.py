@@ -61,7 +61,7 @@ def test_chats_about_held_out_tasks_are_left_out(tmp_path, coin):
     env = gym.make(coin).unwrapped
     path = write(tmp_path / "c.jsonl", [{"messages": demonstration(env, n)} for n in range(3)])
     demos = Demonstrations(TrainConfig(demos=path), env, held_out=env.tasks[:2])
-    assert demos.take(0, 2) == [demonstration(env, 2)] * 2
+    assert [chat[1]["content"] for chat in demos.take(0, 2)] == ["Toss 2?"] * 2
 
 
 def test_chats_too_long_to_teach_are_counted_and_all_of_them_is_an_error(tmp_path, tiny, coin):
@@ -85,5 +85,8 @@ def test_sft_learns_from_a_runs_best_episodes(tmp_path, warmed, coin):
 
     keys = {**QUICK, "max_turn_tokens": 32, "sft_learning_rate": 5e-3}
     mtrl.train(coin, model=warmed, demos=source, out=tmp_path / "sft", steps=20, **keys)
-    after = mtrl.evaluate(coin, model=tmp_path / "sft", temperature=1, split="all")
-    assert after["success"] > 0.75
+    before, after = (
+        mtrl.evaluate(coin, model=model, temperature=1, split="all")["success"]
+        for model in (warmed, tmp_path / "sft")
+    )
+    assert after > before + 0.15

@@ -91,5 +91,7 @@ def _name_and_keys(
     options = {key: value for key, value in spec.kwargs.items() if value != defaults.get(key)}
     for unused in ("split", "render_mode"):
         options.pop(unused, None)
-    own = {key: options.pop(key) for key in ("data", "corpus", "weights") if key in options}
+    own: dict[str, Any] = {
+        key: options.pop(key) for key in list(options) if key in ("data", "corpus", "weights")
+    }
     return spec.id, merge_keys({**own, "options": options}, keys)

@@ -26,12 +26,13 @@ class Trainer(ABC):
 
     continues_warmup: ClassVar[bool] = False
     """Whether it keeps the warm-up's optimiser state."""
+    momentum: ClassVar[float] = 0.9
 
     def __init__(
         self, config: TrainConfig, policy: Policy, rollouts: Rollouts, demos: Demonstrations
     ):
         self.config, self.policy, self.rollouts, self.demos = config, policy, rollouts, demos
-        self.learner = Learner(policy, config)
+        self.learner = Learner(policy, config, self.momentum)
 
     @property
     def steps(self) -> int:

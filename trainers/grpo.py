@@ -4,6 +4,7 @@ from functools import cached_property, partial
 from statistics import fmean
 from time import perf_counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ from mtrl.types import Episode, Row
 
 
 class MTGRPO(Trainer):
+    momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
+
     def step(self, number: int) -> StepResult:
         started = perf_counter()
         episodes = self.play(number)
@@ -47,10 +50,11 @@ class MTGRPO(Trainer):
                 for turn, advantage in zip(episode.turns, by_turn, strict=True):
                     turn.advantage = advantage
 
-        rate = config.learning_rate or (2e-4 if config.lora_rank else 5e-6)
+        rate = config.learning_rate or (1.5e-4 if config.lora_rank else 5e-6)
         updates, ratios = [], []
-        for share in range(config.updates_per_step):
-            batch = [e for group in groups[share :: config.updates_per_step] for e in group]
+        # Neighbouring groups differ in kind, so each share is balanced as the batch is.
+        for share in np.array_split(range(len(groups)), config.updates_per_step):
+            batch = [episode for number in share for episode in groups[number]]
             if rows := rows_of(batch):
                 seen: list[Tensor] = []
                 loss = partial(self._token_loss, seen)
@@ -79,6 +83,7 @@ class MTGRPO(Trainer):
     def _token_loss(self, seen: list[Tensor], rows: list[Row], logprobs: Tensor) -> Tensor:
         sampled = logprobs.new_tensor([value for row in rows for value in row.sampled_logprobs])
         advantages = logprobs.new_tensor([value for row in rows for value in row.advantages])
+        advantages -= self.config.entropy_bonus * sampled
         ratio = importance_ratio(logprobs, sampled)
         seen.append(ratio.detach())
         return clipped_policy_loss(ratio, advantages, self.config.clip)

@@ -26,10 +26,10 @@ class Update:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: TrainConfig):
+    def __init__(self, policy: Policy, config: TrainConfig, momentum: float = 0.9):
         self._policy, self._config = policy, config
         self._optimizer = torch.optim.AdamW(
-            policy.trainable.values(), betas=(0.9, 0.99), weight_decay=0.0, fused=True
+            policy.trainable.values(), betas=(momentum, 0.99), weight_decay=0.0, fused=True
         )
 
     def update(

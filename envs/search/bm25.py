@@ -6,6 +6,7 @@ import re
 import shutil
 import unicodedata
 from collections.abc import Callable, Iterable
+from importlib.metadata import version
 from pathlib import Path
 
 import tantivy
@@ -46,7 +47,7 @@ class BM25:
     @classmethod
     def cached(cls, fingerprint: str, read: Callable[[], Iterable[Passage]]) -> "BM25":
         """Open the index with this fingerprint; only if there is none, build it from `read()`."""
-        key = f"{_INDEX_VERSION} {tantivy.__version__} {fingerprint}".encode(errors="replace")
+        key = f"{_INDEX_VERSION} {version('tantivy')} {fingerprint}".encode(errors="replace")
         folder = _cache_folder() / "bm25" / hashlib.sha256(key).hexdigest()[:32]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from cyclopts import CycloptsError
+from pydantic import ValidationError
 
 from mtrl.cli.commands import app
 from mtrl.cli.display import printable
 from mtrl.errors import EnvFailure, UsageError
+from mtrl.settings import describe
 
 _QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -28,8 +30,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.addHandler(notices)
     try:
         app(arguments, exit_on_error=False, print_error=False)
-    except (UsageError, CycloptsError) as error:
+    except UsageError as error:
         _exit(2, f"error: {error}", error)
+    except CycloptsError as error:
+        cause = error.__cause__
+        _exit(
+            2, f"error: {describe(cause) if isinstance(cause, ValidationError) else error}", error
+        )
     except (EnvFailure, OSError, FloatingPointError) as error:
         _exit(1, f"error: {error}", error)
     except KeyboardInterrupt as interrupt:

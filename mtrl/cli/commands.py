@@ -1,6 +1,8 @@
 """The commands. Those that need torch import it when they run."""
 
+from contextlib import suppress
 from importlib.metadata import version
+from json import dumps, loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +16,6 @@ from mtrl.config import EnvConfig, EvalConfig, TrainConfig, merge_keys
 from mtrl.errors import UsageError
 from mtrl.runs.folder import read_config
 from mtrl.runs.launch import settle
-from mtrl.settings import Settings
 from mtrl.trainers.catalog import TRAINERS
 
 app = App(
@@ -108,16 +109,32 @@ def play(
         env: An environment's name.
         task: The task's number; by default the seed picks one.
     """
-    config = flags or EnvConfig()
+    config = EnvConfig.parse(_given(flags), "play")
     with registry.make(env, **config.env_options()) as made:
         result = play_episode(made, config.seed, task, to_stderr=json)
     if json:
         display.show_json(result)
 
 
-def _keys(env: str, file: Path | None, flags: Settings | None) -> dict[str, Any]:
+def _keys(env: str, file: Path | None, flags: EnvConfig | None) -> dict[str, Any]:
     registry.require(env)
     keys = read_config(file) if file else {}
     if (named := keys.pop("env", env)) != env:
         raise UsageError(f"{file} is a config for {named}, not {env}")
-    return merge_keys(keys, flags.model_dump(exclude_unset=True) if flags else {})
+    return merge_keys(keys, _given(flags))
+
+
+def _given(flags: EnvConfig | None) -> dict[str, Any]:
+    """The flags that were typed, with options spelled as they would be in YAML."""
+    keys = flags.model_dump(exclude_unset=True) if flags else {}
+    if options := keys.get("options"):
+        keys["options"] = {name.replace("-", "_"): _typed(v) for name, v in options.items()}
+    return keys
+
+
+def _typed(value: Any) -> Any:
+    """A number or a boolean where that loses nothing: 3.10 stays text."""
+    with suppress(TypeError, ValueError):
+        if dumps(parsed := loads(value)) == value:
+            return parsed
+    return value

@@ -35,7 +35,7 @@ def play_episode(
         if not (line := sys.stdin.readline()):
             break
         messages, reward, terminated, truncated, info = env.step(_action(line.strip(), shortcuts))
-        total, over = total + reward, terminated or truncated
+        total, over = total + float(reward), terminated or truncated
         out.print(f"reward: {rewards_text(info['rewards'])}", style="cyan")
 
     success = bool(info.get("success"))

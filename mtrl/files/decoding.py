@@ -3,16 +3,20 @@
 import codecs
 import gzip
 import io
+import logging
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
 from mtrl.errors import UsageError
 
 MAX_LINE_CHARS = 64_000_000
-_SNIFF_BYTES = 1 << 16
+_SNIFF_BYTES = 1 << 23
+_WHOLE_WORDS_NOT_ASCII = re.compile(rb"[\x80-\xff]{4}")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark begins the same way
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -23,7 +27,7 @@ _MARKS = (
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, UTF-16 or UTF-32, plain or gzipped. Errors in reading name the file."""
+    """Open Unicode or Windows-1252 text, plain or gzipped. Errors in reading name the file."""
     try:
         with _open_bytes(path) as raw:
             encoding = _encoding(path, raw.read(_SNIFF_BYTES))
@@ -66,7 +70,24 @@ def _encoding(path: Path, head: bytes) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) // 4:
         return "utf-16-le" if odd > even else "utf-16-be"
+    if _is_western(head):
+        _say_western(path)
+        return "cp1252"
     return "utf-8-sig"
+
+
+def _is_western(head: bytes) -> bool:
+    """Stray accents, as Excel saves them, with no sign of UTF-8 or of another script."""
+    # The last bytes may be a UTF-8 character that the sniffing cut in two.
+    whole = head[:-3] if len(head) == _SNIFF_BYTES else head
+    if whole.isascii() or not head.decode(errors="ignore").isascii():
+        return False
+    return not _WHOLE_WORDS_NOT_ASCII.search(head)
+
+
+@lru_cache(maxsize=64)  # a reader may open its file several times
+def _say_western(path: Path) -> None:
+    logging.getLogger("mtrl").warning("%s is not UTF-8, so it is read as Windows-1252.", path)
 
 
 def _first_undecodable_line(path: Path) -> int:

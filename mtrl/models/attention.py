@@ -90,7 +90,7 @@ class TreePass:
         if self._cache is not None:
             by_node = self._cache.write(slot, self._nodes, by_node, self._size)
         gathered = by_node.index_select(0, self._keys).transpose(0, 1)[None]
-        return gathered.split([len(block.keys) for block in self._blocks], dim=2)
+        return torch.split(gathered, [len(block.keys) for block in self._blocks], dim=2)
 
     def _mask(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor:
         additive = np.where(block.visible(window), np.float32(0), np.float32("-inf"))

@@ -35,7 +35,7 @@ def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
     }
     for number, (step, score) in enumerate(held_out.items()):
         (low, high), mean = score["intervals"]["success"], score["success"]
-        label = None if number else "success, held out (95%)"
+        label = "_unlisted" if number else "success, held out (95%)"
         right.errorbar(step, mean, [[mean - low], [high - mean]], fmt="ko", capsize=3, label=label)
     right.set(title="After the warm-up", xlabel="step", ylim=(-0.02, 1.02))
     right.xaxis.set_major_locator(MaxNLocator(integer=True))

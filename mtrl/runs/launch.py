@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from mtrl import registry
 from mtrl.config import TrainConfig, merge_keys
 from mtrl.errors import UsageError
 from mtrl.runs.folder import CONFIG, RunFolder
@@ -26,7 +27,7 @@ def settle(
     env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
 ) -> tuple[RunFolder, TrainConfig]:
     """Resuming keeps the saved config, and refuses keys that would make it another run."""
-    config = _parse(keys)
+    config = _parse(merge_keys(registry.require(env).train, keys))
     run = RunFolder(out.expanduser() if out else _default_folder(env, config.trainer, resume))
     if not (resume and run.is_run):
         run.require_unused()

@@ -1,0 +1,41 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mtrl
+from mtrl import envs, rewards
+from mtrl.config import EvalConfig, TrainConfig
+from mtrl.envs.search.env import SearchOptions
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+
+
+def output_of(example, *arguments, cwd):
+    command = [sys.executable, ROOT / "examples" / example, *arguments]
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_search_agent_solves_its_task(tmp_path):
+    assert "final reward 1.30, success True" in output_of("search_agent.py", cwd=tmp_path)
+
+
+def test_the_multiply_example_trains(tmp_path, tiny):
+    assert "final: 0% solved" in output_of("multiply.py", tiny, cwd=tmp_path)
+    assert (tmp_path / "runs" / "multiply-mt-grpo-1" / "model" / "config.json").exists()
+
+
+def test_the_docs_name_every_public_name_and_key():
+    names = [*mtrl.__all__, *envs.__all__, *rewards.__all__]
+    names += [key for keys in (TrainConfig, EvalConfig, SearchOptions) for key in keys.model_fields]
+    assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", DOCS)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
