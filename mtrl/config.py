@@ -76,7 +76,7 @@ class TrainConfig(ModelConfig):
     trainer: str = "mt-grpo"
     """See `mtrl list`."""
     steps: int | None = Field(None, ge=0)
-    """Steps after the warm-up: by default 24, or for sft one pass over --demos."""
+    """Steps after the warm-up: by default 26, or for sft one pass over --demos."""
     eval_episodes: int = Field(120, ge=1)
     """Held-out tasks scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)
@@ -85,14 +85,16 @@ class TrainConfig(ModelConfig):
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(768, ge=1)
     """Distinct tokens in one backward pass. It sets memory, not the result."""
+    average_weights: bool = False
+    """End on an average of the late steps' weights, which evens out their swings."""
     checkpoint_seconds: float = Field(30, ge=0)
     """The least time between checkpoints; 0 saves after every step."""
 
-    warmup: int = Field(48, ge=0)
+    warmup: int = Field(96, ge=0)
     """Demonstrations in the warm-up; 0 skips it."""
     demos: PathText | None = None
     """Chat JSON Lines, or a run's folder, in place of the environment's demonstrator."""
-    sft_batch_size: int = Field(4, ge=1)
+    sft_batch_size: int = Field(2, ge=1)
     """Demonstrations per supervised step."""
     sft_learning_rate: float | None = Field(None, gt=0)
     """By default 1e-3 with LoRA, else 5e-5."""

@@ -10,6 +10,7 @@ from tiny_models import load, save_model
 import mtrl
 from mtrl.config import TrainConfig
 from mtrl.rollouts.batch import Rollouts
+from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.grpo import MTGRPO
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio
@@ -81,6 +82,16 @@ def test_small_updates_are_not_rounded_away_under_bf16(tiny):
     assert (policy.model.model.norm.weight - 1).abs().max() > 5e-5
 
 
+def test_the_average_leans_on_late_steps():
+    weights = {"w": torch.zeros(1)}
+    average = WeightAverage(weights)
+    for step, value in enumerate([21, 0, 42], 1):
+        weights["w"].fill_(value)
+        average.add(step)
+    average.apply()
+    assert weights["w"].item() == pytest.approx((1 * 21 + 5 * 0 + 15 * 42) / 21)
+
+
 def test_a_loss_of_zero_still_favours_the_winner(tiny):
     policy = load(tiny)
     winner, loser = episode_of(policy, [7, 8], 1), episode_of(policy, [9, 10], 0)
@@ -88,6 +99,14 @@ def test_a_loss_of_zero_still_favours_the_winner(tiny):
     assert metrics["loss"] == pytest.approx(0, abs=1e-5)
     assert sum(logprobs_of(policy, [7, 8])) > sum(winner.turns[0].logprobs)
     assert sum(logprobs_of(policy, [9, 10])) < sum(loser.turns[0].logprobs)
+
+
+def test_the_entropy_bonus_pays_each_token_its_surprise(tiny):
+    policy = load(tiny)
+    batch = [episode_of(policy, [7, 8], 1), episode_of(policy, [9, 10], 0)]
+    mean_logprob = sum(sum(episode.turns[0].logprobs) for episode in batch) / 4
+    loss = trainer_for(policy, entropy_bonus=0.1).learn(batch)["loss"]
+    assert loss == pytest.approx(0.1 * mean_logprob, abs=1e-5)
 
 
 def test_an_excluded_episode_changes_no_gradient(tiny):

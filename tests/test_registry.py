@@ -31,6 +31,7 @@ def test_a_users_file_registers_its_bundles(tmp_path, encoding):
         ("options", "optons", "did you mean 'options'"),
         ("per: outcome", "per: step", r"rubric\.right\.per"),
         ("weight: 2", "weight: 2, weight: 3", "line 7: the key 'weight' is given twice"),
+        ("options: {max_turns: 7}", "train: {step: 1}", "train: .*did you mean 'steps'"),
         ("    env", "\tenv", "line 4"),
         ("mine/bad", "mtrl/search-qa", "already registered"),
     ],

@@ -18,6 +18,7 @@ import mtrl
 from mtrl.config import ModelConfig
 from mtrl.models import policy as policy_module
 from mtrl.runs.folder import RunFolder
+from mtrl.runs.launch import settle
 from mtrl.trainers.model_sources import load_policy
 from mtrl.types import Row
 
@@ -85,13 +86,22 @@ def test_plain_transformers_loads_the_model_with_its_lora_merged(unbroken):
     assert merged != pytest.approx(scored("warmup-000002"), abs=1e-5)
 
 
+def test_the_model_can_be_an_average_that_training_never_sees(unbroken, warmed, coin, tmp_path):
+    mtrl.train(coin, model=warmed, out=tmp_path, average_weights=True, **KEYS)
+    (*logs, weights), (*plain_logs, plain_weights) = contents(tmp_path), contents(unbroken)
+    assert logs == plain_logs
+    assert weights != plain_weights
+
+
 def test_scoring_does_not_alter_training_but_the_seed_does(unbroken, warmed, coin, tmp_path):
     mtrl.train(coin, model=warmed, out=tmp_path / "a", **KEYS | {"eval_episodes": 1})
     mtrl.train(coin, model=warmed, out=tmp_path / "b", seed=1, **KEYS)
     assert contents(tmp_path / "a") == contents(unbroken) != contents(tmp_path / "b")
 
 
-@pytest.mark.parametrize("keys", [{}, {"lora_rank": 0}, {"trainer": "sft"}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [{"average_weights": True}, {"lora_rank": 0}, {"trainer": "sft"}], ids=str
+)
 def test_four_steps_equal_two_and_two(warmed, coin, tmp_path, keys):
     mtrl.train(coin, model=warmed, out=tmp_path / "whole", **KEYS | keys)
     mtrl.train(coin, model=warmed, out=tmp_path / "parts", **KEYS | keys | {"steps": 2})
@@ -187,3 +197,10 @@ def test_an_instance_trains_with_its_options(tiny, tmp_path):
     mtrl.train(env, model=tiny, out=tmp_path, **KEYS | {"steps": 0, "warmup": 0})
     config = RunFolder(tmp_path).read_config()
     assert (config["options"], config["weights"]) == ({"max_turns": 2}, {"f1": 0})
+
+
+def test_given_keys_win_over_a_bundles_and_the_papers_bundle_keeps_its_rule(tmp_path):
+    _, ours = settle("mtrl/search-qa", {"turn_coef": 2}, tmp_path, resume=False)
+    _, papers = settle("mtrl/search-qa-paper", {}, tmp_path, resume=False)
+    assert (ours.turn_coef, ours.scale_rewards) == (2, False)
+    assert (papers.turn_coef, papers.scale_rewards, papers.entropy_bonus) == (1, True, 0)

@@ -12,10 +12,11 @@ from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
-from mtrl.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints, RunState, read_state
+from mtrl.runs.checkpoints import AVERAGE, OPTIMIZER, WEIGHTS, Checkpoints, RunState, read_state
 from mtrl.runs.curve import draw_curve
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, MODEL, RESULT, RunFolder, to_json
+from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
 from mtrl.trainers.evaluation import evaluation_tasks, paired_gain, play_once, scores_of
 from mtrl.trainers.sft import Warmup
@@ -33,6 +34,7 @@ class Loop:
         self._warmup = Warmup(trainer.config, trainer.policy, trainer.rollouts, trainer.demos)
         if trainer.continues_warmup:
             self._warmup.learner = trainer.learner
+        self._average = WeightAverage(self._policy.trainable)
         self._checkpoints = Checkpoints(run)
         self._last_save = perf_counter()
         self._state = RunState(tasks_digest=self._tasks_digest())
@@ -48,6 +50,7 @@ class Loop:
         if not self._trainer.continues_warmup:
             self._warmup.learner.forget()
         self._train("train", self._trainer)
+        self._average.apply()  # the last checkpoint keeps the weights that training would go on from
         self._score("final", same_weights_as=None if state.steps else "warmup")
 
         with atomic_folder(self._run.path / MODEL) as draft:
@@ -75,6 +78,8 @@ class Loop:
                 started = perf_counter()
                 with self._timed(phase):
                     result = trainer.step(step - 1)
+                if phase == "train" and self._config.average_weights:
+                    self._average.add(step)
                 seconds = perf_counter() - started
                 metrics = {"phase": phase, "step": step, **result.metrics, "seconds": seconds}
                 self._run.append(
@@ -117,6 +122,7 @@ class Loop:
         def write_tensors(folder: Path) -> None:
             self._policy.save_trainable(folder / WEIGHTS)
             self._phase_of(self._state).learner.save(folder / OPTIMIZER)
+            self._average.save(folder / AVERAGE)
 
         self._checkpoints.save(self._state, write_tensors)
         draw_curve(self._run, self._state.scores)
@@ -130,6 +136,8 @@ class Loop:
             raise UsageError(f"{self._run.path} has taken {state.steps} steps; ask for no fewer")
         self._policy.load_trainable(checkpoint / WEIGHTS)
         self._phase_of(state).learner.load(checkpoint / OPTIMIZER)
+        if state.steps and self._config.average_weights:
+            self._average.load(checkpoint / AVERAGE)
         self._state = state
 
     def _phase_of(self, state: RunState) -> Trainer:

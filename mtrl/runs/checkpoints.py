@@ -13,6 +13,7 @@ from mtrl.runs.folder import CHECKPOINTS, RunFolder, to_json, without_version
 from mtrl.settings import describe
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+AVERAGE = "average.safetensors"
 _KEEP_LATEST = 2
 
 
