@@ -13,8 +13,10 @@ class Progress:
         """The run's folder is written, and can be resumed from now on."""
 
     @contextmanager
-    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-        """Yield a function to call as each unit of work ends."""
+    def bar(
+        self, title: str, total: int, done: int = 0, at_once: int = 1
+    ) -> Iterator[Callable[[], None]]:
+        """Yield a function to call as each unit of work ends; `at_once` of them run together."""
         yield lambda: None
 
     def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:

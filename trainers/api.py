@@ -66,7 +66,7 @@ def run_evaluation(env: str, keys: dict[str, Any], progress: Progress) -> dict[s
     with _rollouts(env, config, config.split) as rollouts:
         policy = load_policy(config)
         tasks = evaluation_tasks(rollouts, config.episodes)
-        with progress.bar("score", len(tasks)) as advance:
+        with progress.bar("score", len(tasks), at_once=config.parallel_episodes) as advance:
             episodes = play_once(config, policy, rollouts, tasks, config.temperature, advance)
     return {"env": env, "model": config.model, **scores_of(episodes)}
 

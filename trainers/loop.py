@@ -50,7 +50,7 @@ class Loop:
         if not self._trainer.continues_warmup:
             self._warmup.learner.forget()
         self._train("train", self._trainer)
-        self._average.apply()  # the last checkpoint keeps the weights that training would go on from
+        self._average.apply()  # the last checkpoint keeps the weights to go on from
         self._score("final", same_weights_as=None if state.steps else "warmup")
 
         with atomic_folder(self._run.path / MODEL) as draft:
@@ -104,7 +104,9 @@ class Loop:
             state.solved[name] = state.solved[same_weights_as]
         else:
             tasks = evaluation_tasks(self._held_out, self._config.eval_episodes)
-            with self._progress.bar(f"score {name}", len(tasks)) as advance, self._timed("scoring"):
+            at_once = self._config.parallel_episodes
+            bar = self._progress.bar(f"score {name}", len(tasks), at_once=at_once)
+            with bar as advance, self._timed("scoring"):
                 episodes = play_once(self._config, self._policy, self._held_out, tasks, 0, advance)
             self._run.append(EPISODES, (episode_record(e, name, None) for e in episodes))
             state.scores[name] = scores_of(episodes)

@@ -40,7 +40,9 @@ class TerminalProgress(Progress):
         self._console.print(f"Run folder: {run}", soft_wrap=True)
 
     @contextmanager
-    def bar(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    def bar(
+        self, title: str, total: int, done: int = 0, at_once: int = 1
+    ) -> Iterator[Callable[[], None]]:
         columns = (
             bars.TextColumn("{task.description:<13}"),
             bars.BarColumn(),
@@ -55,7 +57,8 @@ class TerminalProgress(Progress):
             nonlocal completed, logged
             completed += 1
             seconds = (monotonic() - started) / (completed - done) * (total - completed)
-            left = f"{timedelta(seconds=round(seconds))} left" if completed < total else ""
+            known = done + at_once <= completed < total  # half a batch says nothing of the pace
+            left = f"{timedelta(seconds=round(seconds))} left" if known else ""
             display.update(task, completed=completed, left=left)
             # A log file gets no live bar.
             if left and not self._console.is_terminal and monotonic() - logged > _LOG_EVERY_SECONDS:
