@@ -76,7 +76,7 @@ class TrainConfig(ModelConfig):
     trainer: str = "mt-grpo"
     """See `mtrl list`."""
     steps: int | None = Field(None, ge=0)
-    """Steps after the warm-up: by default 26, or for sft one pass over --demos."""
+    """Steps after the warm-up: by default 20, or for sft one pass over --demos."""
     eval_episodes: int = Field(120, ge=1)
     """Held-out tasks scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)

@@ -36,7 +36,7 @@ class Trainer(ABC):
 
     @property
     def steps(self) -> int:
-        return 26 if self.config.steps is None else self.config.steps
+        return 20 if self.config.steps is None else self.config.steps
 
     @abstractmethod
     def step(self, number: int) -> StepResult:
