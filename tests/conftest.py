@@ -53,6 +53,6 @@ def warmed(coin, tmp_path_factory):
     folder = tmp_path_factory.mktemp("warmed")
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     model = save_model(folder / "random", initializer_range=0.08, **sizes)
-    keys = {"lora_rank": 0, "sft_learning_rate": 4e-3, "sft_batch_size": 8, "max_turn_tokens": 32}
-    mtrl.train(coin, trainer="sft", model=model, out=folder / "run", warmup=8, steps=120, **keys)
+    keys = {"lora_rank": 0, "sft_learning_rate": 6e-3, "sft_batch_size": 8, "max_turn_tokens": 32}
+    mtrl.train(coin, trainer="sft", model=model, out=folder / "run", warmup=8, steps=200, **keys)
     return str(folder / "run")

@@ -96,6 +96,15 @@ def test_play(mtrl_, monkeypatch):
     assert "Not solved" in mtrl_("play mtrl/search-qa")[1]  # the input has ended
 
 
+def test_an_ascii_terminal_survives_other_scripts(mtrl_, tmp_path, monkeypatch):
+    (tmp_path / "q.csv").write_text("question,answer,context\nZoë 中?,a,b", encoding="utf-8")
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert mtrl_("play mtrl/search-qa --data q.csv")[0] == 0
+    assert b"Zo? ??" in terminal.buffer.getvalue()
+
+
 def test_model_text_is_never_markup_or_an_escape(capsys):
     episode = scored([0], 0, messages=[{"role": "assistant", "content": "[/b][red]\x1b[2J:cat:"}])
     display.console().print(display.episode_table(episode))

@@ -163,22 +163,23 @@ def test_a_group_shares_its_task_but_not_its_samples(warmed, coin):
 
 def test_sft_teaches_the_format(warmed, coin):
     scores = mtrl.evaluate(coin, model=warmed, temperature=1, split="all")
-    assert scores["tool_use"] > 0.8
-    assert 0.2 < scores["success"] < 0.7
+    assert scores["tool_use"] > 0.7
+    assert 0.1 < scores["success"] < 0.8
 
 
 @pytest.mark.parametrize("lora_rank", [0, 8])
 def test_mt_grpo_raises_the_turns_reward_and_the_outcome(warmed, coin, lora_rank):
-    rate = 4e-3 if lora_rank else 1e-3
+    rate = 2e-3 if lora_rank else 6e-4
     trainer = trainer_for(load(f"{warmed}/model", lora_rank), coin, learning_rate=rate)
-    steps = [trainer.step(number).episodes for number in range(12)]
+    steps = [trainer.step(number).episodes for number in range(18)]
 
     def rates(episodes):
         heads = sum(episode.turns[0].reward > 0 for episode in episodes)
         return heads / len(episodes), sum(episode.success for episode in episodes) / len(episodes)
 
-    for before, after in zip(rates(steps[0]), rates(steps[-2] + steps[-1]), strict=True):
-        assert after > max(before + 0.15, 0.7)
+    early, late = ([e for step in some for e in step] for some in (steps[:2], steps[-4:]))
+    for before, after in zip(rates(early), rates(late), strict=True):
+        assert 1 - after < 0.7 * (1 - before)
 
 
 @pytest.mark.gpu

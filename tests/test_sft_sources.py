@@ -83,7 +83,7 @@ def test_sft_learns_from_a_runs_best_episodes(tmp_path, warmed, coin):
     for episode in best:
         assert episode.reward == max(e.reward for e in played if e.task_id == episode.task_id)
 
-    keys = {**QUICK, "max_turn_tokens": 32, "sft_learning_rate": 5e-3}
+    keys = {**QUICK, "max_turn_tokens": 32, "sft_batch_size": 4}
     mtrl.train(coin, model=warmed, demos=source, out=tmp_path / "sft", steps=20, **keys)
     before, after = (
         mtrl.evaluate(coin, model=model, temperature=1, split="all")["success"]

@@ -1,5 +1,6 @@
 """The `mtrl` command. Results go to stdout; progress and errors go to stderr."""
 
+import io
 import logging
 import os
 import sys
@@ -25,6 +26,9 @@ _QUIET_LIBRARIES = {
 def main(arguments: Sequence[str] | None = None) -> None:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper) and stream.errors != "replace":
+            stream.reconfigure(errors="replace")  # a terminal may lack characters that a task has
     log, notices = logging.getLogger("mtrl"), logging.StreamHandler(sys.stderr)
     log.setLevel(logging.INFO)
     log.addHandler(notices)
