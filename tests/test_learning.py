@@ -125,7 +125,9 @@ def test_a_batch_with_no_advantage_is_not_computed(tiny):
     policy = load(tiny)
     before = weights_of(policy)
     batch = [episode_of(policy, [7, 8], 1), episode_of(policy, [9, 10], 1)]
-    assert trainer_for(policy).learn(batch)["trained_tokens"] == 0
+    batch[0].turns[0].logprobs[1] += 0.1  # a disagreement shows all the same
+    metrics = trainer_for(policy).learn(batch)
+    assert (metrics["trained_tokens"], metrics["ratio_gap"]) == (0, pytest.approx(0.0952, abs=1e-4))
     assert weights_of(policy).equal(before)
 
 

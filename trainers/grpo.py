@@ -1,5 +1,6 @@
 """MT-GRPO: play groups of episodes, give each turn its credit, and step on the clipped loss."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
 from time import perf_counter
@@ -13,7 +14,7 @@ from mtrl.trainers.base import StepResult, Trainer
 from mtrl.trainers.batch_metrics import batch_metrics
 from mtrl.trainers.evaluation import token_limits
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio
-from mtrl.trainers.rows import rows_of
+from mtrl.trainers.rows import row_of, rows_of
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.task_order import Order
 from mtrl.types import Episode, Row
@@ -62,7 +63,7 @@ class MTGRPO(Trainer):
                 updates.append(self.learner.update(rows, loss, tokens, rate, config.temperature))
                 ratios.append(torch.cat(seen))
         if not updates:
-            return {"ratio_gap": None, "trained_tokens": 0}
+            return {"ratio_gap": self._gap_without_update(groups), "trained_tokens": 0}
         every = torch.cat(ratios)
         return {
             # Only the first update still has the weights that sampled.
@@ -74,6 +75,16 @@ class MTGRPO(Trainer):
             "skipped_updates": sum(update.skipped for update in updates),
             "trained_tokens": sum(update.computed_tokens for update in updates),
         }
+
+    def _gap_without_update(self, groups: list[list[Episode]]) -> float | None:
+        """With nothing to learn, one episode still shows whether sampler and trainer agree."""
+        if not groups:
+            return None
+        row = row_of([replace(turn, advantage=None) for turn in next(groups[0][0].contexts())])
+        with torch.no_grad(), self.policy.autocast():
+            [(_, logprobs, _)] = self.policy.engine.score([row], self.config.temperature, 1)
+        ratio = importance_ratio(logprobs, logprobs.new_tensor(row.sampled_logprobs))
+        return (ratio - 1).abs().max().item()
 
     @cached_property
     def _order(self) -> Order:
