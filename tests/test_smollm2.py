@@ -45,10 +45,13 @@ def test_greedy_rollouts_equal_transformers_generate(policy):
 
 
 def test_first_update_ratios_are_one_through_several_turns(policy):
-    config = TrainConfig(tasks_per_step=1, group_size=3, updates_per_step=1, max_turn_tokens=128)
-    rollouts = Rollouts(partial(gym.make, "mtrl/search-qa", max_turns=3), 3)
+    config = TrainConfig(
+        tasks_per_step=3, group_size=2, updates_per_step=1, temperature=0.3, max_turn_tokens=40
+    )
+    rollouts = Rollouts(partial(gym.make, "mtrl/search-qa", max_turns=3), 6)
     trainer = MTGRPO(config, policy, rollouts, None)
     episodes = trainer.play(0)
-    assert max(len(episode.turns) for episode in episodes) == 3
-    episodes[0].outcome = {"prize": 1}  # untrained, the model earns the same in every episode
+    longest = max(episodes, key=lambda episode: len(episode.turns))
+    assert len(longest.turns) == 3
+    longest.outcome = {"prize": 1}  # untrained, the model earns the same in every episode
     assert trainer.learn(episodes)["ratio_gap"] < 1e-3
