@@ -8,7 +8,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from mtrl.actions import message_text
 from mtrl.runs.folder import CURVE, MODEL
@@ -65,7 +65,8 @@ def show_training(result: Mapping[str, Any]) -> None:
 
 
 def episode_table(episode: Episode) -> Table:
-    table = Table("", "sample episode", "reward", "advantage", box=box.SIMPLE_HEAD)
+    said = Column("sample episode", overflow="fold")
+    table = Table("", said, "reward", "advantage", box=box.SIMPLE_HEAD)
     turns = iter(episode.turns)
     for message in episode.messages:
         role = message["role"]
