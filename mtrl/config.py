@@ -7,6 +7,9 @@ from pydantic import Field, model_validator
 
 from mtrl.settings import PathText, Settings
 
+OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
+"""Options of an environment that a config holds as keys of their own."""
+
 
 def merge_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` wins; `options` and `weights` merge key by key."""
@@ -31,7 +34,7 @@ class EnvConfig(Settings):
 
     @model_validator(mode="after")
     def _one_place_for_each_key(self) -> Self:
-        for key in ("data", "corpus", "weights"):
+        for key in OWN_KEYS:
             if key in self.options:
                 raise ValueError(f"give {key} as a key of its own, not among the options")
         return self

@@ -9,14 +9,14 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl import registry
-from mtrl.config import EvalConfig, ModelConfig, merge_keys
+from mtrl.config import OWN_KEYS, EvalConfig, ModelConfig, merge_keys
 from mtrl.errors import UsageError
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.launch import settle, stored_keys
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.demonstrations import Demonstrations
-from mtrl.trainers.evaluation import evaluation_tasks, play_once, scores_of
+from mtrl.trainers.evaluation import play_sample, scores_of
 from mtrl.trainers.loop import Loop
 from mtrl.trainers.model_sources import load_policy
 
@@ -65,9 +65,9 @@ def run_evaluation(env: str, keys: dict[str, Any], progress: Progress) -> dict[s
     config = EvalConfig.parse(keys, "eval")
     with _rollouts(env, config, config.split) as rollouts:
         policy = load_policy(config)
-        tasks = evaluation_tasks(rollouts, config.episodes)
-        with progress.bar("score", len(tasks), at_once=config.parallel_episodes) as advance:
-            episodes = play_once(config, policy, rollouts, tasks, config.temperature, advance)
+        episodes = play_sample(
+            config, policy, rollouts, config.episodes, config.temperature, progress, "score"
+        )
     return {"env": env, "model": config.model, **scores_of(episodes)}
 
 
@@ -91,7 +91,5 @@ def _name_and_keys(
     options = {key: value for key, value in spec.kwargs.items() if value != defaults.get(key)}
     for unused in ("split", "render_mode"):
         options.pop(unused, None)
-    own: dict[str, Any] = {
-        key: options.pop(key) for key in list(options) if key in ("data", "corpus", "weights")
-    }
+    own: dict[str, Any] = {key: options.pop(key) for key in OWN_KEYS if key in options}
     return spec.id, merge_keys({**own, "options": options}, keys)

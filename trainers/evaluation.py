@@ -1,12 +1,13 @@
 """Held-out scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from mtrl.config import ModelConfig
 from mtrl.models.policy import Policy
+from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.player import Limits
 from mtrl.stats import bootstrap_interval, wilson_interval
@@ -23,29 +24,28 @@ def token_limits(config: ModelConfig, policy: Policy) -> Limits:
     return Limits(config.max_turn_tokens, config.max_episode_tokens, context)
 
 
-def evaluation_tasks(rollouts: Rollouts, count: int) -> list[int]:
-    """A sample with each kind in proportion. It is the same for every run and every seed."""
-    kinds = [task.kind for task in rollouts.env.tasks]
-    return Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
-
-
-def play_once(
+def play_sample(
     config: ModelConfig,
     policy: Policy,
     rollouts: Rollouts,
-    tasks: Sequence[int],
+    count: int,
     temperature: float,
-    on_finished: Callable[[], None],
+    progress: Progress,
+    title: str,
 ) -> list[Episode]:
-    return rollouts.play(
-        partial(policy.sampler, temperature),
-        policy.chat,
-        token_limits(config, policy),
-        tasks,
-        group_size=1,
-        seed=[config.seed, Stream.EVALUATION],
-        on_finished=on_finished,
-    )
+    """One episode of each of `count` tasks: each kind in proportion, the same for every seed."""
+    kinds = [task.kind for task in rollouts.env.tasks]
+    tasks = Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
+    with progress.bar(title, len(tasks), at_once=config.parallel_episodes) as advance:
+        return rollouts.play(
+            partial(policy.sampler, temperature),
+            policy.chat,
+            token_limits(config, policy),
+            tasks,
+            group_size=1,
+            seed=[config.seed, Stream.EVALUATION],
+            on_finished=advance,
+        )
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:

@@ -67,7 +67,7 @@ class MTGRPO(Trainer):
         every = torch.cat(ratios)
         return {
             # Only the first update still has the weights that sampled.
-            "ratio_gap": (ratios[0] - 1).abs().max().item(),
+            "ratio_gap": _gap(ratios[0]),
             "kl_to_sampler": (every - 1 - every.log()).mean().item(),
             "clipped": ((every - 1).abs() > config.clip).float().mean().item(),
             "loss": fmean(update.loss for update in updates),
@@ -83,8 +83,7 @@ class MTGRPO(Trainer):
         row = row_of([replace(turn, advantage=None) for turn in next(groups[0][0].contexts())])
         with torch.no_grad(), self.policy.autocast():
             [(_, logprobs, _)] = self.policy.engine.score([row], self.config.temperature, 1)
-        ratio = importance_ratio(logprobs, logprobs.new_tensor(row.sampled_logprobs))
-        return (ratio - 1).abs().max().item()
+        return _gap(importance_ratio(logprobs, logprobs.new_tensor(row.sampled_logprobs)))
 
     @cached_property
     def _order(self) -> Order:
@@ -98,3 +97,7 @@ class MTGRPO(Trainer):
         ratio = importance_ratio(logprobs, sampled)
         seen.append(ratio.detach())
         return clipped_policy_loss(ratio, advantages, self.config.clip)
+
+
+def _gap(ratios: Tensor) -> float:
+    return (ratios - 1).abs().max().item()

@@ -18,7 +18,7 @@ from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
-from mtrl.trainers.evaluation import evaluation_tasks, paired_gain, play_once, scores_of
+from mtrl.trainers.evaluation import paired_gain, play_sample, scores_of
 from mtrl.trainers.sft import Warmup
 
 _RECENT_STEPS = 3
@@ -103,11 +103,11 @@ class Loop:
             state.scores[name] = state.scores[same_weights_as]
             state.solved[name] = state.solved[same_weights_as]
         else:
-            tasks = evaluation_tasks(self._held_out, self._config.eval_episodes)
-            at_once = self._config.parallel_episodes
-            bar = self._progress.bar(f"score {name}", len(tasks), at_once=at_once)
-            with bar as advance, self._timed("scoring"):
-                episodes = play_once(self._config, self._policy, self._held_out, tasks, 0, advance)
+            config, count, title = self._config, self._config.eval_episodes, f"score {name}"
+            with self._timed("scoring"):
+                episodes = play_sample(
+                    config, self._policy, self._held_out, count, 0, self._progress, title
+                )
             self._run.append(EPISODES, (episode_record(e, name, None) for e in episodes))
             state.scores[name] = scores_of(episodes)
             state.solved[name] = [None if e.failure else e.success for e in episodes]

@@ -11,7 +11,7 @@ from mtrl.envs.search.corpus import corpus_files, read_corpus
 from mtrl.envs.search.questions import Questions, read_questions
 from mtrl.envs.search.remote import RemoteRetriever
 from mtrl.errors import UsageError
-from mtrl.files.records import is_hub_name
+from mtrl.files.records import is_hub_name, is_url
 from mtrl.types import Passage, Task
 
 
@@ -28,7 +28,7 @@ def retriever(data: str | None, corpus: str | None, world_seed: int) -> Retrieve
         return _generated_index(world_seed)
     if corpus is None:
         return _pooled_index(data, _fingerprint(data))
-    if corpus.startswith(("http://", "https://")):
+    if is_url(corpus):
         return _remote(corpus)
     return _corpus_index(corpus, _fingerprint(corpus))
 

@@ -59,6 +59,10 @@ class Record:
         return UsageError(f"{self.where}: {problem}")
 
 
+def is_url(source: str | None) -> bool:
+    return source is not None and source.startswith(("http://", "https://"))
+
+
 def is_hub_name(source: str) -> bool:
     """`owner/name[:config[:split]]`, unless it looks like a mistyped path."""
     path = Path(source).expanduser()

@@ -1,6 +1,5 @@
 """Settling where a run goes and what its config is, before any model loads."""
 
-import re
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 from mtrl import registry
 from mtrl.config import TrainConfig, merge_keys
 from mtrl.errors import UsageError
+from mtrl.files.records import is_url
 from mtrl.runs.folder import CONFIG, RunFolder
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
@@ -39,7 +39,7 @@ def settle(
     before = stored_keys(TrainConfig.parse(saved, str(run.path / CONFIG)))
     config = _parse(merge_keys(saved, keys))
     for key, value in stored_keys(config).items():
-        moved_server = key == "corpus" and _is_url(value) and _is_url(before[key])
+        moved_server = key == "corpus" and is_url(value) and is_url(before[key])
         if value != before[key] and key not in _MAY_CHANGE_ON_RESUME and not moved_server:
             raise UsageError(f"cannot resume {run.path}: its {key} is {before[key]}, not {value}")
     return run, config
@@ -48,7 +48,7 @@ def settle(
 def stored_keys(config: TrainConfig) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no URL's secrets."""
     keys = config.model_dump(mode="json")
-    if _is_url(keys["corpus"]):
+    if is_url(keys["corpus"]):
         url = urlsplit(keys["corpus"])
         keys["corpus"] = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
     return keys
@@ -59,10 +59,6 @@ def _parse(keys: Mapping[str, Any]) -> TrainConfig:
     config = TrainConfig.parse(keys, "train")
     paths = {key: Path(v).expanduser() for key in _PATH_KEYS if (v := getattr(config, key))}
     return config.model_copy(update={k: str(p.resolve()) for k, p in paths.items() if p.exists()})
-
-
-def _is_url(value: str | None) -> bool:
-    return bool(value and re.match("https?://", value))
 
 
 def _default_folder(env: str, trainer: str, resume: bool) -> Path:
