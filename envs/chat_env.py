@@ -1,7 +1,7 @@
 """The base environment: a task, some tools, a rubric, and turns until an answer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -11,7 +11,7 @@ from mtrl import actions
 from mtrl.envs import splits
 from mtrl.envs.spaces import ChatSpace, ReplySpace
 from mtrl.envs.tools import Toolbox
-from mtrl.errors import UsageError, unknown
+from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.rewards.answers import exact_match
 from mtrl.rewards.rubric import Rubric
 from mtrl.settings import Settings
@@ -32,12 +32,32 @@ class ChatOptions(Settings):
     """New weights for rubric parts, by name."""
 
 
+@dataclass(frozen=True)
+class _Recording:
+    """How an episode began, and the actions since."""
+
+    seed: int | None
+    generator: Mapping[str, Any]
+    options: dict[str, Any] | None
+    actions: tuple[str | Message, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    recording: _Recording
+    transcript: Transcript
+    messages: tuple[Message, ...]
+    generator: Mapping[str, Any]
+
+
 class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     """Subclasses give `load_tasks` and `tools`, and may override the other hooks below them."""
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium's attribute)
     Options: ClassVar[type[ChatOptions]] = ChatOptions
     instructions: ClassVar[str] = "Answer the question."
+    stateless: ClassVar[bool] = False
+    """True if the chat is all the state that an episode has. `restore` then replays nothing."""
 
     def __init__(
         self,
@@ -84,19 +104,22 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Message], Info]:
         super().reset(seed=seed)
+        generator = self.np_random.bit_generator.state
         index = self._task_index(options or {})
         task = self.tasks[index]
+        self._recording = _Recording(seed, generator, _copied(options))
         self.transcript, self._running = Transcript(task), True
         self._messages = [
             {"role": "system", "content": self._system_prompt()},
             {"role": "user", "content": task.question},
         ]
-        tools = [tool.schema() for tool in self._toolbox.tools.values()]
-        return deepcopy(self._messages), {"task": index, "tools": tools}
+        tools = [_copied(tool.schema) for tool in self._toolbox.tools.values()]
+        return _copied(self._messages), {"task": index, "tools": tools}
 
     def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
         if not self._running:
             raise gym.error.ResetNeeded("the episode is over: call reset()")
+        self._recording = replace(self._recording, actions=(*self._recording.actions, action))
         step = self._act(actions.parse_action(action))
         self.transcript = Transcript(self.transcript.task, (*self.transcript.steps, step))
         terminated = step.action.answer is not None
@@ -107,7 +130,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if terminated or truncated:
             ending = self.conclude()
             info |= ending | {"rewards": rewards | ending["rewards"]}
-        return deepcopy(self._messages), sum(info["rewards"].values()), terminated, truncated, info
+        return _copied(self._messages), sum(info["rewards"].values()), terminated, truncated, info
 
     def conclude(self) -> Info:
         """End the episode where it stands, and score its outcome."""
@@ -117,6 +140,32 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             "success": self.solved(),
             "metrics": self.metrics(),
         }
+
+    def snapshot(self) -> Any:
+        """The state of a running episode, for `restore` on this or an equal environment."""
+        if not self._running:
+            raise gym.error.ResetNeeded("no episode is running: call reset()")
+        generator = self.np_random.bit_generator.state
+        return _Snapshot(self._recording, self.transcript, tuple(self._messages), generator)
+
+    def restore(self, snapshot: Any) -> None:
+        """Go back to a snapshot, by playing its actions again unless `stateless`."""
+        recording = snapshot.recording
+        if self.stateless:
+            self._recording, self.transcript, self._running = recording, snapshot.transcript, True
+            self._messages = list(snapshot.messages)
+            self.np_random.bit_generator.state = snapshot.generator
+            return
+        self.np_random.bit_generator.state = recording.generator
+        self.reset(seed=recording.seed, options=recording.options)
+        for action in recording.actions:
+            if self._running:
+                self.step(action)
+        if tuple(self._messages) != snapshot.messages:
+            raise EnvFailure(
+                f"{type(self).__name__} replied differently when its actions were played again; "
+                "give it a snapshot() and restore() of its own"
+            )
 
     def render(self) -> Any:
         if self.render_mode != "ansi":
@@ -141,7 +190,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         lines = [self.instructions]
         if self.options.think:
             lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
-        lines += [tool.usage() for tool in self._toolbox.tools.values()]
+        lines += [tool.usage for tool in self._toolbox.tools.values()]
         lines.append(f"When you know, reply {actions.answer_text('...')}")
         return "\n".join(lines)
 
@@ -155,3 +204,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if action.error:
             self._messages.append({"role": "user", "content": f"Error: {action.error}"})
         return Step(action, results)
+
+
+def _copied(data: Any) -> Any:
+    """For JSON-like data, several times faster than `deepcopy`."""
+    if isinstance(data, dict):
+        return {key: value if type(value) is str else _copied(value) for key, value in data.items()}
+    return [_copied(value) for value in data] if isinstance(data, list) else data

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
@@ -34,6 +35,7 @@ class Tool:
             fields[f"arg_{name}"] = (hints[name], Field(default, alias=name))
         self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
 
+    @cached_property
     def schema(self) -> dict[str, Any]:
         """The OpenAI function schema."""
         parameters = self._arguments.model_json_schema()
@@ -42,9 +44,10 @@ class Tool:
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
+    @cached_property
     def usage(self) -> str:
         """The description and a sample call, for the system prompt."""
-        properties = self.schema()["function"]["parameters"]["properties"]
+        properties = self.schema["function"]["parameters"]["properties"]
         sample = {name: _placeholder(spec) for name, spec in properties.items()}
         return f"{self.description}\n{call_text(self.name, sample)}".lstrip()
 

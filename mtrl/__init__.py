@@ -1,7 +1,7 @@
 """Train language-model agents over many turns, with credit for each turn.
 
 Importing mtrl registers its environments with Gymnasium. The names in `__all__` here, in
-`mtrl.envs` and in `mtrl.rewards` are public; everything else is private.
+`mtrl.envs`, `mtrl.rewards` and `mtrl.trainers` are public; everything else is private.
 """
 
 from importlib import import_module
@@ -12,9 +12,10 @@ from mtrl.errors import EnvFailure, UsageError
 from mtrl.registry import register
 
 if TYPE_CHECKING:
+    from mtrl.comparison.experiment import compare
     from mtrl.trainers.api import evaluate, train
 
-__all__ = ["EnvFailure", "UsageError", "evaluate", "register", "train"]
+__all__ = ["EnvFailure", "UsageError", "compare", "evaluate", "register", "train"]
 
 register(Path(__file__).parent / "registry.yaml")
 
@@ -22,4 +23,6 @@ register(Path(__file__).parent / "registry.yaml")
 def __getattr__(name: str) -> Any:
     if name in ("evaluate", "train"):  # they import torch, which takes seconds
         return getattr(import_module("mtrl.trainers.api"), name)
+    if name == "compare":
+        return import_module("mtrl.comparison.experiment").compare
     raise AttributeError(f"module 'mtrl' has no attribute {name!r}")

@@ -10,6 +10,18 @@ from mtrl.settings import PathText, Settings
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
 """Options of an environment that a config holds as keys of their own."""
 
+TINY = "tiny"
+_TINY_KEYS = {
+    "lora_rank": 0,
+    "warmup": 0,
+    "learning_rate": 3e-4,
+    "sft_learning_rate": 1e-3,
+    "sft_batch_size": 16,
+    "micro_batch_tokens": 4096,
+}
+_DEFAULT_STEPS = 20
+_DEFAULT_RATES = {"learning_rate": (1.5e-4, 5e-6), "sft_learning_rate": (1e-3, 5e-5)}
+
 
 def merge_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` wins; `options` and `weights` merge key by key."""
@@ -18,6 +30,12 @@ def merge_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
         both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
         merged[key] = {**merged[key], **value} if both else value
     return merged
+
+
+def with_defaults(bundle_keys: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's keys win over those that suit `tiny`, and these over the bundle's."""
+    is_tiny = keys.get("model", bundle_keys.get("model")) == TINY
+    return merge_keys({**bundle_keys, **(_TINY_KEYS if is_tiny else {})}, keys)
 
 
 class EnvConfig(Settings):
@@ -47,7 +65,7 @@ class EnvConfig(Settings):
 
 class ModelConfig(EnvConfig):
     model: PathText = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub name, a model's folder, a run's folder or one of its checkpoints."""
+    """A hub name, a model's folder, a run's folder, one of its checkpoints, or tiny."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """By default the first of these that the machine has."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -75,11 +93,53 @@ class EvalConfig(ModelConfig):
     """0 takes the likeliest token."""
 
 
-class TrainConfig(ModelConfig):
-    trainer: str = "mt-grpo"
-    """See `mtrl list`."""
+class CreditKeys(Settings):
+    """How RL gives credit and what it minimises. `compare` takes none of these from a bundle."""
+
+    turn_coef: float = Field(1.0, ge=0)
+    """The weight of a turn's own reward beside the outcome."""
+    scale_rewards: bool = True
+    """Divide centred rewards by their group's standard deviation."""
+    leave_one_out: bool = False
+    """Centre a reward on the mean of the others in its group (RLOO)."""
+    discount: float = Field(1.0, gt=0, le=1)
+    """What a reward counts for a turn earlier; with GAE by token, a token earlier."""
+    branching: bool = False
+    """For mt-grpo: branch at turn boundaries, and compare each turn with its siblings."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """This times a token's surprise is added to its advantage, which keeps rare choices alive."""
+    clip: float = Field(0.2, gt=0, lt=1)
+    """Importance ratios are clipped to 1 ± this."""
+    clip_high: float | None = Field(None, gt=0)
+    """A wider upper clip, such as DAPO's 0.28."""
+    normalise: Literal["token", "sequence", "constant"] = "token"
+    """Average the loss over tokens, within and then over episodes, or by a constant length."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the warmed-up model."""
+    skip_invalid_episodes: bool = False
+    """Leave out episodes with a turn that neither runs a tool nor answers."""
+    average_weights: bool = False
+    """End on an average of the late steps' weights, which evens out their swings."""
+
+    gae: Literal["token", "turn"] = "token"
+    """For PPO: what counts as a step."""
+    gae_lambda: float = Field(1.0, ge=0, le=1)
+    """For PPO: 1 trusts the rewards that followed, and 0 the critic."""
+    bootstrap: bool = True
+    """For PPO: a truncated episode ends on the critic's value, in place of its outcome."""
+    value_clip: float = Field(0.5, gt=0)
+    """For PPO: how far a value may move in a step."""
+    critic_learning_rate: float | None = Field(None, gt=0)
+    """For PPO: by default the policy's."""
+
+
+class RunKeys(CreditKeys, ModelConfig):
+    """What `train` and `compare` share."""
+
     steps: int | None = Field(None, ge=0)
     """Steps after the warm-up: by default 20, or for sft one pass over --demos."""
+    token_budget: int | None = Field(None, ge=1)
+    """Stop with the step that brings the sampled tokens to this many."""
     eval_episodes: int = Field(120, ge=1)
     """Held-out tasks scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)
@@ -88,10 +148,10 @@ class TrainConfig(ModelConfig):
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(768, ge=1)
     """Distinct tokens in one backward pass. It sets memory, not the result."""
-    average_weights: bool = False
-    """End on an average of the late steps' weights, which evens out their swings."""
     checkpoint_seconds: float = Field(30, ge=0)
     """The least time between checkpoints; 0 saves after every step."""
+    log_to: Literal["tensorboard", "wandb"] | None = None
+    """Send the metrics there too."""
 
     warmup: int = Field(96, ge=0)
     """Demonstrations in the warm-up; 0 skips it."""
@@ -109,16 +169,32 @@ class TrainConfig(ModelConfig):
     group_size: int = Field(4, ge=2)
     """Episodes of each task."""
     updates_per_step: int = Field(4, ge=1)
-    """Optimiser steps per batch, each on its share of the groups; fewer if the groups are."""
+    """Optimiser steps per pass, each on its share of the groups; fewer if the groups are."""
+    passes: int = Field(1, ge=1)
+    """Passes over each batch."""
     temperature: float = Field(1.0, gt=0)
     """Of training rollouts. Held-out scores are greedy."""
-    turn_coef: float = Field(1.0, ge=0)
-    """The weight of a turn's own reward beside the outcome."""
-    scale_rewards: bool = True
-    """Divide centred rewards by their group's standard deviation."""
-    entropy_bonus: float = Field(0.0, ge=0)
-    """This times a token's surprise is added to its advantage, which keeps rare choices alive."""
-    clip: float = Field(0.2, gt=0, lt=1)
-    """Importance ratios are clipped to 1 ± this."""
-    skip_invalid_episodes: bool = False
-    """Leave out episodes with a turn that neither runs a tool nor answers."""
+
+    @model_validator(mode="after")
+    def _room_for_a_branch(self) -> Self:
+        if self.branching and self.group_size < 3:
+            raise ValueError("branching needs a group_size of at least 3: two trunks and a branch")
+        return self
+
+    @property
+    def step_limit(self) -> int | None:
+        return _DEFAULT_STEPS if self.steps is None and not self.token_budget else self.steps
+
+    def rate(self, key: str) -> float:
+        """A learning rate, or its default."""
+        with_lora, without = _DEFAULT_RATES[key]
+        return getattr(self, key) or (with_lora if self.lora_rank else without)
+
+
+class TrainConfig(RunKeys):
+    trainer: str = "mt-grpo"
+    """A name from `mtrl list`, or your own: package.module:name or file.py:name."""
+    eval_every_tokens: int | None = Field(None, ge=1)
+    """Also score whenever this many more tokens have been sampled."""
+    eval_split: Literal["test", "train"] = "test"
+    """Use train to tune keys without looking at the held-out tasks."""

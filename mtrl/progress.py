@@ -15,9 +15,9 @@ class Progress:
     @contextmanager
     def bar(
         self, title: str, total: int, done: int = 0, at_once: int = 1
-    ) -> Iterator[Callable[[], None]]:
-        """Yield a function to call as each unit of work ends; `at_once` of them run together."""
-        yield lambda: None
+    ) -> Iterator[Callable[..., None]]:
+        """Yield a function to call as units of work end; `at_once` of them run together."""
+        yield lambda units=1: None
 
     def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
         """A training step has ended."""

@@ -38,10 +38,13 @@ BUNDLES: dict[str, Bundle] = {}
 
 def register(path: str | PathLike[str]) -> None:
     """Make every bundle of a registry file available to `gym.make` and to the trainers."""
-    bundles = RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles
+    add(RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles, str(path))
+
+
+def add(bundles: dict[str, Bundle], where: str) -> None:
     new = {name: bundle for name, bundle in bundles.items() if BUNDLES.get(name) != bundle}
     if taken := [name for name in new if name in gym.registry]:
-        raise UsageError(f"{path}: the name {taken[0]!r} is already registered")
+        raise UsageError(f"{where}: the name {taken[0]!r} is already registered")
     for name, bundle in new.items():
         rubric = {part_name: part.model_dump() for part_name, part in bundle.rubric.items()}
         gym.register(name, entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})

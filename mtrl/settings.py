@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from os import PathLike, fspath
 from typing import Annotated, Any, Self
 
@@ -52,8 +53,18 @@ def describe(error: ValidationError) -> str:
 def import_callable(path: str) -> Callable[..., Any]:
     """Load `package.module:name`."""
     module, _, name = path.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        raise UsageError(f"cannot import {path!r}: write it as package.module:name")
     try:
         found: Callable[..., Any] = getattr(import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise UsageError(f"cannot import {path!r}: {error}") from error
     return found
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    """Each of these extras is named after the package that it installs."""
+    if find_spec(extra) is None:
+        raise UsageError(
+            f"{needed_by} needs the extra {extra!r}: pip install '.[{extra}]' in a clone"
+        )

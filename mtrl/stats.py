@@ -1,12 +1,14 @@
-"""95% intervals over tasks."""
+"""95% intervals over tasks, and over seeds."""
 
 from collections.abc import Sequence
-from math import sqrt
+from math import hypot, sqrt
 
 import numpy as np
+from numpy.typing import NDArray
 
 _Z = 1.959964
 _RESAMPLES = 10_000
+_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
@@ -23,3 +25,23 @@ def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
     draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
     low, high = np.percentile(draws @ distinct / len(values), [2.5, 97.5])
     return float(low), float(high)
+
+
+def seeds_and_tasks_interval(scores: NDArray[np.float64]) -> tuple[float, float] | None:
+    """For the mean of [seed, task] scores, or of paired differences. None for one seed or task.
+
+    Seeds are few, and a bootstrap of few values is far too narrow. So each source of noise gets
+    Student's interval, and the two add in quadrature.
+    """
+    if min(scores.shape) < 2:
+        return None
+    means = scores.mean(axis=1), scores.mean(axis=0)
+    spread = hypot(*(_student(len(m) - 1) * m.std(ddof=1) / sqrt(len(m)) for m in means))
+    return float(scores.mean() - spread), float(scores.mean() + spread)
+
+
+def _student(degrees: int) -> float:
+    """The 97.5th percentile of Student's t; past the table, to within 0.001."""
+    if degrees <= len(_STUDENT):
+        return _STUDENT[degrees - 1]
+    return _Z + 2.372 / degrees + 3.05 / degrees**2

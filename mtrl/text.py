@@ -55,8 +55,9 @@ def plain_words(text: str) -> tuple[str, ...]:
     return tuple(split_words("".join(" " if is_punctuation(c) else c for c in fold(text))))
 
 
-def content_words(text: str) -> set[str]:
-    return set(plain_words(text)) - STOP_WORDS
+@lru_cache(maxsize=4096)
+def content_words(text: str) -> frozenset[str]:
+    return frozenset(plain_words(text)) - STOP_WORDS
 
 
 def contains_phrase(text: str, phrase: str) -> bool:

@@ -1,6 +1,6 @@
 """The vocabulary that environments, rubrics, rollouts and trainers share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -107,7 +107,11 @@ class Turn:
     """The environment answered with a tool result or an error."""
     invalid: bool = False
     advantage: float | None = None
-    """None where no credit was given: held-out, failed and excluded episodes."""
+    """None where no credit was given: held-out, failed and excluded episodes, and copied turns."""
+    token_advantages: list[float] | None = None
+    """Where credit is given by token; `advantage` is then their mean."""
+    copied: bool = False
+    """It was sampled in the episode that this one branched from."""
 
     @property
     def reward(self) -> float:
@@ -128,6 +132,8 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)
     ending: Ending = "terminated"
     failure: str | None = None
+    next_turn: Turn | None = None
+    """If it was truncated: the turn that would have come next, as a prompt with no `ids`."""
 
     @property
     def outcome_reward(self) -> float:
@@ -139,25 +145,32 @@ class Episode:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(len(turn.ids) for turn in self.turns)
+        return sum(len(turn.ids) for turn in self.turns if not turn.copied)
 
     def contexts(self) -> Iterator[list[Turn]]:
         """Runs of turns in which each continues the tokens of the one before."""
-        run: list[Turn] = []
-        for turn in self.turns:
-            if turn.new_context and run:
-                yield run
-                run = []
-            run.append(turn)
-        if run:
+        return contexts_of(self.turns)
+
+
+def contexts_of(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
+    run: list[Turn] = []
+    for turn in turns:
+        if turn.new_context and run:
             yield run
+            run = []
+        run.append(turn)
+    if run:
+        yield run
 
 
 @dataclass(slots=True)
 class Row:
-    """A token sequence to train on. The last three lists have one entry per trained token."""
+    """A token sequence to train on. The lists after `ids` have an entry per trained token."""
 
     ids: list[int]
     positions: list[int]
     advantages: list[float] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)
+    reference_logprobs: list[float] = field(default_factory=list)
+    weight: float = 1.0
+    """Of each of its tokens' losses."""

@@ -1,6 +1,7 @@
 """Rubric parts for what a search brought. They read the passages returned, never the policy."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from mtrl.text import contains_phrase, content_words, plain_words
 from mtrl.types import Passage, Step, Task, Transcript
@@ -65,6 +66,7 @@ def _whole(passage: Passage) -> str:
     return f"{passage.title} {passage.text}"
 
 
+@lru_cache(maxsize=4096)  # each turn asks again about the passages of those before it
 def _holds(passage: Passage, evidence: Passage) -> bool:
     if contains_phrase(passage.text, evidence.text):
         return True

@@ -8,6 +8,7 @@ from scripted import scored
 from mtrl.cli import display, main
 from mtrl.runs.folder import RunFolder
 
+TRAINERS = "sft grpo grpo-merged mt-grpo ppo mt-ppo trl-sft trl-grpo trl-mt-grpo"
 QUICK = "--warmup 2 --steps 1 --tasks-per-step 4 --eval-episodes 2 --max-turn-tokens 32"
 
 
@@ -31,7 +32,7 @@ def mtrl_(capsys, tmp_path, monkeypatch):
 def test_list(mtrl_):
     listing = json.loads(mtrl_("list --json")[1])
     assert {"mtrl/search-qa", "mtrl/search-qa-paper"} <= set(listing["environments"])
-    assert set(listing["trainers"]) == {"sft", "mt-grpo"}
+    assert set(listing["trainers"]) == set(TRAINERS.split())
     assert "mt-grpo" in mtrl_("list")[1]
 
 

@@ -154,7 +154,7 @@ def test_a_tools_schema_comes_from_its_signature():
         Not for the model."""
         return f"{json} {unit}"
 
-    assert Tool(convert).schema()["function"] == {
+    assert Tool(convert).schema["function"] == {
         "name": "convert",
         "description": "Convert a length.",
         "parameters": {

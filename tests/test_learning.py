@@ -6,12 +6,12 @@ import gymnasium as gym
 import pytest
 import torch
 from tiny_models import load, save_model
+from training import episode_of, logprobs_of, trainer_for, weights_of
 
 import mtrl
 from mtrl.config import TrainConfig
 from mtrl.rollouts.batch import Rollouts
 from mtrl.trainers.averaging import WeightAverage
-from mtrl.trainers.grpo import MTGRPO
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio
 from mtrl.trainers.rows import rows_of
@@ -20,24 +20,6 @@ from mtrl.types import Episode, Row, Turn
 
 def negative(_, logprobs):
     return -logprobs
-
-
-def weights_of(policy):
-    return torch.cat([weights.detach().flatten() for weights in policy.trainable.values()])
-
-
-def logprobs_of(policy, ids):
-    return next(policy.engine.score([Row([5, 6, *ids], [2, 3])], 1, 100))[1].tolist()
-
-
-def episode_of(policy, ids, outcome, group=0, **fields):
-    turn = Turn([5, 6], ids, logprobs_of(policy, ids))
-    return Episode("task", group, turns=[turn], outcome={"o": outcome}, **fields)
-
-
-def trainer_for(policy, env=None, **keys):
-    rollouts = env and Rollouts(partial(gym.make, env), 64)
-    return MTGRPO(TrainConfig(**{"updates_per_step": 1, **keys}), policy, rollouts, None)
 
 
 def test_the_worked_example_of_the_clipped_loss():
@@ -169,25 +151,11 @@ def test_sft_teaches_the_format(warmed, coin):
     assert 0.1 < scores["success"] < 0.8
 
 
-@pytest.mark.parametrize("lora_rank", [0, 8])
-def test_mt_grpo_raises_the_turns_reward_and_the_outcome(warmed, coin, lora_rank):
-    rate = 2e-3 if lora_rank else 6e-4
-    trainer = trainer_for(load(f"{warmed}/model", lora_rank), coin, learning_rate=rate)
-    steps = [trainer.step(number).episodes for number in range(18)]
-
-    def rates(episodes):
-        heads = sum(episode.turns[0].reward > 0 for episode in episodes)
-        return heads / len(episodes), sum(episode.success for episode in episodes) / len(episodes)
-
-    early, late = ([e for step in some for e in step] for some in (steps[:2], steps[-4:]))
-    for before, after in zip(rates(early), rates(late), strict=True):
-        assert 1 - after < 0.7 * (1 - before)
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 @pytest.mark.parametrize(("precision", "gap"), [("fp32", 1e-3), ("auto", 0.25)])
-def test_training_on_cuda(warmed, coin, precision, gap):
+@pytest.mark.parametrize("name", ["mt-grpo", "mt-ppo", "trl-mt-grpo"])
+def test_training_on_cuda(warmed, coin, precision, gap, name):
     policy = load(f"{warmed}/model", 4, device="cuda", precision=precision)
-    trainer = trainer_for(policy, coin)
+    trainer = trainer_for(policy, coin, trainer=name)
     assert all(trainer.step(number).metrics["ratio_gap"] < gap for number in range(2))

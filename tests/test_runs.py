@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mtrl
 from mtrl.config import ModelConfig
-from mtrl.models import policy as policy_module
+from mtrl.models import tensor_files
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.launch import settle
 from mtrl.trainers.model_sources import load_policy
@@ -79,7 +79,9 @@ def test_plain_transformers_loads_the_model_with_its_lora_merged(unbroken):
     merged = model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(-1)[8].item()
 
     def scored(checkpoint):
-        policy = load_policy(ModelConfig(model=unbroken / "checkpoints" / checkpoint, device="cpu"))
+        policy = load_policy(
+            "test/coin", ModelConfig(model=unbroken / "checkpoints" / checkpoint, device="cpu")
+        )
         return next(policy.engine.score([Row([5, 6, 7, 8], [3])], 1, 10))[1].item()
 
     assert merged == pytest.approx(scored("step-000004"), abs=1e-5)
@@ -111,7 +113,7 @@ def test_four_steps_equal_two_and_two(warmed, coin, tmp_path, keys):
 
 @pytest.mark.parametrize("writes", [0, 3, 6, 11])
 def test_a_full_disk_loses_no_checkpoint(unbroken, warmed, coin, tmp_path, monkeypatch, writes):
-    save, room = policy_module.save_file, iter(range(writes))
+    save, room = tensor_files.save_file, iter(range(writes))
 
     def save_until_full(tensors, path):
         if next(room, None) is None:
@@ -120,7 +122,7 @@ def test_a_full_disk_loses_no_checkpoint(unbroken, warmed, coin, tmp_path, monke
         save(tensors, path)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(policy_module, "save_file", save_until_full)
+        patch.setattr(tensor_files, "save_file", save_until_full)
         mtrl.train(coin, model=warmed, out=tmp_path, **KEYS)
     assert b"half" not in files(tmp_path).values()
     mtrl.train(coin, out=tmp_path, resume=True)

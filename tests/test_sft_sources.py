@@ -5,7 +5,6 @@ import pytest
 
 import mtrl
 from mtrl.actions import message_text
-from mtrl.config import TrainConfig
 from mtrl.runs.episodes import best_episodes, read_episodes
 from mtrl.runs.folder import RunFolder
 from mtrl.trainers.chat_files import read_chats
@@ -60,7 +59,7 @@ def test_a_bad_chat_is_refused_by_line(tmp_path, record, message):
 def test_chats_about_held_out_tasks_are_left_out(tmp_path, coin):
     env = gym.make(coin).unwrapped
     path = write(tmp_path / "c.jsonl", [{"messages": demonstration(env, n)} for n in range(3)])
-    demos = Demonstrations(TrainConfig(demos=path), env, held_out=env.tasks[:2])
+    demos = Demonstrations(env, env.tasks[:2], str(path), seed=0)
     assert [chat[1]["content"] for chat in demos.take(0, 2)] == ["Toss 2?"] * 2
 
 

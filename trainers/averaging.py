@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mtrl.models.policy import load_tensors, save_tensors
+from mtrl.models.tensor_files import load_tensors, save_tensors
 
 _POWER = 4
 

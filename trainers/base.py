@@ -2,24 +2,31 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from mtrl.config import TrainConfig
+from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.rollouts.batch import Rollouts
+from mtrl.runs.checkpoints import OPTIMIZER
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.learner import Learner
 from mtrl.types import Episode
 
+Metrics = dict[str, float | None]
+
 
 @dataclass
 class StepResult:
-    metrics: dict[str, float | None]
+    metrics: Metrics
+    tokens: int
+    """What it spent of `token_budget`: tokens sampled, or tokens imitated."""
     episodes: list[Episode] = field(default_factory=list)
 
 
 class Trainer(ABC):
-    """A step depends only on its number, the seed, the weights and the optimiser's state.
+    """A step depends only on its number, the seed, the weights and what `save` writes.
 
     That is what makes a resumed run equal an unbroken one.
     """
@@ -27,6 +34,9 @@ class Trainer(ABC):
     continues_warmup: ClassVar[bool] = False
     """Whether it keeps the warm-up's optimiser state."""
     momentum: ClassVar[float] = 0.9
+    rate_key: ClassVar[str] = "learning_rate"
+    unsupported: ClassVar[tuple[str, ...]] = ("branching",)
+    """Keys that it would have to ignore, though a user would expect them to act."""
 
     def __init__(
         self, config: TrainConfig, policy: Policy, rollouts: Rollouts, demos: Demonstrations
@@ -34,10 +44,23 @@ class Trainer(ABC):
         self.config, self.policy, self.rollouts, self.demos = config, policy, rollouts, demos
         self.learner = Learner(policy, config, self.momentum)
 
+    @classmethod
+    def check(cls, config: TrainConfig) -> None:
+        for key in cls.unsupported:
+            if getattr(config, key) != TrainConfig.model_fields[key].default:
+                raise UsageError(f"{key}: the trainer {config.trainer} does not support it")
+
     @property
-    def steps(self) -> int:
-        return 20 if self.config.steps is None else self.config.steps
+    def steps(self) -> int | None:
+        """None if only `token_budget` ends the run."""
+        return self.config.step_limit
 
     @abstractmethod
     def step(self, number: int) -> StepResult:
         """Take step `number`, counted from 0."""
+
+    def save(self, checkpoint: Path) -> None:
+        self.learner.save(checkpoint / OPTIMIZER)
+
+    def load(self, checkpoint: Path) -> None:
+        self.learner.load(checkpoint / OPTIMIZER)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
-from mtrl.trainers.credit import scored_groups
+from mtrl.trainers.credit.groups import scored_groups
 from mtrl.types import Episode
 
 
@@ -28,7 +28,7 @@ def by_name(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
 
 def batch_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
     scored = [episode for episode in episodes if not episode.failure]
-    turns = [turn for episode in scored for turn in episode.turns]
+    turns = [turn for episode in scored for turn in episode.turns if not turn.copied]
     groups = scored_groups(scored)
     distinct = {(e.group, *(tuple(turn.ids) for turn in e.turns)) for e in scored}
     return {

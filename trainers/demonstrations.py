@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mtrl.actions import message_text
-from mtrl.config import TrainConfig
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import UsageError
 from mtrl.runs.episodes import best_episodes
@@ -21,20 +20,20 @@ _log = logging.getLogger("mtrl")
 class Demonstrations:
     """An endless, seeded sequence of chats, none of them about a held-out task."""
 
-    def __init__(self, config: TrainConfig, env: ChatEnv, held_out: Sequence[Task]):
-        self._env, self._seed = env, config.seed
+    def __init__(self, env: ChatEnv, held_out: Sequence[Task], source: str | None, seed: int):
+        self._env, self._seed = env, seed
         self._chats = None
         kinds = [task.kind for task in env.tasks]
-        if config.demos is not None:
-            chats = list(_read(Path(config.demos).expanduser()))
+        if source is not None:
+            chats = list(_read(Path(source).expanduser()))
             questions = {tuple(answer_words(task.question)) for task in held_out}
             self._chats = [chat for chat in chats if _question(chat) not in questions]
             if not self._chats:
-                raise UsageError(f"{config.demos}: every chat asks a held-out question")
+                raise UsageError(f"{source}: every chat asks a held-out question")
             if left_out := len(chats) - len(self._chats):
                 _log.warning("Left out %d chats that ask a held-out question.", left_out)
             kinds = [""] * len(self._chats)
-        self._order = Order(kinds, [config.seed, Stream.DEMONSTRATIONS])
+        self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS])
         self.distinct = len(kinds)
 
     def take(self, start: int, count: int) -> list[list[Message]]:

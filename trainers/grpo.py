@@ -1,103 +1,74 @@
-"""MT-GRPO: play groups of episodes, give each turn its credit, and step on the clipped loss."""
+"""The GRPO trainers. They differ only in how they compare the episodes of a group."""
 
-from dataclasses import replace
-from functools import cached_property, partial
-from statistics import fmean
-from time import perf_counter
+from collections.abc import Callable, Sequence
+from math import isfinite
+from typing import Any, ClassVar
 
-import numpy as np
-import torch
-from torch import Tensor
+from mtrl.errors import UsageError
+from mtrl.trainers.base import Metrics
+from mtrl.trainers.credit.groups import Options, merged, mt_grpo, outcome_only
+from mtrl.trainers.credit.siblings import by_siblings
+from mtrl.trainers.on_policy import OnPolicy
+from mtrl.types import Episode
 
-from mtrl.trainers import credit
-from mtrl.trainers.base import StepResult, Trainer
-from mtrl.trainers.batch_metrics import batch_metrics
-from mtrl.trainers.evaluation import token_limits
-from mtrl.trainers.losses import clipped_policy_loss, importance_ratio
-from mtrl.trainers.rows import row_of, rows_of
-from mtrl.trainers.seeds import Stream
-from mtrl.trainers.task_order import Order
-from mtrl.types import Episode, Row
+CreditRule = Callable[[Sequence[Episode]], Sequence[Sequence[float]]]
 
 
-class MTGRPO(Trainer):
-    momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
+class GRPO(OnPolicy):
+    """Outcome-only GRPO. A subclass may override `credit` and `token_loss`."""
 
-    def step(self, number: int) -> StepResult:
-        started = perf_counter()
-        episodes = self.play(number)
-        sampled = perf_counter()
-        metrics = self.learn(episodes)
-        timing = {"rollout_seconds": sampled - started, "update_seconds": perf_counter() - sampled}
-        return StepResult({**batch_metrics(episodes), **metrics, **timing}, episodes)
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        """For each episode of a group, an advantage for each of its turns."""
+        return outcome_only(group, self._options)
 
-    def play(self, number: int) -> list[Episode]:
-        config = self.config
-        return self.rollouts.play(
-            partial(self.policy.sampler, config.temperature),
-            self.policy.chat,
-            token_limits(config, self.policy),
-            self._order.take(number * config.tasks_per_step, config.tasks_per_step),
-            config.group_size,
-            seed=[config.seed, Stream.ROLLOUTS, number],
-        )
-
-    def learn(self, episodes: list[Episode]) -> dict[str, float | None]:
-        config = self.config
-        groups = credit.scored_groups(episodes, config.skip_invalid_episodes)
+    def give_credit(self, groups: list[list[Episode]]) -> Metrics:
         for group in groups:
-            advantages = credit.mt_grpo(group, config.turn_coef, config.scale_rewards)
+            advantages = _checked(self.credit(group), group, self.config.trainer)
             for episode, by_turn in zip(group, advantages, strict=True):
                 for turn, advantage in zip(episode.turns, by_turn, strict=True):
-                    turn.advantage = advantage
+                    turn.advantage = None if turn.copied else advantage
+        return {}
 
-        rate = config.learning_rate or (1.5e-4 if config.lora_rank else 5e-6)
-        updates, ratios = [], []
-        # Neighbouring groups differ in kind, so each share is balanced as the batch is.
-        for share in np.array_split(range(len(groups)), config.updates_per_step):
-            batch = [episode for number in share for episode in groups[number]]
-            if rows := rows_of(batch):
-                seen: list[Tensor] = []
-                loss = partial(self._token_loss, seen)
-                tokens = sum(episode.sampled_tokens for episode in batch)
-                updates.append(self.learner.update(rows, loss, tokens, rate, config.temperature))
-                ratios.append(torch.cat(seen))
-        if not updates:
-            return {"ratio_gap": self._gap_without_update(groups), "trained_tokens": 0}
-        every = torch.cat(ratios)
-        return {
-            # Only the first update still has the weights that sampled.
-            "ratio_gap": _gap(ratios[0]),
-            "kl_to_sampler": (every - 1 - every.log()).mean().item(),
-            "clipped": ((every - 1).abs() > config.clip).float().mean().item(),
-            "loss": fmean(update.loss for update in updates),
-            "grad_norm": fmean(update.grad_norm for update in updates),
-            "skipped_updates": sum(update.skipped for update in updates),
-            "trained_tokens": sum(update.computed_tokens for update in updates),
-        }
-
-    def _gap_without_update(self, groups: list[list[Episode]]) -> float | None:
-        """With nothing to learn, one episode still shows whether sampler and trainer agree."""
-        if not groups:
-            return None
-        row = row_of([replace(turn, advantage=None) for turn in next(groups[0][0].contexts())])
-        with torch.no_grad(), self.policy.autocast():
-            [(_, logprobs, _)] = self.policy.engine.score([row], self.config.temperature, 1)
-        return _gap(importance_ratio(logprobs, logprobs.new_tensor(row.sampled_logprobs)))
-
-    @cached_property
-    def _order(self) -> Order:
-        kinds = [task.kind for task in self.rollouts.env.tasks]
-        return Order(kinds, [self.config.seed, Stream.TASKS])
-
-    def _token_loss(self, seen: list[Tensor], rows: list[Row], logprobs: Tensor) -> Tensor:
-        sampled = logprobs.new_tensor([value for row in rows for value in row.sampled_logprobs])
-        advantages = logprobs.new_tensor([value for row in rows for value in row.advantages])
-        advantages -= self.config.entropy_bonus * sampled
-        ratio = importance_ratio(logprobs, sampled)
-        seen.append(ratio.detach())
-        return clipped_policy_loss(ratio, advantages, self.config.clip)
+    @property
+    def _options(self) -> Options:
+        config = self.config
+        return Options(
+            config.scale_rewards, config.leave_one_out, config.turn_coef, config.discount
+        )
 
 
-def _gap(ratios: Tensor) -> float:
-    return (ratios - 1).abs().max().item()
+class MergedGRPO(GRPO):
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        return merged(group, self._options)
+
+
+class MTGRPO(GRPO):
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        return (by_siblings if self.config.branching else mt_grpo)(group, self._options)
+
+
+def with_credit(rule: CreditRule) -> type[GRPO]:
+    class WithCredit(GRPO):
+        def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+            return rule(group)
+
+    return WithCredit
+
+
+def _checked(given: Any, group: Sequence[Episode], trainer: str) -> list[list[float]]:
+    """A user's rule may return anything."""
+    turns = [len(episode.turns) for episode in group]
+    try:
+        advantages = [[float(value) for value in by_turn] for by_turn in given]
+    except (TypeError, ValueError):
+        advantages = []
+    if list(map(len, advantages)) != turns:
+        raise UsageError(
+            f"{trainer} must give a list for each episode, with a number for each turn "
+            f"(here {turns} numbers), but gave {given!r:.200}"
+        )
+    if not all(isfinite(value) for by_turn in advantages for value in by_turn):
+        raise UsageError(f"{trainer} gave an advantage that is not finite: {given!r:.200}")
+    return advantages

@@ -1,19 +1,28 @@
-"""Optimiser steps on a policy, for any per-token loss."""
+"""Optimiser steps on a policy or a critic, for any per-token loss."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mtrl.config import TrainConfig
-from mtrl.models.policy import Policy, load_tensors, save_tensors
+from mtrl.models.tensor_files import load_tensors, save_tensors
 from mtrl.types import Row
 
-TokenLoss = Callable[[list[Row], Tensor], Tensor]
-"""Rows and their trained tokens' log-probs, to a loss for each of those tokens."""
+TokenLoss = Callable[[list[Any], Tensor], Tensor]
+"""Rows and the network's output for their trained tokens, to a loss for each of those tokens."""
+
+
+class Network(Protocol):
+    trainable: dict[str, nn.Parameter]
+
+    def outputs(
+        self, rows: Sequence[Row], temperature: float, max_tokens: int
+    ) -> Iterator[tuple[list[Row], Tensor, int]]: ...
 
 
 @dataclass
@@ -26,10 +35,10 @@ class Update:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: TrainConfig, momentum: float = 0.9):
-        self._policy, self._config = policy, config
-        self._optimizer = torch.optim.AdamW(
-            policy.trainable.values(), betas=(momentum, 0.99), weight_decay=0.0, fused=True
+    def __init__(self, network: Network, config: TrainConfig, momentum: float = 0.9):
+        self._network, self._config = network, config
+        self.optimizer = torch.optim.AdamW(
+            network.trainable.values(), betas=(momentum, 0.99), weight_decay=0.0, fused=True
         )
 
     def update(
@@ -44,39 +53,45 @@ class Learner:
         if not rows:
             return Update()
         update = self.backward(rows, token_loss, tokens, temperature)
-        weights = self._policy.trainable.values()
+        weights = self._network.trainable.values()
         norm = torch.nn.utils.clip_grad_norm_(weights, self._config.max_grad_norm)
         if norm.isfinite():
             update.grad_norm = norm.item()
-            self._optimizer.param_groups[0]["lr"] = learning_rate
-            self._optimizer.step()
+            self.optimizer.param_groups[0]["lr"] = learning_rate
+            self.optimizer.step()
         else:
             update.loss, update.skipped = 0.0, True
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         return update
 
     def backward(
         self, rows: Sequence[Row], token_loss: TokenLoss, tokens: int, temperature: float = 1.0
     ) -> Update:
         update = Update()
-        batches = self._policy.engine.score(rows, temperature, self._config.micro_batch_tokens)
-        while True:
-            with self._policy.autocast():  # the forward pass only
-                batch = next(batches, None)
-            if batch is None:
-                return update
-            batch_rows, logprobs, computed = batch
-            loss = token_loss(batch_rows, logprobs).sum() / tokens
+        batches = self._network.outputs(rows, temperature, self._config.micro_batch_tokens)
+        for batch_rows, outputs, computed in batches:
+            loss = token_loss(batch_rows, outputs).sum() / tokens
             loss.backward()
             update.loss += loss.item()
             update.computed_tokens += computed
+        return update
+
+    @torch.no_grad()
+    def measure(self, rows: Sequence[Row], temperature: float = 1.0) -> list[list[float]]:
+        """The network's outputs for each row, in the rows' order."""
+        found: dict[int, list[float]] = {}
+        batches = self._network.outputs(rows, temperature, self._config.micro_batch_tokens)
+        for batch_rows, outputs, _ in batches:
+            pieces = outputs.split([len(row.positions) for row in batch_rows])
+            found |= {id(row): own.tolist() for row, own in zip(batch_rows, pieces, strict=True)}
+        return [found[id(row)] for row in rows]
 
     def forget(self) -> None:
         """Free the optimiser's state."""
-        self._optimizer.state.clear()
+        self.optimizer.state.clear()
 
     def save(self, path: Path) -> None:
-        state = self._optimizer.state_dict()["state"]
+        state = self.optimizer.state_dict()["state"]
         save_tensors({f"{i}.{key}": t for i in state for key, t in state[i].items()}, path)
 
     def load(self, path: Path) -> None:
@@ -84,4 +99,4 @@ class Learner:
         for name, tensor in load_tensors(path).items():
             index, key = name.split(".")
             state[int(index)][key] = tensor
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": dict(state)})
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state)})

@@ -10,19 +10,21 @@ from typing import Any
 
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
+from mtrl.models.memory import peak_mb
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
-from mtrl.runs.checkpoints import AVERAGE, OPTIMIZER, WEIGHTS, Checkpoints, RunState, read_state
+from mtrl.runs.checkpoints import AVERAGE, WEIGHTS, Checkpoints, RunState, read_state
 from mtrl.runs.curve import draw_curve
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, MODEL, RESULT, RunFolder, to_json
+from mtrl.runs.trackers import tracking
 from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
-from mtrl.trainers.evaluation import paired_gain, play_sample, scores_of
+from mtrl.trainers.evaluation import Scores, held_out_record, paired_gain, play_sample, scores_of
 from mtrl.trainers.sft import Warmup
+from mtrl.types import Episode
 
 _RECENT_STEPS = 3
-_COUNTERS = {"warmup": "warmup_steps", "train": "steps"}
 
 
 class Loop:
@@ -41,59 +43,110 @@ class Loop:
         if latest := self._checkpoints.latest():
             self._restore(latest)
 
-    def run(self) -> dict[str, Any]:
+    def adopt_base_score(self, score: Scores, solved: list[bool | None]) -> None:
+        """Take the starting model's score from a run that has measured it already."""
+        self._state.scores.setdefault("base", score)
+        self._state.solved.setdefault("base", solved)
+
+    def run(self, export: bool = True) -> dict[str, Any]:
         state = self._state
         self._run.rewind_logs(state.log_sizes)
-        self._score("base", same_weights_as=None)
-        self._train("warmup", self._warmup)
-        self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
-        if not self._trainer.continues_warmup:
-            self._warmup.learner.forget()
-        self._train("train", self._trainer)
-        self._average.apply()  # the last checkpoint keeps the weights to go on from
-        self._score("final", same_weights_as=None if state.steps else "warmup")
+        with tracking(self._run, self._config.log_to) as self._track:
+            self._score("base", same_weights_as=None)
+            self._warm_up()
+            self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
+            if not self._trainer.continues_warmup:
+                self._warmup.learner.forget()
+            self._train()
+            self._average.apply()  # the last checkpoint keeps the weights to go on from
+            self._score("final", same_weights_as=None if state.steps else "warmup")
 
-        with atomic_folder(self._run.path / MODEL) as draft:
-            self._policy.export(draft)
+        if export:
+            with atomic_folder(self._run.path / MODEL) as draft:
+                self._policy.export(draft)
         result = {
             "trainer": self._config.trainer,
             "out": str(self._run.path),
             "steps": state.steps,
+            "tokens": state.tokens,
             "scores": state.scores,
             "gain": paired_gain(state.solved["warmup"], state.solved["final"]),
             "seconds": state.seconds,
+            "peak_memory_mb": state.peak_memory_mb,
         }
         write_atomically(self._run.path / RESULT, to_json(result, indent=2))
         return result
 
-    def _train(self, phase: str, trainer: Trainer) -> None:
-        state, counter = self._state, _COUNTERS[phase]
-        done = getattr(state, counter)
-        if done >= trainer.steps:
+    def _warm_up(self) -> None:
+        state, steps = self._state, self._warmup.steps
+        if state.warmup_steps < steps:
+            with self._progress.bar("warm-up", steps, state.warmup_steps) as advance:
+                while state.warmup_steps < steps:
+                    self._step("warmup", self._warmup, state.warmup_steps + 1)
+                    state.warmup_steps += 1
+                    self._save_if_due(is_last=state.warmup_steps == steps)
+                    advance()
+
+    def _train(self) -> None:
+        state, config = self._state, self._config
+        if self._finished:
             return
         self._discard_final_results()
-        title = "warm-up" if phase == "warmup" else self._config.trainer
-        with self._progress.bar(title, trainer.steps, done) as advance:
-            for step in range(done + 1, trainer.steps + 1):
-                started = perf_counter()
-                with self._timed(phase):
-                    result = trainer.step(step - 1)
-                if phase == "train" and self._config.average_weights:
-                    self._average.add(step)
-                seconds = perf_counter() - started
-                metrics = {"phase": phase, "step": step, **result.metrics, "seconds": seconds}
-                self._run.append(
-                    EPISODES, (episode_record(e, phase, step) for e in result.episodes)
-                )
-                self._run.append(METRICS, [metrics])
-                setattr(state, counter, step)
-                if (success := result.metrics.get("success")) is not None:
-                    state.recent_success = [*state.recent_success, success][-_RECENT_STEPS:]
-                due = perf_counter() - self._last_save >= self._config.checkpoint_seconds
-                if due or step == trainer.steps:
-                    self._save()
-                self._progress.step(metrics, result.episodes)
-                advance()
+        by_tokens = self._trainer.steps is None
+        total, done = (
+            (config.token_budget, state.tokens) if by_tokens else (self._trainer.steps, state.steps)
+        )
+        with self._progress.bar(config.trainer, total or 0, done) as advance:
+            while not self._finished:
+                if self._scoring_is_due:
+                    self._score_midway()
+                tokens = self._step("train", self._trainer, state.steps + 1)
+                state.steps, state.tokens = state.steps + 1, state.tokens + tokens
+                if config.average_weights:
+                    self._average.add(state.steps)
+                self._save_if_due(is_last=self._finished)
+                advance(tokens if by_tokens else 1)
+
+    @property
+    def _finished(self) -> bool:
+        limits = (
+            (self._trainer.steps, self._state.steps),
+            (self._config.token_budget, self._state.tokens),
+        )
+        return any(limit is not None and used >= limit for limit, used in limits)
+
+    @property
+    def _scoring_is_due(self) -> bool:
+        every = self._config.eval_every_tokens
+        return every is not None and self._state.tokens // every > self._state.scored_at // every
+
+    def _step(self, phase: str, trainer: Trainer, step: int) -> int:
+        """Take and log a step, and return the tokens that it spent."""
+        started, state = perf_counter(), self._state
+        with self._timed(phase):
+            result = trainer.step(step - 1)
+        if self._config.token_budget and not result.tokens and result.episodes:
+            raise UsageError(
+                "no token was sampled, so token_budget is out of reach; see the token limits"
+            )
+        metrics = {
+            "phase": phase,
+            "step": step,
+            **result.metrics,
+            "seconds": perf_counter() - started,
+        }
+        if phase == "train":
+            metrics["total_tokens"] = state.tokens + result.tokens
+        self._run.append(EPISODES, (episode_record(e, phase, step) for e in result.episodes))
+        self._log(metrics)
+        if (success := result.metrics.get("success")) is not None:
+            state.recent_success = [*state.recent_success, success][-_RECENT_STEPS:]
+        self._progress.step(metrics, result.episodes)
+        return result.tokens
+
+    def _log(self, metrics: dict[str, Any]) -> None:
+        self._run.append(METRICS, [metrics])
+        self._track(metrics)
 
     def _score(self, name: str, same_weights_as: str | None) -> None:
         state = self._state
@@ -103,15 +156,28 @@ class Loop:
             state.scores[name] = state.scores[same_weights_as]
             state.solved[name] = state.solved[same_weights_as]
         else:
-            config, count, title = self._config, self._config.eval_episodes, f"score {name}"
-            with self._timed("scoring"):
-                episodes = play_sample(
-                    config, self._policy, self._held_out, count, 0, self._progress, title
-                )
+            episodes = self._play_held_out(self._progress, f"score {name}")
             self._run.append(EPISODES, (episode_record(e, name, None) for e in episodes))
             state.scores[name] = scores_of(episodes)
             state.solved[name] = [None if e.failure else e.success for e in episodes]
         self._save()
+        if name != "base":
+            self._track(held_out_record(state.steps, state.tokens, state.scores[name]))
+
+    def _score_midway(self) -> None:
+        state = self._state
+        score = scores_of(self._play_held_out(Progress(), "score"))
+        self._log(held_out_record(state.steps, state.tokens, score))
+        state.scored_at = state.tokens
+
+    def _play_held_out(self, progress: Progress, title: str) -> list[Episode]:
+        config, count = self._config, self._config.eval_episodes
+        with self._timed("scoring"):
+            return play_sample(config, self._policy, self._held_out, count, 0, progress, title)
+
+    def _save_if_due(self, is_last: bool) -> None:
+        if is_last or perf_counter() - self._last_save >= self._config.checkpoint_seconds:
+            self._save()
 
     def _discard_final_results(self) -> None:
         """A finished run that is given more steps is unfinished again."""
@@ -123,9 +189,10 @@ class Loop:
     def _save(self) -> None:
         def write_tensors(folder: Path) -> None:
             self._policy.save_trainable(folder / WEIGHTS)
-            self._phase_of(self._state).learner.save(folder / OPTIMIZER)
+            self._phase_of(self._state).save(folder)
             self._average.save(folder / AVERAGE)
 
+        self._state.peak_memory_mb = max(self._state.peak_memory_mb, peak_mb(self._policy.device))
         self._checkpoints.save(self._state, write_tensors)
         draw_curve(self._run, self._state.scores)
         self._last_save = perf_counter()
@@ -134,10 +201,10 @@ class Loop:
         state = read_state(checkpoint)
         if state.tasks_digest != self._state.tasks_digest:
             raise UsageError(f"{self._run.path}: its tasks have changed since the run began")
-        if state.steps > self._trainer.steps:
+        if self._trainer.steps is not None and state.steps > self._trainer.steps:
             raise UsageError(f"{self._run.path} has taken {state.steps} steps; ask for no fewer")
         self._policy.load_trainable(checkpoint / WEIGHTS)
-        self._phase_of(state).learner.load(checkpoint / OPTIMIZER)
+        self._phase_of(state).load(checkpoint)
         if state.steps and self._config.average_weights:
             self._average.load(checkpoint / AVERAGE)
         self._state = state

@@ -1,17 +1,20 @@
-"""What `model` may name besides a hub model or a model's folder: a run, or a checkpoint."""
+"""What `model` may name besides a hub model or a model's folder: a run, a checkpoint, tiny."""
 
 from pathlib import Path
 
-from mtrl.config import ModelConfig, TrainConfig
+from mtrl.config import TINY, ModelConfig, RunKeys, TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.runs.checkpoints import STATE, WEIGHTS, Checkpoints
 from mtrl.runs.folder import CONFIG, MODEL, RunFolder
+from mtrl.trainers.demonstrations import Demonstrations
+from mtrl.trainers.splits import rollouts_of
+from mtrl.trainers.tiny.cache import tiny_folder
 
 
-def load_policy(config: ModelConfig, lora_rank: int | None = None) -> Policy:
+def load_policy(env: str, config: ModelConfig, lora_rank: int | None = None) -> Policy:
     """A finished run gives its `model/`, an unfinished one its latest checkpoint."""
-    path = Path(config.model).expanduser()
+    path = _tiny(env, config) if config.model == TINY else Path(config.model).expanduser()
     if RunFolder(path).is_run:
         found = path / MODEL if (path / MODEL).is_dir() else Checkpoints(RunFolder(path)).latest()
         if found is None:
@@ -28,8 +31,15 @@ def load_policy(config: ModelConfig, lora_rank: int | None = None) -> Policy:
             f"finish its run with --resume --out {run.path}"
         )
     saved = run.read_config()
-    saved.pop("env", None)
+    trained_on = saved.pop("env", env)
     trained = TrainConfig.parse(saved, str(run.path / CONFIG))
-    policy = load_policy(config.model_copy(update={"model": trained.model}), trained.lora_rank)
+    start = str(_tiny(trained_on, trained)) if trained.model == TINY else trained.model
+    policy = load_policy(env, config.model_copy(update={"model": start}), trained.lora_rank)
     policy.load_trainable(path / WEIGHTS)
     return policy
+
+
+def _tiny(env: str, config: ModelConfig) -> Path:
+    source = config.demos if isinstance(config, RunKeys) else None
+    with rollouts_of(env, config, "train") as train, rollouts_of(env, config, "test") as test:
+        return tiny_folder(Demonstrations(train.env, test.env.tasks, source, seed=0))

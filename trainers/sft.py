@@ -5,16 +5,19 @@ from math import ceil
 from mtrl.errors import UsageError
 from mtrl.trainers.base import StepResult, Trainer
 from mtrl.trainers.evaluation import token_limits
+from mtrl.trainers.learner import Update
 from mtrl.trainers.rows import row_of
 from mtrl.types import Row
 
 
 class SFT(Trainer):
     continues_warmup = True
+    rate_key = "sft_learning_rate"
 
     @property
-    def steps(self) -> int:
-        if self.config.steps is None and self.config.demos is not None:
+    def steps(self) -> int | None:
+        config = self.config
+        if config.steps is None and config.token_budget is None and config.demos is not None:
             return ceil((self.demos.distinct - self._warmup_chats) / self.config.sft_batch_size)
         return super().steps
 
@@ -30,10 +33,8 @@ class SFT(Trainer):
         rows = self._rows(start, count)
         if not rows:
             self._check_that_some_chat_fits()
-        config = self.config
-        rate = config.sft_learning_rate or (1e-3 if config.lora_rank else 5e-5)
         tokens = sum(len(row.positions) for row in rows)
-        update = self.learner.update(rows, lambda _, logprobs: -logprobs, tokens, rate)
+        update = self._update(rows, tokens) if rows else Update()
         return StepResult(
             {
                 "loss": update.loss if rows else None,
@@ -42,8 +43,13 @@ class SFT(Trainer):
                 "demonstrations": start + count,
                 "dropped_chats": count - len(rows),
                 "trained_tokens": update.computed_tokens,
-            }
+            },
+            tokens,
         )
+
+    def _update(self, rows: list[Row], tokens: int) -> Update:
+        rate = self.config.rate(self.rate_key)
+        return self.learner.update(rows, lambda _, logprobs: -logprobs, tokens, rate)
 
     def _rows(self, start: int, count: int) -> list[Row]:
         """Each chat's turns that fit the context whole. A chat with none is dropped."""

@@ -1,7 +1,6 @@
 """BM25 search by tantivy, in memory or cached on disk."""
 
 import hashlib
-import os
 import re
 import shutil
 import unicodedata
@@ -14,6 +13,7 @@ from filelock import FileLock
 from tantivy import Filter, Occur, Query
 
 from mtrl.files.atomic import atomic_folder
+from mtrl.files.cache import cache_folder
 from mtrl.text import STOP_WORDS, UNSPACED
 from mtrl.types import Passage
 
@@ -48,7 +48,7 @@ class BM25:
     def cached(cls, fingerprint: str, read: Callable[[], Iterable[Passage]]) -> "BM25":
         """Open the index with this fingerprint; only if there is none, build it from `read()`."""
         key = f"{_INDEX_VERSION} {version('tantivy')} {fingerprint}".encode(errors="replace")
-        folder = _cache_folder() / "bm25" / hashlib.sha256(key).hexdigest()[:32]
+        folder = cache_folder() / "bm25" / hashlib.sha256(key).hexdigest()[:32]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             try:
@@ -74,12 +74,6 @@ class BM25:
             document = self._searcher.doc(address)
             ranked.append((-score, document.get_first("row"), document.get_all("passage")))
         return [Passage(*(p.decode() for p in parts)) for *_, parts in sorted(ranked)[:count]]
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("MTRL_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtrl"
 
 
 def _build(passages: Iterable[Passage], folder: Path | None) -> tantivy.Index:

@@ -28,9 +28,13 @@ class SearchOptions(ChatOptions):
     max_passage_chars: int = Field(2000, ge=1)
     world_seed: int = 0
     """Seeds the generated encyclopedia."""
+    hops: int | None = Field(None, ge=1, le=3)
+    """Keep only the generated questions that follow this many links."""
 
     @model_validator(mode="after")
-    def _corpus_needs_questions(self) -> Self:
+    def _fits_the_source_of_questions(self) -> Self:
+        if self.hops is not None and self.data is not None:
+            raise ValueError("hops picks among the generated questions, so it cannot go with data")
         if self.corpus is not None and self.data is None:
             raise ValueError("corpus needs data: it cannot answer the generated questions")
         return self
@@ -45,6 +49,7 @@ class Hits(tuple[Passage, ...]):
 class SearchQA(ChatEnv):
     Options = SearchOptions
     options: SearchOptions
+    stateless = True
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
@@ -56,7 +61,7 @@ class SearchQA(ChatEnv):
         if self.options.data is not None:
             return sources.tasks(self.options.data)
         world = encyclopedia.generate(self.options.world_seed)
-        return world.train + world.test
+        return self._of_chosen_length(world.train + world.test)
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return [self.search]
@@ -88,7 +93,11 @@ class SearchQA(ChatEnv):
         if self.options.data is not None or self.options.split == "all":
             return super()._tasks_of_split()
         world = encyclopedia.generate(self.options.world_seed)
-        return world.train if self.options.split == "train" else world.test
+        return self._of_chosen_length(world.train if self.options.split == "train" else world.test)
+
+    def _of_chosen_length(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        hops = self.options.hops
+        return tasks if hops is None else [task for task in tasks if len(task.evidence) == hops]
 
     def _expert_query(self) -> str | None:
         """The first query that finds new evidence, while a turn is left for the answer."""

@@ -1,6 +1,7 @@
 """The commands. Those that need torch import it when they run."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from json import dumps, loads
 from pathlib import Path
@@ -12,11 +13,13 @@ from mtrl import registry
 from mtrl.cli import display
 from mtrl.cli.play import play_episode
 from mtrl.cli.watch import TerminalProgress
+from mtrl.comparison.config import CompareConfig
+from mtrl.comparison.config import settle as settle_comparison
 from mtrl.config import EnvConfig, EvalConfig, TrainConfig, merge_keys
 from mtrl.errors import UsageError
 from mtrl.runs.folder import read_config
 from mtrl.runs.launch import settle
-from mtrl.trainers.catalog import TRAINERS
+from mtrl.trainers.catalog import entry_of, trainers
 
 app = App(
     name="mtrl",
@@ -36,7 +39,7 @@ def list_(*, json: Json = False) -> None:
     """List the environments and trainers."""
     listing = {
         "environments": {name: bundle.description for name, bundle in registry.BUNDLES.items()},
-        "trainers": {name: entry.description for name, entry in TRAINERS.items()},
+        "trainers": {name: entry.description for name, entry in trainers().items()},
     }
     (display.show_json if json else display.show_listing)(listing)
 
@@ -60,17 +63,40 @@ def train(
         resume: Continue the run in that folder.
     """
     keys = _keys(env, config, flags)
-    settle(env, keys, out, resume)  # a mistake shows before torch's slow import
+    _, settled = settle(env, keys, out, resume)  # a mistake shows before torch's slow import
+    entry_of(settled.trainer)
     from mtrl.trainers.api import run_training
 
-    progress = TerminalProgress()
-    try:
+    with _resumable(f"train {env}") as progress:
         result = run_training(env, keys, out, resume, progress)
-    except BaseException as error:
-        if progress.run is not None and not isinstance(error, UsageError):
-            error.add_note(f"To continue: mtrl train {env} --resume --out {progress.run}")
-        raise
     (display.show_json if json else display.show_training)(result)
+
+
+@app.command
+def compare(
+    env: str,
+    /,
+    *,
+    out: Path | None = None,
+    resume: Annotated[bool, Parameter(negative=())] = False,
+    config: ConfigFile = None,
+    json: Json = False,
+    flags: Annotated[CompareConfig | None, Flags] = None,
+) -> None:
+    """Compare trainers from one warm start, on one budget of tokens, over several seeds.
+
+    Args:
+        env: An environment's name.
+        out: The comparison's folder; by default a new one under runs/.
+        resume: Continue the comparison in that folder.
+    """
+    keys = _keys(env, config, flags)
+    settle_comparison(env, keys, out, resume)
+    from mtrl.comparison.experiment import run_comparison
+
+    with _resumable(f"compare {env}") as progress:
+        result = run_comparison(env, keys, out, resume, progress)
+    (display.show_json if json else display.show_comparison)(result)
 
 
 @app.command(name="eval")
@@ -114,6 +140,17 @@ def play(
         result = play_episode(made, config.seed, task, to_stderr=json)
     if json:
         display.show_json(result)
+
+
+@contextmanager
+def _resumable(command: str) -> Iterator[TerminalProgress]:
+    progress = TerminalProgress()
+    try:
+        yield progress
+    except BaseException as error:
+        if progress.run is not None and not isinstance(error, UsageError):
+            error.add_note(f"To continue: mtrl {command} --resume --out {progress.run}")
+        raise
 
 
 def _keys(env: str, file: Path | None, flags: EnvConfig | None) -> dict[str, Any]:

@@ -64,6 +64,18 @@ def show_training(result: Mapping[str, Any]) -> None:
     out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)
 
 
+def show_comparison(result: Mapping[str, Any]) -> None:
+    from mtrl.comparison import report  # matplotlib is slow to import
+
+    titles, *rows = report.table(result)
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    out, folder = console(), Path(result["out"])
+    out.print(table, *map(printable, report.notes(result)), sep="\n")
+    out.print(f"Table: {folder / report.TABLE}\nCurves: {folder / report.PICTURE}", soft_wrap=True)
+
+
 def episode_table(episode: Episode) -> Table:
     said = Column("sample episode", overflow="fold")
     table = Table("", said, "reward", "advantage", box=box.SIMPLE_HEAD)

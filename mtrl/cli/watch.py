@@ -42,7 +42,7 @@ class TerminalProgress(Progress):
     @contextmanager
     def bar(
         self, title: str, total: int, done: int = 0, at_once: int = 1
-    ) -> Iterator[Callable[[], None]]:
+    ) -> Iterator[Callable[..., None]]:
         columns = (
             bars.TextColumn("{task.description:<13}"),
             bars.BarColumn(),
@@ -53,10 +53,10 @@ class TerminalProgress(Progress):
         started = logged = monotonic()
         completed = done
 
-        def advance() -> None:
+        def advance(units: int = 1) -> None:
             nonlocal completed, logged
-            completed += 1
-            seconds = (monotonic() - started) / (completed - done) * (total - completed)
+            completed = min(completed + units, total)
+            seconds = (monotonic() - started) / max(completed - done, 1) * (total - completed)
             known = done + at_once <= completed < total  # half a batch says nothing of the pace
             left = f"{timedelta(seconds=round(seconds))} left" if known else ""
             display.update(task, completed=completed, left=left)

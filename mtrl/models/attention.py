@@ -55,14 +55,20 @@ class TreePass:
         """The sliding windows that the model's layers asked for."""
         return set(self._masks)
 
-    def run(self, body: nn.Module) -> Tensor:
+    def run(self, body: Any) -> Tensor:
         """The final hidden states, one row per node in the blocks' order."""
-        output = body(
-            input_ids=self._tokens[None],
-            position_ids=self._depths[None],
-            use_cache=False,
-            tree_pass=self,
-        )
+        # The model keeps its own attention between passes, for whoever else calls it.
+        own_attention = body.config._attn_implementation
+        body.config._attn_implementation = TREE_ATTENTION
+        try:
+            output = body(
+                input_ids=self._tokens[None],
+                position_ids=self._depths[None],
+                use_cache=False,
+                tree_pass=self,
+            )
+        finally:
+            body.config._attn_implementation = own_attention
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 

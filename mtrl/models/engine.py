@@ -30,6 +30,11 @@ class Engine(Protocol):
     ) -> Iterator[tuple[list[Row], Tensor, int]]:
         """Yield micro-batches: their rows, the trained tokens' log-probs, and tokens computed."""
 
+    def states(
+        self, rows: Sequence[Row], max_tokens: int
+    ) -> Iterator[tuple[list[Row], Tensor, int]]:
+        """The same, with the hidden state before each trained token in place of its log-prob."""
+
 
 def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
     """The policy's distribution, in at least float32. Sampler and trainer share this line."""

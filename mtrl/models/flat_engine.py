@@ -34,6 +34,14 @@ class FlatEngine:
             logprobs = log_probabilities(logits, temperature).gather(1, ids[positions, None])
             yield [row], logprobs[:, 0], len(ids)
 
+    def states(
+        self, rows: Sequence[Row], max_tokens: int
+    ) -> Iterator[tuple[list[Row], Tensor, int]]:
+        for row in rows:
+            ids = torch.tensor(row.ids[:-1], device=self._model.device)
+            hidden = self._model.base_model(ids[None], use_cache=False).last_hidden_state[0]
+            yield [row], hidden[[position - 1 for position in row.positions]], len(ids)
+
 
 class FlatDecoder:
     def __init__(self, model: Any):

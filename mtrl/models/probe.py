@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mtrl.models.attention import TREE_ATTENTION, TreePass, plan
+from mtrl.models.attention import TreePass, plan
 from mtrl.models.engine import Engine
 from mtrl.models.flat_engine import FlatEngine
 from mtrl.models.tree import PrefixTree
@@ -17,11 +17,9 @@ _SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
 
 def choose_engine(model: Any) -> Engine:
     """The tree engine if it reproduces the model's own logits; else the flat one, with a notice."""
-    own_attention = model.config._attn_implementation
     try:
         _try_tree(model)
     except Exception as error:  # an architecture can reject the hook in any way
-        model.set_attn_implementation(own_attention)
         _log.warning(
             "%s cannot run as a prefix tree (%s), so it runs one sequence at a time, more slowly.",
             type(model).__name__,
@@ -43,7 +41,6 @@ def _try_tree(model: Any) -> None:
         raise NotImplementedError("it has local attention")
     expected = model(torch.tensor(_SEQUENCES, device=device), use_cache=False).logits.float()
 
-    model.set_attn_implementation(TREE_ATTENTION)
     tree = PrefixTree()
     spans = [tree.insert(ids) for ids in _SEQUENCES]
     tree_pass = TreePass(tree, plan(spans, device), device)

@@ -30,21 +30,30 @@ class TreeEngine:
         self, rows: Sequence[Row], temperature: float, max_tokens: int
     ) -> Iterator[tuple[list[Row], Tensor, int]]:
         for batch in _micro_batches(rows, max_tokens):
-            tree = PrefixTree()
-            spans = [tree.insert(row.ids[:-1]) for row in batch]  # a last token predicts nothing
-            device = self._model.device
-            hidden = TreePass(tree, plan(spans, device), device).run(self._model.base_model)
-            # A token is predicted at its parent. Each row keeps its own entry for a shared token,
-            # because clipping depends on each row's advantage.
-            pairs = [
-                (span.path[position - 1], row.ids[position])
-                for row, span in zip(batch, spans, strict=True)
-                for position in row.positions
-            ]
-            distinct, inverse = np.unique(pairs, axis=0, return_inverse=True)
-            parents, targets = torch.from_numpy(distinct).to(device).T
+            hidden, nodes = self._run(batch)
+            # Each row keeps its own entry for a shared token: clipping depends on its advantage.
+            tokens = [row.ids[position] for row in batch for position in row.positions]
+            distinct, inverse = np.unique(np.stack([nodes, tokens], 1), axis=0, return_inverse=True)
+            parents, targets = torch.from_numpy(distinct).to(hidden.device).T
             logprobs = self._pick(hidden.index_select(0, parents), targets, temperature)
-            yield batch, logprobs.index_select(0, torch.from_numpy(inverse).to(device)), len(tree)
+            by_row = torch.from_numpy(inverse).to(hidden.device)
+            yield batch, logprobs.index_select(0, by_row), len(hidden)
+
+    def states(
+        self, rows: Sequence[Row], max_tokens: int
+    ) -> Iterator[tuple[list[Row], Tensor, int]]:
+        for batch in _micro_batches(rows, max_tokens):
+            hidden, nodes = self._run(batch)
+            parents = torch.from_numpy(nodes).to(hidden.device)
+            yield batch, hidden.index_select(0, parents), len(hidden)
+
+    def _run(self, rows: Sequence[Row]) -> tuple[Tensor, Ints]:
+        """The hidden state of every node, and the parent node of each trained token."""
+        tree, device = PrefixTree(), self._model.device
+        spans = [tree.insert(row.ids[:-1]) for row in rows]  # a last token predicts nothing
+        hidden = TreePass(tree, plan(spans, device), device).run(self._model.base_model)
+        pairs = zip(rows, spans, strict=True)
+        return hidden, np.concatenate([s.path[np.array(row.positions) - 1] for row, s in pairs])
 
     def _pick(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """The targets' log-probs. Logits exist a chunk at a time, in the backward pass too."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 import gymnasium as gym
@@ -9,8 +11,9 @@ import numpy as np
 
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure
+from mtrl.rollouts.branching import play_branching
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.player import Limits, Player
+from mtrl.rollouts.player import Limits, Player, Start
 from mtrl.rollouts.sampler import Sampler
 from mtrl.types import Episode
 
@@ -32,20 +35,20 @@ class Rollouts:
         group_size: int,
         seed: Sequence[int],
         on_finished: Callable[[], None] = lambda: None,
+        branching: bool = False,
     ) -> list[Episode]:
-        """`group_size` episodes of each task. They share its seed, but no sampling stream."""
-        jobs = [(task, group, n) for group, task in enumerate(tasks) for n in range(group_size)]
-        while len(self._envs) < min(len(jobs), self._parallel):
-            self._envs.append(self._make_env())
-        episodes = []
-        for start in range(0, len(jobs), self._parallel):
-            players = []
-            for env, (task, group, member) in zip(self._envs, jobs[start:], strict=False):
-                env_seed = int(np.random.SeedSequence([*seed, group]).generate_state(1)[0])
-                rng = np.random.default_rng([*seed, group, 1 + member])
-                players.append(Player(env, chat, limits, task, group, env_seed, rng))
-            with open_sampler() as sampler:
-                _play_out(players, sampler, on_finished)
+        """`group_size` episodes of each task. They share its seed, but no sampling stream.
+
+        With `branching`, most of them start at a turn boundary of another.
+        """
+        groups = [_starts(task, group, group_size, seed) for group, task in enumerate(tasks)]
+        at_once = max(1, self._parallel // group_size)
+        episodes: list[Episode] = []
+        for first in range(0, len(groups), at_once):
+            with open_sampler() as sampler:  # one cache, so that a branch finds its past in it
+                play = partial(self._play_starts, sampler, chat, limits, on_finished)
+                some = groups[first : first + at_once]
+                players = play_branching(some, play) if branching else play(list(chain(*some)))
             episodes += [player.episode for player in players]
         if all(episode.failure for episode in episodes):
             raise EnvFailure(f"all {len(episodes)} episodes failed: {episodes[0].failure}")
@@ -54,6 +57,30 @@ class Rollouts:
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def _play_starts(
+        self,
+        sampler: Sampler,
+        chat: ChatEncoder,
+        limits: Limits,
+        on_finished: Callable[[], None],
+        starts: Sequence[Start],
+    ) -> list[Player]:
+        while len(self._envs) < min(len(starts), self._parallel):
+            self._envs.append(self._make_env())
+        finished = []
+        for first in range(0, len(starts), self._parallel):
+            pairs = zip(self._envs, starts[first:], strict=False)
+            players = [Player(env, chat, limits, start) for env, start in pairs]
+            _play_out(players, sampler, on_finished)
+            finished += players
+        return finished
+
+
+def _starts(task: int, group: int, count: int, seed: Sequence[int]) -> list[Start]:
+    env_seed = int(np.random.SeedSequence([*seed, group]).generate_state(1)[0])
+    streams = (np.random.default_rng([*seed, group, 1 + member]) for member in range(count))
+    return [Start(task, group, env_seed, rng) for rng in streams]
 
 
 def _play_out(players: list[Player], sampler: Sampler, on_finished: Callable[[], None]) -> None:

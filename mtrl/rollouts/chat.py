@@ -7,6 +7,7 @@ template that rewrites earlier turns changes nothing.
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from mtrl.actions import END_THINK, TAGS, THINK, message_text
@@ -17,6 +18,9 @@ from mtrl.types import Message, Turn
 _MARK = "mtrl7f3a9c"
 _RESULT, _END_RESULT = "<tool_response>", "</tool_response>"
 _MAX_CHARS_PER_TOKEN = 32
+_REMEMBERED = 256
+
+_Said = tuple[tuple[str, str], ...]  # each message's role and text
 
 
 class ChatEncoder:
@@ -29,6 +33,9 @@ class ChatEncoder:
             )
         self._tokenizer = tokenizer
         self._max_observation_tokens = max_observation_tokens
+        # A group shares its opening, and often its tool results.
+        self._opening = lru_cache(_REMEMBERED)(self._encode_opening)
+        self._after_a_turn = lru_cache(_REMEMBERED)(self._encode_after_a_turn)
         controls = {_RESULT, _END_RESULT} | {
             token.content
             for token in tokenizer.added_tokens_decoder.values()
@@ -53,16 +60,14 @@ class ChatEncoder:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """A whole chat, up to where the assistant speaks."""
-        return self._encode(self._render(self._adapt(messages)))
+        return self._opening(_said(messages)).copy()
 
     def seam(self, turn_ids: Sequence[int], replies: Sequence[Message]) -> list[int]:
         """What follows a turn: its end if it was not sampled, the replies, and the next header."""
-        stand_in = [_message("user", "?"), _message("assistant", _MARK)]
-        rendered = self._render(self._adapt([*stand_in, *replies]))
-        ids = self._encode(rendered.partition(_MARK)[2])
+        ids = self._after_a_turn(_said(replies))
         end = self._turn_end
         ended = end and turn_ids[-1] == end[-1] and ids[: len(end)] == end
-        return ids[len(end) :] if ended else ids
+        return ids[len(end) :] if ended else ids.copy()
 
     def text(self, turn_ids: Sequence[int]) -> str:
         """A turn as the environment reads it."""
@@ -83,6 +88,13 @@ class ChatEncoder:
                 start = index + 1
         return turns
 
+    def _encode_opening(self, said: _Said) -> list[int]:
+        return self._encode(self._render(self._adapt(said)))
+
+    def _encode_after_a_turn(self, said: _Said) -> list[int]:
+        rendered = self._render(self._adapt((("user", "?"), ("assistant", _MARK), *said)))
+        return self._encode(rendered.partition(_MARK)[2])
+
     def _turn_ids(self, text: str) -> list[int]:
         if self._opens_thinking:
             text = text.removeprefix(THINK) if END_THINK in text else END_THINK + text
@@ -98,11 +110,10 @@ class ChatEncoder:
             return []
         return self._encode(closing[: control.end()])
 
-    def _adapt(self, messages: Sequence[Message]) -> list[Message]:
+    def _adapt(self, said: _Said) -> list[Message]:
         """Plain-text messages in roles that the template knows, their control tokens defused."""
         adapted: list[Message] = []
-        for message in messages:
-            role, text = message["role"], message_text(message)
+        for role, text in said:
             if role == "tool":
                 text = self._fit(_defuse(self._controls, text))
                 if not self._has_tool_role:
@@ -144,6 +155,10 @@ class ChatEncoder:
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
+
+
+def _said(messages: Sequence[Message]) -> _Said:
+    return tuple((message["role"], message_text(message)) for message in messages)
 
 
 def _message(role: str, content: str) -> Message:

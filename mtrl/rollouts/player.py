@@ -1,7 +1,7 @@
 """One episode in progress, fed tokens as they are drawn."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import gymnasium as gym
@@ -24,25 +24,43 @@ class Limits:
     context: int | None = None
 
 
+@dataclass(frozen=True)
+class Boundary:
+    """An episode between two turns: all that another needs to go on from there."""
+
+    snapshot: Any
+    messages: list[Message]
+    turns: tuple[Turn, ...]
+    context_ids: tuple[int, ...]
+    next_turn: Turn
+
+
+@dataclass(frozen=True)
+class Start:
+    task: int
+    group: int
+    env_seed: int
+    rng: np.random.Generator
+    boundary: Boundary | None = None
+    """Where it branches off; None for the task's beginning."""
+    keeps_boundaries: bool = False
+
+
 class Player:
-    def __init__(
-        self,
-        env: gym.Env[Any, Any],
-        chat: ChatEncoder,
-        limits: Limits,
-        task: int,
-        group: int,
-        env_seed: int,
-        rng: np.random.Generator,
-    ):
-        self._env, self._chat, self._limits = env, chat, limits
+    def __init__(self, env: gym.Env[Any, Any], chat: ChatEncoder, limits: Limits, start: Start):
+        self._env, self._chat, self._limits, self._start = env, chat, limits, start
         self._core = cast(ChatEnv, env.unwrapped)
-        self.episode = Episode(self._core.tasks[task].id, group, self._core.tasks[task].kind)
-        self.context = Context([], rng)
+        task = self._core.tasks[start.task]
+        self.episode = Episode(task.id, start.group, task.kind)
+        self.context = Context([], start.rng)
+        self.boundaries: list[Boundary] = []
         self.done = False
         try:
-            self.episode.messages, _ = env.reset(seed=env_seed, options={"task": task})
-            self._begin_turn(chat.prompt(self.episode.messages), new_context=True)
+            self.episode.messages, _ = env.reset(seed=start.env_seed, options={"task": start.task})
+            if start.boundary is None:
+                self._begin_turn(Turn(chat.prompt(self.episode.messages), new_context=True))
+            else:
+                self._branch_from(start.boundary)
         except EnvFailure as failure:
             self._fail(failure)
 
@@ -69,21 +87,33 @@ class Player:
             return "action_closed"
         return "token_limit" if len(turn.ids) >= self._budget else None
 
-    def _begin_turn(self, prompt_ids: list[int], new_context: bool) -> None:
-        if new_context:
+    def _branch_from(self, boundary: Boundary) -> None:
+        self._core.restore(boundary.snapshot)
+        self.episode.messages = boundary.messages
+        self.episode.turns = [replace(turn, copied=True) for turn in boundary.turns]
+        self.context.ids += boundary.context_ids
+        self._begin_turn(_unplayed(boundary.next_turn))
+
+    def _begin_turn(self, turn: Turn) -> None:
+        episode, past_ids = self.episode, tuple(self.context.ids)
+        if turn.new_context:
             self.context = Context([], self.context.rng.spawn(1)[0])
-        self.context.ids += prompt_ids
+        self.context.ids += turn.prompt_ids
         limits = self._limits
         room: dict[Ending, int] = {"turn_tokens": limits.turn}
         if limits.episode is not None:
-            room["episode_tokens"] = limits.episode - self.episode.sampled_tokens
+            room["episode_tokens"] = limits.episode - sum(len(t.ids) for t in episode.turns)
         if limits.context is not None:
             room["context_tokens"] = limits.context - len(self.context.ids)
         self._tightest, self._budget = min(room.items(), key=lambda item: item[1])
-        if self._budget > 0:
-            self.episode.turns.append(Turn(prompt_ids, new_context=new_context))
-        else:
+        if self._budget <= 0:
+            episode.next_turn = turn
             self._finish(self._tightest, self._core.conclude())
+            return
+        if self._start.keeps_boundaries and episode.turns:
+            state = self._core.snapshot(), episode.messages, tuple(episode.turns), past_ids
+            self.boundaries.append(Boundary(*state, _unplayed(turn)))
+        episode.turns.append(turn)
 
     def _end_turn(self, turn: Turn) -> None:
         before = self.episode.messages
@@ -95,13 +125,17 @@ class Player:
         cut_short = turn.stop == "token_limit" and turn.invalid
         if terminated:
             self._finish("terminated", info)
-        elif truncated or cut_short:
+            return
+        if (replies := _appended_replies(before, after)) is not None:
+            next_turn = Turn(self._chat.seam(turn.ids, replies))
+        else:
+            next_turn = Turn(self._chat.prompt(after), new_context=True)
+        if truncated or cut_short:
+            self.episode.next_turn = next_turn
             ending = info if "success" in info else self._core.conclude()
             self._finish(self._tightest if cut_short else "turn_limit", ending)
-        elif (replies := _appended_replies(before, after)) is not None:
-            self._begin_turn(self._chat.seam(turn.ids, replies), new_context=False)
         else:
-            self._begin_turn(self._chat.prompt(after), new_context=True)
+            self._begin_turn(next_turn)
 
     def _rewards(self, info: Info, outcome: bool) -> dict[str, float]:
         parts = self._core.rubric.parts
@@ -118,6 +152,10 @@ class Player:
 
     def _fail(self, failure: EnvFailure) -> None:
         self.episode.ending, self.episode.failure, self.done = "failed", str(failure), True
+
+
+def _unplayed(turn: Turn) -> Turn:
+    return Turn(turn.prompt_ids, new_context=turn.new_context)
 
 
 def _appended_replies(before: list[Message], after: list[Message]) -> list[Message] | None:

@@ -8,12 +8,12 @@ from pydantic import BaseModel, ValidationError
 
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
-from mtrl.files.documents import parse_json
-from mtrl.runs.folder import CHECKPOINTS, RunFolder, to_json, without_version
+from mtrl.runs.folder import CHECKPOINTS, RunFolder, read_record, to_json
 from mtrl.settings import describe
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
-AVERAGE = "average.safetensors"
+AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
+CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
 _KEEP_LATEST = 2
 
 
@@ -23,19 +23,23 @@ class RunState(BaseModel):
     tasks_digest: str
     warmup_steps: int = 0
     steps: int = 0
+    tokens: int = 0
+    """Spent of `token_budget`."""
+    scored_at: int = 0
+    """`tokens` at the last scoring between steps."""
     scores: dict[str, dict[str, Any]] = {}
     solved: dict[str, list[bool | None]] = {}
     """For each scoring, whether each held-out task was solved; None if its episode failed."""
     recent_success: list[float] = []
     seconds: dict[str, float] = {}
+    peak_memory_mb: float = 0.0
     log_sizes: dict[str, int] = {}
 
 
 def read_state(checkpoint: Path) -> RunState:
     path = checkpoint / STATE
     try:
-        record = parse_json(path.read_text(errors="replace"), path)
-        return RunState.model_validate(without_version(record, str(path)))
+        return RunState.model_validate(read_record(path))
     except FileNotFoundError:
         raise UsageError(f"{path} is missing; remove that checkpoint's folder") from None
     except ValidationError as error:

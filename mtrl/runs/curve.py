@@ -28,11 +28,10 @@ def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
         if any(name in record for record in steps):
             label = f"{name.replace('_', ' ')}, sampled"
             right.plot(*_series(steps, "step", name), label=label, lw=2 if name == "success" else 1)
-    held_out = {
-        step: scores[name]
-        for name, step in (("warmup", 0), ("final", len(steps)))
-        if name in scores
-    }
+    held_out = {record["step"]: record for record in records if record["phase"] == "held_out"}
+    for name, step in (("warmup", 0), ("final", len(steps))):
+        if name in scores:
+            held_out[step] = dict(scores[name])
     for number, (step, score) in enumerate(held_out.items()):
         (low, high), mean = score["intervals"]["success"], score["success"]
         label = "_unlisted" if number else "success, held out (95%)"

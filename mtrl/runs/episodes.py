@@ -1,7 +1,6 @@
 """Episodes as JSON Lines."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ _EPISODE = TypeAdapter(Episode)
 
 def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, Any]:
     """`phase` is "train", or the held-out scoring that the episode belongs to."""
-    return {"phase": phase, "step": step, **asdict(episode)}
+    return {"phase": phase, "step": step, **_EPISODE.dump_python(episode, warnings=False)}
 
 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:

@@ -17,7 +17,7 @@ from mtrl.files.documents import parse_json, read_yaml
 FORMAT_VERSION = 1
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
-_LOCK = ".lock"
+LOCK = ".lock"
 
 
 def without_version(record: Any, where: str) -> dict[str, Any]:
@@ -39,6 +39,30 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
 
 def read_config(path: Path) -> dict[str, Any]:
     return without_version(read_yaml(path), str(path))
+
+
+def write_config(path: Path, config: Mapping[str, Any]) -> None:
+    document = {"version": FORMAT_VERSION, **config}
+    write_atomically(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return without_version(parse_json(text, path), str(path))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out. The lock dies with its process, so a kill leaves none."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise UsageError(f"{folder} is in use by another process") from None
+    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
+    with lock:
+        yield
 
 
 class RunFolder:
@@ -64,27 +88,12 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or any(self._contents())):
             raise UsageError(f"{self.path} exists and is not an empty folder; change --out")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes out. The lock dies with its process, so a kill leaves none."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise UsageError(f"{self.path} is in use by another process") from None
-        except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
-            raise UsageError(f"cannot write to {self.path}: {error.strerror}") from None
-        with lock:
-            yield
-
     def read_config(self) -> dict[str, Any]:
         return read_config(self.path / CONFIG)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
-        document = {"version": FORMAT_VERSION, **config}
-        text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / CONFIG, text.encode())
+        write_config(self.path / CONFIG, config)
 
     def append(self, log: str, records: Iterable[Mapping[str, Any]]) -> None:
         with (self.path / log).open("ab") as file:
@@ -116,5 +125,5 @@ class RunFolder:
         """Everything but what a crash before the first config can leave."""
         for entry in self.path.iterdir():
             empty_checkpoints = entry.name == CHECKPOINTS and not any(entry.glob("*"))
-            if entry.name != _LOCK and entry.suffix != DRAFT_SUFFIX and not empty_checkpoints:
+            if entry.name != LOCK and entry.suffix != DRAFT_SUFFIX and not empty_checkpoints:
                 yield entry

@@ -1,51 +1,63 @@
 """Settling where a run goes and what its config is, before any model loads."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mtrl import registry
-from mtrl.config import TrainConfig, merge_keys
+from mtrl.config import TINY, RunKeys, TrainConfig, merge_keys, with_defaults
 from mtrl.errors import UsageError
 from mtrl.files.records import is_url
-from mtrl.runs.folder import CONFIG, RunFolder
+from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
-_MAY_CHANGE_ON_RESUME = {
-    "steps",
+_Keys = TypeVar("_Keys", bound=RunKeys)
+MACHINE_KEYS = {
+    "log_to",
     "device",
     "prefix_tree",
     "parallel_episodes",
     "micro_batch_tokens",
     "checkpoint_seconds",
 }
+"""They change no result, and so may differ on resuming."""
 
 
 def settle(
     env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
 ) -> tuple[RunFolder, TrainConfig]:
     """Resuming keeps the saved config, and refuses keys that would make it another run."""
-    config = _parse(merge_keys(registry.require(env).train, keys))
-    run = RunFolder(out.expanduser() if out else _default_folder(env, config.trainer, resume))
+    config = parse_keys(TrainConfig, with_defaults(registry.require(env).train, keys), "train")
+    run = RunFolder(out.expanduser() if out else default_folder(env, config.trainer, resume))
     if not (resume and run.is_run):
         run.require_unused()
         return run, config
 
-    saved = run.read_config()
+    may_change = MACHINE_KEYS | {"steps", "token_budget"}
+    return run, resumed(TrainConfig, run.path / CONFIG, env, keys, may_change)
+
+
+def resumed(
+    kind: type[_Keys], path: Path, env: str, keys: Mapping[str, Any], may_change: Container[str]
+) -> _Keys:
+    """The config saved at `path`, with those of `keys` that leave it the same experiment."""
+    saved = read_config(path)
     if (saved_env := saved.pop("env", None)) != env:
-        raise UsageError(f"cannot resume {run.path}: it trains {saved_env}, not {env}")
-    before = stored_keys(TrainConfig.parse(saved, str(run.path / CONFIG)))
-    config = _parse(merge_keys(saved, keys))
+        raise UsageError(f"cannot resume {path.parent}: it trains {saved_env}, not {env}")
+    before = stored_keys(kind.parse(saved, str(path)))
+    config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
         moved_server = key == "corpus" and is_url(value) and is_url(before[key])
-        if value != before[key] and key not in _MAY_CHANGE_ON_RESUME and not moved_server:
-            raise UsageError(f"cannot resume {run.path}: its {key} is {before[key]}, not {value}")
-    return run, config
+        if value != before[key] and key not in may_change and not moved_server:
+            raise UsageError(
+                f"cannot resume {path.parent}: its {key} is {before[key]}, not {value}"
+            )
+    return config
 
 
-def stored_keys(config: TrainConfig) -> dict[str, Any]:
+def stored_keys(config: RunKeys) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no URL's secrets."""
     keys = config.model_dump(mode="json")
     if is_url(keys["corpus"]):
@@ -54,15 +66,29 @@ def stored_keys(config: TrainConfig) -> dict[str, Any]:
     return keys
 
 
-def _parse(keys: Mapping[str, Any]) -> TrainConfig:
+def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
     """Local paths become absolute, so that a run resumes from any working folder."""
-    config = TrainConfig.parse(keys, "train")
-    paths = {key: Path(v).expanduser() for key in _PATH_KEYS if (v := getattr(config, key))}
-    return config.model_copy(update={k: str(p.resolve()) for k, p in paths.items() if p.exists()})
+    config = kind.parse(keys, where)
+    paths = {key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key))}
+    if config.model == TINY:
+        del paths["model"]
+    if isinstance(config, TrainConfig):
+        paths["trainer"] = absolute_trainer(config.trainer)
+    return config.model_copy(update=paths)
 
 
-def _default_folder(env: str, trainer: str, resume: bool) -> Path:
-    """The first free `runs/ENV-TRAINER-N`; when resuming, the last one taken."""
-    stem = f"{env.rpartition('/')[2]}-{trainer}"
+def absolute_trainer(trainer: str) -> str:
+    source, _, name = trainer.rpartition(":")
+    return f"{_absolute(source)}:{name}" if source.endswith(".py") else trainer
+
+
+def _absolute(text: str) -> str:
+    path = Path(text).expanduser()
+    return str(path.resolve()) if path.exists() else text
+
+
+def default_folder(env: str, title: str, resume: bool) -> Path:
+    """The first free `runs/ENV-TITLE-N`; when resuming, the last one taken."""
+    stem = f"{env.rpartition('/')[2]}-{title.rpartition(':')[2]}"
     free = next(n for n in count(1) if not Path("runs", f"{stem}-{n}").exists())
     return Path("runs", f"{stem}-{max(free - 1, 1) if resume else free}")

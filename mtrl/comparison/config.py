@@ -1,0 +1,128 @@
+"""The keys of `compare`, and where a comparison goes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field, field_validator
+
+from mtrl import registry
+from mtrl.config import TINY, CreditKeys, RunKeys, with_defaults
+from mtrl.errors import UsageError, unknown
+from mtrl.files.atomic import DRAFT_SUFFIX
+from mtrl.runs.folder import LOCK
+from mtrl.runs.launch import MACHINE_KEYS, absolute_trainer, default_folder, parse_keys, resumed
+from mtrl.settings import PathText
+from mtrl.trainers.catalog import entry_of
+
+CONFIG = "compare.yaml"
+_MAY_CHANGE_ON_RESUME = MACHINE_KEYS | {"trainers", "seeds", "threshold", "workers"}
+_NEUTRAL_KEYS = set(RunKeys.model_fields) - set(CreditKeys.model_fields)
+_VARIANT_KEYS = {
+    *CreditKeys.model_fields,
+    *("tasks_per_step", "group_size", "updates_per_step", "passes", "temperature"),
+    *("learning_rate", "max_grad_norm", "sft_batch_size"),
+}
+
+
+class CompareConfig(RunKeys):
+    model: PathText = TINY
+    """A hub name, a model's folder, a run's folder, or tiny."""
+    steps: int | None = Field(None, ge=1)
+    """Without --token-budget, the budget is what the warm start would sample in so many steps."""
+    trainers: list[str] = Field(["mt-grpo", "grpo", "grpo-merged"], min_length=1)
+    """With commas between. The others are measured against the first. One may set keys of its
+    own, as in mt-grpo+branching or ppo+gae=turn."""
+    seeds: int = Field(3, ge=1, le=1000)
+    """Runs of each trainer, with seeds from --seed up."""
+    rates: int = Field(3, ge=1, le=9)
+    """Learning rates to try for each trainer, a factor of 3 apart around --learning-rate."""
+    scorings: int = Field(5, ge=1)
+    """Held-out scorings in each run, evenly through its budget."""
+    threshold: float | None = Field(None, gt=0, le=1)
+    """The success to count tokens up to; by default halfway from the warm start's to 1."""
+    workers: int | None = Field(None, ge=1)
+    """Runs at a time: by default one for each GPU, or for each core that memory allows."""
+
+    @field_validator("trainers", mode="before")
+    @classmethod
+    def _split_at_commas(cls, given: Any) -> Any:
+        listed = [given] if isinstance(given, str) else given
+        if not isinstance(listed, list | tuple) or not all(isinstance(n, str) for n in listed):
+            return given
+        return [name.strip() for names in listed for name in names.split(",") if name.strip()]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A trainer with keys of its own: `ppo+gae=turn`, or `mt-grpo+branching` for true."""
+
+    trainer: str
+    settings: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Variant":
+        source, colon, rest = text.rpartition(":")
+        name, *settings = rest.split("+")
+        return cls(absolute_trainer(source + colon + name), tuple(settings))
+
+    def __str__(self) -> str:
+        return "+".join([self.trainer, *self.settings])
+
+    @property
+    def title(self) -> str:
+        return "+".join([self.trainer.rpartition(":")[2], *self.settings])
+
+    @property
+    def folder_name(self) -> str:
+        return re.sub(r"[^\w.+=-]", "_", self.title)
+
+    def keys(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {"trainer": self.trainer}
+        for setting in self.settings:
+            name, equals, value = setting.partition("=")
+            name = name.replace("-", "_")
+            if name not in _VARIANT_KEYS:
+                raise UsageError(f"{self.title}: {unknown('trainer key', name, _VARIANT_KEYS)}")
+            try:
+                keys[name] = yaml.safe_load(value) if equals else True
+            except yaml.YAMLError:
+                raise UsageError(f"{self.title}: cannot read the value {value!r}") from None
+        return keys
+
+
+def settle(
+    env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
+) -> tuple[Path, CompareConfig]:
+    """A bundle's credit keys were chosen with one trainer in mind, so none of them applies."""
+    neutral = {k: v for k, v in registry.require(env).train.items() if k in _NEUTRAL_KEYS}
+    folder = out.expanduser() if out else default_folder(env, "compare", resume)
+    if resume and (folder / CONFIG).is_file():
+        config = resumed(CompareConfig, folder / CONFIG, env, keys, _MAY_CHANGE_ON_RESUME)
+    else:
+        config = parse_keys(
+            CompareConfig, with_defaults({"model": TINY, **neutral}, keys), "compare"
+        )
+        _require_unused(folder)
+    variants = list(map(Variant.parse, config.trainers))
+    names = [variant.folder_name for variant in variants]
+    for variant in variants:
+        entry_of(variant.trainer)
+        variant.keys()
+        if names.count(variant.folder_name) > 1:
+            raise UsageError(f"trainers: {variant.title} is there twice")
+    return folder, config.model_copy(update={"trainers": list(map(str, variants))})
+
+
+def _require_unused(folder: Path) -> None:
+    if (folder / CONFIG).is_file():
+        raise UsageError(
+            f"{folder} already holds a comparison; continue it with --resume, or change --out"
+        )
+    if folder.exists():
+        entries = folder.iterdir() if folder.is_dir() else [folder]
+        if any(entry.name != LOCK and entry.suffix != DRAFT_SUFFIX for entry in entries):
+            raise UsageError(f"{folder} exists and is not an empty folder; change --out")

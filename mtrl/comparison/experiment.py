@@ -1,0 +1,182 @@
+"""`mtrl.compare`: which runs a comparison takes, and in what order."""
+
+from collections.abc import Sequence
+from math import ceil
+from os import PathLike
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+
+from mtrl.comparison.config import CONFIG, CompareConfig, Variant, settle
+from mtrl.comparison.report import write_report
+from mtrl.comparison.summary import Entrant, summarise
+from mtrl.comparison.trials import Trial
+from mtrl.comparison.workers import Job, default_workers, run_jobs
+from mtrl.config import RunKeys, TrainConfig
+from mtrl.errors import UsageError
+from mtrl.models.policy import pick_device
+from mtrl.progress import Progress
+from mtrl.runs.folder import MODEL, RESULT, locked, write_config
+from mtrl.runs.launch import stored_keys
+from mtrl.runs.trackers import check_tracker
+from mtrl.trainers.api import name_and_keys
+from mtrl.trainers.catalog import trainer_class
+from mtrl.trainers.splits import rollouts_of
+
+_RATE_STEP = 3
+_SEARCH_SEED_OFFSET = 1_000_000
+
+
+def compare(
+    env: str | gym.Env[Any, Any],
+    *,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Compare trainers. `keys` and the result are those of `mtrl compare --json`.
+
+    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+    """
+    name, keys = name_and_keys(env, keys)
+    return run_comparison(name, keys, Path(out) if out else None, resume, Progress())
+
+
+def run_comparison(
+    env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
+) -> dict[str, Any]:
+    folder, config = settle(env, keys, out, resume)
+    experiment = _Experiment(env, config, folder.resolve(), progress)
+    with locked(folder):
+        write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
+        progress.started(folder)
+        result = {"env": env, "out": str(folder), **experiment.run()}
+        write_report(folder, result)
+    return result
+
+
+class _Experiment:
+    """Making it finds the mistakes that can be found without a model, and changes no file."""
+
+    def __init__(self, env: str, config: CompareConfig, folder: Path, progress: Progress):
+        self._env, self._config, self._folder, self._progress = env, config, folder, progress
+        self._device = pick_device(config.device)
+        self._shared = config.model_dump(include=set(RunKeys.model_fields))
+        self._variants = list(map(Variant.parse, config.trainers))
+        self._rate_keys, self._rates = {}, {}
+        for variant in self._variants:
+            own = TrainConfig.parse(self._shared | variant.keys(), variant.title)
+            trainer = trainer_class(variant.trainer)
+            trainer.check(own)
+            self._rate_keys[variant] = trainer.rate_key
+            self._rates[variant] = _rates_around(own.rate(trainer.rate_key), config.rates)
+        check_tracker(config.log_to)
+        with rollouts_of(env, config, "train"):
+            pass
+
+    def run(self) -> dict[str, Any]:
+        config, start = self._config, self._warm_up()
+        score = start.state.scores["final"]
+        episodes = (config.step_limit or 0) * config.tasks_per_step * config.group_size
+        self._budget = config.token_budget or max(1, round(episodes * score["tokens"]))
+        self._workers = config.workers or default_workers(self._device, start.state.peak_memory_mb)
+        self._tokens = [self._budget * n / config.scorings for n in range(config.scorings + 1)]
+
+        searches = self._search_rates()
+        rates = {variant: _best(variant, searches[variant]) for variant in self._variants}
+        seeds = range(config.seed, config.seed + config.seeds)
+        jobs = {
+            (variant, seed): Job(
+                self._env,
+                self._keys(variant, rates[variant], seed),
+                self._folder / "runs" / f"{variant.folder_name}-seed-{seed}",
+                base_score=(score, start.state.solved["final"]),
+            )
+            for seed in seeds  # seed by seed, so that a busy spell slows every trainer alike
+            for variant in self._variants
+        }
+        self._run_all("runs", list(jobs.values()), self._workers)
+        entrants = [
+            Entrant(v.title, rates[v], searches[v], [Trial.read(jobs[v, s].out) for s in seeds])
+            for v in self._variants
+        ]
+        threshold = config.threshold or (1 + score["success"]) / 2
+        return {
+            "model": config.model,
+            "token_budget": self._budget,
+            "seeds": list(seeds),
+            "threshold": threshold,
+            "warm_start": score,
+            **summarise(entrants, self._tokens, threshold),
+        }
+
+    def _warm_up(self) -> Trial:
+        keys = self._shared | {
+            "trainer": "sft",
+            "steps": 0,
+            "token_budget": None,
+            "branching": False,
+        }
+        job = Job(self._env, keys, self._folder / "warm-start", export=True)
+        self._run_all("warm start", [job], workers=1)
+        return Trial.read(job.out)
+
+    def _search_rates(self) -> dict[Variant, dict[float, float | None]]:
+        """Each rate's mean success along its curve: on training tasks, with a seed of its own."""
+        if self._config.rates == 1:
+            return {variant: dict.fromkeys(rates) for variant, rates in self._rates.items()}
+        seed = self._config.seed + _SEARCH_SEED_OFFSET
+        jobs = {
+            (variant, rate): Job(
+                self._env,
+                self._keys(variant, rate, seed) | {"eval_split": "train"},
+                self._folder / "search" / f"{variant.folder_name}-rate-{rate:g}",
+                may_diverge=True,
+            )
+            for variant, rates in self._rates.items()
+            for rate in rates
+        }
+        self._run_all("rate search", list(jobs.values()), self._workers)
+
+        def merit(job: Job) -> float | None:
+            if not (job.out / RESULT).is_file():
+                return None
+            return fmean(Trial.read(job.out).curve("success", self._tokens[1:]))
+
+        return {
+            v: {rate: merit(jobs[v, rate]) for rate in rates} for v, rates in self._rates.items()
+        }
+
+    def _keys(self, variant: Variant, rate: float, seed: int) -> dict[str, Any]:
+        return {
+            **self._shared,
+            **variant.keys(),
+            "model": str(self._folder / "warm-start" / MODEL),
+            "warmup": 0,
+            "steps": None,
+            "token_budget": self._budget,
+            "eval_every_tokens": ceil(self._budget / self._config.scorings),
+            "seed": seed,
+            self._rate_keys[variant]: rate,
+        }
+
+    def _run_all(self, title: str, jobs: Sequence[Job], workers: int) -> None:
+        done = sum((job.out / RESULT).is_file() for job in jobs)
+        with self._progress.bar(title, len(jobs), done, at_once=workers) as advance:
+            run_jobs(jobs, self._device, workers, advance)
+
+
+def _rates_around(centre: float, count: int) -> list[float]:
+    powers = (number - (count - 1) / 2 for number in range(count))
+    return [float(f"{centre * _RATE_STEP**power:.2g}") if power else centre for power in powers]
+
+
+def _best(variant: Variant, merits: dict[float, float | None]) -> float:
+    if len(merits) == 1:
+        return next(iter(merits))
+    finished = {rate: merit for rate, merit in merits.items() if merit is not None}
+    if not finished:
+        raise UsageError(f"{variant.title} diverged at every rate tried; lower --learning-rate")
+    return max(finished, key=finished.__getitem__)

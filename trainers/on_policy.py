@@ -1,0 +1,171 @@
+"""What every RL trainer shares: play groups of episodes, give credit, step on the clipped loss."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mtrl.models.tensor_files import load_into, save_tensors
+from mtrl.runs.checkpoints import REFERENCE
+from mtrl.trainers.base import Metrics, StepResult, Trainer
+from mtrl.trainers.batch_metrics import batch_metrics
+from mtrl.trainers.credit.groups import scored_groups
+from mtrl.trainers.evaluation import token_limits
+from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k3
+from mtrl.trainers.rows import joined, row_of, rows_of
+from mtrl.trainers.seeds import Stream
+from mtrl.trainers.task_order import Order
+from mtrl.types import Episode, Row
+
+_T = TypeVar("_T")
+
+
+class OnPolicy(Trainer):
+    momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
+
+    def step(self, number: int) -> StepResult:
+        started = perf_counter()
+        episodes = self.play(number)
+        sampled = perf_counter()
+        metrics = self.learn(episodes)
+        timing = {"rollout_seconds": sampled - started, "update_seconds": perf_counter() - sampled}
+        tokens = sum(episode.sampled_tokens for episode in episodes)
+        return StepResult({**batch_metrics(episodes), **metrics, **timing}, tokens, episodes)
+
+    def play(self, number: int) -> list[Episode]:
+        config = self.config
+        return self.rollouts.play(
+            partial(self.policy.sampler, config.temperature),
+            self.policy.chat,
+            token_limits(config, self.policy),
+            self._order.take(number * config.tasks_per_step, config.tasks_per_step),
+            config.group_size,
+            seed=[config.seed, Stream.ROLLOUTS, number],
+            branching=config.branching,
+        )
+
+    def learn(self, episodes: list[Episode]) -> Metrics:
+        groups = scored_groups(episodes, self.config.skip_invalid_episodes)
+        if not groups:
+            return {"ratio_gap": None, "trained_tokens": 0}
+        return self.give_credit(groups) | self._update(groups)
+
+    @abstractmethod
+    def give_credit(self, groups: list[list[Episode]]) -> Metrics:
+        """Set the advantage of every turn."""
+
+    def token_loss(self, ratio: Tensor, advantages: Tensor) -> Tensor:
+        """A loss for each token, from its probability now over that when it was sampled."""
+        return clipped_policy_loss(ratio, advantages, self.config.clip, self.config.clip_high)
+
+    def save(self, checkpoint: Path) -> None:
+        super().save(checkpoint)
+        if self.config.kl_coef:
+            save_tensors(self._reference, checkpoint / REFERENCE)
+
+    def load(self, checkpoint: Path) -> None:
+        super().load(checkpoint)
+        if self.config.kl_coef:
+            load_into(self._reference, checkpoint / REFERENCE)
+
+    def _update(self, groups: list[list[Episode]]) -> Metrics:
+        config = self.config
+        shares = [(self._rows(batch), self._divisor(batch)) for batch in self._shares(groups)]
+        metrics = self._add_reference([row for rows, _ in shares for row in rows])
+        updates, ratios = [], []
+        for rows, divisor in shares * config.passes:
+            if rows:
+                seen: list[Tensor] = []
+                loss, rate = partial(self._loss, seen), config.rate("learning_rate")
+                updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
+                ratios.append(torch.cat(seen))
+        if not updates:
+            return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
+        every = torch.cat(ratios)
+        clipped = (every < 1 - config.clip) | (every > 1 + (config.clip_high or config.clip))
+        return metrics | {
+            # Only the first update still has the weights that sampled.
+            "ratio_gap": _gap(ratios[0]),
+            "kl_to_sampler": (every - 1 - every.log()).mean().item(),
+            "clipped": clipped.float().mean().item(),
+            "loss": fmean(update.loss for update in updates),
+            "grad_norm": fmean(update.grad_norm for update in updates),
+            "skipped_updates": sum(update.skipped for update in updates),
+            "trained_tokens": sum(update.computed_tokens for update in updates),
+        }
+
+    def _shares(self, groups: Sequence[Sequence[_T]]) -> Iterator[list[_T]]:
+        """Neighbouring groups differ in kind, so each share is balanced as the batch is."""
+        for share in np.array_split(range(len(groups)), self.config.updates_per_step):
+            if len(share):
+                yield [member for number in share for member in groups[number]]
+
+    def _rows(self, batch: list[Episode]) -> list[Row]:
+        rows = []
+        for episode in batch:
+            for row in rows_of([episode], every_turn=bool(self.config.kl_coef)):
+                if self.config.normalise == "sequence":
+                    row.weight = 1 / episode.sampled_tokens
+                rows.append(row)
+        return rows
+
+    def _divisor(self, batch: list[Episode]) -> int:
+        if self.config.normalise == "token":
+            return sum(episode.sampled_tokens for episode in batch)
+        return len(batch) * (self._longest_episode if self.config.normalise == "constant" else 1)
+
+    def _add_reference(self, rows: list[Row]) -> Metrics:
+        if not self.config.kl_coef:
+            return {}
+        with self.policy.wearing(self._reference):
+            measured = self.learner.measure(rows, self.config.temperature)
+        for row, logprobs in zip(rows, measured, strict=True):
+            row.reference_logprobs = logprobs
+        sampled = torch.tensor([value for row in rows for value in row.sampled_logprobs])
+        return {"kl_to_reference": k3(sampled, joined(measured, sampled)).mean().item()}
+
+    def _loss(self, seen: list[Tensor], rows: list[Row], logprobs: Tensor) -> Tensor:
+        config = self.config
+        sampled = joined((row.sampled_logprobs for row in rows), logprobs)
+        advantages = joined((row.advantages for row in rows), logprobs)
+        advantages -= config.entropy_bonus * sampled * (advantages != 0)
+        ratio = importance_ratio(logprobs, sampled)
+        seen.append(ratio.detach())
+        losses = self.token_loss(ratio, advantages)
+        if config.kl_coef:
+            reference = joined((row.reference_logprobs for row in rows), logprobs)
+            losses = losses + config.kl_coef * k3(logprobs, reference)
+        return losses * joined(([row.weight] * len(row.positions) for row in rows), logprobs)
+
+    def _gap_on(self, episode: Episode) -> float:
+        """Without an update of ours, one episode still shows whether sampler and trainer agree."""
+        row = row_of(next(episode.contexts()))
+        logprobs = torch.tensor(self.learner.measure([row], self.config.temperature)[0])
+        return _gap(importance_ratio(logprobs, torch.tensor(row.sampled_logprobs)))
+
+    @property
+    def _longest_episode(self) -> int:
+        config = self.config
+        by_turns = config.max_turn_tokens * self.rollouts.env.options.max_turns
+        return min(by_turns, config.max_episode_tokens or by_turns)
+
+    @cached_property
+    def _reference(self) -> dict[str, nn.Parameter]:
+        """The warmed-up policy: first asked for before the first update."""
+        return self.policy.copy_of_trainable()
+
+    @cached_property
+    def _order(self) -> Order:
+        kinds = [task.kind for task in self.rollouts.env.tasks]
+        return Order(kinds, [self.config.seed, Stream.TASKS])
+
+
+def _gap(ratios: Tensor) -> float:
+    return (ratios - 1).abs().max().item()

@@ -1,0 +1,1 @@
+"""`tiny`: a small transformer and its tokenizer, made for one environment."""

@@ -1,0 +1,174 @@
+"""tiny's one-off warm-up, which stands in for pretraining.
+
+RL on a few thousand episodes can draw out a skill, but cannot build one. So tiny first learns to
+copy, then to follow the expert, and is then briefly taught to copy any name in sight. Like a
+pretrained model, it ends up able to read the task, and not in the habit of solving it.
+"""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from mtrl.actions import message_text
+from mtrl.errors import UsageError
+from mtrl.rollouts.chat import ChatEncoder
+from mtrl.trainers.rows import row_of
+from mtrl.trainers.tiny.network import MAX_POSITIONS, Size, make_network
+from mtrl.trainers.tiny.tokenizer import WORD, make_tokenizer, rare_words
+from mtrl.types import Message, Row
+
+_DRILLS, _DRILL_LENGTH, _MAX_DRILL_STEPS, _DRILLED_LOSS = 32, 32, 400, 0.15
+_CHATS_PER_STEP, _STEPS_PER_CHECK, _CHECKED_SHARE = 16, 50, 0.1
+_MAX_STEPS, _MAX_TOKENS = 1200, 3_000_000
+_COOLING_SHARE = 0.6
+_AIMLESS_STEPS, _AIMLESS_RATE = 60, 0.1
+_RAMP_STEPS = 20
+_INNER_RATE, _OUTER_RATE = 0.01, 3e-3
+
+
+@dataclass(frozen=True)
+class Skill:
+    """Measured on chats that the model has not trained on."""
+
+    copying: float
+    """How often it goes on with the right token inside a rare word."""
+    imitation: float
+    """The mean probability that it gives to the whole of the expert's episode."""
+
+    @property
+    def enough(self) -> bool:
+        return self.imitation >= 0.5
+
+
+@dataclass(frozen=True)
+class _Batch:
+    ids: Tensor
+    trained: Tensor
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "_Batch":
+        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True)
+        trained = torch.zeros_like(ids, dtype=torch.bool)
+        for mask, row in zip(trained, rows, strict=True):
+            mask[row.positions] = True
+        return cls(ids, trained)
+
+
+class Pretraining:
+    """Draws from torch's global generator."""
+
+    def __init__(self, chats: Sequence[list[Message]], size: Size):
+        texts = [[message_text(message) for message in chat] for chat in chats]
+        self.tokenizer = make_tokenizer(texts, size.pieces)
+        self.model = make_network(size, self.tokenizer)
+        rows = self.rows_of(chats)
+        if not rows:
+            raise UsageError(f"no demonstration fits tiny's context of {MAX_POSITIONS} tokens")
+        checked = max(1, int(_CHECKED_SHARE * len(rows)))
+        self._checked, self._rows = rows[:checked], rows[checked:] or rows
+        self._chats, self._rare = chats, rare_words(texts)
+        spellings = (self.tokenizer.encode(word) for word in self._rare)
+        self._spelling = torch.tensor(sorted({token for ids in spellings for token in ids})).long()
+
+        inner = [p for p in self.model.model.layers.parameters() if p.ndim == 2]
+        outer = [p for p in self.model.parameters() if all(p is not other for other in inner)]
+        self._optimizers = {
+            torch.optim.Muon(inner, momentum=0.9, weight_decay=0.02): _INNER_RATE,
+            torch.optim.AdamW(outer, betas=(0.9, 0.98), weight_decay=0.0, fused=True): _OUTER_RATE,
+        }
+
+    def learn_the_task(self) -> Skill:
+        """Drills, and then demonstrations until the skill is enough or the steps are spent."""
+        for step in range(1, _MAX_DRILL_STEPS + 1 if len(self._spelling) else 0):
+            if self._learn(self._drills(), min(1, step / _RAMP_STEPS)) < _DRILLED_LOSS:
+                break
+        step_tokens = _CHATS_PER_STEP * max(len(row.ids) for row in self._rows)
+        for step in range(1, min(_MAX_STEPS, _MAX_TOKENS // step_tokens) + 1):
+            self._learn(self._scrambled(self._rows), rate=1)
+            if step % _STEPS_PER_CHECK == 0 and self.skill(self._checked).enough:
+                break
+        cooling = round(_COOLING_SHARE * step)
+        for left in range(cooling, 0, -1):
+            self._learn(self._scrambled(self._rows), rate=left / cooling)
+        return self.skill(self._checked)
+
+    def lose_the_habit(self) -> Skill:
+        rng = random.Random(0)
+        rows = self.rows_of([self._aimless(chat, rng) for chat in self._chats]) or self._rows
+        for _ in range(_AIMLESS_STEPS):
+            self._learn(self._scrambled(rows), _AIMLESS_RATE)
+        return self.skill(self._checked)
+
+    def rows_of(self, chats: Sequence[list[Message]]) -> list[Row]:
+        encoder = ChatEncoder(self.tokenizer, None, MAX_POSITIONS)
+        rows = (row_of(encoder.turns(chat)) for chat in chats)
+        return [row for row in rows if 0 < len(row.ids) <= MAX_POSITIONS]
+
+    @torch.no_grad()
+    def skill(self, rows: Sequence[Row]) -> Skill:
+        copied, chances = [], []
+        for start in range(0, len(rows), _CHATS_PER_STEP):
+            batch = _Batch.of(rows[start : start + _CHATS_PER_STEP])
+            logits, targets, trained = self._predict(batch)
+            inside_a_word = torch.isin(batch.ids[:, :-1], self._spelling)[trained]
+            copied.append((logits.argmax(-1) == targets)[inside_a_word])
+            surprise = cross_entropy(logits, targets, reduction="none")
+            chances += [
+                (-own.sum()).exp().item() for own in surprise.split(trained.sum(1).tolist())
+            ]
+        copying = torch.cat(copied).float().mean().nan_to_num(1.0).item()
+        return Skill(copying, sum(chances) / len(chances))
+
+    def _drills(self) -> _Batch:
+        """Random tokens that repeat, each row with a period of its own."""
+        tokens = self._spelling[torch.randint(len(self._spelling), (_DRILLS, _DRILL_LENGTH))]
+        periods = torch.randint(3, _DRILL_LENGTH // 2 + 1, (_DRILLS, 1))
+        positions = torch.arange(_DRILL_LENGTH)
+        return _Batch(tokens.gather(1, positions % periods), positions > periods)
+
+    def _scrambled(self, rows: Sequence[Row]) -> _Batch:
+        """Each row swaps the spelling tokens about, so no name can be learned by heart."""
+        batch = _Batch.of([rows[pick] for pick in torch.randint(len(rows), (_CHATS_PER_STEP,))])
+        swaps = torch.arange(len(self.tokenizer)).repeat(_CHATS_PER_STEP, 1)
+        shuffles = torch.rand(_CHATS_PER_STEP, len(self._spelling)).argsort(1)
+        swaps[:, self._spelling] = self._spelling[shuffles]
+        return _Batch(swaps.gather(1, batch.ids), batch.trained)
+
+    def _aimless(self, chat: list[Message], rng: random.Random) -> list[Message]:
+        """Where the expert copies a rare word from the message before, copy any of them."""
+
+        def any_in_sight(word: re.Match[str]) -> str:
+            return rng.choice(in_sight) if word[0] in in_sight else word[0]
+
+        changed, in_sight = [], list[str]()
+        for message in chat:
+            text = message_text(message)
+            if message["role"] == "assistant":
+                text = WORD.sub(any_in_sight, text)
+            in_sight = sorted(self._rare.intersection(WORD.findall(text)))
+            changed.append({"role": message["role"], "content": text})
+        return changed
+
+    def _predict(self, batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The trained tokens' logits, those tokens, and the mask of the positions before them."""
+        trained = batch.trained[:, 1:]
+        hidden = self.model.model(batch.ids[:, :-1], use_cache=False).last_hidden_state
+        return self.model.lm_head(hidden[trained]), batch.ids[:, 1:][trained], trained
+
+    def _learn(self, batch: _Batch, rate: float) -> float:
+        logits, targets, _ = self._predict(batch)
+        loss: Any = cross_entropy(logits, targets)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        for optimizer, full_rate in self._optimizers.items():
+            optimizer.param_groups[0]["lr"] = rate * full_rate
+            optimizer.step()
+        self.model.zero_grad()
+        return float(loss.item())

@@ -1,0 +1,1 @@
+"""Our environments inside TRL's trainers."""
