@@ -7,7 +7,7 @@ bundles:
     env: mtrl.envs.search.env:SearchQA
     options:
       max_turns: 4
-    # Scaling by the spread would blow up this rubric's small charges; see docs/training.md.
+    # Scaling by the spread would blow up this rubric's small charges; see docs/trainers.md.
     train: {scale_rewards: false, turn_coef: 4, entropy_bonus: 0.01, average_weights: true}
     # Without a right answer an episode earns less than 0.9; a right answer alone earns 1.3.
     rubric:

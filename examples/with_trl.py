@@ -3,12 +3,13 @@
 import os
 import sys
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # it is read on import
+
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from mtrl.trainers import for_trl
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 on_gpu = torch.cuda.is_available()
 config = GRPOConfig("runs/with-trl", max_steps=2, use_cpu=not on_gpu, bf16=on_gpu, report_to="none")
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 import pytest
@@ -56,3 +57,22 @@ def warmed(coin, tmp_path_factory):
     keys = {"lora_rank": 0, "sft_learning_rate": 6e-3, "sft_batch_size": 8, "max_turn_tokens": 32}
     mtrl.train(coin, trainer="sft", model=model, out=folder / "run", warmup=8, steps=200, **keys)
     return str(folder / "run")
+
+
+@pytest.fixture
+def mtrl_(capsys, tmp_path, monkeypatch):
+    """Run a command line; give its exit status, stdout and stderr."""
+    from mtrl.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
+
+    def run(line):
+        try:
+            main(line.split())
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -5,28 +5,11 @@ import gymnasium as gym
 import pytest
 from scripted import scored
 
-from mtrl.cli import display, main
+from mtrl.cli import display
 from mtrl.runs.folder import RunFolder
 
 TRAINERS = "sft grpo grpo-merged mt-grpo ppo mt-ppo trl-sft trl-grpo trl-mt-grpo"
 QUICK = "--warmup 2 --steps 1 --tasks-per-step 4 --eval-episodes 2 --max-turn-tokens 32"
-
-
-@pytest.fixture
-def mtrl_(capsys, tmp_path, monkeypatch):
-    """Run a command line; give its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "120")
-
-    def run(line):
-        try:
-            main(line.split())
-            status = 0
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_list(mtrl_):

@@ -6,9 +6,13 @@ from pathlib import Path
 import pytest
 
 import mtrl
-from mtrl import envs, rewards
+from mtrl import envs, rewards, trainers
+from mtrl.comparison.config import CompareConfig
 from mtrl.config import EvalConfig, TrainConfig
 from mtrl.envs.search.env import SearchOptions
+from mtrl.files.records import is_hub_name
+from mtrl.runs.folder import read_config
+from mtrl.runs.launch import settle
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,9 +33,30 @@ def test_the_multiply_example_trains(tmp_path, tiny):
     assert (tmp_path / "runs" / "multiply-mt-grpo-1" / "model" / "config.json").exists()
 
 
+def test_the_trl_example_trains(tmp_path, tiny):
+    assert "rewards/turn_rewards/mean" in output_of("with_trl.py", tiny, cwd=tmp_path)
+
+
+def test_the_papers_config_validates(tmp_path):
+    keys = read_config(ROOT / "examples" / "paper.yaml")
+    env = keys.pop("env")
+    _, config = settle(env, keys, tmp_path, resume=False)
+    SearchOptions.parse(config.env_options(), "options")
+    assert is_hub_name(config.data)
+    assert (env, config.group_size, config.steps * config.passes) == (
+        "mtrl/search-qa-paper",
+        21,
+        300,
+    )
+
+
 def test_the_docs_name_every_public_name_and_key():
-    names = [*mtrl.__all__, *envs.__all__, *rewards.__all__]
-    names += [key for keys in (TrainConfig, EvalConfig, SearchOptions) for key in keys.model_fields]
+    names = [*mtrl.__all__, *envs.__all__, *rewards.__all__, *trainers.__all__]
+    names += [
+        key
+        for keys in (TrainConfig, EvalConfig, CompareConfig, SearchOptions)
+        for key in keys.model_fields
+    ]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", DOCS)] == []
 
 

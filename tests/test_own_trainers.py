@@ -93,10 +93,11 @@ def test_the_example_gives_gigpos_worked_numbers(tiny):
     assert len(GIGPO.read_text().splitlines()) < 30
 
 
-def test_a_run_finds_its_file_again_from_another_folder(warmed, coin, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["gigpo.py:gigpo", "gigpo:gigpo"])
+def test_a_run_finds_its_file_again_from_elsewhere(warmed, coin, tmp_path, monkeypatch, name):
     monkeypatch.chdir(GIGPO.parent)
     keys = {"warmup": 0, "tasks_per_step": 2, "eval_episodes": 1, "max_turn_tokens": 32}
-    mtrl.train(coin, trainer="gigpo.py:gigpo", model=warmed, out=tmp_path, steps=1, **keys)
+    mtrl.train(coin, trainer=name, model=warmed, out=tmp_path, steps=1, **keys)
     monkeypatch.chdir(tmp_path)
     assert mtrl.train(coin, out=tmp_path, steps=2, resume=True)["steps"] == 2
     assert RunFolder(tmp_path).read_config()["trainer"] == f"{GIGPO.resolve()}:gigpo"

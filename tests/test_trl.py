@@ -67,7 +67,10 @@ def test_a_rewritten_chat_is_refused(warmed, coin, batch):
         trainer_for(load(f"{warmed}/model"), coin, trainer="trl-grpo", **KEYS).learn(episodes)
 
 
-def test_trl_leaves_the_model_as_our_sampler_needs_it(warmed, coin):
+def test_trl_sends_nothing_and_leaves_the_model_as_our_sampler_needs_it(warmed, coin, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", False)
+    monkeypatch.setattr("huggingface_hub.utils._telemetry._start_telemetry_thread", pytest.fail)
     policy = load(f"{warmed}/model", 4)
     trainer = trainer_for(policy, coin, trainer="trl-mt-grpo", learning_rate=1e-2, **KEYS)
     before = weights_of(policy)

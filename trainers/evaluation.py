@@ -63,10 +63,6 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
     }
 
 
-def held_out_record(step: int, tokens: int, score: Scores) -> dict[str, Any]:
-    return {"phase": "held_out", "step": step, "total_tokens": tokens, **score}
-
-
 def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> Scores | None:
     """The change in success over the tasks that were scored both times."""
     pairs = zip(before, after, strict=True)

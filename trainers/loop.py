@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -20,9 +18,9 @@ from mtrl.runs.folder import EPISODES, METRICS, MODEL, RESULT, RunFolder, to_jso
 from mtrl.runs.trackers import tracking
 from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
-from mtrl.trainers.evaluation import Scores, held_out_record, paired_gain, play_sample, scores_of
+from mtrl.trainers.evaluation import paired_gain
+from mtrl.trainers.scoring import Scoring
 from mtrl.trainers.sft import Warmup
-from mtrl.types import Episode
 
 _RECENT_STEPS = 3
 
@@ -42,16 +40,13 @@ class Loop:
         self._state = RunState(tasks_digest=self._tasks_digest())
         if latest := self._checkpoints.latest():
             self._restore(latest)
-
-    def adopt_base_score(self, score: Scores, solved: list[bool | None]) -> None:
-        """Take the starting model's score from a run that has measured it already."""
-        self._state.scores.setdefault("base", score)
-        self._state.solved.setdefault("base", solved)
+        self.scoring = Scoring(run, self._state, trainer, held_out)
 
     def run(self, export: bool = True) -> dict[str, Any]:
         state = self._state
         self._run.rewind_logs(state.log_sizes)
-        with tracking(self._run, self._config.log_to) as self._track:
+        earlier = [self.scoring.record("warmup")] if "warmup" in state.scores else []
+        with tracking(self._run, self._config.log_to, earlier) as self._track:
             self._score("base", same_weights_as=None)
             self._warm_up()
             self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
@@ -60,6 +55,7 @@ class Loop:
             self._train()
             self._average.apply()  # the last checkpoint keeps the weights to go on from
             self._score("final", same_weights_as=None if state.steps else "warmup")
+            self._track(self.scoring.record("final"))
 
         if export:
             with atomic_folder(self._run.path / MODEL) as draft:
@@ -98,8 +94,7 @@ class Loop:
         )
         with self._progress.bar(config.trainer, total or 0, done) as advance:
             while not self._finished:
-                if self._scoring_is_due:
-                    self._score_midway()
+                self.scoring.score_midway_if_due(self._log)
                 tokens = self._step("train", self._trainer, state.steps + 1)
                 state.steps, state.tokens = state.steps + 1, state.tokens + tokens
                 if config.average_weights:
@@ -115,15 +110,10 @@ class Loop:
         )
         return any(limit is not None and used >= limit for limit, used in limits)
 
-    @property
-    def _scoring_is_due(self) -> bool:
-        every = self._config.eval_every_tokens
-        return every is not None and self._state.tokens // every > self._state.scored_at // every
-
     def _step(self, phase: str, trainer: Trainer, step: int) -> int:
         """Take and log a step, and return the tokens that it spent."""
         started, state = perf_counter(), self._state
-        with self._timed(phase):
+        with state.timing(phase):
             result = trainer.step(step - 1)
         if self._config.token_budget and not result.tokens and result.episodes:
             raise UsageError(
@@ -148,32 +138,12 @@ class Loop:
         self._run.append(METRICS, [metrics])
         self._track(metrics)
 
-    def _score(self, name: str, same_weights_as: str | None) -> None:
-        state = self._state
-        if name in state.scores:
-            return
-        if same_weights_as:
-            state.scores[name] = state.scores[same_weights_as]
-            state.solved[name] = state.solved[same_weights_as]
-        else:
-            episodes = self._play_held_out(self._progress, f"score {name}")
-            self._run.append(EPISODES, (episode_record(e, name, None) for e in episodes))
-            state.scores[name] = scores_of(episodes)
-            state.solved[name] = [None if e.failure else e.success for e in episodes]
-        self._save()
-        if name != "base":
-            self._track(held_out_record(state.steps, state.tokens, state.scores[name]))
-
-    def _score_midway(self) -> None:
-        state = self._state
-        score = scores_of(self._play_held_out(Progress(), "score"))
-        self._log(held_out_record(state.steps, state.tokens, score))
-        state.scored_at = state.tokens
-
-    def _play_held_out(self, progress: Progress, title: str) -> list[Episode]:
-        config, count = self._config, self._config.eval_episodes
-        with self._timed("scoring"):
-            return play_sample(config, self._policy, self._held_out, count, 0, progress, title)
+    def _score(self, stage: str, same_weights_as: str | None) -> None:
+        if stage not in self._state.scores:
+            self.scoring.score(stage, same_weights_as, self._progress)
+            self._save()
+            if stage == "warmup":
+                self._track(self.scoring.record(stage))
 
     def _save_if_due(self, is_last: bool) -> None:
         if is_last or perf_counter() - self._last_save >= self._config.checkpoint_seconds:
@@ -217,9 +187,3 @@ class Loop:
         for task in (*self._trainer.rollouts.env.tasks, *self._held_out.env.tasks):
             digest.update(json.dumps([task.question, task.answers]).encode())
         return digest.hexdigest()
-
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        started, seconds = perf_counter(), self._state.seconds
-        yield
-        seconds[phase] = seconds.get(phase, 0.0) + perf_counter() - started

@@ -67,12 +67,14 @@ def show_training(result: Mapping[str, Any]) -> None:
 def show_comparison(result: Mapping[str, Any]) -> None:
     from mtrl.comparison import report  # matplotlib is slow to import
 
-    titles, *rows = report.table(result)
-    table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*map(printable, row))
     out, folder = console(), Path(result["out"])
-    out.print(table, *map(printable, report.notes(result)), sep="\n")
+    for half in (slice(1, 3), slice(3, None)):  # the whole is too wide for a terminal
+        titles, *rows = ([row[0], *row[half]] for row in report.table(result))
+        table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*map(printable, row))
+        out.print(table)
+    out.print(*map(printable, report.notes(result)), sep="\n")
     out.print(f"Table: {folder / report.TABLE}\nCurves: {folder / report.PICTURE}", soft_wrap=True)
 
 

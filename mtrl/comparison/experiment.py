@@ -85,7 +85,7 @@ class _Experiment:
         self._tokens = [self._budget * n / config.scorings for n in range(config.scorings + 1)]
 
         searches = self._search_rates()
-        rates = {variant: _best(variant, searches[variant]) for variant in self._variants}
+        rates = {variant: _best(variant.title, searches[variant]) for variant in self._variants}
         seeds = range(config.seed, config.seed + config.seeds)
         jobs = {
             (variant, seed): Job(
@@ -173,10 +173,10 @@ def _rates_around(centre: float, count: int) -> list[float]:
     return [float(f"{centre * _RATE_STEP**power:.2g}") if power else centre for power in powers]
 
 
-def _best(variant: Variant, merits: dict[float, float | None]) -> float:
+def _best(trainer: str, merits: dict[float, float | None]) -> float:
     if len(merits) == 1:
         return next(iter(merits))
     finished = {rate: merit for rate, merit in merits.items() if merit is not None}
     if not finished:
-        raise UsageError(f"{variant.title} diverged at every rate tried; lower --learning-rate")
+        raise UsageError(f"{trainer} diverged at every rate tried; lower --learning-rate")
     return max(finished, key=finished.__getitem__)

@@ -32,15 +32,15 @@ def table(result: Result) -> list[list[str]]:
     first = next(iter(result["trainers"]))
     reach = f"Tokens to {result['threshold']:.0%}"
     rows = [
-        ["Trainer", "Rate", "Success, %", f"Minus {first}", "Tool use", reach, "Seconds", "Peak MB"]
+        ["Trainer", "Success, %", f"Minus {first}", "Rate", "Tool use", reach, "Seconds", "Peak MB"]
     ]
     for name, figures in result["trainers"].items():
         rows.append(
             [
                 name,
-                f"{figures['learning_rate']:g}",
                 _points(figures, ""),
                 _verdict(_against_first(result, name)),
+                f"{figures['learning_rate']:g}",
                 f"{figures['tool_use']:.0%}",
                 _reach(figures),
                 f"{figures['seconds']:,.0f}",

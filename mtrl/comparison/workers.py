@@ -113,7 +113,7 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
         registry.add({job.env: place.bundle}, "compare")
         with open_run(job.env, job.keys, job.out, True, Progress()) as loop:
             if job.base_score:
-                loop.adopt_base_score(*job.base_score)
+                loop.scoring.adopt("base", *job.base_score)
             loop.run(job.export)
         report.send(None)
     except _EXPECTED_ERRORS as error:

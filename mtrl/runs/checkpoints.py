@@ -1,7 +1,9 @@
 """Checkpoints: folders that appear whole, and that hold no pickles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -34,6 +36,12 @@ class RunState(BaseModel):
     seconds: dict[str, float] = {}
     peak_memory_mb: float = 0.0
     log_sizes: dict[str, int] = {}
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + perf_counter() - started
 
 
 def read_state(checkpoint: Path) -> RunState:

@@ -1,6 +1,7 @@
 """Settling where a run goes and what its config is, before any model loads."""
 
 from collections.abc import Container, Mapping
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,7 +79,12 @@ def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
 
 
 def absolute_trainer(trainer: str) -> str:
+    """A module in the working folder counts as a file: the command's path lacks that folder."""
     source, _, name = trainer.rpartition(":")
+    local = Path(f"{source.replace('.', '/')}.py")
+    top = source.partition(".")[0]
+    if top.isidentifier() and local.is_file() and find_spec(top) is None:
+        source = str(local)
     return f"{_absolute(source)}:{name}" if source.endswith(".py") else trainer
 
 

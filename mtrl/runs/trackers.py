@@ -1,7 +1,8 @@
 """Copies of a run's metrics for TensorBoard and Weights & Biases. `metrics.jsonl` is the record."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 from uuid import uuid4
 
@@ -10,7 +11,8 @@ from mtrl.files.atomic import remove_folder, write_atomically
 from mtrl.runs.folder import METRICS, RunFolder
 from mtrl.settings import require_extra
 
-Track = Callable[[Mapping[str, Any]], None]
+Record = Mapping[str, Any]
+Track = Callable[[Record], None]
 _TENSORBOARD, _WANDB_ID = "tensorboard", "wandb-id.txt"
 
 
@@ -20,20 +22,20 @@ def check_tracker(name: str | None) -> None:
 
 
 @contextmanager
-def tracking(run: RunFolder, name: str | None) -> Iterator[Track]:
-    """Yield a function that takes a line of the metrics."""
+def tracking(run: RunFolder, name: str | None, earlier: Sequence[Record]) -> Iterator[Track]:
+    """Yield a function that takes a record. `earlier` are past ones that the log does not hold."""
     if name is None:
         yield lambda record: None
     else:
-        with (_tensorboard if name == "tensorboard" else _wandb)(run) as track:
+        with _tensorboard(run, earlier) if name == "tensorboard" else _wandb(run) as track:
             yield track
 
 
 @contextmanager
-def _tensorboard(run: RunFolder) -> Iterator[Track]:
+def _tensorboard(run: RunFolder, earlier: Sequence[Record]) -> Iterator[Track]:
     from tensorboard.summary import Writer
 
-    def track(record: Mapping[str, Any]) -> None:
+    def track(record: Record) -> None:
         for name, value in _scalars(record).items():
             writer.add_scalar(name, value, record["step"])
         writer.flush()
@@ -41,7 +43,7 @@ def _tensorboard(run: RunFolder) -> Iterator[Track]:
     # Written anew, so that steps taken again after a checkpoint do not show twice.
     remove_folder(run.path / _TENSORBOARD)
     with closing(Writer(str(run.path / _TENSORBOARD))) as writer:
-        for _, record in run.read_log(METRICS):
+        for record in chain(earlier, (record for _, record in run.read_log(METRICS))):
             track(record)
         yield track
 
@@ -72,6 +74,6 @@ def _wandb(run: RunFolder) -> Iterator[Track]:
         )
 
 
-def _scalars(record: Mapping[str, Any]) -> dict[str, float]:
+def _scalars(record: Record) -> dict[str, float]:
     numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
     return {f"{record['phase']}/{name}": v for name, v in numbers.items() if name != "step"}

@@ -25,7 +25,12 @@ _CHATS, _CHATS_IN_KEY = 1000, 64
 
 def tiny_folder(demos: Demonstrations) -> Path:
     """A model's folder, named after the demonstrations that it is made from."""
-    opening = demos.take(0, min(_CHATS_IN_KEY, demos.distinct))
+    try:
+        opening = demos.take(0, min(_CHATS_IN_KEY, demos.distinct))
+    except UsageError as error:
+        raise UsageError(
+            f"tiny is made from demonstrations, with or without a warm-up: {error}"
+        ) from None
     key = json.dumps([_RECIPE, asdict(Size()), demos.distinct, opening])
     folder = cache_folder() / "tiny" / hashlib.sha256(key.encode()).hexdigest()[:24]
     if not folder.is_dir():
@@ -43,7 +48,7 @@ def tiny_folder(demos: Demonstrations) -> Path:
 
 
 def _make(demos: Demonstrations, folder: Path) -> None:
-    _log.info("Making tiny for this environment. That happens once, and takes about a minute.")
+    _log.info("Making tiny for this environment. That happens once, and takes a minute or so.")
     started, threads = perf_counter(), torch.get_num_threads()
     torch.set_num_threads(1)  # rounding follows the thread count, and more would gain little
     try:

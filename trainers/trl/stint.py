@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
+from huggingface_hub import constants
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback
 
@@ -25,7 +27,9 @@ def run_stint(
     policy, optimizer = ours.policy, ours.learner.optimizer
     optimizer.param_groups[0]["lr"] = ours.config.rate(ours.rate_key)
     use_cache = policy.model.config.get_text_config().to_dict().get("use_cache")
-    with TemporaryDirectory() as scratch:
+    # Each new trainer would report its use to the hub.
+    no_telemetry = patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    with TemporaryDirectory() as scratch, no_telemetry:
         config = make_config(
             output_dir=scratch,
             seed=ours.config.seed % 2**32,

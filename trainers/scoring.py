@@ -1,0 +1,56 @@
+"""A run's held-out scores: when they are due, and where they are recorded."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mtrl.progress import Progress
+from mtrl.rollouts.batch import Rollouts
+from mtrl.runs.checkpoints import RunState
+from mtrl.runs.episodes import episode_record
+from mtrl.runs.folder import EPISODES, RunFolder
+from mtrl.trainers.base import Trainer
+from mtrl.trainers.evaluation import Scores, play_sample, scores_of
+from mtrl.types import Episode
+
+Record = dict[str, Any]
+
+
+class Scoring:
+    def __init__(self, run: RunFolder, state: RunState, trainer: Trainer, held_out: Rollouts):
+        self._run, self._state, self._held_out = run, state, held_out
+        self._config, self._policy = trainer.config, trainer.policy
+
+    def adopt(self, stage: str, score: Scores, solved: list[bool | None]) -> None:
+        """Take a score that was measured elsewhere, on the same weights."""
+        self._state.scores.setdefault(stage, score)
+        self._state.solved.setdefault(stage, solved)
+
+    def score(self, stage: str, same_weights_as: str | None, progress: Progress) -> None:
+        state = self._state
+        if same_weights_as:
+            self.adopt(stage, state.scores[same_weights_as], state.solved[same_weights_as])
+            return
+        episodes = self._play(progress, f"score {stage}")
+        self._run.append(EPISODES, (episode_record(e, stage, None) for e in episodes))
+        self.adopt(stage, scores_of(episodes), [None if e.failure else e.success for e in episodes])
+
+    def score_midway_if_due(self, log: Callable[[Record], None]) -> None:
+        state, every = self._state, self._config.eval_every_tokens
+        if every and state.tokens // every > state.scored_at // every:
+            log(_record(state.steps, state.tokens, scores_of(self._play(Progress(), "score"))))
+            state.scored_at = state.tokens
+
+    def record(self, stage: str) -> Record:
+        """The score after the warm-up, or the final one, in the form of a midway scoring."""
+        state = self._state
+        at = (state.steps, state.tokens) if stage == "final" else (0, 0)
+        return _record(*at, state.scores[stage])
+
+    def _play(self, progress: Progress, title: str) -> list[Episode]:
+        config, count = self._config, self._config.eval_episodes
+        with self._state.timing("scoring"):
+            return play_sample(config, self._policy, self._held_out, count, 0, progress, title)
+
+
+def _record(step: int, tokens: int, score: Scores) -> Record:
+    return {"phase": "held_out", "step": step, "total_tokens": tokens, **score}
