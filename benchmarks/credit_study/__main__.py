@@ -67,7 +67,7 @@ class Study:
             for group in groups:
                 trainer.give_credit([group])
         pairs = list(zip(groups, (self._truths[task] for task in self._tasks), strict=True))
-        figures = {"episodes": size, "tokens": _tokens(groups)}
+        figures: dict[str, Any] = {"episodes": size, "tokens": _tokens(groups)}
         for target, name in enumerate(TARGETS):
             cosines = np.array([gradient_cosine(*pair, target) for pair in pairs])
             by_task = cosines.reshape(-1, len(self._truths)).mean(axis=0).tolist()

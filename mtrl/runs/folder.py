@@ -26,7 +26,7 @@ def without_version(record: Any, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: expected an object")
     content = dict(record)
     version = content.pop("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise UsageError(
             f"{where}: format version {version!r}, but this mtrl reads {FORMAT_VERSION}; upgrade it"
         )
