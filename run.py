@@ -18,13 +18,15 @@ VENV = Path(os.environ.get("MTRL_VENV") or ROOT / ".venv").resolve()
 PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+SIGNS_OF_EXTRAS = ("trl-grpo", "trl-mt-grpo", "trl-sft", "tensorboard", "wandb")
 
 
 def main(arguments: list[str]) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 (this file is what an old Python meets first)
         sys.exit("mtrl needs Python 3.11 or later.")
     testing = arguments[:1] == ["test"]
-    install("dev" if testing else "")
+    wants_an_extra = any(sign in word for word in arguments for sign in SIGNS_OF_EXTRAS)
+    install("dev" if testing else "all" if wants_an_extra else "")
     if testing:
         os.chdir(ROOT)
     command = [PYTHON, "-m", *(["pytest", *arguments[1:]] if testing else ["mtrl", *arguments])]

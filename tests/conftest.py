@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"  # the test files run side by side
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 

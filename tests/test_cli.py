@@ -28,7 +28,9 @@ def test_train_shows_progress_a_sample_and_a_closing_table(mtrl_, warmed, coin):
 
 
 def test_flags_win_over_a_config_file_and_eval_agrees_with_train(mtrl_, warmed, coin, tmp_path):
-    (tmp_path / "c.yaml").write_text("version: '1'\nseed: 5\nclip: 0.1\noptions: {max_turns: 9, think: no}")
+    (tmp_path / "c.yaml").write_text(
+        "version: '1'\nseed: 5\nclip: 0.1\noptions: {max_turns: 9, think: no}"
+    )
     options = "--options.max_turns 2 --weights.heads 0.25"
     line = f"train {coin} --model {warmed} {QUICK} --config c.yaml --seed 6 {options} --out a"
     result = json.loads(mtrl_(f"{line} --json")[1])

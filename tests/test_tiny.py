@@ -14,6 +14,8 @@ from mtrl.actions import message_text
 from mtrl.runs.folder import RunFolder
 from mtrl.trainers.catalog import trainers
 from mtrl.trainers.demonstrations import demonstration
+from mtrl.trainers.tiny.network import Size
+from mtrl.trainers.tiny.pretraining import Pretraining
 from mtrl.trainers.tiny.tokenizer import make_tokenizer
 
 ONE_HOP = {"model": "tiny", "options": {"hops": 1}, "device": "cpu"}
@@ -74,6 +76,21 @@ def test_every_trainer_trains_search_qa_by_its_name_alone(trained, mtrl_, tmp_pa
     assert metrics["grad_norm"] > 0
     before, after = sorted(tmp_path.glob("run/checkpoints/*/weights.safetensors"))
     assert before.read_bytes() != after.read_bytes()
+
+
+def test_longer_chats_do_not_make_it_dearer():
+    def work(words):
+        chats = [
+            [{"role": "user", "content": f"q{n} " * words}, {"role": "assistant", "content": "a"}]
+            for n in range(30)
+        ]
+        pretraining = Pretraining(chats, Size())
+        length = len(pretraining.rows_of(chats)[0].ids)
+        return pretraining._steps * pretraining._batch_size * length**2
+
+    assert work(1500) < 1.2 * work(150)
+    with pytest.raises(mtrl.UsageError, match="no demonstration fits"):
+        work(5000)
 
 
 def test_it_needs_demonstrations(monkeypatch, tmp_path):

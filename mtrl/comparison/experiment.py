@@ -25,6 +25,7 @@ from mtrl.trainers.api import name_and_keys
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.splits import rollouts_of
 
+_WARM_START = "warm-start"
 _RATE_STEP = 3
 _SEARCH_SEED_OFFSET = 1_000_000
 
@@ -52,7 +53,12 @@ def run_comparison(
     with locked(folder):
         write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
         progress.started(folder)
-        result = {"env": env, "out": str(folder), **experiment.run()}
+        try:
+            result = {"env": env, "out": str(folder), **experiment.run()}
+        except UsageError:
+            if not (folder / _WARM_START).exists():  # it stays free for a corrected command
+                (folder / CONFIG).unlink()
+            raise
         write_report(folder, result)
     return result
 
@@ -119,7 +125,7 @@ class _Experiment:
             "token_budget": None,
             "branching": False,
         }
-        job = Job(self._env, keys, self._folder / "warm-start", export=True)
+        job = Job(self._env, keys, self._folder / _WARM_START, export=True)
         self._run_all("warm start", [job], workers=1)
         return Trial.read(job.out)
 
@@ -153,7 +159,7 @@ class _Experiment:
         return {
             **self._shared,
             **variant.keys(),
-            "model": str(self._folder / "warm-start" / MODEL),
+            "model": str(self._folder / _WARM_START / MODEL),
             "warmup": 0,
             "steps": None,
             "token_budget": self._budget,

@@ -27,6 +27,7 @@ from mtrl.types import Message, Row
 _DRILLS, _DRILL_LENGTH, _MAX_DRILL_STEPS, _DRILLED_LOSS = 32, 32, 400, 0.15
 _CHATS_PER_STEP, _STEPS_PER_CHECK, _CHECKED_SHARE = 16, 50, 0.1
 _MAX_STEPS, _MAX_TOKENS = 1200, 3_000_000
+_SHORT_CHAT = 256  # tokens; past this, attention makes each one dearer
 _COOLING_SHARE = 0.6
 _AIMLESS_STEPS, _AIMLESS_RATE = 60, 0.1
 _RAMP_STEPS = 20
@@ -71,7 +72,12 @@ class Pretraining:
         rows = self.rows_of(chats)
         if not rows:
             raise UsageError(f"no demonstration fits tiny's context of {MAX_POSITIONS} tokens")
-        checked = max(1, int(_CHECKED_SHARE * len(rows)))
+        # Long chats get smaller batches and fewer steps, so that no data makes this take long.
+        longest = max(len(row.ids) for row in rows)
+        dearness = max(1.0, longest / _SHORT_CHAT)
+        self._batch_size = max(1, int(_CHATS_PER_STEP / dearness))
+        self._steps = min(_MAX_STEPS, int(_MAX_TOKENS / (self._batch_size * longest * dearness)))
+        checked = max(1, int(_CHECKED_SHARE * len(rows) / dearness))
         self._checked, self._rows = rows[:checked], rows[checked:] or rows
         self._chats, self._rare = chats, rare_words(texts)
         spellings = (self.tokenizer.encode(word) for word in self._rare)
@@ -89,8 +95,7 @@ class Pretraining:
         for step in range(1, _MAX_DRILL_STEPS + 1 if len(self._spelling) else 0):
             if self._learn(self._drills(), min(1, step / _RAMP_STEPS)) < _DRILLED_LOSS:
                 break
-        step_tokens = _CHATS_PER_STEP * max(len(row.ids) for row in self._rows)
-        for step in range(1, min(_MAX_STEPS, _MAX_TOKENS // step_tokens) + 1):
+        for step in range(1, self._steps + 1):
             self._learn(self._scrambled(self._rows), rate=1)
             if step % _STEPS_PER_CHECK == 0 and self.skill(self._checked).enough:
                 break
@@ -114,8 +119,8 @@ class Pretraining:
     @torch.no_grad()
     def skill(self, rows: Sequence[Row]) -> Skill:
         copied, chances = [], []
-        for start in range(0, len(rows), _CHATS_PER_STEP):
-            batch = _Batch.of(rows[start : start + _CHATS_PER_STEP])
+        for start in range(0, len(rows), self._batch_size):
+            batch = _Batch.of(rows[start : start + self._batch_size])
             logits, targets, trained = self._predict(batch)
             inside_a_word = torch.isin(batch.ids[:, :-1], self._spelling)[trained]
             copied.append((logits.argmax(-1) == targets)[inside_a_word])
@@ -135,9 +140,9 @@ class Pretraining:
 
     def _scrambled(self, rows: Sequence[Row]) -> _Batch:
         """Each row swaps the spelling tokens about, so no name can be learned by heart."""
-        batch = _Batch.of([rows[pick] for pick in torch.randint(len(rows), (_CHATS_PER_STEP,))])
-        swaps = torch.arange(len(self.tokenizer)).repeat(_CHATS_PER_STEP, 1)
-        shuffles = torch.rand(_CHATS_PER_STEP, len(self._spelling)).argsort(1)
+        batch = _Batch.of([rows[pick] for pick in torch.randint(len(rows), (self._batch_size,))])
+        swaps = torch.arange(len(self.tokenizer)).repeat(self._batch_size, 1)
+        shuffles = torch.rand(self._batch_size, len(self._spelling)).argsort(1)
         swaps[:, self._spelling] = self._spelling[shuffles]
         return _Batch(swaps.gather(1, batch.ids), batch.trained)
 
