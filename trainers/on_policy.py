@@ -55,7 +55,7 @@ class OnPolicy(Trainer):
         groups = scored_groups(episodes, self.config.skip_invalid_episodes)
         if not groups:
             return {"ratio_gap": None, "trained_tokens": 0}
-        return self.give_credit(groups) | self._update(groups)
+        return self.give_credit(groups) | self._update(episodes, groups)
 
     @abstractmethod
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
@@ -75,7 +75,8 @@ class OnPolicy(Trainer):
         if self.config.kl_coef:
             load_into(self._reference, checkpoint / REFERENCE)
 
-    def _update(self, groups: list[list[Episode]]) -> Metrics:
+    def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:
+        """`groups` holds those of the batch's `episodes` that count."""
         config = self.config
         shares = [(self._rows(batch), self._divisor(batch)) for batch in self._shares(groups)]
         metrics = self._add_reference([row for rows, _ in shares for row in rows])

@@ -31,6 +31,7 @@ app = App(
 
 Flags = Parameter(name="*")
 Json = Annotated[bool, Parameter(negative=(), help="Print the result as JSON.")]
+Resume = Annotated[bool, Parameter(negative=())]
 ConfigFile = Annotated[Path | None, Parameter(help="A YAML file of these keys. Flags win over it.")]
 
 
@@ -50,7 +51,7 @@ def train(
     /,
     *,
     out: Path | None = None,
-    resume: Annotated[bool, Parameter(negative=())] = False,
+    resume: Resume = False,
     config: ConfigFile = None,
     json: Json = False,
     flags: Annotated[TrainConfig | None, Flags] = None,
@@ -78,7 +79,7 @@ def compare(
     /,
     *,
     out: Path | None = None,
-    resume: Annotated[bool, Parameter(negative=())] = False,
+    resume: Resume = False,
     config: ConfigFile = None,
     json: Json = False,
     flags: Annotated[CompareConfig | None, Flags] = None,

@@ -12,8 +12,7 @@ from pydantic import Field, field_validator
 from mtrl import registry
 from mtrl.config import TINY, CreditKeys, RunKeys, with_defaults
 from mtrl.errors import UsageError, unknown
-from mtrl.files.atomic import DRAFT_SUFFIX
-from mtrl.runs.folder import LOCK
+from mtrl.runs.folder import require_empty
 from mtrl.runs.launch import MACHINE_KEYS, absolute_trainer, default_folder, parse_keys, resumed
 from mtrl.settings import PathText
 from mtrl.trainers.catalog import entry_of
@@ -122,7 +121,4 @@ def _require_unused(folder: Path) -> None:
         raise UsageError(
             f"{folder} already holds a comparison; continue it with --resume, or change --out"
         )
-    if folder.exists():
-        entries = folder.iterdir() if folder.is_dir() else [folder]
-        if any(entry.name != LOCK and entry.suffix != DRAFT_SUFFIX for entry in entries):
-            raise UsageError(f"{folder} exists and is not an empty folder; change --out")
+    require_empty(folder)

@@ -18,7 +18,7 @@ from mtrl.config import RunKeys, TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.policy import pick_device
 from mtrl.progress import Progress
-from mtrl.runs.folder import MODEL, RESULT, locked, write_config
+from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.trainers.api import name_and_keys
@@ -147,7 +147,7 @@ class _Experiment:
         self._run_all("rate search", list(jobs.values()), self._workers)
 
         def merit(job: Job) -> float | None:
-            if not (job.out / RESULT).is_file():
+            if not job.finished:
                 return None
             return fmean(Trial.read(job.out).curve("success", self._tokens[1:]))
 
@@ -169,7 +169,7 @@ class _Experiment:
         }
 
     def _run_all(self, title: str, jobs: Sequence[Job], workers: int) -> None:
-        done = sum((job.out / RESULT).is_file() for job in jobs)
+        done = sum(job.finished for job in jobs)
         with self._progress.bar(title, len(jobs), done, at_once=workers) as advance:
             run_jobs(jobs, self._device, workers, advance)
 

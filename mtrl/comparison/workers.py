@@ -37,6 +37,10 @@ class Job:
     may_diverge: bool = False
     """Weights that stop being finite leave it without a result, and are no error."""
 
+    @property
+    def finished(self) -> bool:
+        return (self.out / RESULT).is_file()
+
 
 def default_workers(device: torch.device, warm_start_mb: float) -> int:
     if device.type != "cpu":
@@ -49,7 +53,7 @@ def run_jobs(
     jobs: Sequence[Job], device: torch.device, workers: int, on_finished: Callable[[], None]
 ) -> None:
     """Take or resume each run that has no result yet. The first error stops them all."""
-    waiting = [job for job in jobs if not (job.out / RESULT).is_file()]
+    waiting = [job for job in jobs if not job.finished]
     workers = max(1, min(workers, len(waiting)))
     context: Any = _context(device)
     running: dict[Any, tuple[Any, Job, int]] = {}

@@ -1,11 +1,12 @@
 """A value model: a copy of the policy's trainable weights, and a linear head."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from mtrl.models.policy import Policy
+from mtrl.models.policy import Policy, each_within
 from mtrl.types import Row
 
 _HEAD, _BIAS = "value_head.weight", "value_head.bias"
@@ -27,12 +28,8 @@ class Critic:
     ) -> Iterator[tuple[list[Row], Tensor, int]]:
         """Micro-batches: their rows, the value before each trained token, and tokens computed."""
         policy = self._policy
-        batches = policy.in_precision(policy.engine.states(rows, max_tokens))
-        while True:
-            with policy.wearing(self.trainable):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            batch_rows, states, computed = batch
+        batches = each_within(policy.autocast, policy.engine.states(rows, max_tokens))
+        as_critic = partial(policy.wearing, self.trainable)
+        for batch_rows, states, computed in each_within(as_critic, batches):
             values = states.float() @ self.trainable[_HEAD] + self.trainable[_BIAS]
             yield batch_rows, values, computed

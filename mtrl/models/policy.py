@@ -1,6 +1,6 @@
 """A language model with its tokenizer, on the best device, ready to sample and to learn."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,16 +78,7 @@ class Policy:
         self, rows: Sequence[Row], temperature: float, max_tokens: int
     ) -> Iterator[tuple[list[Row], Tensor, int]]:
         """Micro-batches: their rows, the trained tokens' log-probs, and tokens computed."""
-        return self.in_precision(self.engine.score(rows, temperature, max_tokens))
-
-    def in_precision(self, batches: Iterator[_T]) -> Iterator[_T]:
-        """Autocast the forward pass that makes each batch, but not what its taker does."""
-        while True:
-            with self.autocast():
-                batch = next(batches, None)
-            if batch is None:
-                return
-            yield batch
+        return each_within(self.autocast, self.engine.score(rows, temperature, max_tokens))
 
     def copy_of_trainable(self) -> dict[str, nn.Parameter]:
         return {name: nn.Parameter(p.detach().clone()) for name, p in self.trainable.items()}
@@ -124,6 +115,18 @@ class Policy:
         with as_os_error():
             self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+
+def each_within(
+    context: Callable[[], AbstractContextManager[Any]], batches: Iterator[_T]
+) -> Iterator[_T]:
+    """The context covers the forward pass that makes each batch, but not what its taker does."""
+    while True:
+        with context():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 def pick_device(name: str) -> torch.device:

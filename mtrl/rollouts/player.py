@@ -95,7 +95,7 @@ class Player:
         self._begin_turn(_unplayed(boundary.next_turn))
 
     def _begin_turn(self, turn: Turn) -> None:
-        episode, past_ids = self.episode, tuple(self.context.ids)
+        episode = self.episode
         if turn.new_context:
             self.context = Context([], self.context.rng.spawn(1)[0])
         self.context.ids += turn.prompt_ids
@@ -111,6 +111,7 @@ class Player:
             self._finish(self._tightest, self._core.conclude())
             return
         if self._start.keeps_boundaries and episode.turns:
+            past_ids = tuple(self.context.ids[: len(self.context.ids) - len(turn.prompt_ids)])
             state = self._core.snapshot(), episode.messages, tuple(episode.turns), past_ids
             self.boundaries.append(Boundary(*state, _unplayed(turn)))
         episode.turns.append(turn)

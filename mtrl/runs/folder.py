@@ -17,7 +17,7 @@ from mtrl.files.documents import parse_json, read_yaml
 FORMAT_VERSION = 1
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
-LOCK = ".lock"
+_LOCK = ".lock"
 
 
 def without_version(record: Any, where: str) -> dict[str, Any]:
@@ -56,13 +56,23 @@ def locked(folder: Path) -> Iterator[None]:
     """Keep other processes out. The lock dies with its process, so a kill leaves none."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK).acquire(blocking=False)
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
     except Timeout:
         raise UsageError(f"{folder} is in use by another process") from None
     except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
     with lock:
         yield
+
+
+def require_empty(folder: Path, but_for: Iterable[str] = ()) -> None:
+    """What a crash before the first config can leave does not count."""
+    if folder.exists():
+        ignored = {_LOCK, *but_for}
+        if not folder.is_dir() or any(
+            entry.name not in ignored and entry.suffix != DRAFT_SUFFIX for entry in folder.iterdir()
+        ):
+            raise UsageError(f"{folder} exists and is not an empty folder; change --out")
 
 
 class RunFolder:
@@ -85,8 +95,8 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} already holds a run; continue it with --resume, or change --out"
             )
-        if self.path.exists() and (not self.path.is_dir() or any(self._contents())):
-            raise UsageError(f"{self.path} exists and is not an empty folder; change --out")
+        checkpoints = self.path / CHECKPOINTS
+        require_empty(self.path, but_for=() if any(checkpoints.glob("*")) else [CHECKPOINTS])
 
     def read_config(self) -> dict[str, Any]:
         return read_config(self.path / CONFIG)
@@ -120,10 +130,3 @@ class RunFolder:
         for log, size in self.log_sizes().items():
             if size > sizes.get(log, 0):
                 os.truncate(self.path / log, sizes.get(log, 0))
-
-    def _contents(self) -> Iterator[Path]:
-        """Everything but what a crash before the first config can leave."""
-        for entry in self.path.iterdir():
-            empty_checkpoints = entry.name == CHECKPOINTS and not any(entry.glob("*"))
-            if entry.name != LOCK and entry.suffix != DRAFT_SUFFIX and not empty_checkpoints:
-                yield entry

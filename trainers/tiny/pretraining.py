@@ -104,12 +104,11 @@ class Pretraining:
             self._learn(self._scrambled(self._rows), rate=left / cooling)
         return self.skill(self._checked)
 
-    def lose_the_habit(self) -> Skill:
+    def lose_the_habit(self) -> None:
         rng = random.Random(0)
         rows = self.rows_of([self._aimless(chat, rng) for chat in self._chats]) or self._rows
         for _ in range(_AIMLESS_STEPS):
             self._learn(self._scrambled(rows), _AIMLESS_RATE)
-        return self.skill(self._checked)
 
     def rows_of(self, chats: Sequence[list[Message]]) -> list[Row]:
         encoder = ChatEncoder(self.tokenizer, None, MAX_POSITIONS)

@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 
 from mtrl.trainers.base import Metrics
-from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.grpo import GRPO, MTGRPO
 from mtrl.trainers.trl.inputs import by_token, columns_of, reward_column
 from mtrl.trainers.trl.stint import largest_divisor, micro_batch_rows, run_stint
@@ -25,12 +24,8 @@ class TRLGRPO(GRPO):
     # TRL's reference would be the model from before the warm-up.
     unsupported: ClassVar[tuple[str, ...]] = ("branching", "kl_coef", "leave_one_out", "discount")
 
-    def learn(self, episodes: list[Episode]) -> Metrics:
+    def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:
         config = self.config
-        groups = scored_groups(episodes, config.skip_invalid_episodes)
-        if not groups:
-            return {"ratio_gap": None, "trained_tokens": 0}
-        self.give_credit(groups)
         gap = self._gap_on(groups[0][0])
         left_out = {n for n, episode in enumerate(episodes) if not _has_credit(episode)}
         columns = columns_of(episodes, self.policy.tokenizer.eos_token_id, left_out)
