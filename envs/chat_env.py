@@ -58,6 +58,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     instructions: ClassVar[str] = "Answer the question."
     stateless: ClassVar[bool] = False
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
+    slow_tools: bool = False
+    """True if a step waits on something outside. Copies then step in threads, beside sampling."""
 
     def __init__(
         self,

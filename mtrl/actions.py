@@ -38,6 +38,10 @@ def parse_action(action: Any) -> Action:
     return _parse_text(encodable(action))
 
 
+def closes_an_action(text: str) -> bool:
+    return END_CALL in text or END_ANSWER in text
+
+
 def has_overrun(text: str) -> bool:
     """Whether `text` holds a whole action and has gone on to something that is not a call.
 

@@ -148,6 +148,10 @@ class RunKeys(CreditKeys, ModelConfig):
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(768, ge=1)
     """Distinct tokens in one backward pass. It sets memory, not the result."""
+    gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass: far less memory, for more time."""
+    flex_attention: bool = True
+    """On CUDA, train through FlexAttention where it compiles."""
     checkpoint_seconds: float = Field(30, ge=0)
     """The least time between checkpoints; 0 saves after every step."""
     log_to: Literal["tensorboard", "wandb"] | None = None
@@ -198,3 +202,12 @@ class TrainConfig(RunKeys):
     """Also score whenever this many more tokens have been sampled."""
     eval_split: Literal["test", "train"] = "test"
     """Use train to tune keys without looking at the held-out tasks."""
+
+    fsdp: bool = False
+    """With several ranks, give each a slice of the model's layers instead of a copy."""
+    vllm_url: str | None = None
+    """Sample on this vLLM server, which must be able to read the run's folder."""
+    max_staleness: int = Field(1, ge=0)
+    """With a server: the steps by which sampling may run ahead of training."""
+    importance_cap: float = Field(2.0, ge=1)
+    """With a server: the most that a token weighs for being likelier here than there."""

@@ -171,6 +171,8 @@ class Row:
     positions: list[int]
     advantages: list[float] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)
+    old_logprobs: list[float] = field(default_factory=list)
+    """The trainer's own at the start of the step, where another engine sampled."""
     reference_logprobs: list[float] = field(default_factory=list)
     weight: float = 1.0
     """Of each of its tokens' losses."""

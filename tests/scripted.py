@@ -35,6 +35,8 @@ def scored(turn_rewards, outcome, group=0, **fields):
 class ScriptedSampler:
     """Gives one scripted turn per draw, and keeps the contexts that it was asked about."""
 
+    repeatable = True
+
     def __init__(self, turns):
         self.turns, self.contexts = list(turns), []
 

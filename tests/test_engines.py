@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import load, save_model
 
-from mtrl.models import tree_engine
+from mtrl.models import head
 from mtrl.models.engine import log_probabilities
 from mtrl.models.flat_engine import FlatEngine
-from mtrl.models.sampling import ModelSampler
+from mtrl.models.sampling import ModelSampler, quantiles
 from mtrl.models.tree import PrefixTree, blocks_of
 from mtrl.models.tree_engine import TreeEngine
 from mtrl.rollouts.sampler import Context
@@ -85,7 +85,7 @@ def test_tree_gradients_equal_the_flat_batchs(tmp_path, monkeypatch, kind, lora_
     folder, rows = save_model(tmp_path, kind, **ARCHITECTURES[kind]), branching_rows()
     tree, flat = load(folder, lora_rank), load(folder, lora_rank, prefix_tree=False)
     assert isinstance(tree.engine, TreeEngine)
-    monkeypatch.setattr(tree_engine, "LOGITS_PER_CHUNK", 5000)
+    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 5000)
     for policy in (tree, flat):
         policy.model.double()
         torch.manual_seed(0)
@@ -156,6 +156,32 @@ def test_a_checkpoints_generation_settings_are_ignored(tmp_path):
     hidden = {"do_sample": True, "top_k": 1, "temperature": 0.01, "repetition_penalty": 2.0}
     with load(save_model(tmp_path, generation=hidden)).sampler(1) as sampler:
         assert len({draws[0][0] for draws in draw(sampler, [[5, 6]] * 2000, 1)}) > 300
+
+
+@given(st.integers(0, 99), st.integers(1, 700))
+def test_a_draw_is_where_the_running_sum_passes_its_random_number(seed, vocabulary):
+    rng = np.random.default_rng(seed)
+    weights = torch.from_numpy(rng.dirichlet([0.05] * vocabulary, 3)).float()
+    shares = torch.from_numpy(np.c_[rng.random((3, 20)), [0] * 3, [1 - 2**-53] * 3])
+    tokens = quantiles(weights, shares)
+    own, ends = weights.gather(1, tokens), weights.double().cumsum(1).gather(1, tokens)
+    assert (own > 0).all()
+    assert ((ends - own - 1e-6 <= shares) & (shares <= ends + 1e-6)).all()
+
+
+def test_a_token_too_rare_for_float32_can_still_be_drawn():
+    shares = torch.tensor([[0.5 - 1e-9, 0.5, 0.5 + 1e-9]], dtype=torch.float64)
+    assert quantiles(torch.tensor([[0.5, 1e-10, 0.5]]), shares).tolist() == [[0, 1, 2]]
+
+
+def test_packed_weights_sample_what_the_trainer_scores(tmp_path):
+    policy = load(save_model(tmp_path, "qwen2", hidden_size=256, head_dim=64), lora_rank=4)
+    for weights in policy.model.parameters():
+        weights.data += 0.02 * torch.randn(weights.shape, generator=torch.Generator())
+    with policy.sampler(1) as sampler:
+        tokens, sampled = zip(*draw(sampler, [[5, 6, 7]], 4)[0], strict=True)
+    [(_, scored, _)] = policy.engine.score([Row([5, 6, 7, *tokens], [3, 4, 5, 6])], 1, 100)
+    assert scored.tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_temperature_shapes_both_the_draws_and_their_logprobs():

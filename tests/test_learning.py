@@ -1,6 +1,7 @@
 """Losses, optimiser steps, and that the trainers learn."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -66,7 +67,7 @@ def test_small_updates_are_not_rounded_away_under_bf16(tiny):
 
 def test_the_average_leans_on_late_steps():
     weights = {"w": torch.zeros(1)}
-    average = WeightAverage(weights)
+    average = WeightAverage(SimpleNamespace(trainable=weights))
     for step, value in enumerate([21, 0, 42], 1):
         weights["w"].fill_(value)
         average.add(step)

@@ -1,12 +1,14 @@
 """Small trainers and batches, for tests of single updates."""
 
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import torch
 
 from mtrl.config import TrainConfig
 from mtrl.rollouts.batch import Rollouts
+from mtrl.runs.folder import RunFolder
 from mtrl.trainers.catalog import trainer_class
 from mtrl.types import Episode, Row, Turn
 
@@ -42,3 +44,21 @@ def gradient_of(trainer, episodes):
     trainer.learner.optimizer.register_step_pre_hook(record)
     trainer.learn(episodes)
     return seen[0]
+
+
+def log_of(run, name, phase=None):
+    records = (record for _, record in RunFolder(Path(run)).read_log(name))
+    return [record for record in records if phase in (None, record["phase"])]
+
+
+def by_parity(group):
+    """A credit rule that gives even a random model something to learn."""
+    return [[(-1) ** turn.ids[0] for turn in episode.turns] for episode in group]
+
+
+def first_only(group):
+    return [[float(episode is group[0])] * len(episode.turns) for episode in group]
+
+
+def no_credit(group):
+    return [[0.0] * len(episode.turns) for episode in group]

@@ -1,7 +1,7 @@
 """`mtrl.train` and `mtrl.evaluate`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,19 @@ import gymnasium as gym
 
 from mtrl.config import OWN_KEYS, EvalConfig, merge_keys
 from mtrl.errors import UsageError
+from mtrl.models.loading import pick_device
+from mtrl.models.ranks import join
 from mtrl.progress import Progress
-from mtrl.runs.folder import locked
+from mtrl.runs.folder import SERVED, RunFolder, locked
 from mtrl.runs.launch import settle, stored_keys
 from mtrl.runs.trackers import check_tracker
+from mtrl.trainers.arena import Arena
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.evaluation import play_sample, scores_of
 from mtrl.trainers.loop import Loop
 from mtrl.trainers.model_sources import load_policy
+from mtrl.trainers.served_arena import ServedArena
 from mtrl.trainers.splits import rollouts_of
 
 
@@ -58,26 +62,41 @@ def open_run(
     make_trainer = trainer_class(config.trainer)
     make_trainer.check(config)
     check_tracker(config.log_to)
-    with rollouts_of(env, config, "train") as rollouts, rollouts_of(env, config, "test") as test:
+    ranks = join(pick_device(config.device))
+    run = RunFolder(ranks.gather(run.path)[0], read_only=not ranks.is_first)
+    with ExitStack() as stack:
+        rollouts = stack.enter_context(rollouts_of(env, config, "train"))
+        test = stack.enter_context(rollouts_of(env, config, "test"))
         demos = Demonstrations(rollouts.env, test.env.tasks, config.demos, config.seed)
         if config.warmup:
             demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
-        trainer = make_trainer(config, load_policy(env, config, config.lora_rank), rollouts, demos)
-        with locked(run.path):
+        policy = load_policy(env, config, config.lora_rank, ranks)
+        trainer = make_trainer(config, policy, rollouts, demos)
+
+        def claim_the_folder() -> None:
+            stack.enter_context(locked(run.path))
             if not resume:  # another process may have taken the folder while the model loaded
                 run.require_unused()
-            loop = Loop(run, trainer, test if config.eval_split == "test" else rollouts, progress)
-            run.write_config({"env": env, **stored_keys(config), "steps": trainer.steps})
-            progress.started(run.path)
-            yield loop
+
+        ranks.once(claim_the_folder)
+        loop = Loop(run, trainer, test if config.eval_split == "test" else rollouts, progress)
+        if config.vllm_url:
+            served = stack.enter_context(closing(ServedArena(config, policy, run.path / SERVED)))
+            served.check()
+            trainer.arena = served
+        stored = {"env": env, **stored_keys(config), "steps": trainer.steps}
+        ranks.once(lambda: run.write_config(stored))
+        progress.started(run.path)
+        yield loop
 
 
 def run_evaluation(env: str, keys: dict[str, Any], progress: Progress) -> dict[str, Any]:
     config = EvalConfig.parse(keys, "eval")
+    ranks = join(pick_device(config.device))
     with rollouts_of(env, config, config.split) as rollouts:
-        policy = load_policy(env, config)
+        arena = Arena(config, load_policy(env, config, ranks=ranks))
         episodes = play_sample(
-            config, policy, rollouts, config.episodes, config.temperature, progress, "score"
+            config, arena, rollouts, config.episodes, config.temperature, progress, "score"
         )
     return {"env": env, "model": config.model, **scores_of(episodes)}
 

@@ -1,12 +1,11 @@
 """A running average of the weights that learn."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mtrl.models.tensor_files import load_tensors, save_tensors
+from mtrl.models.placement import Placement
 
 _POWER = 4
 
@@ -17,8 +16,8 @@ class WeightAverage:
     It needs no horizon, and so a run that is given more steps equals one that had them at once.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor]):
-        self._weights = weights
+    def __init__(self, placement: Placement):
+        self._placement, self._weights = placement, placement.trainable
         self._mean: dict[str, Tensor] = {}
 
     @torch.no_grad()
@@ -34,10 +33,9 @@ class WeightAverage:
         for name, mean in self._mean.items():
             self._weights[name].copy_(mean)
 
-    def save(self, path: Path) -> None:
-        if self._mean:
-            save_tensors(self._mean, path)
+    def state(self) -> dict[str, Tensor]:
+        return self._placement.all_whole(self._mean)
 
     def load(self, path: Path) -> None:
-        saved = load_tensors(path)
-        self._mean = {name: saved[name].to(w.device) for name, w in self._weights.items()}
+        self._mean = {name: torch.empty_like(w) for name, w in self._weights.items()}
+        self._placement.load_into(self._mean, path)

@@ -5,16 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from torch import Tensor
+
+from mtrl import launcher
 from mtrl.config import TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.checkpoints import OPTIMIZER
+from mtrl.trainers.arena import Arena
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.learner import Learner
 from mtrl.types import Episode
 
 Metrics = dict[str, float | None]
+Files = dict[str, dict[str, Tensor]]
 
 
 @dataclass
@@ -26,7 +31,7 @@ class StepResult:
 
 
 class Trainer(ABC):
-    """A step depends only on its number, the seed, the weights and what `save` writes.
+    """A step depends only on its number, the seed, the weights and its `state`.
 
     That is what makes a resumed run equal an unbroken one.
     """
@@ -37,18 +42,23 @@ class Trainer(ABC):
     rate_key: ClassVar[str] = "learning_rate"
     unsupported: ClassVar[tuple[str, ...]] = ("branching",)
     """Keys that it would have to ignore, though a user would expect them to act."""
+    shares_work: ClassVar[bool] = True
+    """Whether it can run on several ranks."""
 
     def __init__(
         self, config: TrainConfig, policy: Policy, rollouts: Rollouts, demos: Demonstrations
     ):
         self.config, self.policy, self.rollouts, self.demos = config, policy, rollouts, demos
         self.learner = Learner(policy, config, self.momentum)
+        self.arena = Arena(config, policy)
 
     @classmethod
     def check(cls, config: TrainConfig) -> None:
         for key in cls.unsupported:
             if getattr(config, key) != TrainConfig.model_fields[key].default:
                 raise UsageError(f"{key}: the trainer {config.trainer} does not support it")
+        if launcher.rank_count() > 1 and not cls.shares_work:
+            raise UsageError(f"the trainer {config.trainer} runs in one process only")
 
     @property
     def steps(self) -> int | None:
@@ -59,8 +69,9 @@ class Trainer(ABC):
     def step(self, number: int) -> StepResult:
         """Take step `number`, counted from 0."""
 
-    def save(self, checkpoint: Path) -> None:
-        self.learner.save(checkpoint / OPTIMIZER)
+    def state(self) -> Files:
+        """Every rank calls it, and the first one's result goes into the checkpoint."""
+        return {OPTIMIZER: self.learner.state()}
 
     def load(self, checkpoint: Path) -> None:
         self.learner.load(checkpoint / OPTIMIZER)

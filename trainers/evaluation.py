@@ -1,16 +1,14 @@
 """Held-out scores."""
 
 from collections.abc import Sequence
-from functools import partial
 from statistics import fmean
 from typing import Any
 
 from mtrl.config import ModelConfig
-from mtrl.models.policy import Policy
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
-from mtrl.rollouts.player import Limits
 from mtrl.stats import bootstrap_interval, wilson_interval
+from mtrl.trainers.arena import Arena, Request
 from mtrl.trainers.batch_metrics import by_name, measures
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.task_order import Order
@@ -19,14 +17,9 @@ from mtrl.types import Episode
 Scores = dict[str, Any]
 
 
-def token_limits(config: ModelConfig, policy: Policy) -> Limits:
-    context = min(filter(None, (config.max_context_tokens, policy.max_positions)), default=None)
-    return Limits(config.max_turn_tokens, config.max_episode_tokens, context)
-
-
 def play_sample(
     config: ModelConfig,
-    policy: Policy,
+    arena: Arena,
     rollouts: Rollouts,
     count: int,
     temperature: float,
@@ -37,15 +30,8 @@ def play_sample(
     kinds = [task.kind for task in rollouts.env.tasks]
     tasks = Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
     with progress.bar(title, len(tasks), at_once=config.parallel_episodes) as advance:
-        return rollouts.play(
-            partial(policy.sampler, temperature),
-            policy.chat,
-            token_limits(config, policy),
-            tasks,
-            group_size=1,
-            seed=[config.seed, Stream.EVALUATION],
-            on_finished=advance,
-        )
+        seed = [config.seed, Stream.EVALUATION]
+        return arena.play(Request(rollouts, tasks, 1, seed, temperature, on_finished=advance))
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:

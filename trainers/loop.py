@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
+
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
 from mtrl.models.memory import peak_mb
+from mtrl.models.tensor_files import save_tensors
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.checkpoints import AVERAGE, WEIGHTS, Checkpoints, RunState, read_state
@@ -34,19 +38,23 @@ class Loop:
         self._warmup = Warmup(trainer.config, trainer.policy, trainer.rollouts, trainer.demos)
         if trainer.continues_warmup:
             self._warmup.learner = trainer.learner
-        self._average = WeightAverage(self._policy.trainable)
+        self._average = WeightAverage(self._policy.placement)
         self._checkpoints = Checkpoints(run)
         self._last_save = perf_counter()
         self._state = RunState(tasks_digest=self._tasks_digest())
         if latest := self._checkpoints.latest():
             self._restore(latest)
+        seen = set(self._policy.ranks.gather(self._state.model_dump_json()))
+        if len(seen) > 1:
+            raise UsageError(f"{run.path}: the ranks must all see this folder, and the same tasks")
         self.scoring = Scoring(run, self._state, trainer, held_out)
 
     def run(self, export: bool = True) -> dict[str, Any]:
         state = self._state
         self._run.rewind_logs(state.log_sizes)
         earlier = [self.scoring.record("warmup")] if "warmup" in state.scores else []
-        with tracking(self._run, self._config.log_to, earlier) as self._track:
+        log_to = None if self._run.read_only else self._config.log_to
+        with tracking(self._run, log_to, earlier) as self._track:
             self._score("base", same_weights_as=None)
             self._warm_up()
             self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
@@ -57,9 +65,14 @@ class Loop:
             self._score("final", same_weights_as=None if state.steps else "warmup")
             self._track(self.scoring.record("final"))
 
-        if export:
+        weights = self._policy.placement.all_whole(self._policy.trainable) if export else None
+        return self._policy.ranks.once(partial(self._write_results, weights))
+
+    def _write_results(self, weights: dict[str, Tensor] | None) -> dict[str, Any]:
+        state = self._state
+        if weights is not None:
             with atomic_folder(self._run.path / MODEL) as draft:
-                self._policy.export(draft)
+                self._policy.export(weights, draft)
         result = {
             "trainer": self._config.trainer,
             "out": str(self._run.path),
@@ -146,25 +159,38 @@ class Loop:
                 self._track(self.scoring.record(stage))
 
     def _save_if_due(self, is_last: bool) -> None:
-        if is_last or perf_counter() - self._last_save >= self._config.checkpoint_seconds:
+        def is_due() -> bool:
+            return perf_counter() - self._last_save >= self._config.checkpoint_seconds
+
+        if is_last or self._policy.ranks.once(is_due):
             self._save()
 
     def _discard_final_results(self) -> None:
         """A finished run that is given more steps is unfinished again."""
         self._state.scores.pop("final", None)
         self._state.solved.pop("final", None)
-        (self._run.path / RESULT).unlink(missing_ok=True)
-        remove_folder(self._run.path / MODEL)
+        if not self._run.read_only:
+            (self._run.path / RESULT).unlink(missing_ok=True)
+            remove_folder(self._run.path / MODEL)
 
     def _save(self) -> None:
-        def write_tensors(folder: Path) -> None:
-            self._policy.save_trainable(folder / WEIGHTS)
-            self._phase_of(self._state).save(folder)
-            self._average.save(folder / AVERAGE)
+        state, policy = self._state, self._policy
+        files = {WEIGHTS: policy.placement.all_whole(policy.trainable)}
+        files |= self._phase_of(state).state()
+        if average := self._average.state():
+            files[AVERAGE] = average
 
-        self._state.peak_memory_mb = max(self._state.peak_memory_mb, peak_mb(self._policy.device))
-        self._checkpoints.save(self._state, write_tensors)
-        draw_curve(self._run, self._state.scores)
+        def write_tensors(folder: Path) -> None:
+            for name, tensors in files.items():
+                save_tensors(tensors, folder / name)
+
+        def write() -> None:
+            self._checkpoints.save(state, write_tensors)
+            draw_curve(self._run, state.scores)
+
+        peaks = policy.ranks.gather(peak_mb(policy.device))
+        state.peak_memory_mb = max(state.peak_memory_mb, *peaks)
+        policy.ranks.once(write)
         self._last_save = perf_counter()
 
     def _restore(self, checkpoint: Path) -> None:
@@ -173,7 +199,7 @@ class Loop:
             raise UsageError(f"{self._run.path}: its tasks have changed since the run began")
         if self._trainer.steps is not None and state.steps > self._trainer.steps:
             raise UsageError(f"{self._run.path} has taken {state.steps} steps; ask for no fewer")
-        self._policy.load_trainable(checkpoint / WEIGHTS)
+        self._policy.placement.load_into(self._policy.trainable, checkpoint / WEIGHTS)
         self._phase_of(state).load(checkpoint)
         if state.steps and self._config.average_weights:
             self._average.load(checkpoint / AVERAGE)

@@ -9,6 +9,11 @@ def importance_ratio(logprobs: Tensor, sampled_logprobs: Tensor) -> Tensor:
     return _log_ratio(logprobs, sampled_logprobs).exp()
 
 
+def truncated_weights(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> Tensor:
+    """min(old / sampled, cap): it corrects for tokens that other weights or kernels drew."""
+    return importance_ratio(old_logprobs, sampled_logprobs).clamp(max=cap)
+
+
 def clipped_policy_loss(
     ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
 ) -> Tensor:

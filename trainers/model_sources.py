@@ -5,6 +5,7 @@ from pathlib import Path
 from mtrl.config import TINY, ModelConfig, RunKeys, TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
+from mtrl.models.ranks import ALONE, Ranks
 from mtrl.runs.checkpoints import STATE, WEIGHTS, Checkpoints
 from mtrl.runs.folder import CONFIG, MODEL, RunFolder
 from mtrl.trainers.demonstrations import Demonstrations
@@ -12,7 +13,9 @@ from mtrl.trainers.splits import rollouts_of
 from mtrl.trainers.tiny.cache import tiny_folder
 
 
-def load_policy(env: str, config: ModelConfig, lora_rank: int | None = None) -> Policy:
+def load_policy(
+    env: str, config: ModelConfig, lora_rank: int | None = None, ranks: Ranks = ALONE
+) -> Policy:
     """A finished run gives its `model/`, an unfinished one its latest checkpoint."""
     path = _tiny(env, config) if config.model == TINY else Path(config.model).expanduser()
     if RunFolder(path).is_run:
@@ -22,7 +25,8 @@ def load_policy(env: str, config: ModelConfig, lora_rank: int | None = None) -> 
         path = found
     if not (path / STATE).is_file():
         source = str(path) if path.exists() else config.model
-        return Policy(config.model_copy(update={"model": source}), lora_rank, config.seed)
+        config = config.model_copy(update={"model": source})
+        return Policy(config, lora_rank, config.seed, ranks=ranks)
 
     run = RunFolder.existing(path.resolve().parent.parent)
     if lora_rank is not None:
@@ -34,8 +38,8 @@ def load_policy(env: str, config: ModelConfig, lora_rank: int | None = None) -> 
     trained_on = saved.pop("env", env)
     trained = TrainConfig.parse(saved, str(run.path / CONFIG))
     start = str(_tiny(trained_on, trained)) if trained.model == TINY else trained.model
-    policy = load_policy(env, config.model_copy(update={"model": start}), trained.lora_rank)
-    policy.load_trainable(path / WEIGHTS)
+    policy = load_policy(env, config.model_copy(update={"model": start}), trained.lora_rank, ranks)
+    policy.placement.load_into(policy.trainable, path / WEIGHTS)
     return policy
 
 

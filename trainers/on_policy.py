@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -12,13 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtrl.models.tensor_files import load_into, save_tensors
 from mtrl.runs.checkpoints import REFERENCE
-from mtrl.trainers.base import Metrics, StepResult, Trainer
+from mtrl.trainers.arena import Request
+from mtrl.trainers.base import Files, Metrics, StepResult, Trainer
 from mtrl.trainers.batch_metrics import batch_metrics
 from mtrl.trainers.credit.groups import scored_groups
-from mtrl.trainers.evaluation import token_limits
-from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k3
+from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k3, truncated_weights
 from mtrl.trainers.rows import joined, row_of, rows_of
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.task_order import Order
@@ -32,24 +32,17 @@ class OnPolicy(Trainer):
 
     def step(self, number: int) -> StepResult:
         started = perf_counter()
-        episodes = self.play(number)
+        episodes, staleness = self.arena.batch(number, self._request, self.steps)
         sampled = perf_counter()
         metrics = self.learn(episodes)
+        if self.arena.samples_elsewhere:
+            metrics["staleness"] = staleness
         timing = {"rollout_seconds": sampled - started, "update_seconds": perf_counter() - sampled}
         tokens = sum(episode.sampled_tokens for episode in episodes)
         return StepResult({**batch_metrics(episodes), **metrics, **timing}, tokens, episodes)
 
     def play(self, number: int) -> list[Episode]:
-        config = self.config
-        return self.rollouts.play(
-            partial(self.policy.sampler, config.temperature),
-            self.policy.chat,
-            token_limits(config, self.policy),
-            self._order.take(number * config.tasks_per_step, config.tasks_per_step),
-            config.group_size,
-            seed=[config.seed, Stream.ROLLOUTS, number],
-            branching=config.branching,
-        )
+        return self.arena.play(self._request(number))
 
     def learn(self, episodes: list[Episode]) -> Metrics:
         groups = scored_groups(episodes, self.config.skip_invalid_episodes)
@@ -65,35 +58,52 @@ class OnPolicy(Trainer):
         """A loss for each token, from its probability now over that when it was sampled."""
         return clipped_policy_loss(ratio, advantages, self.config.clip, self.config.clip_high)
 
-    def save(self, checkpoint: Path) -> None:
-        super().save(checkpoint)
+    def state(self) -> Files:
+        files = super().state()
         if self.config.kl_coef:
-            save_tensors(self._reference, checkpoint / REFERENCE)
+            files[REFERENCE] = self.policy.placement.all_whole(self._reference)
+        return files
 
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
         if self.config.kl_coef:
-            load_into(self._reference, checkpoint / REFERENCE)
+            self.policy.placement.load_into(self._reference, checkpoint / REFERENCE)
+
+    def _request(self, number: int) -> Request:
+        config = self.config
+        tasks = self._order.take(number * config.tasks_per_step, config.tasks_per_step)
+        seed = [config.seed, Stream.ROLLOUTS, number]
+        return Request(
+            self.rollouts, tasks, config.group_size, seed, config.temperature, config.branching
+        )
 
     def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:
         """`groups` holds those of the batch's `episodes` that count."""
         config = self.config
         shares = [(self._rows(batch), self._divisor(batch)) for batch in self._shares(groups)]
-        metrics = self._add_reference([row for rows, _ in shares for row in rows])
+        every_row = [row for rows, _ in shares for row in rows]
+        metrics = self._add_reference(every_row)
+        # A single update still has the step's first weights, and needs no pass to learn of them.
+        if self.arena.samples_elsewhere and len(shares) * config.passes > 1:
+            measured = self.learner.measure(every_row, config.temperature)
+            for row, logprobs in zip(every_row, measured, strict=True):
+                row.old_logprobs = logprobs
         updates, ratios = [], []
         for rows, divisor in shares * config.passes:
             if rows:
-                seen: list[Tensor] = []
+                seen: list[list[float]] = []
                 loss, rate = partial(self._loss, seen), config.rate("learning_rate")
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
-                ratios.append(torch.cat(seen))
+                ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(seen)))))
         if not updates:
             return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
-        every = torch.cat(ratios)
-        clipped = (every < 1 - config.clip) | (every > 1 + (config.clip_high or config.clip))
+        every, to_old = torch.cat(ratios).T
+        clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
+        if self.arena.samples_elsewhere:
+            metrics["capped"] = (every / to_old > config.importance_cap).float().mean().item()
         return metrics | {
             # Only the first update still has the weights that sampled.
-            "ratio_gap": _gap(ratios[0]),
+            "ratio_gap": _gap(ratios[0][:, 0]),
             "kl_to_sampler": (every - 1 - every.log()).mean().item(),
             "clipped": clipped.float().mean().item(),
             "loss": fmean(update.loss for update in updates),
@@ -125,21 +135,27 @@ class OnPolicy(Trainer):
     def _add_reference(self, rows: list[Row]) -> Metrics:
         if not self.config.kl_coef:
             return {}
-        with self.policy.wearing(self._reference):
+        with self.policy.placement.wearing(self._reference):
             measured = self.learner.measure(rows, self.config.temperature)
         for row, logprobs in zip(rows, measured, strict=True):
             row.reference_logprobs = logprobs
         sampled = torch.tensor([value for row in rows for value in row.sampled_logprobs])
         return {"kl_to_reference": k3(sampled, joined(measured, sampled)).mean().item()}
 
-    def _loss(self, seen: list[Tensor], rows: list[Row], logprobs: Tensor) -> Tensor:
+    def _loss(self, seen: list[list[float]], rows: list[Row], logprobs: Tensor) -> Tensor:
+        """`seen` gets each token's ratio to the sampler's probability, and to the old one."""
         config = self.config
         sampled = joined((row.sampled_logprobs for row in rows), logprobs)
         advantages = joined((row.advantages for row in rows), logprobs)
         advantages -= config.entropy_bonus * sampled * (advantages != 0)
-        ratio = importance_ratio(logprobs, sampled)
-        seen.append(ratio.detach())
+        old = sampled
+        if self.arena.samples_elsewhere:
+            measured = joined((row.old_logprobs for row in rows), logprobs)
+            old = measured if len(measured) else logprobs.detach()
+        ratio = importance_ratio(logprobs, old)
+        seen += torch.stack([importance_ratio(logprobs, sampled), ratio], dim=1).tolist()
         losses = self.token_loss(ratio, advantages)
+        losses = losses * truncated_weights(old, sampled, config.importance_cap)
         if config.kl_coef:
             reference = joined((row.reference_logprobs for row in rows), logprobs)
             losses = losses + config.kl_coef * k3(logprobs, reference)

@@ -11,11 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from mtrl.models.critic import Critic
-from mtrl.models.tensor_files import load_into, save_tensors
 from mtrl.runs.checkpoints import CRITIC, CRITIC_OPTIMIZER
-from mtrl.trainers.base import Metrics
+from mtrl.trainers.arena import token_limits
+from mtrl.trainers.base import Files, Metrics
 from mtrl.trainers.credit.gae import gae, step_rewards
-from mtrl.trainers.evaluation import token_limits
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import clipped_value_loss
 from mtrl.trainers.on_policy import OnPolicy
@@ -48,14 +47,15 @@ class PPO(OnPolicy):
         ]
         return self._train_critic(by_group)
 
-    def save(self, checkpoint: Path) -> None:
-        super().save(checkpoint)
-        save_tensors(self._critic.trainable, checkpoint / CRITIC)
-        self._critic_learner.save(checkpoint / CRITIC_OPTIMIZER)
+    def state(self) -> Files:
+        return super().state() | {
+            CRITIC: self._critic.placement.all_whole(self._critic.trainable),
+            CRITIC_OPTIMIZER: self._critic_learner.state(),
+        }
 
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
-        load_into(self._critic.trainable, checkpoint / CRITIC)
+        self._critic.placement.load_into(self._critic.trainable, checkpoint / CRITIC)
         self._critic_learner.load(checkpoint / CRITIC_OPTIMIZER)
 
     def _last_observation(self, episode: Episode) -> Turn | None:

@@ -18,7 +18,7 @@ Record = dict[str, Any]
 class Scoring:
     def __init__(self, run: RunFolder, state: RunState, trainer: Trainer, held_out: Rollouts):
         self._run, self._state, self._held_out = run, state, held_out
-        self._config, self._policy = trainer.config, trainer.policy
+        self._config, self._trainer = trainer.config, trainer
 
     def adopt(self, stage: str, score: Scores, solved: list[bool | None]) -> None:
         """Take a score that was measured elsewhere, on the same weights."""
@@ -47,9 +47,9 @@ class Scoring:
         return _record(*at, state.scores[stage])
 
     def _play(self, progress: Progress, title: str) -> list[Episode]:
-        config, count = self._config, self._config.eval_episodes
+        config, count, arena = self._config, self._config.eval_episodes, self._trainer.arena
         with self._state.timing("scoring"):
-            return play_sample(config, self._policy, self._held_out, count, 0, progress, title)
+            return play_sample(config, arena, self._held_out, count, 0, progress, title)
 
 
 def _record(step: int, tokens: int, score: Scores) -> Record:

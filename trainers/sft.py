@@ -3,8 +3,8 @@
 from math import ceil
 
 from mtrl.errors import UsageError
+from mtrl.trainers.arena import token_limits
 from mtrl.trainers.base import StepResult, Trainer
-from mtrl.trainers.evaluation import token_limits
 from mtrl.trainers.learner import Update
 from mtrl.trainers.rows import row_of
 from mtrl.types import Row

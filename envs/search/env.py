@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from mtrl.actions import END_THINK, THINK, answer_text, call_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
 from mtrl.envs.search import encyclopedia, sources
+from mtrl.files.records import is_url
 from mtrl.rewards.answers import answer_f1, answer_is_exact
 from mtrl.rewards.evidence import evidence_share, retrieved, share_held
 from mtrl.settings import PathText
@@ -55,6 +56,7 @@ class SearchQA(ChatEnv):
         super().__init__(*args, **options)
         chosen = self.options
         self._retriever = sources.retriever(chosen.data, chosen.corpus, chosen.world_seed)
+        self.slow_tools = is_url(chosen.corpus)
         self._top_k = chosen.top_k or (1 if chosen.data is None else 3)
 
     def load_tasks(self) -> Sequence[Task]:

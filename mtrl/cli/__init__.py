@@ -10,6 +10,7 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 from pydantic import ValidationError
 
+from mtrl import launcher
 from mtrl.cli.commands import app
 from mtrl.cli.display import printable
 from mtrl.errors import EnvFailure, UsageError
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper) and stream.errors != "replace":
             stream.reconfigure(errors="replace")  # a terminal may lack characters that a task has
     log, notices = logging.getLogger("mtrl"), logging.StreamHandler(sys.stderr)
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if launcher.is_first_rank() else logging.ERROR)
     log.addHandler(notices)
     try:
         app(arguments, exit_on_error=False, print_error=False)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
-from mtrl import registry
+from mtrl import launcher, registry
 from mtrl.cli import display
 from mtrl.cli.play import play_episode
 from mtrl.cli.watch import TerminalProgress
@@ -17,6 +17,7 @@ from mtrl.comparison.config import CompareConfig
 from mtrl.comparison.config import settle as settle_comparison
 from mtrl.config import EnvConfig, EvalConfig, TrainConfig, merge_keys
 from mtrl.errors import UsageError
+from mtrl.progress import Progress
 from mtrl.runs.folder import read_config
 from mtrl.runs.launch import settle
 from mtrl.trainers.catalog import entry_of, trainers
@@ -69,8 +70,9 @@ def train(
     from mtrl.trainers.api import run_training
 
     with _resumable(f"train {env}") as progress:
-        result = run_training(env, keys, out, resume, progress)
-    (display.show_json if json else display.show_training)(result)
+        result = run_training(env, keys, out, resume, _on_the_first_rank(progress))
+    if launcher.is_first_rank():
+        (display.show_json if json else display.show_training)(result)
 
 
 @app.command
@@ -117,8 +119,9 @@ def eval_(
     keys = _keys(env, config, flags)
     from mtrl.trainers.api import run_evaluation
 
-    result = run_evaluation(env, keys, TerminalProgress())
-    (display.show_json if json else display.show_evaluation)(result)
+    result = run_evaluation(env, keys, _on_the_first_rank(TerminalProgress()))
+    if launcher.is_first_rank():
+        (display.show_json if json else display.show_evaluation)(result)
 
 
 @app.command
@@ -152,6 +155,10 @@ def _resumable(command: str) -> Iterator[TerminalProgress]:
         if progress.run is not None and not isinstance(error, UsageError):
             error.add_note(f"To continue: mtrl {command} --resume --out {progress.run}")
         raise
+
+
+def _on_the_first_rank(progress: Progress) -> Progress:
+    return progress if launcher.is_first_rank() else Progress()
 
 
 def _keys(env: str, file: Path | None, flags: EnvConfig | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import Field, field_validator
 
-from mtrl import registry
+from mtrl import launcher, registry
 from mtrl.config import TINY, CreditKeys, RunKeys, with_defaults
 from mtrl.errors import UsageError, unknown
 from mtrl.runs.folder import require_empty
@@ -97,6 +97,8 @@ def settle(
     env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
 ) -> tuple[Path, CompareConfig]:
     """A bundle's credit keys were chosen with one trainer in mind, so none of them applies."""
+    if launcher.rank_count() > 1:
+        raise UsageError("compare starts its own workers; run it without torchrun or accelerate")
     neutral = {k: v for k, v in registry.require(env).train.items() if k in _NEUTRAL_KEYS}
     folder = out.expanduser() if out else default_folder(env, "compare", resume)
     if resume and (folder / CONFIG).is_file():

@@ -16,7 +16,7 @@ from mtrl.comparison.trials import Trial
 from mtrl.comparison.workers import Job, default_workers, run_jobs
 from mtrl.config import RunKeys, TrainConfig
 from mtrl.errors import UsageError
-from mtrl.models.policy import pick_device
+from mtrl.models.loading import pick_device
 from mtrl.progress import Progress
 from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys

@@ -1,114 +1,75 @@
 """Running a transformers model over nodes of a prefix tree, through its attention hook."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from mtrl.models.tree import Block, Ints, PrefixTree, Span, blocks_of
+from mtrl.models.tree import PrefixTree, Span
 
-TREE_ATTENTION = "mtrl_tree"
-_MIN_CACHE_NODES = 4096
+_TREE_ATTENTION = "mtrl_tree"
+
+Slot = tuple[nn.Module, str]
+"""A layer, and "keys" or "values"."""
+WithPast = Callable[[Slot, Tensor], Tensor]
+"""From a pass's own [nodes, heads, dim] to those of the whole tree, indexed by node."""
 
 
-class KVCache:
-    """The keys and values of every layer, by node: a shared prefix is stored once."""
-
-    def __init__(self) -> None:
-        self._stores: dict[tuple[nn.Module, str], Tensor] = {}
-
-    def write(self, slot: tuple[nn.Module, str], nodes: Tensor, new: Tensor, size: int) -> Tensor:
-        store = self._stores.get(slot)
-        if store is None or len(store) < size:
-            grown = new.new_empty(max(2 * size, _MIN_CACHE_NODES), *new.shape[1:])
-            if store is not None:
-                grown[: len(store)] = store
-            store = self._stores[slot] = grown
-        return store.index_copy_(0, nodes, new)
+class Kernel(Protocol):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        """All are [nodes, heads, dim]: q and the result for the pass, k and v for the tree."""
 
 
 class TreePass:
-    """One trip through the model. Without a cache, `blocks` must cover the whole tree."""
+    """One trip of `spans` through a model that is inside `taking_trees`."""
 
     def __init__(
         self,
         tree: PrefixTree,
-        blocks: Sequence[Block],
-        device: torch.device,
-        cache: KVCache | None = None,
+        spans: Sequence[Span],
+        kernel: Kernel,
+        with_past: WithPast = lambda _, own: own,
     ):
-        self._blocks, self._device, self._cache, self._size = blocks, device, cache, len(tree)
-        spans = [span for block in blocks for span in block.spans]
-        nodes = np.concatenate([span.nodes for span in spans])
-        self._nodes = self._tensor(nodes)
-        self._tokens = self._tensor(np.array([tree.tokens[node] for node in nodes]))
-        self._depths = self._tensor(np.concatenate([span.depths for span in spans]))
-        self._keys = self._tensor(np.concatenate([block.keys for block in blocks]))
-        self._masks: dict[int | None, list[Tensor]] = {}
-
-    @property
-    def windows(self) -> set[int | None]:
+        self._kernel, self._with_past = kernel, with_past
+        self._tokens = [tree.tokens[node] for span in spans for node in span.nodes.tolist()]
+        self._depths = np.concatenate([span.depths for span in spans])
+        self.windows: set[int | None] = set()
         """The sliding windows that the model's layers asked for."""
-        return set(self._masks)
 
-    def run(self, body: Any) -> Tensor:
-        """The final hidden states, one row per node in the blocks' order."""
-        # The model keeps its own attention between passes, for whoever else calls it.
-        own_attention = body.config._attn_implementation
-        body.config._attn_implementation = TREE_ATTENTION
-        try:
-            output = body(
-                input_ids=self._tokens[None],
-                position_ids=self._depths[None],
-                use_cache=False,
-                tree_pass=self,
-            )
-        finally:
-            body.config._attn_implementation = own_attention
-        hidden: Tensor = output.last_hidden_state[0]
+    def run(self, body: Any, device: torch.device) -> Tensor:
+        """The final hidden states, one row per node in the spans' order."""
+        output = body(
+            input_ids=torch.tensor([self._tokens], device=device),
+            position_ids=torch.from_numpy(self._depths).to(device)[None],
+            use_cache=False,
+            tree_pass=self,
+        )
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        """Inputs are [1, heads, nodes, dim]; the result is [1, nodes, heads, dim]."""
-        if window not in self._masks:
-            self._masks[window] = [self._mask(block, window, v.dtype) for block in self._blocks]
-        pieces = zip(
-            q.split([block.queries for block in self._blocks], dim=2),
-            self._by_block((layer, "keys"), k),
-            self._by_block((layer, "values"), v),
-            self._masks[window],
-            strict=True,
-        )
-        outputs = [
-            scaled_dot_product_attention(*piece, scale=scale, enable_gqa=True).transpose(1, 2)
-            for piece in pieces
-        ]
-        return torch.cat(outputs, dim=1)
-
-    def _by_block(self, slot: tuple[nn.Module, str], states: Tensor) -> Sequence[Tensor]:
-        by_node = states[0].transpose(0, 1)
-        if self._cache is not None:
-            by_node = self._cache.write(slot, self._nodes, by_node, self._size)
-        gathered = by_node.index_select(0, self._keys).transpose(0, 1)[None]
-        return torch.split(gathered, [len(block.keys) for block in self._blocks], dim=2)
-
-    def _mask(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor:
-        additive = np.where(block.visible(window), np.float32(0), np.float32("-inf"))
-        return torch.from_numpy(additive).to(self._device, dtype)
-
-    def _tensor(self, values: Ints) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+        self.windows.add(window)
+        # Under autocast, rotary embeddings can leave q and k in float32.
+        q, k, v = (states.squeeze(0).transpose(0, 1).to(v.dtype) for states in (q, k, v))
+        k, v = self._with_past((layer, "keys"), k), self._with_past((layer, "values"), v)
+        return self._kernel.attend(q, k, v, scale, window)[None]
 
 
-def plan(spans: Sequence[Span], device: torch.device) -> list[Block]:
-    # An accelerator scores pairs so fast that few large calls beat many tight ones.
-    return blocks_of(spans, call_cost=6_000 if device.type == "cpu" else 1_000_000)
+@contextmanager
+def taking_trees(body: Any) -> Iterator[None]:
+    """Outside the block the model keeps its own attention, for whoever else calls it."""
+    own_attention = body.config._attn_implementation
+    body.config._attn_implementation = _TREE_ATTENTION
+    try:
+        yield
+    finally:
+        body.config._attn_implementation = own_attention
 
 
 def _tree_attention(
@@ -128,4 +89,4 @@ def _tree_attention(
     return tree_pass.attend(module, query, key, value, scaling, sliding_window), None
 
 
-AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+AttentionInterface.register(_TREE_ATTENTION, _tree_attention)

@@ -9,6 +9,12 @@ from torch import Tensor
 from mtrl.rollouts.sampler import Context
 from mtrl.types import Row
 
+Outputs = Iterator[tuple[list[Row], Tensor, int]]
+"""Micro-batches: their rows, an output for each trained token, and the tokens computed.
+
+Call backward on each before taking the next. The gradient is whole only after the last.
+"""
+
 
 class Decoder(Protocol):
     """Holds a KV cache, so it is good for one set of weights only."""
@@ -25,15 +31,14 @@ class Decoder(Protocol):
 class Engine(Protocol):
     def decoder(self) -> Decoder: ...
 
-    def score(
-        self, rows: Sequence[Row], temperature: float, max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
-        """Yield micro-batches: their rows, the trained tokens' log-probs, and tokens computed."""
+    def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+        """The rows in lists that each go through the model in exactly one pass."""
 
-    def states(
-        self, rows: Sequence[Row], max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
-        """The same, with the hidden state before each trained token in place of its log-prob."""
+    def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
+        """The log-prob of each trained token."""
+
+    def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
+        """The hidden state before each trained token."""
 
 
 def log_probabilities(logits: Tensor, temperature: float) -> Tensor:

@@ -3,13 +3,13 @@
 It serves models that cannot take a tree, and is the reference that the tree is tested against.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mtrl.models.engine import log_probabilities
+from mtrl.models.engine import Outputs, log_probabilities
 from mtrl.rollouts.sampler import Context
 from mtrl.types import Row
 
@@ -21,9 +21,10 @@ class FlatEngine:
     def decoder(self) -> "FlatDecoder":
         return FlatDecoder(self._model)
 
-    def score(
-        self, rows: Sequence[Row], temperature: float, max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
+    def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+        return [[row] for row in rows]
+
+    def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         for row in rows:
             ids = torch.tensor(row.ids, device=self._model.device)
             positions = torch.tensor(row.positions, device=ids.device)
@@ -34,9 +35,7 @@ class FlatEngine:
             logprobs = log_probabilities(logits, temperature).gather(1, ids[positions, None])
             yield [row], logprobs[:, 0], len(ids)
 
-    def states(
-        self, rows: Sequence[Row], max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
+    def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
         for row in rows:
             ids = torch.tensor(row.ids[:-1], device=self._model.device)
             hidden = self._model.base_model(ids[None], use_cache=False).last_hidden_state[0]

@@ -2,26 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-_FEW_ROWS = range(4, 49)
+_LEAST_PACKED_WEIGHTS = 1 << 16  # a smaller layer stays in the processor's cache anyway
+_TYPICAL_ROWS = 32
 
 
 class _DecodingLinear(nn.Module):
+    """For the few rows of decoding, packing the weight is most of a matrix multiply's work."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None):
         super().__init__()
         self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
+        self._packed = (
+            weight.dtype == torch.float32
+            and weight.numel() >= _LEAST_PACKED_WEIGHTS
+            and _can_pack()
+        )
+        if self._packed:
+            self.weight = _pack(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        if len(rows) not in _FEW_ROWS:
-            return nn.functional.linear(x, self.weight, self.bias)
-        # For a few rows, a CPU's BLAS is much faster with the weight on the left.
-        product = (self.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
-        return product if self.bias is None else product + self.bias
+        return (_packed_linear if self._packed else nn.functional.linear)(x, self.weight, self.bias)
 
 
 @contextmanager
@@ -35,7 +42,7 @@ def merged_linears(model: Any) -> Iterator[None]:
         for parent, name, layer in swapped:
             weight = layer.weight
             if isinstance(layer, LoraLinear):
-                weight = weight + layer.get_delta_weight("default")
+                weight = layer.get_delta_weight("default").add_(weight)
             setattr(parent, name, _DecodingLinear(weight, layer.bias))
         yield
     finally:
@@ -49,3 +56,23 @@ def _linears(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
             yield parent, name, child
         elif not isinstance(child, LoraLinear):
             yield from _linears(child)
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return packed
+
+
+def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
+
+
+@cache
+def _can_pack() -> bool:
+    """These are the oneDNN operators of torch's own compiler, which not every build has."""
+    weight = torch.arange(64.0).view(8, 8)
+    try:
+        return _packed_linear(weight, _pack(weight), None).equal(weight @ weight.T)
+    except (AttributeError, RuntimeError):
+        return False

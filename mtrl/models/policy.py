@@ -1,29 +1,32 @@
 """A language model with its tokenizer, on the best device, ready to sample and to learn."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mtrl.config import ModelConfig
-from mtrl.errors import UsageError
-from mtrl.models.engine import Engine
+from mtrl import launcher
+from mtrl.config import ModelConfig, RunKeys, TrainConfig
+from mtrl.models.engine import Engine, Outputs
 from mtrl.models.flat_engine import FlatEngine
+from mtrl.models.flex_attention import flex_fits
+from mtrl.models.layers import checkpoint_layers
+from mtrl.models.loading import load, pick_device, uses_bf16
+from mtrl.models.lora import add_lora, save_adapter
 from mtrl.models.merging import merged_linears
-from mtrl.models.probe import choose_engine
+from mtrl.models.placement import Placement
+from mtrl.models.probe import takes_trees
+from mtrl.models.ranks import ALONE, Ranks
 from mtrl.models.sampling import ModelSampler
-from mtrl.models.tensor_files import as_os_error, load_into, save_tensors
+from mtrl.models.sharding import Sharded
+from mtrl.models.tensor_files import as_os_error
+from mtrl.models.tree_engine import TreeEngine
 from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.sampler import Sampler
 from mtrl.types import Row
-
-_T = TypeVar("_T")
 
 
 class Policy:
@@ -39,119 +42,94 @@ class Policy:
         lora_rank: int | None = None,
         seed: int = 0,
         loaded: tuple[Any, Any] | None = None,
+        ranks: Ranks = ALONE,
     ):
-        self.device = pick_device(config.device)
-        self.bf16 = config.precision == "bf16" or (
-            config.precision == "auto"
-            and self.device.type == "cuda"
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
+        self.device, self.ranks, self.lora_rank = pick_device(config.device), ranks, lora_rank
+        self.bf16, self._source = uses_bf16(config.precision, self.device), config.model
         # Weights that learn stay in float32, or small updates would round away.
-        dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
-        self.tokenizer, self.model = loaded or _load(config.model, dtype)
+        self._dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
+        self.tokenizer, self.model = loaded or load(config.model, self._dtype)
         self.chat = ChatEncoder(
             self.tokenizer, self.model.generation_config.eos_token_id, config.max_observation_tokens
         )
-        self._peft = _add_lora(self.model, lora_rank, seed) if lora_rank else None
-        self.model.to(self.device).eval()
-        self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.max_positions: int | None = getattr(
             self.model.config.get_text_config(), "max_position_embeddings", None
         )
-        with self.autocast():
-            self.engine: Engine = (choose_engine if config.prefix_tree else FlatEngine)(self.model)
+        self._peft = add_lora(self.model, lora_rank, seed) if lora_rank else None
+        self.model.eval()
+
+        training = config if isinstance(config, RunKeys) else None
+        asks = isinstance(config, TrainConfig) and (config.fsdp or launcher.asks_for_fsdp())
+        shards = asks and ranks.count > 1
+        if not shards:  # else it may not fit there, and the engine is chosen on the CPU
+            self.model.to(self.device)
+        self.engine = self._engine(config.prefix_tree, training)
+        self.placement = (Sharded if shards else Placement)(self.model, self.device, ranks)
+        self.trainable = self.placement.trainable
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext()
+        kind = self.model.device.type
+        return torch.autocast(kind, torch.bfloat16) if self.bf16 else nullcontext()
 
     @contextmanager
     def sampler(self, temperature: float) -> Iterator[Sampler]:
         """A sampler for the weights as they are now. Its cache ends with the block."""
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            stack.enter_context(self.placement.gathered())
             stack.enter_context(self.autocast())
             if self.device.type == "cpu" and not self.bf16:  # bf16 would round a merged LoRA
                 stack.enter_context(merged_linears(self.model))
-            yield ModelSampler(self.engine.decoder(), temperature)
+            yield ModelSampler(self.engine.decoder(), temperature, self.device.type == "cpu")
 
-    def outputs(
-        self, rows: Sequence[Row], temperature: float, max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
-        """Micro-batches: their rows, the trained tokens' log-probs, and tokens computed."""
-        return each_within(self.autocast, self.engine.score(rows, temperature, max_tokens))
+    def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
+        """The trained tokens' log-probs."""
+        return self.autocasting(self.engine.score(rows, temperature, max_tokens))
+
+    def autocasting(self, batches: Outputs) -> Outputs:
+        """Autocast covers the forward pass that makes each batch, but not what its taker does."""
+        while True:
+            with self.autocast():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
 
     def copy_of_trainable(self) -> dict[str, nn.Parameter]:
         return {name: nn.Parameter(p.detach().clone()) for name, p in self.trainable.items()}
 
-    @contextmanager
-    def wearing(self, weights: Mapping[str, nn.Parameter]) -> Iterator[None]:
-        """Run with other trainable weights. So a critic or a reference shares the frozen ones."""
-        stand_ins = {id(own): weights[name] for name, own in self.trainable.items()}
-        places = [
-            (module, name, own)
-            for module in self.model.modules()
-            for name, own in module.named_parameters(recurse=False)
-            if id(own) in stand_ins
-        ]
-        try:
-            for module, name, own in places:
-                setattr(module, name, stand_ins[id(own)])
-            yield
-        finally:
-            for module, name, own in places:
-                setattr(module, name, own)
+    def publish(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write the whole trainable `weights` for a server: a LoRA as an adapter, else a model."""
+        if self.lora_rank:
+            save_adapter(weights, self.lora_rank, folder)
+        else:
+            with as_os_error():
+                self.model.save_pretrained(folder, state_dict=dict(weights))
 
-    def save_trainable(self, path: Path) -> None:
-        save_tensors(self.trainable, path)
-
-    def load_trainable(self, path: Path) -> None:
-        load_into(self.trainable, path)
-
-    def export(self, folder: Path) -> None:
+    @torch.no_grad()
+    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write a model that plain transformers loads. This merges the LoRA, and ends training."""
-        if self._peft is not None:
-            self._peft.merge_and_unload()
-            self._peft, self.trainable = None, {}
+        model, peft = self.model, self._peft
+        if isinstance(self.placement, Sharded):  # one rank exports, from a whole copy on the CPU
+            model = load(self._source, self._dtype)[1]
+            peft = add_lora(model, self.lora_rank, 0) if self.lora_rank else None
+            for name, tensor in weights.items():
+                model.get_parameter(name).copy_(tensor)
+        if peft is not None:
+            peft.merge_and_unload()
+        self._peft, self.trainable = None, {}
         with as_os_error():
-            self.model.save_pretrained(folder)
+            model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-
-def each_within(
-    context: Callable[[], AbstractContextManager[Any]], batches: Iterator[_T]
-) -> Iterator[_T]:
-    """The context covers the forward pass that makes each batch, but not what its taker does."""
-    while True:
-        with context():
-            batch = next(batches, None)
-        if batch is None:
-            return
-        yield batch
-
-
-def pick_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-    if name == "auto":
-        name = next(kind for kind, available in present.items() if available)
-    if not present[name]:
-        raise UsageError(f"device: this machine has no {name}")
-    return torch.device(name)
-
-
-def _load(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().split("\n")[0]
-        raise UsageError(
-            f"cannot load the model {source!r} as a hub name, a folder or a run: {reason}"
-        ) from error
-    return tokenizer, model
-
-
-def _add_lora(model: Any, rank: int, seed: int) -> Any:
-    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    with torch.random.fork_rng(devices=[]):  # the model is still on the CPU
-        torch.default_generator.manual_seed(seed)
-        return get_peft_model(model, lora)
+    def _engine(self, prefix_tree: bool, training: RunKeys | None) -> Engine:
+        checkpointed = bool(training and training.gradient_checkpointing)
+        if checkpointed:
+            checkpoint_layers(self.model)
+        with self.autocast():
+            if not (prefix_tree and takes_trees(self.model)):
+                return FlatEngine(self.model)
+        flex = bool(training and training.flex_attention and self.device.type == "cuda")
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        flex = flex and flex_fits(self.model.config.get_text_config(), self.device, dtype)
+        return TreeEngine(self.model, flex, checkpointed)

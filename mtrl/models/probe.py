@@ -1,22 +1,20 @@
-"""Choosing the engine, by trying the tree on the model in hand."""
+"""Trying the prefix tree on the model in hand."""
 
 import logging
 from typing import Any
 
 import torch
 
-from mtrl.models.attention import TreePass, plan
-from mtrl.models.engine import Engine
-from mtrl.models.flat_engine import FlatEngine
+from mtrl.models.attention import TreePass, taking_trees
+from mtrl.models.block_attention import BlockAttention, plan
 from mtrl.models.tree import PrefixTree
-from mtrl.models.tree_engine import TreeEngine
 
 _log = logging.getLogger("mtrl")
 _SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
 
 
-def choose_engine(model: Any) -> Engine:
-    """The tree engine if it reproduces the model's own logits; else the flat one, with a notice."""
+def takes_trees(model: Any) -> bool:
+    """Whether a tree reproduces the model's own logits. If not, say so."""
     try:
         _try_tree(model)
     except Exception as error:  # an architecture can reject the hook in any way
@@ -25,8 +23,8 @@ def choose_engine(model: Any) -> Engine:
             type(model).__name__,
             error,
         )
-        return FlatEngine(model)
-    return TreeEngine(model)
+        return False
+    return True
 
 
 @torch.no_grad()
@@ -43,8 +41,9 @@ def _try_tree(model: Any) -> None:
 
     tree = PrefixTree()
     spans = [tree.insert(ids) for ids in _SEQUENCES]
-    tree_pass = TreePass(tree, plan(spans, device), device)
-    logits = model.get_output_embeddings()(tree_pass.run(model.base_model))
+    tree_pass = TreePass(tree, spans, BlockAttention(plan(spans, device), device))
+    with taking_trees(model.base_model):
+        logits = model.get_output_embeddings()(tree_pass.run(model.base_model, device))
     if not tree_pass.windows:
         raise NotImplementedError("it does not use the attention interface")
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)

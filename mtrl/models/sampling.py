@@ -10,6 +10,7 @@ from mtrl.models.guessing import Guesser
 from mtrl.rollouts.sampler import Context, Draw
 
 _ROWS_PER_CHUNK = 32
+_TOKENS_PER_BIN = 256
 
 
 class ModelSampler:
@@ -20,8 +21,8 @@ class ModelSampler:
     changes when a token is drawn, never which.
     """
 
-    def __init__(self, decoder: Decoder, temperature: float):
-        self._decoder, self._temperature = decoder, temperature
+    def __init__(self, decoder: Decoder, temperature: float, repeatable: bool = True):
+        self._decoder, self._temperature, self.repeatable = decoder, temperature, repeatable
         self._guesser: Guesser | None = None
 
     def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
@@ -58,10 +59,32 @@ class ModelSampler:
         if self._temperature == 0:
             tokens = logprobs.argmax(-1, keepdim=True).expand(-1, width)
         else:
-            # In float32 the running sum would swallow the rarest tokens. MPS has no float64.
-            logprobs = logprobs.cpu() if logprobs.is_mps else logprobs
-            cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
-            padded = cdf.new_tensor([row + [0.0] * (width - len(row)) for row in uniforms])
-            tokens = torch.searchsorted(cdf, padded * cdf[:, -1:], right=True)
+            logprobs = logprobs.cpu() if logprobs.is_mps else logprobs  # MPS has no float64
+            padded = [row + [0.0] * (width - len(row)) for row in uniforms]
+            shares = torch.tensor(padded, dtype=torch.float64, device=logprobs.device)
+            tokens = quantiles(logprobs.exp(), shares)
         pairs = zip(tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True)
         return [list(zip(*pair, strict=True)) for pair in pairs]
+
+
+def quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
+    """For each row, the tokens at which its running sum passes each of its `shares` in [0, 1).
+
+    In float32 that sum would swallow the rarest tokens, and in float64 it is slow. So it runs
+    over bins of tokens first, and then over one bin.
+    """
+    if spare := -probabilities.shape[1] % _TOKENS_PER_BIN:
+        probabilities = torch.nn.functional.pad(probabilities, (0, spare))
+    by_bin = probabilities.unflatten(1, (-1, _TOKENS_PER_BIN))
+    bins, within = _locate(by_bin.sum(2), shares)
+    rows = torch.arange(len(bins), device=bins.device)[:, None]
+    offsets, _ = _locate(by_bin[rows, bins], within[..., None])
+    return bins * _TOKENS_PER_BIN + offsets[..., 0]
+
+
+def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entries that the shares of the total fall in, and how far into them."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    points = shares.clamp(0, 1 - 2**-52) * ends[..., -1:]
+    found = torch.searchsorted(ends, points, right=True)
+    return found, 1 - (ends.gather(-1, found) - points) / weights.gather(-1, found)

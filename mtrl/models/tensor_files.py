@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -22,15 +21,6 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     except (SafetensorError, FileNotFoundError) as error:
         raise UsageError(f"{path} is damaged ({error}); remove that checkpoint's folder") from None
-
-
-@torch.no_grad()
-def load_into(weights: Mapping[str, Tensor], path: Path) -> None:
-    saved = load_tensors(path)
-    if {name: t.shape for name, t in saved.items()} != {n: w.shape for n, w in weights.items()}:
-        raise UsageError(f"{path} holds the weights of another model")
-    for name, tensor in saved.items():
-        weights[name].copy_(tensor)
 
 
 @contextmanager

@@ -55,6 +55,16 @@ class PrefixTree:
         path = np.concatenate([known, np.array(added, np.int64)])
         return Span(path, start=len(path) - (len(self) - size_before))
 
+    def keep_only(self, nodes: Ints) -> None:
+        """`nodes` are whole paths, in ascending order. They are numbered anew from 0."""
+        number = {old: new for new, old in enumerate(nodes.tolist())}
+        self.tokens = [self.tokens[old] for old in number]
+        self._child = {
+            (number.get(parent, ROOT), token): number[child]
+            for (parent, token), child in self._child.items()
+            if child in number
+        }
+
 
 @dataclass(frozen=True)
 class Block:

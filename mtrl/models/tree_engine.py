@@ -1,137 +1,143 @@
-"""The fast engine: each distinct prefix goes through the model once."""
+"""The fast engine: each distinct prefix goes through the model once, forward and backward."""
 
-from collections.abc import Container, Iterator, Sequence
-from itertools import count, groupby
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from mtrl.models.attention import KVCache, TreePass, plan
-from mtrl.models.engine import log_probabilities
-from mtrl.models.tree import Block, Ints, PrefixTree, Span, shared_length
-from mtrl.rollouts.sampler import Context
+from mtrl.models.attention import Kernel, Slot, TreePass, taking_trees
+from mtrl.models.block_attention import BlockAttention, plan
+from mtrl.models.engine import Outputs
+from mtrl.models.flex_attention import FlexAttention
+from mtrl.models.head import target_logprobs
+from mtrl.models.micro_batches import Trunk, divide, plain_batches
+from mtrl.models.tree import PrefixTree, Span
+from mtrl.models.tree_decoder import TreeDecoder
 from mtrl.types import Row
 
-LOGITS_PER_CHUNK = 1 << 23
-_PREFILL_TOKENS = 1024
+_Readout = Callable[[Tensor, Tensor], Tensor]
+"""From hidden states, and the token that follows each, to an output for each."""
+
+
+@dataclass
+class _Computed:
+    """What passes have made of a tree so far. A trunk's nodes are numbered by their depth."""
+
+    nodes: int = 0
+    states: dict[Slot, Tensor] = field(default_factory=dict)
+    outputs: Tensor | None = None
+    output_of: dict[tuple[int, int], int] = field(default_factory=dict)
+    """From a node and the token after it, to its row of `outputs`."""
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.states.values(), *([] if self.outputs is None else [self.outputs])]
+
+    def as_leaves(self) -> "_Computed":
+        """A twin at which backward stops, and in which the gradients add up."""
+        states = {slot: _leaf(tensor) for slot, tensor in self.states.items()}
+        outputs = None if self.outputs is None else _leaf(self.outputs)
+        return _Computed(self.nodes, states, outputs, self.output_of)
 
 
 class TreeEngine:
-    def __init__(self, model: Any):
-        self._model = model
+    def __init__(self, model: Any, flex: bool = False, checkpointed: bool = False):
+        self._model, self.flex, self._checkpointed = model, flex, checkpointed
 
-    def decoder(self) -> "TreeDecoder":
+    def decoder(self) -> TreeDecoder:
         return TreeDecoder(self._model)
 
-    def score(
-        self, rows: Sequence[Row], temperature: float, max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
-        for batch in _micro_batches(rows, max_tokens):
-            hidden, nodes = self._run(batch)
-            # Each row keeps its own entry for a shared token: clipping depends on its advantage.
-            tokens = [row.ids[position] for row in batch for position in row.positions]
-            distinct, inverse = np.unique(np.stack([nodes, tokens], 1), axis=0, return_inverse=True)
-            parents, targets = torch.from_numpy(distinct).to(hidden.device).T
-            logprobs = self._pick(hidden.index_select(0, parents), targets, temperature)
-            by_row = torch.from_numpy(inverse).to(hidden.device)
-            yield batch, logprobs.index_select(0, by_row), len(hidden)
+    def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+        return plain_batches(rows, max_tokens)
 
-    def states(
-        self, rows: Sequence[Row], max_tokens: int
-    ) -> Iterator[tuple[list[Row], Tensor, int]]:
-        for batch in _micro_batches(rows, max_tokens):
-            hidden, nodes = self._run(batch)
-            parents = torch.from_numpy(nodes).to(hidden.device)
-            yield batch, hidden.index_select(0, parents), len(hidden)
+    def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
+        readout = partial(target_logprobs, self._model.get_output_embeddings(), temperature)
+        return self._outputs(rows, readout, max_tokens)
 
-    def _run(self, rows: Sequence[Row]) -> tuple[Tensor, Ints]:
-        """The hidden state of every node, and the parent node of each trained token."""
-        tree, device = PrefixTree(), self._model.device
-        spans = [tree.insert(row.ids[:-1]) for row in rows]  # a last token predicts nothing
-        hidden = TreePass(tree, plan(spans, device), device).run(self._model.base_model)
-        pairs = zip(rows, spans, strict=True)
-        return hidden, np.concatenate([s.path[np.array(row.positions) - 1] for row, s in pairs])
+    def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
+        return self._outputs(rows, lambda hidden, _: hidden, max_tokens)
 
-    def _pick(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """The targets' log-probs. Logits exist a chunk at a time, in the backward pass too."""
-        head = self._model.get_output_embeddings()
+    def _outputs(self, rows: Sequence[Row], readout: _Readout, max_tokens: int) -> Outputs:
+        with taking_trees(self._model.base_model):  # checkpointed layers run in backward too
+            yield from self._walk(divide(rows, max_tokens), _Computed(), readout, 0)
 
-        def chunk(states: Tensor, tokens: Tensor) -> Tensor:
-            return log_probabilities(head(states), temperature).gather(1, tokens[:, None])[:, 0]
+    def _walk(
+        self, parts: list[Trunk | list[Row]], past: _Computed, readout: _Readout, uncounted: int
+    ) -> Outputs:
+        """`uncounted` are the trunks' tokens, which are reported with the first rows after them."""
+        for part in parts:
+            if isinstance(part, Trunk):
+                yield from self._through(part, past, readout, uncounted)
+            else:
+                yield self._finish(part, past, readout, uncounted)
+            uncounted = 0
 
-        size = max(1, LOGITS_PER_CHUNK // head.out_features)
-        chunks = zip(hidden.split(size), targets.split(size), strict=True)
-        return torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in chunks])
+    def _through(self, trunk: Trunk, past: _Computed, readout: _Readout, uncounted: int) -> Outputs:
+        computed, _ = self._extend(past, trunk.rows, trunk.length, readout)
+        leaves = computed.as_leaves()
+        yield from self._walk(trunk.parts, leaves, readout, uncounted + computed.nodes - past.nodes)
+        pairs = zip(computed.tensors(), leaves.tensors(), strict=True)
+        if gradients := {own: leaf.grad for own, leaf in pairs if leaf.grad is not None}:
+            with torch.autocast(self._model.device.type, enabled=False):
+                torch.autograd.backward(list(gradients), list(gradients.values()))
 
+    def _finish(
+        self, rows: list[Row], past: _Computed, readout: _Readout, uncounted: int
+    ) -> tuple[list[Row], Tensor, int]:
+        computed, wanted = self._extend(past, rows, None, readout)
+        assert computed.outputs is not None
+        # Each row keeps its own entry for a shared token: clipping depends on its advantage.
+        by_row = computed.outputs.index_select(0, self._indices(wanted))
+        return rows, by_row, uncounted + computed.nodes - past.nodes
 
-class TreeDecoder:
-    def __init__(self, model: Any):
-        self._model, self._tree, self._cache = model, PrefixTree(), KVCache()
-        self._paths: dict[Context, Ints] = {}
+    def _extend(
+        self, past: _Computed, rows: list[Row], length: int | None, readout: _Readout
+    ) -> tuple[_Computed, list[int]]:
+        """One pass over the rows, or over the `length` tokens that they share.
 
-    def next_logits(
-        self, contexts: Sequence[Context], guesses: Sequence[list[int]]
-    ) -> tuple[Tensor, list[list[int]]]:
-        spans: list[Span] = []
-        offset_of: dict[int, int] = {}  # node -> its row among this call's hidden states
-        row_of: dict[int, int] = {}  # node -> its row among the logits
-        rows = []
-        for context, guess in zip(contexts, guesses, strict=True):
-            span = self._tree.insert(context.ids + guess, self._paths.get(context))
-            self._paths[context] = span.path[: len(context.ids)]
-            # The cache holds no logits, so a cached node runs again if its logits are wanted.
-            tip = len(context.ids) - 1
-            for missing in _without(Span(span.path, min(span.start, tip)), offset_of):
-                spans.append(missing)
-                offset_of.update(zip(missing.nodes.tolist(), count(len(offset_of))))
-            rows.append([row_of.setdefault(n, len(row_of)) for n in span.path[tip:].tolist()])
-
-        device = self._model.device
-        hidden = [
-            TreePass(self._tree, blocks, device, self._cache).run(self._model.base_model)
-            for blocks in _passes(plan(spans, device))
+        It also gives, for each trained token that it reaches, its row of the outputs.
+        """
+        tree, output_of = PrefixTree(), dict(past.output_of)
+        known = tree.insert(rows[0].ids[: past.nodes]).path
+        # A last token predicts nothing.
+        spans = [tree.insert(row.ids[: length or -1], known) for row in rows]
+        wanted = [
+            output_of.setdefault((int(span.path[at - 1]), row.ids[at]), len(output_of))
+            for row, span in zip(rows, spans, strict=True)
+            for at in row.positions
+            if at <= len(span.path)
         ]
-        wanted = torch.cat(hidden)[[offset_of[node] for node in row_of]]
-        return self._model.get_output_embeddings()(wanted), rows
+        computed = _Computed(len(tree), {}, past.outputs, output_of)
+        if not (spans := [span for span in spans if len(span.nodes)]):
+            return computed, wanted
+
+        def with_past(slot: Slot, own: Tensor) -> Tensor:
+            whole = torch.cat([past.states[slot], own]) if past.nodes else own
+            if length and slot not in computed.states:  # a checkpointed layer comes by twice
+                computed.states[slot] = whole
+            return whole
+
+        tree_pass = TreePass(tree, spans, self._kernel(spans), with_past)
+        hidden = tree_pass.run(self._model.base_model, self._model.device)
+        if new := list(output_of)[len(past.output_of) :]:
+            parents, targets = self._indices(new).T
+            own = readout(hidden.index_select(0, parents - past.nodes), targets)
+            computed.outputs = own if past.outputs is None else torch.cat([past.outputs, own])
+        return computed, wanted
+
+    def _kernel(self, spans: Sequence[Span]) -> Kernel:
+        device = self._model.device
+        if self.flex:
+            return FlexAttention(spans, device)
+        # A checkpointed layer keeps nothing anyway, and has hooks of its own to that end.
+        regather = torch.is_grad_enabled() and not self._checkpointed
+        return BlockAttention(plan(spans, device), device, regather)
+
+    def _indices(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._model.device)
 
 
-def _without(span: Span, planned: Container[int]) -> list[Span]:
-    """The stretches of `span` whose nodes are not yet planned."""
-    stretches, start = [], span.start
-    for skip, nodes in groupby(span.nodes.tolist(), key=planned.__contains__):
-        end = start + len(list(nodes))
-        if not skip:
-            stretches.append(Span(span.path[:end], start))
-        start = end
-    return stretches
-
-
-def _passes(blocks: Sequence[Block]) -> Iterator[list[Block]]:
-    batch: list[Block] = []
-    queries = 0
-    for block in blocks:
-        if batch and queries + block.queries > _PREFILL_TOKENS:
-            yield batch
-            batch, queries = [], 0
-        batch.append(block)
-        queries += block.queries
-    yield batch
-
-
-def _micro_batches(rows: Sequence[Row], max_tokens: int) -> Iterator[list[Row]]:
-    """Runs of rows whose tree has at most `max_tokens` nodes. A longer row goes alone."""
-    batch: list[Row] = []
-    nodes = 0
-    # In sorted order, a row shares its longest prefix with the row before it.
-    for row in sorted(rows, key=lambda row: row.ids):
-        new = len(row.ids) - (shared_length(batch[-1].ids, row.ids) if batch else 0)
-        if batch and new and nodes + new > max_tokens:
-            yield batch
-            batch, nodes, new = [], 0, len(row.ids)
-        batch.append(row)
-        nodes += new
-    if batch:
-        yield batch
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

@@ -17,7 +17,13 @@ _MIN_TRUNKS = 2
 Play = Callable[[Sequence[Start]], list[Player]]
 
 
-def play_branching(groups: Sequence[Sequence[Start]], play: Play) -> list[Player]:
+def play_branching(groups: Sequence[Sequence[Start]], play: Play, at_once: int) -> list[Player]:
+    """Only `at_once` groups at a time, since their trunks stay cached until the branches end."""
+    firsts = range(0, len(groups), at_once)
+    return [player for n in firsts for player in _play_groups(groups[n : n + at_once], play)]
+
+
+def _play_groups(groups: Sequence[Sequence[Start]], play: Play) -> list[Player]:
     count = max(_MIN_TRUNKS, len(groups[0]) // _EPISODES_PER_TRUNK)
     trunks = play([replace(s, keeps_boundaries=True) for group in groups for s in group[:count]])
     branches = []
@@ -25,7 +31,10 @@ def play_branching(groups: Sequence[Sequence[Start]], play: Play) -> list[Player
         own = trunks[number * count : (number + 1) * count]
         boundaries = [b for trunk in own if not trunk.episode.failure for b in trunk.boundaries]
         branches += _spread(group[count:], boundaries)
-    return sorted(trunks + play(branches), key=lambda player: player.episode.group)
+    players = trunks + play(branches)
+    for trunk in trunks:
+        trunk.context.in_use = False
+    return sorted(players, key=lambda player: player.episode.group)
 
 
 def _spread(starts: Sequence[Start], boundaries: Sequence[Boundary]) -> list[Start]:

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
 
-from mtrl.actions import has_overrun
+from mtrl.actions import closes_an_action, has_overrun
 from mtrl.envs.chat_env import ChatEnv, Info
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.sampler import Context, Draw
 from mtrl.types import Ending, Episode, Message, Turn, TurnStop
+
+Reply = tuple[list[Message], SupportsFloat, bool, bool, Info] | EnvFailure
+_TAG_TOKENS = 32  # enough for a closing tag, however it is spelled
 
 
 @dataclass(frozen=True)
@@ -64,28 +67,46 @@ class Player:
         except EnvFailure as failure:
             self._fail(failure)
 
-    def accept(self, draws: Iterable[Draw]) -> None:
-        """Take tokens up to the end of the turn, and then step the environment."""
+    def accept(self, draws: Iterable[Draw] | EnvFailure) -> bool:
+        """Take tokens up to the end of the turn. If that came, it must `act` and `hear` next."""
+        if isinstance(draws, EnvFailure):
+            self._fail(draws)
+            return False
         turn = self.episode.turns[-1]
         for token, logprob in draws:
             turn.ids.append(token)
             turn.logprobs.append(logprob)
             self.context.ids.append(token)
-            turn.text = self._chat.text(turn.ids)
+            self.context.room -= 1
             if stop := self._stop_reason(turn):
-                turn.stop = stop
-                try:
-                    self._end_turn(turn)
-                except EnvFailure as failure:
-                    self._fail(failure)
-                return
+                turn.stop, turn.text = stop, self._chat.text(turn.ids)
+                return True
+        return False
+
+    def act(self) -> Reply:
+        """Step the environment. It touches nothing else, and so may run in another thread."""
+        try:
+            return self._env.step(self.episode.turns[-1].text)
+        except EnvFailure as failure:
+            return failure
+
+    def hear(self, reply: Reply) -> None:
+        try:
+            if isinstance(reply, EnvFailure):
+                raise reply
+            after, _, terminated, truncated, info = reply
+            self._end_turn(after, terminated, truncated, info)
+        except EnvFailure as failure:
+            self._fail(failure)
 
     def _stop_reason(self, turn: Turn) -> TurnStop | None:
         if turn.ids[-1] in self._chat.end_ids:
             return "end_of_turn"
-        if has_overrun(turn.text):
+        # Reading the whole turn at every token would make a long thought quadratic.
+        self._closed = self._closed or closes_an_action(self._chat.text(turn.ids[-_TAG_TOKENS:]))
+        if self._closed and has_overrun(self._chat.text(turn.ids)):
             return "action_closed"
-        return "token_limit" if len(turn.ids) >= self._budget else None
+        return "token_limit" if self.context.room <= 0 else None
 
     def _branch_from(self, boundary: Boundary) -> None:
         self._core.restore(boundary.snapshot)
@@ -96,7 +117,9 @@ class Player:
 
     def _begin_turn(self, turn: Turn) -> None:
         episode = self.episode
+        self._closed = False
         if turn.new_context:
+            self.context.in_use = False
             self.context = Context([], self.context.rng.spawn(1)[0])
         self.context.ids += turn.prompt_ids
         limits = self._limits
@@ -105,8 +128,8 @@ class Player:
             room["episode_tokens"] = limits.episode - sum(len(t.ids) for t in episode.turns)
         if limits.context is not None:
             room["context_tokens"] = limits.context - len(self.context.ids)
-        self._tightest, self._budget = min(room.items(), key=lambda item: item[1])
-        if self._budget <= 0:
+        self._tightest, self.context.room = min(room.items(), key=lambda item: item[1])
+        if self.context.room <= 0:
             episode.next_turn = turn
             self._finish(self._tightest, self._core.conclude())
             return
@@ -116,9 +139,10 @@ class Player:
             self.boundaries.append(Boundary(*state, _unplayed(turn)))
         episode.turns.append(turn)
 
-    def _end_turn(self, turn: Turn) -> None:
-        before = self.episode.messages
-        after, _, terminated, truncated, info = self._env.step(turn.text)
+    def _end_turn(
+        self, after: list[Message], terminated: bool, truncated: bool, info: Info
+    ) -> None:
+        turn, before = self.episode.turns[-1], self.episode.messages
         self.episode.messages = after
         turn.rewards = self._rewards(info, outcome=False)
         turn.invalid = info["invalid"]
@@ -148,11 +172,13 @@ class Player:
 
     def _finish(self, ending: Ending, info: Info) -> None:
         episode, self.done = self.episode, True
+        self.context.in_use = self._start.keeps_boundaries  # its branches will want its past
         episode.ending, episode.outcome = ending, self._rewards(info, outcome=True)
         episode.success, episode.metrics = bool(info["success"]), info["metrics"]
 
     def _fail(self, failure: EnvFailure) -> None:
         self.episode.ending, self.episode.failure, self.done = "failed", str(failure), True
+        self.context.in_use = False
 
 
 def _unplayed(turn: Turn) -> Turn:

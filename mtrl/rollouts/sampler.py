@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from mtrl.errors import EnvFailure
+
 Draw = tuple[int, float]
 """A token and its log-prob."""
 
@@ -16,6 +18,10 @@ class Context:
 
     ids: list[int]
     rng: np.random.Generator
+    room: int = 0
+    """The tokens that its turn may still take."""
+    in_use: bool = True
+    """Once it is not, a sampler may forget it."""
     _uniforms: list[float] = field(default_factory=list)
 
     def uniform(self, position: int) -> float:
@@ -26,5 +32,11 @@ class Context:
 
 
 class Sampler(Protocol):
-    def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
-        """The next tokens of each context, at least one. The caller may stop after any."""
+    repeatable: bool
+    """The same calls give the same bits, and so the calls must not depend on timing."""
+
+    def draw(self, contexts: Sequence[Context]) -> Sequence[list[Draw] | EnvFailure]:
+        """The next tokens of each context. The caller may stop after any.
+
+        A sampler that waits on a server gives none for a context whose turn is not back yet.
+        """

@@ -17,6 +17,7 @@ from mtrl.files.documents import parse_json, read_yaml
 FORMAT_VERSION = 1
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
+SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
 
 
@@ -76,8 +77,10 @@ def require_empty(folder: Path, but_for: Iterable[str] = ()) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: Path):
-        self.path = path
+    """It is `read_only` to every rank but the first, and then what they would write is dropped."""
+
+    def __init__(self, path: Path, read_only: bool = False):
+        self.path, self.read_only = path, read_only
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -106,6 +109,8 @@ class RunFolder:
         write_config(self.path / CONFIG, config)
 
     def append(self, log: str, records: Iterable[Mapping[str, Any]]) -> None:
+        if self.read_only:
+            return
         with (self.path / log).open("ab") as file:
             file.writelines(map(to_json, records))
             file.flush()
@@ -128,5 +133,5 @@ class RunFolder:
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint: those steps are about to be taken again."""
         for log, size in self.log_sizes().items():
-            if size > sizes.get(log, 0):
+            if size > sizes.get(log, 0) and not self.read_only:
                 os.truncate(self.path / log, sizes.get(log, 0))

@@ -14,6 +14,7 @@ from mtrl.files.records import is_url
 from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
+_URL_KEYS = ("corpus", "vllm_url")
 _Keys = TypeVar("_Keys", bound=RunKeys)
 MACHINE_KEYS = {
     "log_to",
@@ -22,6 +23,9 @@ MACHINE_KEYS = {
     "parallel_episodes",
     "micro_batch_tokens",
     "checkpoint_seconds",
+    "gradient_checkpointing",
+    "flex_attention",
+    "fsdp",
 }
 """They change no result, and so may differ on resuming."""
 
@@ -50,7 +54,7 @@ def resumed(
     before = stored_keys(kind.parse(saved, str(path)))
     config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
-        moved_server = key == "corpus" and is_url(value) and is_url(before[key])
+        moved_server = key in _URL_KEYS and is_url(value) and is_url(before[key])
         if value != before[key] and key not in may_change and not moved_server:
             raise UsageError(
                 f"cannot resume {path.parent}: its {key} is {before[key]}, not {value}"
@@ -61,9 +65,10 @@ def resumed(
 def stored_keys(config: RunKeys) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no URL's secrets."""
     keys = config.model_dump(mode="json")
-    if is_url(keys["corpus"]):
-        url = urlsplit(keys["corpus"])
-        keys["corpus"] = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
+    for key in _URL_KEYS:
+        if is_url(keys.get(key)):
+            url = urlsplit(keys[key])
+            keys[key] = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
     return keys
 
 

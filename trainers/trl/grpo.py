@@ -16,13 +16,15 @@ from mtrl.trainers.trl.stint import largest_divisor, micro_batch_rows, run_stint
 from mtrl.types import Episode
 
 _LOSS_TYPES = {"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}
+# TRL's reference would be the model from before the warm-up.
+_NEITHER_TAKES = ("branching", "kl_coef", "vllm_url")
 
 
 class TRLGRPO(GRPO):
     """TRL finds the advantages itself. Ours, which are the same, only go to the run's log."""
 
-    # TRL's reference would be the model from before the warm-up.
-    unsupported: ClassVar[tuple[str, ...]] = ("branching", "kl_coef", "leave_one_out", "discount")
+    unsupported: ClassVar[tuple[str, ...]] = (*_NEITHER_TAKES, "leave_one_out", "discount")
+    shares_work = False
 
     def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:
         config = self.config
@@ -75,7 +77,7 @@ class TRLGRPO(GRPO):
 
 
 class TRLMTGRPO(TRLGRPO, MTGRPO):
-    unsupported = ("branching", "kl_coef")
+    unsupported = _NEITHER_TAKES
 
     def _trainer_of(self, episodes: list[Episode]) -> Any:
         advantages = [_token_advantages(e) if _has_credit(e) else [0.0] for e in episodes]

@@ -12,7 +12,7 @@ from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.settings import require_extra
 from mtrl.trainers.api import name_and_keys
-from mtrl.trainers.evaluation import token_limits
+from mtrl.trainers.arena import token_limits
 from mtrl.trainers.splits import rollouts_of
 from mtrl.types import Episode
 

@@ -14,6 +14,8 @@ _NO_LABEL = -100
 
 
 class TRLSFT(SFT):
+    shares_work = False
+
     def _update(self, rows: list[Row], tokens: int) -> Update:
         lengths = [len(row.ids) for row in rows]
         at_once = micro_batch_rows(len(rows), max(lengths), self.config.micro_batch_tokens)

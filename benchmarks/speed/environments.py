@@ -1,0 +1,64 @@
+"""The two workloads that are no bundle of mtrl's: many turns, and one turn that shares little."""
+
+from itertools import product
+from typing import Any, cast
+
+import gymnasium as gym
+
+from mtrl.envs import ChatEnv, Task
+from mtrl.envs.search.env import SearchQA
+from mtrl.rewards import Transcript
+from mtrl.types import Message
+
+_Step = tuple[list[Message], float, bool, bool, dict[str, Any]]
+
+
+class Quiz(gym.Wrapper[Any, Any, Any, Any]):
+    """One question after another in a single chat, for exactly `turns` turns."""
+
+    def __init__(self, env: ChatEnv, turns: int):
+        super().__init__(env)
+        self._turns, self._task_count = turns, len(env.tasks)
+
+    def reset(self, **keywords: Any) -> tuple[list[Message], dict[str, Any]]:
+        chat, info = self.env.reset(**keywords)
+        self._earlier, self._task, self._played = chat[:1], info["task"], 0
+        return chat, info
+
+    def step(self, action: Any) -> _Step:
+        chat, reward, terminated, truncated, info = self.env.step(action)
+        chat = self._earlier + chat[1:]
+        self._played += 1
+        if self._played == self._turns:
+            if not (terminated or truncated):
+                ending = cast(ChatEnv, self.env).conclude()
+                info |= ending | {"rewards": info["rewards"] | ending["rewards"]}
+            return chat, sum(info["rewards"].values()), True, False, info
+        if terminated or truncated:
+            self._earlier, self._task = chat, (self._task + 1) % self._task_count
+            chat = chat + self.env.reset(options={"task": self._task})[0][1:]
+            info = {"rewards": {"question": float(reward)}, "invalid": info["invalid"]}
+        return chat, float(reward), False, False, info
+
+
+def quiz(turns: int, **options: Any) -> Quiz:
+    return Quiz(SearchQA(**options), turns)
+
+
+class Story(ChatEnv):
+    def load_tasks(self) -> list[Task]:
+        heroes = ["a fox", "a pilot", "a baker", "a robot", "a queen", "a sailor", "an owl"]
+        places = ["a storm", "a city", "a forest", "a desert", "a library", "a market", "a cave"]
+        return [
+            Task(str(n), f"Tell a long story about {hero} in {place}.", ("",))
+            for n, (hero, place) in enumerate(product(heroes, places))
+        ]
+
+    def _system_prompt(self) -> str:
+        return "You tell stories."
+
+
+def variety(transcript: Transcript) -> float:
+    """It differs between any two stories, so that no episode goes untrained."""
+    text = "".join(step.action.text for step in transcript.steps)
+    return len(set(text.split())) / 100 + len(text) / 10_000

@@ -1,0 +1,115 @@
+"""One step of TRL's `GRPOTrainer`, unchanged, on the same episodes' worth of work.
+
+TRL's own tool loop goes on only after a tool call and has no limit per turn, so it cannot play
+these environments. The `rollout_func` here does what that loop does: for each turn, one call of
+the trainer's own generation on the token ids so far, for the episodes that have not ended.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.speed.meter import Meter
+from mtrl.config import TrainConfig
+from mtrl.models.loading import pick_device, uses_bf16
+from mtrl.rollouts.chat import ChatEncoder
+from mtrl.rollouts.player import Limits
+from mtrl.rollouts.sampler import Context, Draw
+from mtrl.trainers.seeds import Stream
+from mtrl.trainers.splits import rollouts_of
+from mtrl.trainers.task_order import Order
+from mtrl.trainers.trl.inputs import Columns, columns_of, reward_column
+from mtrl.types import Episode
+
+
+class _WholeTurns:
+    repeatable = True
+
+    def __init__(self, trainer: Any):
+        self._trainer = trainer
+
+    def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
+        prompts = [list(context.ids) for context in contexts]
+        turns, _, _ = self._trainer._generate_single_turn(prompts, None, {}, 1)
+        return [[(token, 0.0) for token in turn] for turn in turns]
+
+
+def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings` are keys of `GRPOConfig` that change TRL's speed and not its result."""
+    device = pick_device(config.device)
+    bf16 = uses_bf16(config.precision, device)
+    tokenizer = AutoTokenizer.from_pretrained(config.model)
+    dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)
+    chat = ChatEncoder(
+        tokenizer, model.generation_config.eos_token_id, config.max_observation_tokens
+    )
+    limits = Limits(config.max_turn_tokens, context=model.config.max_position_embeddings)
+    count = config.tasks_per_step * config.group_size
+    episodes: list[Episode] = []
+
+    def play(prompts: list[str], trainer: Any) -> Columns:
+        order = Order([task.kind for task in rollouts.env.tasks], [config.seed, Stream.TASKS])
+        episodes[:] = rollouts.play(
+            lambda: nullcontext(_WholeTurns(trainer)),
+            chat,
+            limits,
+            order.take(0, config.tasks_per_step),
+            config.group_size,
+            [config.seed, Stream.ROLLOUTS, 0],
+        )
+        meter.sampled()
+        return columns_of(episodes, tokenizer.eos_token_id)
+
+    class Timing(TrainerCallback):  # type: ignore[misc]
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            meter.start()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            meter.stop()
+
+    rank = config.lora_rank
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
+    config = config.model_copy(update={"parallel_episodes": count})
+    with rollouts_of(env, config, "train") as rollouts, TemporaryDirectory() as scratch:
+        arguments = GRPOConfig(
+            output_dir=scratch,
+            seed=config.seed,
+            use_cpu=device.type == "cpu",
+            bf16=bf16,
+            max_steps=1,
+            temperature=config.temperature,
+            learning_rate=config.rate("learning_rate"),
+            num_generations=config.group_size,
+            gradient_accumulation_steps=count // settings["per_device_train_batch_size"],
+            max_completion_length=limits.context,
+            generation_kwargs={"max_new_tokens": limits.turn},
+            activation_checkpointing=False,
+            disable_dropout=True,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+            **settings,
+        )
+        trainer = GRPOTrainer(
+            model=model,
+            processing_class=tokenizer,
+            args=arguments,
+            peft_config=lora,
+            train_dataset=Dataset.from_dict({"prompt": ["-"] * config.tasks_per_step}),
+            rollout_func=play,
+            reward_funcs=[reward_column("outcome"), reward_column("turn_rewards")],
+            callbacks=[Timing()],
+        )
+        trainer.remove_callback(PrinterCallback)
+        meter = Meter(model, bf16)
+        trainer.train()
+    return meter.report(episodes, None)

@@ -1,0 +1,64 @@
+"""The arithmetic that a batch needs, and the rate at which this machine can do arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from mtrl.models.tree import PrefixTree
+from mtrl.types import Row
+
+_RATE_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """What rows need if each distinct prefix is computed once."""
+
+    tokens: int
+    pairs: int
+    """Of a token and one that it attends to."""
+    logits: int
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Work":
+        tree = PrefixTree()
+        spans = [tree.insert(row.ids[:-1]) for row in rows]
+        pairs = sum(int((span.depths + 1).sum()) for span in spans)
+        both = zip(rows, spans, strict=True)
+        predicting = {int(span.path[at - 1]) for row, span in both for at in row.positions}
+        return cls(len(tree), pairs, len(predicting))
+
+    def flops(self, model: Any, backward: bool) -> float:
+        """Matrix multiplies only. Backward, each is repeated for every input that learns."""
+        config, head = model.config, model.get_output_embeddings()
+
+        def linear(layer: nn.Module) -> int:
+            weight: Any = layer.weight
+            return int(2 * weight.numel() * (1 + backward * (1 + weight.requires_grad)))
+
+        body = sum(linear(m) for m in model.modules() if type(m) is nn.Linear and m is not head)
+        width = config.num_attention_heads * config.head_dim
+        attention = 4 * width * config.num_hidden_layers * (1 + 2 * backward)
+        return float(self.tokens * body + self.pairs * attention + self.logits * linear(head))
+
+
+def clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return perf_counter()
+
+
+def matmul_rate(device: torch.device, bf16: bool) -> float:
+    """FLOP/s, kept up for some seconds on large square matrices, as a training pass must."""
+    side = 2048 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    product = matrix @ matrix
+    started, count = clock(device), 0
+    while (seconds := clock(device) - started) < _RATE_SECONDS:
+        torch.mm(matrix, matrix, out=product)
+        count += 1
+    return float(2 * side**3 * count / seconds)

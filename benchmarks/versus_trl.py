@@ -1,0 +1,107 @@
+"""One training step of mt-grpo beside one of TRL's GRPOTrainer.
+
+Both sides get the same warmed-up model, tasks, group size, token limits, precision and LoRA, and
+take one optimiser step. Each step runs in a process of its own, the sides in turn. It needs the
+extra `trl`. Results go to stdout, and progress to stderr; docs/speed.md explains them.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.speed.jobs import Figures, Keys, StepFailed, take_step, warmed_up
+from benchmarks.speed.summary import seconds_of, summarise, table
+from benchmarks.speed.trl_settings import ROWS, fastest
+from mtrl.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Workload:
+    env: str
+    trl_on_a_cpu: Keys
+    """What --tune chose on the machine of docs/speed.md."""
+    keys: Keys = field(default_factory=dict)
+
+
+WORKLOADS = {
+    "built-in": Workload("mtrl/search-qa", {ROWS: 2}),
+    "hotpotqa": Workload("mtrl/search-qa", {ROWS: 1}),
+    "eight-turn": Workload("speed/eight-turn", {ROWS: 1}),
+    # At this temperature no two episodes agree for long, and no token can be guessed.
+    "single-turn": Workload("speed/single-turn", {ROWS: 4}, {"temperature": 2}),
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--json", action="store_true", help="print an object keyed by workload")
+    add("--hotpotqa", type=Path, help="a HotpotQA file; by default the one in MTRL_TEST_DATA")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="by default all that have their data")
+    add("--repeats", type=_at_least_one, default=3, help="steps of each side, on other tasks each")
+    add("--tasks", type=_at_least_one, default=2, help="in a step")
+    add("--group-size", type=int, choices=range(2, 65, 2), default=8, metavar="EVEN")
+    add("--model", default=ModelConfig().model, help="it is warmed up first")
+    add("--tune", action="store_true", help="find TRL's fastest settings anew, as on any GPU")
+    arguments = parser.parse_args()
+
+    if not find_spec("trl"):
+        parser.error('it needs TRL: pip install ".[trl]"')
+    if arguments.hotpotqa is None and (data := os.environ.get("MTRL_TEST_DATA")):
+        arguments.hotpotqa = Path(data, "hotpotqa", "hotpot_dev_distractor_v1.json")
+    named, arguments.workloads = arguments.workloads, arguments.workloads or list(WORKLOADS)
+    if "hotpotqa" in arguments.workloads:
+        if arguments.hotpotqa is None and not named:
+            print("No hotpotqa: give --hotpotqa FILE, or set MTRL_TEST_DATA.", file=sys.stderr)
+            arguments.workloads.remove("hotpotqa")
+        elif arguments.hotpotqa is None or not arguments.hotpotqa.is_file():
+            parser.error(f"--hotpotqa: no such file: {arguments.hotpotqa}")
+    return arguments
+
+
+def measure(name: str, arguments: argparse.Namespace, model: str, on_cpu: bool) -> Figures:
+    workload = WORKLOADS[name]
+    batch = {"tasks_per_step": arguments.tasks, "group_size": arguments.group_size}
+    keys = {"model": model, **batch, **workload.keys}
+    if name == "hotpotqa":
+        keys["data"] = str(arguments.hotpotqa.resolve())
+    settings = workload.trl_on_a_cpu
+    if arguments.tune or not on_cpu or arguments.tasks * arguments.group_size % settings[ROWS]:
+        settings = fastest(workload.env, keys | {"seed": arguments.repeats}, on_cpu)
+
+    ours, theirs = [], []
+    for seed in range(arguments.repeats):
+        ours.append(take_step(workload.env, keys | {"seed": seed}))
+        theirs.append(take_step(workload.env, keys | {"seed": seed}, settings))
+        seconds = f"mtrl {seconds_of(ours[-1]):.1f} s, TRL {seconds_of(theirs[-1]):.1f} s"
+        print(f"{name} {seed + 1}/{arguments.repeats}: {seconds}", file=sys.stderr)
+    return summarise(ours, theirs) | {"trl_settings": settings}
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    model = warmed_up(arguments.model)
+    ask = "from mtrl.models.loading import pick_device; print(pick_device('auto'))"
+    device = subprocess.check_output([sys.executable, "-c", ask], text=True).split()[-1]
+    try:
+        results = {n: measure(n, arguments, model, device == "cpu") for n in arguments.workloads}
+    except StepFailed as failure:
+        sys.exit(str(failure))
+    print(json.dumps(results, indent=2) if arguments.json else table(results))
+
+
+def _at_least_one(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+if __name__ == "__main__":
+    main()

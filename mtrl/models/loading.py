@@ -1,0 +1,37 @@
+"""Choosing a device and a precision, and loading a model."""
+
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mtrl.errors import UsageError
+
+
+def pick_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, available in present.items() if available)
+    if not present[name]:
+        raise UsageError(f"device: this machine has no {name}")
+    return torch.device(name)
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def load(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """A tokenizer, and a model on the CPU."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().split("\n")[0]
+        raise UsageError(
+            f"cannot load the model {source!r} as a hub name, a folder or a run: {reason}"
+        ) from error
+    return tokenizer, model

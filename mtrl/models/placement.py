@@ -1,0 +1,88 @@
+"""Where a model's weights live. Here every rank holds them all, as in DDP."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mtrl.errors import UsageError
+from mtrl.models.engine import Engine
+from mtrl.models.micro_batches import even_share
+from mtrl.models.ranks import Ranks
+from mtrl.models.tensor_files import load_tensors
+from mtrl.types import Row
+
+Weights = Mapping[str, nn.Parameter]
+
+
+class Placement:
+    """`trainable` is what this rank's optimiser updates."""
+
+    def __init__(self, model: Any, device: torch.device, ranks: Ranks):
+        self._model, self._device, self.ranks = model.to(device), device, ranks
+        self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
+
+    def own_rows(self, rows: Sequence[Row], engine: Engine, max_tokens: int) -> list[list[Row]]:
+        """This rank's rows, in lists. For an empty list it must make a pass all the same."""
+        ranks = self.ranks
+        own = list(rows) if ranks.count == 1 else even_share(rows, ranks.number, ranks.count)
+        return [own] if own else []
+
+    def sum_gradients(self, weights: Weights) -> Tensor:
+        """Over all ranks, once for an update. It returns the norm of the sum."""
+        return torch.nn.utils.get_total_norm(self._summed(weights)).to(self._device)
+
+    def whole(self, name: str, own: Tensor) -> Tensor:
+        """On the first rank, all of a tensor that is laid out like the weights of that name."""
+        return own
+
+    def own_part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    def all_whole(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.whole(name, tensor) for name, tensor in own.items()}
+
+    @torch.no_grad()
+    def load_into(self, weights: Mapping[str, Tensor], path: Path) -> None:
+        saved = {name: self.own_part(name, t) for name, t in load_tensors(path).items()}
+        if {n: t.shape for n, t in saved.items()} != {n: w.shape for n, w in weights.items()}:
+            raise UsageError(f"{path} holds the weights of another model")
+        for name, tensor in saved.items():
+            weights[name].copy_(tensor)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Within the block a rank may run the model, without gradients, as often as it likes."""
+        yield
+
+    @contextmanager
+    def wearing(self, weights: Weights) -> Iterator[None]:
+        """Run with other trainable weights. So a critic or a reference shares the frozen ones."""
+        stand_ins = {id(own): weights[name] for name, own in self.trainable.items()}
+        places = [
+            (module, name, own)
+            for module in self._model.modules()
+            for name, own in module.named_parameters(recurse=False)
+            if id(own) in stand_ins
+        ]
+        try:
+            for module, name, own in places:
+                setattr(module, name, stand_ins[id(own)])
+            yield
+        finally:
+            for module, name, own in places:
+                setattr(module, name, own)
+
+    def _summed(self, weights: Weights) -> list[Tensor]:
+        """A rank that had no rows adds zeros. Weights that no rank used keep having no gradient."""
+        here = [name for name, own in weights.items() if own.grad is not None]
+        used = set().union(*self.ranks.gather(here))
+        gradients = []
+        for own in (own for name, own in weights.items() if name in used):
+            own.grad = torch.zeros_like(own) if own.grad is None else own.grad
+            gradients.append(own.grad)
+        self.ranks.add_up(gradients)
+        return gradients

@@ -1,0 +1,108 @@
+"""FSDP: each rank holds a slice of every decoder layer, and gathers a layer only to run it.
+
+A LoRA, the embeddings and the head stay whole on every rank.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from mtrl.models.engine import Engine
+from mtrl.models.layers import decoder_layers
+from mtrl.models.placement import Placement, Weights
+from mtrl.models.ranks import Ranks
+from mtrl.types import Row
+
+
+class Sharded(Placement):
+    """`trainable` holds this rank's slices as plain tensors, so nothing else meets a DTensor."""
+
+    def __init__(self, model: Any, device: torch.device, ranks: Ranks):
+        layers = decoder_layers(model, "fsdp")
+        inside = [(name, p) for layer in layers for name, p in layer.named_parameters()]
+        sliced = {p for name, p in inside if "lora_" not in name}
+        whole = set(model.parameters()) - sliced
+        mesh = init_device_mesh(device.type, (ranks.count,))
+        self._units: list[Any] = [*layers, model.base_model]
+        for unit in self._units:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+            unit.set_gradient_divide_factor(1)  # the loss is divided by the size of the update
+            unit.set_force_sum_reduction_for_comms(True)
+        # By default FSDP goes by the order of past forwards, in which ranks that sampled differ.
+        for unit, before in zip(self._units, [layers[0], *layers], strict=True):
+            unit.set_modules_to_backward_prefetch([before])
+        super().__init__(model, device, ranks)
+        with torch.no_grad():  # FSDP settles its storage in the first forward
+            model.base_model(torch.zeros(1, 1, dtype=torch.int64, device=device), use_cache=False)
+        self._sharded = {n: p for n, p in self.trainable.items() if isinstance(p, DTensor)}
+        self.trainable |= {n: nn.Parameter(p.detach().to_local()) for n, p in self._sharded.items()}
+
+    def own_rows(self, rows: Sequence[Row], engine: Engine, max_tokens: int) -> list[list[Row]]:
+        """Every layer is gathered from all ranks, and so all must make equally many passes."""
+        passes = engine.single_passes(rows, max_tokens)
+        return [*passes, *[[]] * (-len(passes) % self.ranks.count)][self.ranks.share]
+
+    def sum_gradients(self, weights: Weights) -> Tensor:
+        slices = []
+        for name, sharded in self._sharded.items():
+            if isinstance(sharded.grad, DTensor):  # FSDP has summed it already
+                slices.append(sharded.grad.to_local())
+                weights[name].grad, sharded.grad = slices[-1], None
+        square = torch.nn.utils.get_total_norm(slices).to(self._device).square()
+        self.ranks.add_up([square])
+        whole = {name: own for name, own in weights.items() if name not in self._sharded}
+        return (square + super().sum_gradients(whole).square()).sqrt()
+
+    def whole(self, name: str, own: Tensor) -> Tensor:
+        if name not in self._sharded or not own.ndim:
+            return own
+        rows = len(self._sharded[name])
+        padded = own.new_zeros(self._rows_each(rows), *own.shape[1:])
+        padded[: len(own)] = own.detach()
+        every = [torch.empty_like(padded) for _ in range(self.ranks.count)]
+        distributed.all_gather(every, padded)
+        return torch.cat(every)[:rows].cpu() if self.ranks.is_first else own
+
+    def own_part(self, name: str, whole: Tensor) -> Tensor:
+        if name not in self._sharded or not whole.ndim:
+            return whole
+        rows = self._rows_each(len(whole))
+        return whole[rows * self.ranks.number :][:rows].clone()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        for unit in self._units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        try:
+            yield
+        finally:
+            for unit in self._units:
+                unit.set_reshard_after_forward(True, recurse=False)
+                unit.reshard()
+
+    @contextmanager
+    def wearing(self, weights: Weights) -> Iterator[None]:
+        self._exchange(weights)
+        try:
+            with super().wearing(weights):
+                yield
+        finally:
+            self._exchange(weights)
+
+    @torch.no_grad()
+    def _exchange(self, weights: Weights) -> None:
+        """FSDP gathers from its own storage, so slices trade values instead of places."""
+        for name in self._sharded:
+            own = self.trainable[name].clone()
+            self.trainable[name].copy_(weights[name])
+            weights[name].copy_(own)
+
+    def _rows_each(self, rows: int) -> int:
+        return -(-rows // self.ranks.count)

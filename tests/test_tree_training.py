@@ -1,0 +1,173 @@
+"""What makes the training pass fast and small: trunks, checkpointing and the attention kernels."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_engines import ARCHITECTURES, branching_rows, gradients, padded_batch
+from tiny_models import load, save_model
+
+from mtrl.config import TrainConfig
+from mtrl.models import micro_batches
+from mtrl.models.block_attention import BlockAttention, plan
+from mtrl.models.critic import Critic
+from mtrl.models.flex_attention import FlexAttention, flex_fits
+from mtrl.models.micro_batches import even_share, plain_batches
+from mtrl.models.policy import Policy
+from mtrl.models.tree import PrefixTree
+from mtrl.types import Row
+
+sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=10), min_size=1, max_size=9)
+on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def distinct(rows):
+    return len({tuple(row.ids[:n]) for row in rows for n in range(1, len(row.ids))})
+
+
+def rows_of(batch):
+    return [Row(ids, list(range(len(ids) - 1, 0, -2))[::-1]) for ids in batch]
+
+
+def policy_of(folder, lora_rank=4, **keys):
+    policy = Policy(TrainConfig(**{"model": str(folder), "device": "cpu", **keys}), lora_rank)
+    torch.manual_seed(0)
+    for name, weights in policy.trainable.items():
+        if "lora_B" in name:
+            weights.data.copy_(0.02 * torch.randn(weights.shape))
+    return policy
+
+
+@pytest.fixture(scope="module")
+def doubled(tiny):
+    policy = policy_of(tiny)
+    policy.model.double()
+    return policy
+
+
+@given(sequences, st.integers(1, 20))
+def test_any_division_computes_each_node_once_and_keeps_the_gradient(doubled, batch, max_tokens):
+    rows = rows_of(batch)
+    expected = gradients(doubled.model, padded_batch(doubled.model, rows, 1), rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(micro_batches, "_LEAST_TRUNK", 1)
+        actual = gradients(doubled.model, doubled.engine.score(rows, 1, max_tokens), rows)
+        with torch.no_grad():
+            batches = list(doubled.engine.score(rows, 1, max_tokens))
+    assert (actual - expected).norm() <= 1e-5 * expected.norm() + 1e-9
+    assert sum(computed for *_, computed in batches) == distinct(rows)
+    assert sorted(id(row) for own, *_ in batches for row in own) == sorted(map(id, rows))
+
+
+@given(sequences, st.integers(1, 20), st.integers(1, 4))
+def test_shares_and_single_passes_hold_every_row_once(doubled, batch, max_tokens, ranks):
+    rows = rows_of(batch)
+    passes = plain_batches(rows, max_tokens)
+    for parts in (passes, [even_share(rows, rank, ranks) for rank in range(ranks)]):
+        assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
+    assert all(micro_batches.divide(own, max_tokens) == [own] for own in passes)
+
+
+def test_ranks_get_equal_work_and_whole_groups():
+    rows = [Row([group] * 50 + [n] * 10, [55]) for n in range(4) for group in range(8)]
+    shares = [even_share(rows, rank, 4) for rank in range(4)]
+    assert [distinct(share) for share in shares] == [distinct(rows) // 4] * 4
+
+
+def most_bytes_held(policy, rows, max_tokens):
+    """The most that autograd holds in tensors at the end of any forward pass, weights aside."""
+    most = 0
+    for _, logprobs, _ in policy.outputs(rows, 1, max_tokens):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            logprobs.sum().backward()
+        most = max(most, -sum(event.self_cpu_memory_usage for event in profile.key_averages()))
+    return most
+
+
+def test_a_pass_keeps_no_copy_of_its_blocks_keys(tiny):
+    """Forty branches of a long opening, each a block of its own, hold what one long row does."""
+    policy, opening = policy_of(tiny), [5] * 600
+    branches = [Row([*opening, *[6 + n] * 101], [700]) for n in range(40)]
+    policy.model.zero_grad(set_to_none=False)
+    per_token = most_bytes_held(policy, branches[:1], 10**6) / 700
+    masks = 40 * 100 * 700 * 4
+    assert most_bytes_held(policy, branches, 10**6) < 1.1 * (per_token * 4600 + masks)
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("of", ["policy", "critic"])
+def test_checkpointing_runs_layers_again_for_the_same_gradient(tiny, of, lora_rank, prefix_tree):
+    def gradient_and_runs(**keys):
+        network = policy = policy_of(tiny, lora_rank, **keys)
+        if of == "critic":
+            network = Critic(policy)
+            for weights in network.trainable.values():
+                weights.data += 0.02 * torch.randn(weights.shape)
+        runs = []
+        policy.model.model.layers[1].input_layernorm.register_forward_hook(
+            lambda *_: runs.append(1)
+        )
+        for _, outputs, _ in network.outputs(branching_rows(), 1, 230):
+            outputs.square().sum().backward()
+        grads = [w.grad.flatten() for w in network.trainable.values() if w.grad is not None]
+        return torch.cat(grads), len(runs)
+
+    expected, _ = gradient_and_runs(prefix_tree=False)
+    _, runs = gradient_and_runs(prefix_tree=prefix_tree)
+    actual, more = gradient_and_runs(prefix_tree=prefix_tree, gradient_checkpointing=True)
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+    assert more == 2 * runs
+
+
+def test_bf16_gradients_pass_through_trunks(tiny):
+    def gradient(**keys):
+        policy, rows = policy_of(tiny, **keys), branching_rows()
+        return gradients(policy.model, policy.outputs(rows, 1, 230), rows)
+
+    exact = gradient(prefix_tree=False)
+    for keys in ({}, {"gradient_checkpointing": True}):
+        assert (gradient(precision="bf16", **keys) - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize("past", [0, 150])
+def test_flex_attention_sees_what_the_blocks_see(past, window):
+    """Forward only: on a CPU it has no backward."""
+    tree, cpu = PrefixTree(), torch.device("cpu")
+    every = sorted(row.ids for row in branching_rows())
+    known = tree.insert(every[0][:past]).path
+    spans = [span for ids in every if len((span := tree.insert(ids, known)).nodes)]
+    q, k, v = (
+        torch.from_numpy(np.random.default_rng(n).normal(size=(len(tree), heads, 16))).float()
+        for n, heads in enumerate((4, 2, 2))
+    )
+    flex, blocks = (
+        kernel.attend(q[past:], k, v, 0.3, window)
+        for kernel in (FlexAttention(spans, cpu), BlockAttention(plan(spans, cpu), cpu))
+    )
+    torch.testing.assert_close(flex, blocks, atol=1e-5, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_where_flex_attention_cannot_train_that_is_said(tiny, caplog):
+    assert not flex_fits(load(tiny).model.config, torch.device("cpu"), torch.float32)
+    assert "FlexAttention is not used" in caplog.text
+
+
+@pytest.mark.gpu
+@on_cuda
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_flex_gradients_equal_the_flat_ones_on_cuda(tmp_path, kind, checkpointing):
+    folder, rows = save_model(tmp_path, kind, head_dim=64, **ARCHITECTURES[kind]), branching_rows()
+    keys = {"device": "cuda", "precision": "fp32"}
+    flex = policy_of(folder, gradient_checkpointing=checkpointing, **keys)
+    flat = policy_of(folder, prefix_tree=False, **keys)
+    assert flex.engine.flex
+    expected = gradients(flat.model, flat.outputs(rows, 1, 1), rows)
+    for max_tokens in (10_000, 230):
+        actual = gradients(flex.model, flex.outputs(rows, 1, max_tokens), rows)
+        assert (actual - expected).norm() < 1e-3 * expected.norm()

@@ -1,0 +1,71 @@
+"""Where a policy's episodes are played. Here each rank samples its share of the tasks itself."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from mtrl.config import ModelConfig
+from mtrl.models.policy import Policy
+from mtrl.rollouts.batch import Rollouts, unless_all_failed
+from mtrl.rollouts.player import Limits
+from mtrl.rollouts.sampler import Sampler
+from mtrl.types import Episode
+
+
+@dataclass(frozen=True)
+class Request:
+    rollouts: Rollouts
+    tasks: Sequence[int]
+    group_size: int
+    seed: Sequence[int]
+    temperature: float
+    branching: bool = False
+    on_finished: Callable[[int], None] = lambda episodes: None
+
+
+class Arena:
+    """Every rank gets all the episodes, so that credit and the loss's divisor need no more talk."""
+
+    samples_elsewhere = False
+    """Whether sampled log-probs may be of other weights, or of another engine."""
+
+    def __init__(self, config: ModelConfig, policy: Policy):
+        self.policy, self.limits = policy, token_limits(config, policy)
+
+    def play(self, request: Request) -> list[Episode]:
+        """With the weights as they are now."""
+        ranks = self.policy.ranks
+        sampler = partial(self.policy.sampler, request.temperature)
+        own = self._play(request, sampler, ranks.share)
+        return unless_all_failed(sorted(chain(*ranks.gather(own)), key=lambda e: e.group))
+
+    def batch(
+        self, number: int, request_of: Callable[[int], Request], steps: int | None
+    ) -> tuple[list[Episode], int]:
+        """The episodes of step `number` of `steps`, and how many steps old their weights are."""
+        return self.play(request_of(number)), 0
+
+    def _play(
+        self,
+        request: Request,
+        open_sampler: Callable[[], AbstractContextManager[Sampler]],
+        share: slice | None,
+    ) -> list[Episode]:
+        return request.rollouts.play(
+            open_sampler,
+            self.policy.chat,
+            self.limits,
+            request.tasks,
+            request.group_size,
+            request.seed,
+            partial(request.on_finished, share.step if share else 1),  # the others keep pace
+            request.branching,
+            share,
+        )
+
+
+def token_limits(config: ModelConfig, policy: Policy) -> Limits:
+    context = min(filter(None, (config.max_context_tokens, policy.max_positions)), default=None)
+    return Limits(config.max_turn_tokens, config.max_episode_tokens, context)
