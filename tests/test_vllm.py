@@ -40,7 +40,10 @@ def model(tmp_path_factory):
     """Its own sampling settings would spoil the ratios. Its heads are the least that vLLM takes."""
     hidden = {"do_sample": True, "top_k": 2, "temperature": 0.1}
     sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
-    return str(save_model(tmp_path_factory.mktemp("served"), generation=hidden, **sizes))
+    folder = save_model(tmp_path_factory.mktemp("served"), generation=hidden, **sizes)
+    settings = folder / "tokenizer_config.json"  # a vLLM on transformers 4 lacks the new name
+    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+    return str(folder)
 
 
 @pytest.fixture
