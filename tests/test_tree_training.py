@@ -9,7 +9,7 @@ from test_engines import ARCHITECTURES, branching_rows, gradients, padded_batch
 from tiny_models import load, save_model
 
 from mtrl.config import TrainConfig
-from mtrl.models import micro_batches
+from mtrl.models import lora, micro_batches
 from mtrl.models.block_attention import BlockAttention, plan
 from mtrl.models.critic import Critic
 from mtrl.models.flex_attention import FlexAttention, flex_fits
@@ -119,6 +119,24 @@ def test_checkpointing_runs_layers_again_for_the_same_gradient(tiny, of, lora_ra
     actual, more = gradient_and_runs(prefix_tree=prefix_tree, gradient_checkpointing=True)
     assert (actual - expected).norm() < 1e-5 * expected.norm()
     assert more == 2 * runs
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma3_text"])
+def test_the_lean_layers_give_the_gradient_of_pefts_and_the_models_own(tmp_path, monkeypatch, kind):
+    folder, rows = save_model(tmp_path, kind), branching_rows(stem=20)
+
+    def gradient_and_graph():
+        model = policy_of(folder).model
+        for weights in (w for w in model.parameters() if w.ndim == 1):  # norms and biases
+            weights.data += 0.3 * torch.randn(weights.shape)
+        last = model.model(torch.tensor([[5]])).last_hidden_state.grad_fn.name()
+        return gradients(model, padded_batch(model, rows, 1), rows), last
+
+    lean, last = gradient_and_graph()
+    assert ("RMSNorm" in last) == (kind != "gemma3_text")  # which adds 1 to its weights
+    monkeypatch.setattr(lora, "make_lean", lambda model: None)
+    plain, _ = gradient_and_graph()
+    assert 0 < (lean - plain).norm() < 1e-5 * plain.norm()
 
 
 def test_bf16_gradients_pass_through_trunks(tiny):

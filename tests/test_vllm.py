@@ -42,7 +42,9 @@ def model(tmp_path_factory):
     sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}
     folder = save_model(tmp_path_factory.mktemp("served"), generation=hidden, **sizes)
     settings = folder / "tokenizer_config.json"  # a vLLM on transformers 4 lacks the new name
-    settings.write_text(settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast"))
+    settings.write_text(
+        settings.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast")
+    )
     return str(folder)
 
 

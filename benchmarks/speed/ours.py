@@ -1,14 +1,17 @@
 """One step of mt-grpo."""
 
+from itertools import chain
 from typing import Any
 
 from benchmarks.speed.meter import Meter
+from benchmarks.speed.work import clock, matmul_rate
 from mtrl.config import TrainConfig
 from mtrl.models.policy import Policy
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.grpo import MTGRPO
 from mtrl.trainers.rows import rows_of
 from mtrl.trainers.splits import rollouts_of
+from mtrl.types import Row
 
 
 def step(env: str, config: TrainConfig) -> dict[str, Any]:
@@ -21,4 +24,23 @@ def step(env: str, config: TrainConfig) -> dict[str, Any]:
         meter.sampled()
         metrics = trainer.learn(episodes)
         meter.stop()
-    return meter.report(episodes, rows_of(episodes)) | {"ratio_gap": metrics["ratio_gap"]}
+    report = meter.report(episodes, rows := rows_of(episodes))
+    return report | {"ratio_gap": metrics["ratio_gap"]} | _pass_again(policy, rows, config)
+
+
+def _pass_again(policy: Policy, rows: list[Row], config: TrainConfig) -> dict[str, float]:
+    """Forward and backward as in any later step, which finds its memory paged in.
+
+    A shared machine's speed drifts within seconds, so its rate is taken between micro-batches.
+    """
+    device, seconds, possible_flops = policy.device, 0.0, 0.0
+    started = clock(device)
+    batches = policy.outputs(rows, config.temperature, config.micro_batch_tokens)
+    for batch in chain(batches, [None]):  # trunks go backward after their last rows
+        if batch:
+            batch[1].sum().backward()
+        spent = clock(device) - started
+        seconds += spent
+        possible_flops += spent * matmul_rate(device, policy.bf16, for_seconds=spent / 6)
+        started = clock(device)
+    return {"pass_seconds": seconds, "pass_possible_flops": possible_flops}

@@ -21,6 +21,7 @@ def summarise(ours: Sequence[Figures], theirs: Sequence[Figures]) -> Figures:
         "speedups": [seconds_of(b) / seconds_of(a) for a, b in zip(ours, theirs, strict=True)],
         "speedup_per_token": speedup * mtrl["tokens"] / trl["tokens"],
         "memory_ratio": mtrl["peak_memory_mb"] / trl["peak_memory_mb"],
+        "pass_share_of_matmul": mtrl["update_flops"] / mtrl["pass_possible_flops"],
         "matmul_gflops": rate / 1e9,
         "mtrl": mtrl,
         "trl": trl,
@@ -69,6 +70,7 @@ def table(results: Mapping[str, Figures]) -> str:
             [title, *(f"{cell(r['mtrl'])} / {cell(r['trl'])}" for r in every)]
             for title, cell in _ROWS.items()
         ),
+        ["The same, mtrl's pass once warm", *(f"{r['pass_share_of_matmul']:.0%}" for r in every)],
         ["Matrix-multiply rate, GFLOP/s", *(f"{r['matmul_gflops']:,.0f}" for r in every)],
     ]
     return markdown(["mtrl / TRL", *results], rows)

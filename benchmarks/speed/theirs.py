@@ -19,6 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.speed.meter import Meter
 from mtrl.config import TrainConfig
 from mtrl.models.loading import pick_device, uses_bf16
+from mtrl.models.memory import reuse_freed_memory
 from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.player import Limits
 from mtrl.rollouts.sampler import Context, Draw
@@ -110,6 +111,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
             callbacks=[Timing()],
         )
         trainer.remove_callback(PrinterCallback)
+        reuse_freed_memory()  # as mtrl does for itself
         meter = Meter(model, bf16)
         trainer.train()
     return meter.report(episodes, None)

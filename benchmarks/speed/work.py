@@ -11,8 +11,6 @@ from torch import nn
 from mtrl.models.tree import PrefixTree
 from mtrl.types import Row
 
-_RATE_SECONDS = 3
-
 
 @dataclass(frozen=True)
 class Work:
@@ -52,13 +50,13 @@ def clock(device: torch.device) -> float:
     return perf_counter()
 
 
-def matmul_rate(device: torch.device, bf16: bool) -> float:
-    """FLOP/s, kept up for some seconds on large square matrices, as a training pass must."""
+def matmul_rate(device: torch.device, bf16: bool, for_seconds: float = 3) -> float:
+    """FLOP/s, kept up for that long on large square matrices."""
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     product = matrix @ matrix
     started, count = clock(device), 0
-    while (seconds := clock(device) - started) < _RATE_SECONDS:
+    while (seconds := clock(device) - started) < for_seconds:
         torch.mm(matrix, matrix, out=product)
         count += 1
     return float(2 * side**3 * count / seconds)

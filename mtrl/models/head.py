@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mtrl.models.engine import log_probabilities
 
-LOGITS_PER_CHUNK = 1 << 23
+LOGITS_PER_CHUNK = 8_000_000  # under 32 MiB, above which malloc would map fresh pages each time
 _ON_AN_ACCELERATOR = 16  # times as many
 
 

@@ -6,25 +6,10 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import Linear as LoraLinear
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch import Tensor
 
+from mtrl.models.lean_layers import ADAPTER, make_lean
 from mtrl.models.tensor_files import save_tensors
-
-_ADAPTER = "default"
-
-
-class _LeanLinear(LoraLinear):  # type: ignore[misc]
-    """The same sum as peft's, with the LoRA's product added in place of three more passes."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        down, up = self.lora_A[_ADAPTER].weight, self.lora_B[_ADAPTER].weight
-        result: Tensor = self.base_layer(rows)
-        thin = linear(rows, down) * self.scaling[_ADAPTER]
-        result.addmm_(thin.to(result.dtype), up.T.to(result.dtype))
-        return result.view(*x.shape[:-1], -1)
 
 
 def add_lora(model: Any, rank: int, seed: int) -> Any:
@@ -32,9 +17,7 @@ def add_lora(model: Any, rank: int, seed: int) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         wrapper = get_peft_model(model, _config(rank))
-    for layer in model.modules():
-        if type(layer) is LoraLinear and type(layer.base_layer) is nn.Linear:
-            layer.__class__ = _LeanLinear
+    make_lean(model)
     return wrapper
 
 
@@ -44,7 +27,7 @@ def save_adapter(weights: Mapping[str, Tensor], rank: int, folder: Path) -> None
     config.target_modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in weights}
     config.task_type = "CAUSAL_LM"
     config.save_pretrained(folder)
-    named = {f"base_model.model.{n.replace(f'.{_ADAPTER}.', '.')}": w for n, w in weights.items()}
+    named = {f"base_model.model.{n.replace(f'.{ADAPTER}.', '.')}": w for n, w in weights.items()}
     save_tensors(named, folder / "adapter_model.safetensors")
 
 

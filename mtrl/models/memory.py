@@ -1,9 +1,21 @@
-"""The most memory that this process has held."""
+"""This process's memory."""
 
+import ctypes
+import platform
 import sys
 
 import psutil
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_freed_memory() -> None:
+    """glibc would hand each pass's activations back, and the next would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it would otherwise grow to
 
 
 def peak_mb(device: torch.device) -> float:

@@ -9,6 +9,8 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from mtrl.models.lean_layers import ADAPTER
+
 _LEAST_PACKED_WEIGHTS = 1 << 16  # a smaller layer stays in the processor's cache anyway
 _TYPICAL_ROWS = 32
 
@@ -42,7 +44,8 @@ def merged_linears(model: Any) -> Iterator[None]:
         for parent, name, layer in swapped:
             weight = layer.weight
             if isinstance(layer, LoraLinear):
-                weight = layer.get_delta_weight("default").add_(weight)
+                a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+                weight = weight.addmm(b.to(weight), a.to(weight), alpha=layer.scaling[ADAPTER])
             setattr(parent, name, _DecodingLinear(weight, layer.bias))
         yield
     finally:

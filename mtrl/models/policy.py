@@ -16,6 +16,7 @@ from mtrl.models.flex_attention import flex_fits
 from mtrl.models.layers import checkpoint_layers
 from mtrl.models.loading import load, pick_device, uses_bf16
 from mtrl.models.lora import add_lora, save_adapter
+from mtrl.models.memory import reuse_freed_memory
 from mtrl.models.merging import merged_linears
 from mtrl.models.placement import Placement
 from mtrl.models.probe import takes_trees
@@ -66,6 +67,8 @@ class Policy:
         self.engine = self._engine(config.prefix_tree, training)
         self.placement = (Sharded if shards else Placement)(self.model, self.device, ranks)
         self.trainable = self.placement.trainable
+        if training and self.device.type == "cpu":
+            reuse_freed_memory()
 
     def autocast(self) -> AbstractContextManager[Any]:
         kind = self.model.device.type

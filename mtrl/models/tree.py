@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 ROOT = -1
-_MAX_BLOCK_QUERIES = 192
+_MAX_BLOCK_QUERIES = 96
 _GATHER_COST = 10  # fetching a key costs about as much as scoring it against this many queries
 
 
