@@ -72,6 +72,8 @@ def measure(name: str, arguments: argparse.Namespace, model: str, on_cpu: bool) 
     keys = {"model": model, **batch, **workload.keys}
     if name == "hotpotqa":
         keys["data"] = str(arguments.hotpotqa.resolve())
+    if not on_cpu:
+        keys["micro_batch_tokens"] = 8192
     settings = workload.trl_on_a_cpu
     if arguments.tune or not on_cpu or arguments.tasks * arguments.group_size % settings[ROWS]:
         settings = fastest(workload.env, keys | {"seed": arguments.repeats}, on_cpu)

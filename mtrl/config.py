@@ -147,7 +147,7 @@ class RunKeys(CreditKeys, ModelConfig):
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(768, ge=1)
-    """Distinct tokens in one backward pass. It sets memory, not the result."""
+    """Distinct tokens held for a backward pass. It sets memory, not the result."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass: far less memory, for more time."""
     flex_attention: bool = True

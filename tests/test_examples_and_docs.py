@@ -1,4 +1,6 @@
+import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +9,7 @@ import pytest
 
 import mtrl
 from mtrl import envs, rewards, trainers
+from mtrl.cli.commands import _keys, app
 from mtrl.comparison.config import CompareConfig
 from mtrl.config import EvalConfig, TrainConfig
 from mtrl.envs.search.env import SearchOptions
@@ -48,6 +51,26 @@ def test_the_papers_config_validates(tmp_path):
         21,
         300,
     )
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="no bash")
+@pytest.mark.parametrize("script", ["one-gpu.sh", "eight-gpus.sh", "slurm.sbatch"])
+def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, script):
+    """Every program that it calls is a stub; those that would train write their arguments."""
+    stubs = dict.fromkeys(["mtrl", "torchrun"], f'printf "%s\\n" "$@" > {tmp_path}/arguments')
+    stubs |= {"srun": 'shift; "$@"', "scontrol": "echo node", "vllm": "exec sleep 60", "curl": ""}
+    for name, body in stubs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = dict.fromkeys(["SLURM_JOB_NODELIST", "SLURM_NNODES", "SLURM_JOB_ID"], "2")
+    monkeypatch.chdir(ROOT)
+    command = ["bash", ROOT / "examples" / "launch" / script]
+    subprocess.run(command, env={"PATH": f"{tmp_path}:{os.defpath}", **slurm}, check=True)
+    arguments = (tmp_path / "arguments").read_text().splitlines()
+    _, given, _ = app.parse_args(arguments[arguments.index("train") :], exit_on_error=False)
+    keys = _keys(*given.args, given.kwargs["config"], given.kwargs.get("flags"))
+    _, config = settle(*given.args, keys, tmp_path / "run", resume=False)
+    assert (config.fsdp, bool(config.vllm_url)) == ("slurm" in script, "eight" in script)
 
 
 def test_the_docs_name_every_public_name_and_key():

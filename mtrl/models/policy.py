@@ -106,8 +106,9 @@ class Policy:
         if self.lora_rank:
             save_adapter(weights, self.lora_rank, folder)
         else:
+            sent = {name: w.detach().bfloat16() if self.bf16 else w for name, w in weights.items()}
             with as_os_error():
-                self.model.save_pretrained(folder, state_dict=dict(weights))
+                self.model.save_pretrained(folder, state_dict=sent)
 
     @torch.no_grad()
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:

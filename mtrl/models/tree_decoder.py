@@ -14,8 +14,7 @@ from mtrl.models.block_attention import BlockAttention, plan
 from mtrl.models.tree import Block, Ints, PrefixTree, Span
 from mtrl.rollouts.sampler import Context
 
-_PREFILL_TOKENS = {"cpu": 768}
-_PREFILL_TOKENS_ELSEWHERE = 8192
+_PREFILL_ON_A_CPU, _PREFILL_ELSEWHERE = 768, 8192
 _LEAST_CAPACITY = 2048
 _GROWTH = 1.5
 
@@ -84,7 +83,7 @@ class TreeDecoder:
 
     def _hidden(self, spans: Sequence[Span]) -> Tensor:
         body, device, hidden = self._model.base_model, self._model.device, []
-        limit = _PREFILL_TOKENS.get(device.type, _PREFILL_TOKENS_ELSEWHERE)
+        limit = _PREFILL_ON_A_CPU if device.type == "cpu" else _PREFILL_ELSEWHERE
         with taking_trees(body):
             for blocks in _passes(plan(spans, device), limit):
                 own = [span for block in blocks for span in block.spans]
