@@ -18,24 +18,26 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.speed.jobs import Figures, Keys, StepFailed, take_step, warmed_up
 from benchmarks.speed.summary import seconds_of, summarise, table
-from benchmarks.speed.trl_settings import ROWS, fastest
+from benchmarks.speed.trl_settings import ROWS, fastest, generations
 from mtrl.config import ModelConfig
 
 
 @dataclass(frozen=True)
 class Workload:
     env: str
-    trl_on_a_cpu: Keys
-    """What --tune chose on the machine of docs/speed.md."""
+    episode_tokens: int
+    """Room enough for an episode, on average."""
+    trl_on_a_cpu: tuple[str, int]
+    """Its fastest generation and micro-batch on the machine of docs/speed.md."""
     keys: Keys = field(default_factory=dict)
 
 
 WORKLOADS = {
-    "built-in": Workload("mtrl/search-qa", {ROWS: 2}),
-    "hotpotqa": Workload("mtrl/search-qa", {ROWS: 1}),
-    "eight-turn": Workload("speed/eight-turn", {ROWS: 1}),
+    "built-in": Workload("mtrl/search-qa", 512, ("continuous-128", 2)),
+    "hotpotqa": Workload("mtrl/search-qa", 1536, ("continuous-256", 1)),
+    "eight-turn": Workload("speed/eight-turn", 640, ("static", 1)),
     # At this temperature no two episodes agree for long, and no token can be guessed.
-    "single-turn": Workload("speed/single-turn", {ROWS: 4}, {"temperature": 2}),
+    "single-turn": Workload("speed/single-turn", 160, ("generate", 2), {"temperature": 2}),
 }
 
 
@@ -74,9 +76,12 @@ def measure(name: str, arguments: argparse.Namespace, model: str, on_cpu: bool) 
         keys["data"] = str(arguments.hotpotqa.resolve())
     if not on_cpu:
         keys["micro_batch_tokens"] = 8192
-    settings = workload.trl_on_a_cpu
-    if arguments.tune or not on_cpu or arguments.tasks * arguments.group_size % settings[ROWS]:
-        settings = fastest(workload.env, keys | {"seed": arguments.repeats}, on_cpu)
+    ways = generations(workload.episode_tokens * arguments.tasks * arguments.group_size, on_cpu)
+    if arguments.tune or not on_cpu:
+        settings = fastest(workload.env, keys | {"seed": arguments.repeats}, ways, on_cpu)
+    else:
+        way, rows = workload.trl_on_a_cpu
+        settings = ways[way] | {ROWS: rows}
 
     ours, theirs = [], []
     for seed in range(arguments.repeats):

@@ -9,7 +9,8 @@ from tiny_models import load
 from torch.utils.flop_counter import FlopCounterMode
 
 import mtrl
-from benchmarks.speed import meter, side
+from benchmarks.speed import meter, side, trl_settings
+from benchmarks.speed.jobs import StepFailed
 from benchmarks.speed.summary import summarise, table
 from benchmarks.speed.trl_settings import ROWS
 from benchmarks.speed.work import Work
@@ -59,3 +60,22 @@ def test_both_sides_play_and_train_the_same_batch(tiny, monkeypatch):
     )
     assert (result["speedup"], result["speedups"]) == (4, [2, 6])
     assert "| **Speedup** | **4.0×** |" in table({"single-turn": result})
+
+
+def test_tuning_takes_the_best_of_each_phase_and_passes_over_a_failure(monkeypatch):
+    def take_step(env, keys, settings):
+        if settings[ROWS] == 16:
+            raise StepFailed("out of memory")
+        rollouts = 1 if "cache_implementation" in settings else 2
+        return {
+            "tokens": 10,
+            "rollout_seconds": rollouts,
+            "update_seconds": abs(settings[ROWS] - 4),
+        }
+
+    monkeypatch.setattr(trl_settings, "take_step", take_step)
+    ways, keys = trl_settings.generations(1000, False), {"tasks_per_step": 2, "group_size": 8}
+    assert trl_settings.fastest("", keys, ways, False) == {
+        "cache_implementation": "static",
+        ROWS: 4,
+    }

@@ -125,17 +125,18 @@ def test_checkpointing_runs_layers_again_for_the_same_gradient(tiny, of, lora_ra
 def test_the_lean_layers_give_the_gradient_of_pefts_and_the_models_own(tmp_path, monkeypatch, kind):
     folder, rows = save_model(tmp_path, kind), branching_rows(stem=20)
 
-    def gradient_and_graph():
+    def gradient_and_classes():
         model = policy_of(folder).model
         for weights in (w for w in model.parameters() if w.ndim == 1):  # norms and biases
             weights.data += 0.3 * torch.randn(weights.shape)
-        last = model.model(torch.tensor([[5]])).last_hidden_state.grad_fn.name()
-        return gradients(model, padded_batch(model, rows, 1), rows), last
+        layer = model.model.layers[0]
+        own = ["transformers" in type(m).__module__ for m in (layer.mlp, layer.input_layernorm)]
+        return gradients(model, padded_batch(model, rows, 1), rows), own
 
-    lean, last = gradient_and_graph()
-    assert ("RMSNorm" in last) == (kind != "gemma3_text")  # which adds 1 to its weights
+    lean, own = gradient_and_classes()
+    assert own == [kind == "gemma3_text"] * 2  # which gates by GELU, and adds 1 to its norms
     monkeypatch.setattr(lora, "make_lean", lambda model: None)
-    plain, _ = gradient_and_graph()
+    plain, _ = gradient_and_classes()
     assert 0 < (lean - plain).norm() < 1e-5 * plain.norm()
 
 

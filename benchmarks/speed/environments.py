@@ -20,8 +20,10 @@ class Quiz(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._turns, self._task_count = turns, len(env.tasks)
 
-    def reset(self, **keywords: Any) -> tuple[list[Message], dict[str, Any]]:
-        chat, info = self.env.reset(**keywords)
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], dict[str, Any]]:
+        chat, info = self.env.reset(seed=seed, options=options)
         self._earlier, self._task, self._played = chat[:1], info["task"], 0
         return chat, info
 
