@@ -136,14 +136,14 @@ def test_dropout_in_a_checkpoint_parts_neither(tmp_path):
 
 def test_a_group_shares_its_task_but_not_its_samples(warmed, coin):
     def tokens(parallel):
-        trainer = trainer_for(load(f"{warmed}/model"), tasks_per_step=2, group_size=8)
+        trainer = trainer_for(load(f"{warmed}/model"), tasks_per_step=2, group_size=32)
         trainer.rollouts = Rollouts(partial(gym.make, coin), parallel)
         episodes = trainer.play(0)
         assert len({(episode.group, episode.task_id) for episode in episodes}) == 2
         return [tuple(token for turn in e.turns for token in turn.ids) for e in episodes]
 
-    assert len(set(tokens(16)[:8])) > 1
-    assert tokens(16) == tokens(3)
+    assert len(set(tokens(64)[:32])) > 1
+    assert tokens(64) == tokens(11)
 
 
 def test_sft_teaches_the_format(warmed, coin):

@@ -84,7 +84,8 @@ class Learner:
     @torch.no_grad()
     def measure(self, rows: Sequence[Row], temperature: float = 1.0) -> list[list[float]]:
         """The network's outputs for each row, in the rows' order."""
-        number_of, own = {id(row): number for number, row in enumerate(rows)}, {}
+        number_of = {id(row): number for number, row in enumerate(rows)}
+        own: dict[int, list[float]] = {}
         for batch_rows, outputs, _ in self._own_outputs(rows, temperature):
             pieces = outputs.split([len(row.positions) for row in batch_rows])
             own |= {number_of[id(r)]: p.tolist() for r, p in zip(batch_rows, pieces, strict=True)}

@@ -46,6 +46,8 @@ def _search(name: str) -> str:
 class KnownSampler:
     """That policy, in tiny's tokens."""
 
+    repeatable = True
+
     def __init__(self, policy: Policy, tasks: Sequence[Task]):
         self._tokenizer, self._tasks = policy.tokenizer, {task.question: task for task in tasks}
 

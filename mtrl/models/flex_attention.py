@@ -38,8 +38,8 @@ class FlexAttention:
         if window not in self._masks:
             self._masks[window] = self._mask(window)
         q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
-        kernel = _compiled() if q.is_cuda else flex_attention
-        output: Any = kernel(q, k, v, block_mask=self._masks[window], scale=scale, enable_gqa=True)
+        kernel: Any = _compiled() if q.is_cuda else flex_attention
+        output = kernel(q, k, v, block_mask=self._masks[window], scale=scale, enable_gqa=True)
         by_node: Tensor = output.squeeze(0).transpose(0, 1)
         return by_node
 

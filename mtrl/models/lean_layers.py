@@ -36,7 +36,7 @@ def _adopt_if_equal(layer: Any, forward: Callable[..., Tensor], weight: Tensor) 
     if len(signature(layer.forward).parameters) == 1:
         x = torch.linspace(-30, 60, weight.shape[-1], dtype=weight.dtype)[None, None]
         if torch.allclose(layer(x), forward(layer, x)):
-            layer.__class__ = _subclass(type(layer), forward)
+            layer.__class__ = _subclass(layer.__class__, forward)
 
 
 @cache

@@ -41,7 +41,7 @@ class Sharded(Placement):
         with torch.no_grad():  # FSDP settles its storage in the first forward
             model.base_model(torch.zeros(1, 1, dtype=torch.int64, device=device), use_cache=False)
         self._sharded = {n: p for n, p in self.trainable.items() if isinstance(p, DTensor)}
-        self.trainable |= {n: nn.Parameter(p.detach().to_local()) for n, p in self._sharded.items()}
+        self.trainable |= {n: nn.Parameter(p.to_local().detach()) for n, p in self._sharded.items()}
 
     def own_rows(self, rows: Sequence[Row], engine: Engine, max_tokens: int) -> list[list[Row]]:
         """Every layer is gathered from all ranks, and so all must make equally many passes."""

@@ -58,6 +58,8 @@ class Player:
         self.context = Context([], start.rng)
         self.boundaries: list[Boundary] = []
         self.done = False
+        self._closed = False
+        """Whether this turn has had a closing tag."""
         try:
             self.episode.messages, _ = env.reset(seed=start.env_seed, options={"task": start.task})
             if start.boundary is None:
