@@ -56,6 +56,7 @@ def warmed(coin, tmp_path_factory):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     model = save_model(folder / "random", initializer_range=0.08, **sizes)
     keys = {"lora_rank": 0, "sft_learning_rate": 6e-3, "sft_batch_size": 8, "max_turn_tokens": 32}
+    keys["average_weights"] = True  # the last step's weights may lean far to one side
     mtrl.train(coin, trainer="sft", model=model, out=folder / "run", warmup=8, steps=200, **keys)
     return str(folder / "run")
 
