@@ -1,5 +1,7 @@
 """What makes the training pass fast and small: trunks, checkpointing and the attention kernels."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from test_engines import ARCHITECTURES, branching_rows, gradients, padded_batch
 from tiny_models import load, save_model
 
 from mtrl.config import TrainConfig
-from mtrl.models import lora, micro_batches
+from mtrl.models import block_attention, lora, micro_batches
 from mtrl.models.block_attention import BlockAttention, plan
 from mtrl.models.critic import Critic
 from mtrl.models.flex_attention import FlexAttention, flex_fits
@@ -75,24 +77,22 @@ def test_ranks_get_equal_work_and_whole_groups():
     assert [distinct(share) for share in shares] == [distinct(rows) // 4] * 4
 
 
-def most_bytes_held(policy, rows, max_tokens):
-    """The most that autograd holds in tensors at the end of any forward pass, weights aside."""
-    most = 0
-    for _, logprobs, _ in policy.outputs(rows, 1, max_tokens):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            logprobs.sum().backward()
-        most = max(most, -sum(event.self_cpu_memory_usage for event in profile.key_averages()))
-    return most
-
-
-def test_a_pass_keeps_no_copy_of_its_blocks_keys(tiny):
-    """Forty branches of a long opening, each a block of its own, hold what one long row does."""
+def test_a_pass_keeps_no_copy_of_its_blocks_keys(tiny, monkeypatch):
     policy, opening = policy_of(tiny), [5] * 600
-    branches = [Row([*opening, *[6 + n] * 101], [700]) for n in range(40)]
-    policy.model.zero_grad(set_to_none=False)
-    per_token = most_bytes_held(policy, branches[:1], 10**6) / 700
-    masks = 40 * 100 * 700 * 4
-    assert most_bytes_held(policy, branches, 10**6) < 1.1 * (per_token * 4600 + masks)
+    branches = [Row([*opening, *[6 + n] * 91], [690]) for n in range(20)]  # each is a block
+
+    def bytes_that_backward_frees():
+        policy.model.zero_grad()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            [(_, logprobs, _)] = policy.outputs(branches, 1, 10**6)
+            with torch.profiler.record_function("backward"):
+                logprobs.sum().backward()
+        return -next(e.cpu_memory_usage for e in profile.events() if e.name == "backward")
+
+    lean = bytes_that_backward_frees()
+    monkeypatch.setattr(block_attention, "_refetching", lambda *_: nullcontext())
+    bytes_per_key = 2 * 2 * 16 * 4  # layers, key and value, width, float32
+    assert bytes_that_backward_frees() - lean > len(branches) * len(opening) * bytes_per_key
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])
