@@ -1,0 +1,1 @@
+"""Checking answers to math problems."""

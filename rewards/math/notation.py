@@ -1,0 +1,118 @@
+"""Bringing an answer's spelling to what the parser reads rightly, and cutting it into its items."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+
+_SYMBOLS = {
+    "−": "-",
+    "–": "-",
+    "×": r"\times ",
+    "·": r"\cdot ",
+    "÷": r"\div ",
+    "π": r"\pi ",
+    "∞": r"\infty ",
+    "∪": r"\cup ",
+    "∈": r"\in ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "±": r"\pm ",
+    "°": r"^\circ ",
+    "，": ",",
+    "（": "(",
+    "）": ")",
+}
+_MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_TEXT = r"\\(?:text|textbf|mathrm|mbox)\s*"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
+        (
+            r"(\\\\)|\\?\$|\\[()\[\]!]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])",
+            r"\1",
+        ),
+        (r"(\\\\)|\\[ ,;:]|\\q?quad|~", r"\1 "),
+        (r"\\[dt](frac|binom)", r"\\\1"),
+        (r"\\([lg])eq(?:slant)?", r"\\\1e "),
+        (r"\\?%", r"\\%"),
+        (rf"{_TEXT}\{{\s*(and|or)\s*\}}", r" \1 "),
+        (rf"^\s*{_TEXT}\{{([^{{}}]*)\}}\s*$", r"\1"),
+        (r"\s+", " "),
+        (
+            r"^ ?\\\{ ?[a-z] ?(?:\||\\mid|:)(.*[<>].*|.*\\[lg]e .*)\\\} ?$",
+            r"\1",
+        ),  # a set, by its condition
+    ]
+]
+_MAGNITUDE = re.compile(rf"(?:{_TEXT}\{{\s*)?({'|'.join(_MAGNITUDES)})\b(?:[a-z ]*\}})?")
+_COLUMN = re.compile(r"\\begin\{[pb]matrix\}((?:(?!\\begin)[^&])*)\\end\{[pb]matrix\}")
+_FUNCTION = re.compile(r"[a-zA-Z]\(([a-z])\) ?=")
+_COMMAND_OR_LETTER = re.compile(r"\\[a-zA-Z]+|[a-z]")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?![\d,])")
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:/0*[1-9]\d*)?")
+_BRACKET_OR_SEPARATOR = re.compile(r"[([{]|[)\]}]|[,;]? and |[,;]")
+_LABEL = re.compile(rf"(?:{_TEXT}\{{)?([A-Za-z][\w ]*|\\[a-z]+)\}}?\s*(?:=|: )(?!.*[=<>])")
+
+
+@dataclass(frozen=True)
+class Item:
+    value: str
+    label: str | None
+    """The x of "x = 3"."""
+
+
+def tidy(answer: str) -> str:
+    answer = answer.translate(str.maketrans(_SYMBOLS))
+    for pattern, replacement in _REWRITES:
+        answer = pattern.sub(replacement, answer)
+    answer = _MAGNITUDE.sub(lambda m: rf"\times 10^{{{_MAGNITUDES[m[1]]}}}", answer).strip(" ")
+    if column := _COLUMN.fullmatch(answer):
+        answer = "(" + column[1].strip(" ").removesuffix("\\\\").replace("\\\\", ", ") + ")"
+    if grouped := _GROUPED.match(answer):
+        answer = grouped[0].replace(",", "") + answer[grouped.end() :]
+    return answer.removesuffix(".").strip()
+
+
+def in_the_variable_of(gold: str, answer: str) -> str:
+    """f(m) = 2m becomes f(n) = 2n, if the gold defines a function of n."""
+    theirs, ours = _FUNCTION.match(gold), _FUNCTION.match(answer)
+    if not (theirs and ours):
+        return answer
+    swap = {ours[1]: theirs[1], theirs[1]: ours[1]}
+    return _COMMAND_OR_LETTER.sub(lambda match: swap.get(match[0], match[0]), answer)
+
+
+def plain_number(tidied: str) -> Fraction | None:
+    if not (tidied.isascii() and _NUMBER.fullmatch(tidied)):
+        return None
+    top, _, bottom = tidied.partition("/")
+    return Fraction(top) / int(bottom or 1)
+
+
+def items(tidied: str) -> list[Item]:
+    """The members of a list or a set. A tuple or an interval is one item."""
+    if tidied.startswith(r"\{") and tidied.endswith(r"\}") and tidied.count(r"\{") == 1:
+        tidied = tidied if re.search(r"[|:]|\\mid", tidied) else tidied[2:-2]
+    pieces, depth, start = [], 0, 0
+    for mark in _BRACKET_OR_SEPARATOR.finditer(tidied):
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if depth == 0 and mark[0] not in ")]}":
+            pieces.append(tidied[start : mark.start()])
+            start = mark.end()
+    return [_item(piece.strip()) for piece in (*pieces, tidied[start:]) if piece.strip()]
+
+
+def members(tidied: str) -> list[Item] | None:
+    """Those of a tuple or an interval, in order; None for anything else."""
+    if not (tidied.startswith(("(", "[")) and tidied.endswith((")", "]"))):
+        return None
+    depths = list(accumulate((char in "([") - (char in ")]") for char in tidied))
+    inner = items(tidied[1:-1]) if min(depths[:-1]) > 0 else []
+    return inner if len(inner) > 1 and not tidied[1:].lstrip().startswith(r"\{") else None
+
+
+def _item(text: str) -> Item:
+    label = _LABEL.match(text)
+    return Item(text[label.end() :].strip(), label[1].strip()) if label else Item(text, None)

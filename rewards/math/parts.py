@@ -1,0 +1,63 @@
+"""Rubric parts for math problems that are solved with a `python` tool."""
+
+import re
+from fractions import Fraction
+
+from mtrl.rewards.math.checker import same_answer
+from mtrl.rewards.math.notation import plain_number, tidy
+from mtrl.types import Step, Task, ToolResult, Transcript
+
+_NUMBER = re.compile(r"(?<![\w.])\d{1,40}(?:\.\d{1,40})?")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3})")
+_SHOWN_DIGITS = 12  # of a float, beyond which lies its rounding error
+
+
+def is_correct(transcript: Transcript) -> float:
+    answer = transcript.answer or ""
+    return float(any(same_answer(answer, gold) for gold in transcript.task.answers))
+
+
+def computed_the_answer(transcript: Transcript) -> float:
+    """1 on the first turn whose code works out the right answer."""
+
+    def found(step: Step) -> bool:
+        task = transcript.task
+        return any(_works_out(task, r, gold) for r in step.results for gold in task.answers)
+
+    *earlier, last = transcript.steps
+    return float(found(last) and not any(map(found, earlier)))
+
+
+def used_the_output(transcript: Transcript) -> float:
+    """1 if the final answer, right or wrong, is one that the episode's code worked out."""
+    results = (result for step in transcript.steps for result in step.results)
+    answer = transcript.answer or ""
+    return float(any(_works_out(transcript.task, result, answer) for result in results))
+
+
+def _works_out(task: Task, result: ToolResult, value: str) -> bool:
+    """The output ends on the value, and the code starts from the problem instead of stating it."""
+    if not result.ok:
+        return False
+    written = _numbers(str(result.call.arguments.get("code", "")))
+    given = _numbers(_THOUSANDS.sub("", task.question))
+    number = plain_number(tidy(value))
+    stated = (
+        number is not None
+        and abs(number) in written
+        and (abs(number) not in given or len(written) == 1)
+    )
+    if stated or (given and not given & written):
+        return False
+    return same_answer(_last_value(result.text), value)
+
+
+def _last_value(output: str) -> str:
+    value = re.split(r"[:=]", output.strip().rpartition("\n")[2])[-1].strip()
+    if re.fullmatch(r"-?\d{1,15}\.\d{13,20}", value):
+        return f"{float(value):.{_SHOWN_DIGITS}f}"
+    return value
+
+
+def _numbers(text: str) -> set[Fraction]:
+    return {Fraction(number) for number in _NUMBER.findall(text) if number.isascii()}
