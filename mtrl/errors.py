@@ -1,4 +1,4 @@
-"""The two kinds of error that are not bugs."""
+"""The kinds of error that are not bugs."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class UsageError(ValueError):
     """A mistake in what the user gave: an option, a file, a model, a run folder."""
+
+
+class SetupError(UsageError):
+    """A tool lacks something that no episode can do without, such as a sandbox or a key."""
 
 
 class EnvFailure(RuntimeError):

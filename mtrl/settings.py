@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from mtrl.errors import UsageError, unknown
+from mtrl.errors import SetupError, UsageError, unknown
 
 PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
 """A path, hub name or URL. A `Path` is taken as its text."""
@@ -65,6 +65,6 @@ def import_callable(path: str) -> Callable[..., Any]:
 def require_extra(extra: str, needed_by: str) -> None:
     """Each of these extras is named after the package that it installs."""
     if find_spec(extra) is None:
-        raise UsageError(
+        raise SetupError(
             f"{needed_by} needs the extra {extra!r}: pip install '.[{extra}]' in a clone"
         )

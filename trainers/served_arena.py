@@ -14,11 +14,12 @@ from statistics import fmean
 
 import torch
 
+from mtrl.background import in_background
 from mtrl.config import TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.rollouts.sampler import Draw
-from mtrl.rollouts.served import ServedSampler, in_background
+from mtrl.rollouts.served import ServedSampler
 from mtrl.rollouts.vllm import VLLM
 from mtrl.trainers.arena import Arena, Request
 from mtrl.trainers.served_weights import ServedWeights

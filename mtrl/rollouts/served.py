@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from threading import Event, Thread
-from typing import Any, TypeVar
+from threading import Event
 
+from mtrl.background import in_background
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.sampler import Context, Draw
 
-_T = TypeVar("_T")
 _PATIENCE_SECONDS = 0.02  # then the caller looks after its tools
 
 
@@ -38,17 +37,3 @@ class ServedSampler:
             return self._asked.pop(context).result() if self._asked[context].done() else []
         except EnvFailure as failure:
             return failure
-
-
-def in_background(function: Callable[..., _T], *args: Any, **keywords: Any) -> Future[_T]:
-    """In a daemon thread: an executor's would hold up Ctrl-C until the server has answered."""
-    future: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*args, **keywords))
-        except Exception as error:
-            future.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return future

@@ -1,0 +1,1 @@
+"""Running model-written Python away from the user's machine, or walled off on it."""

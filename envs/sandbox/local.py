@@ -1,0 +1,177 @@
+"""Sandboxes on this machine."""
+
+import json
+import os
+import selectors
+import socket
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from time import monotonic
+
+from mtrl.envs.sandbox.interface import Run, SandboxOptions
+from mtrl.errors import EnvFailure, SetupError
+
+_START = (
+    "import json, sys; sys.path.insert(0, sys.argv.pop()); from inside.server import serve;"
+    "del sys.path[0]; serve(json.loads(sys.argv.pop()))"
+)
+_VARIABLES = {
+    "PATH": "/usr/bin:/bin",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64")
+_PATIENCE_SECONDS = 60
+_MAX_REPLY_BYTES = 1 << 16
+_REMEDY = (
+    "It needs Linux with unprivileged user namespaces: on Ubuntu, set the sysctl "
+    "kernel.apparmor_restrict_unprivileged_userns=0, and in Docker, run with --security-opt "
+    "seccomp=unconfined --security-opt apparmor=unconfined. Or give the option sandbox=e2b; or, "
+    "to let the model's code do all that you can, sandbox=unconfined."
+)
+
+
+class LocalBackend:
+    spares = 0  # a start takes milliseconds
+
+    def __init__(self, options: SandboxOptions):
+        if sys.platform != "linux" and (options.sandbox == "local" or sys.platform == "win32"):
+            raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
+        self._options, self._lock = options, Lock()
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> "LocalSandbox":
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        sandbox = LocalSandbox(self._options, *ours)
+        try:
+            with self._lock:
+                socket.send_fds(self._requests(), [b"."], [end.fileno() for end in theirs])
+            for end in theirs:
+                end.close()
+            sandbox.wait_until_ready()
+        except BaseException as error:
+            for end in (*theirs, *ours):
+                end.close()
+            if isinstance(error, OSError):
+                raise EnvFailure(f"a local sandbox did not start: {error}") from error
+            raise
+        return sandbox
+
+    def close(self) -> None:
+        if self._server:
+            (process, requests), self._server = self._server, None
+            requests.close()
+            process.kill()
+            process.wait()
+
+    def _requests(self) -> socket.socket:
+        if self._server is None or self._server[0].poll() is not None:
+            self.close()
+            ours, theirs = socket.socketpair()
+            python = os.path.realpath(sys.executable)  # not through a venv, which is not shown
+            settings = json.dumps(self._settings())
+            command = [python, "-S", "-s", "-P", "-c", _START, settings, str(Path(__file__).parent)]
+            with theirs:
+                process = subprocess.Popen(
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    env=_VARIABLES,
+                    start_new_session=True,
+                )
+            self._server = process, ours
+        return self._server[1]
+
+    def _settings(self) -> dict[str, object]:
+        packages = sorted({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
+        python = f"{sys.base_prefix}/{sys.platlibdir}", os.path.realpath(sys.executable)
+        wanted = sorted({Path(path) for path in (*_SYSTEM, "/etc/ld.so.cache", *python, *packages)})
+        shown = [p for p in wanted if p.exists() and not set(p.parents).intersection(wanted)]
+        return {
+            **self._options.model_dump(),
+            "confined": self._options.sandbox == "local",
+            "packages": packages,
+            "shown": list(map(str, shown)),
+        }
+
+
+class LocalSandbox:
+    """Nothing that comes back is trusted: the code can write to both of its sockets."""
+
+    def __init__(
+        self,
+        options: SandboxOptions,
+        lifeline: socket.socket,
+        commands: socket.socket,
+        output: socket.socket,
+    ):
+        self._options = options
+        self._lifeline, self._commands, self._output = lifeline, commands, output
+
+    def wait_until_ready(self) -> None:
+        self._lifeline.settimeout(_PATIENCE_SECONDS)
+        self._output.setblocking(False)
+        greeting = self._lifeline.recv(1000).decode()
+        if not greeting:
+            raise OSError("its process has gone")
+        if greeting != "ready":
+            raise SetupError(f"The local sandbox cannot start here ({greeting}). {_REMEDY}")
+
+    def run(self, code: str) -> Run:
+        run = self._exchange(json.dumps(code).encode() + b"\n")
+        if run.fatal:
+            self.close()
+        return run
+
+    def close(self) -> None:
+        """It returns once the sandbox's last process has ended."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            self._lifeline.recv(1)
+        for end in (self._lifeline, self._commands, self._output):
+            end.close()
+
+    def _exchange(self, request: bytes) -> Run:
+        options, printed, reply = self._options, bytearray(), bytearray()
+        deadline = monotonic() + options.max_seconds
+        try:
+            self._commands.settimeout(options.max_seconds)
+            self._commands.sendall(request)
+            with selectors.PollSelector() as selector:
+                selector.register(self._commands, selectors.EVENT_READ)
+                selector.register(self._output, selectors.EVENT_READ)
+                while not reply.endswith(b"\n"):
+                    if (left := deadline - monotonic()) <= 0:
+                        raise TimeoutError
+                    if any(key.fileobj is self._commands for key, _ in selector.select(left)):
+                        reply += (more := self._commands.recv(_MAX_REPLY_BYTES))
+                        if not more or len(reply) > _MAX_REPLY_BYTES:
+                            raise ConnectionError
+                    if not self._drain_into(printed) and self._output in selector.get_map():
+                        selector.unregister(self._output)
+                    if len(printed) > options.max_output_bytes:
+                        return Run.flooded(printed.decode(errors="replace"), options)
+            return Run(printed.decode(errors="replace"), str(json.loads(reply)) or None)
+        except TimeoutError:
+            return Run.timed_out(printed.decode(errors="replace"), options)
+        except (OSError, ValueError, RecursionError):
+            self._drain_into(printed)
+            return Run.crashed(printed.decode(errors="replace"))
+
+    def _drain_into(self, printed: bytearray) -> bool:
+        """Whether more may come."""
+        try:
+            while len(printed) <= self._options.max_output_bytes:
+                printed += (more := self._output.recv(1 << 16))
+                if not more:
+                    return False
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return True
