@@ -32,3 +32,16 @@ bundles:
       exact_match: {score: mtrl.rewards.paper:exact_match, per: outcome, weight: 1.0}
       format: {score: mtrl.rewards.paper:xml_format, per: outcome, weight: 0.2}
       tag_usage: {score: mtrl.rewards.paper:tag_usage, per: outcome, weight: 0.2}
+
+  mtrl/math:
+    description: Work out a math problem with a Python tool, and box the answer.
+    env: mtrl.envs.math.env:Math
+    options:
+      max_turns: 4
+    # A wrong answer earns at most 0.5, and a right one at least 0.8.
+    rubric:
+      computed: {score: mtrl.rewards.math.parts:computed_the_answer, per: turn, weight: 0.3}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      output_used: {score: mtrl.rewards.math.parts:used_the_output, per: outcome, weight: 0.1}
+      answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
+      correct: {score: mtrl.rewards.math.parts:is_correct, per: outcome, weight: 1.0}

@@ -56,6 +56,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium's attribute)
     Options: ClassVar[type[ChatOptions]] = ChatOptions
     instructions: ClassVar[str] = "Answer the question."
+    answer_form: ClassVar[str] = actions.answer_text("...")
     stateless: ClassVar[bool] = False
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
     slow_tools: bool = False
@@ -122,7 +123,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if not self._running:
             raise gym.error.ResetNeeded("the episode is over: call reset()")
         self._recording = replace(self._recording, actions=(*self._recording.actions, action))
-        step = self._act(actions.parse_action(action))
+        step = self._act(self._parse(action))
         self.transcript = Transcript(self.transcript.task, (*self.transcript.steps, step))
         terminated = step.action.answer is not None
         truncated = not terminated and len(self.transcript.steps) >= self.options.max_turns
@@ -193,8 +194,11 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if self.options.think:
             lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
         lines += [tool.usage for tool in self._toolbox.tools.values()]
-        lines.append(f"When you know, reply {actions.answer_text('...')}")
+        lines.append(f"When you know, reply {self.answer_form}")
         return "\n".join(lines)
+
+    def _parse(self, given: str | Message) -> Action:
+        return actions.parse_action(given)
 
     def _act(self, action: Action) -> Step:
         results = tuple(self._toolbox.run(call) for call in action.calls)

@@ -8,12 +8,16 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from mtrl.actions import call_text
-from mtrl.errors import EnvFailure, UsageError, unknown
+from mtrl.errors import EnvFailure, SetupError, UsageError, unknown
 from mtrl.settings import describe
 from mtrl.text import encodable, shorten
 from mtrl.types import ToolCall, ToolResult
 
 _MAX_ERROR_CHARS = 300
+
+
+class ToolError(Exception):
+    """A failure that the tool has put in words for the policy, which sees them whole."""
 
 
 class Tool:
@@ -62,13 +66,15 @@ class Toolbox:
         self._max_result_chars = max_result_chars
 
     def run(self, call: ToolCall) -> ToolResult:
-        """Run a call. Any error but `EnvFailure` is the policy's doing, and becomes the result."""
+        """Run a call. An error that is the policy's doing becomes its result."""
         if call.name not in self.tools:
             return _failed(call, unknown("tool", call.name[:50], self.tools))
         try:
             value = self.tools[call.name](call.arguments)
-        except EnvFailure:
+        except (EnvFailure, SetupError):
             raise
+        except ToolError as error:
+            return _failed(call, str(error), self._max_result_chars)
         except ValidationError as error:
             return _failed(call, f"bad arguments: {describe(error)}")
         except Exception as error:
@@ -77,8 +83,8 @@ class Toolbox:
         return ToolResult(call, text, ok=True, value=value)
 
 
-def _failed(call: ToolCall, reason: str) -> ToolResult:
-    return ToolResult(call, encodable(f"Error: {shorten(reason, _MAX_ERROR_CHARS)}"), ok=False)
+def _failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:
+    return ToolResult(call, encodable(f"Error: {shorten(reason, max_chars)}"), ok=False)
 
 
 def _placeholder(spec: dict[str, Any]) -> Any:

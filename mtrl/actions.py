@@ -23,7 +23,7 @@ MAX_CALLS_PER_TURN = 8
 _TAG = re.compile("|".join(TAGS))
 _NEXT_CALL = re.compile(rf"\s*{CALL}")
 _CLOSERS = {THINK: END_THINK, CALL: END_CALL, ANSWER: END_ANSWER}
-_NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
+NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
 _BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
 
 
@@ -32,7 +32,7 @@ def parse_action(action: Any) -> Action:
     if isinstance(action, Mapping):
         return _parse_message(action)
     if not isinstance(action, str):
-        return Action("", error=_NO_ACTION)
+        return Action("", error=NO_ACTION)
     if len(action) > MAX_ACTION_CHARS:
         return Action("", error=f"A turn holds at most {MAX_ACTION_CHARS:,} characters.")
     return _parse_text(encodable(action))
@@ -55,6 +55,11 @@ def has_overrun(text: str) -> bool:
     if not bodies or not rest:
         return False
     return opener == ANSWER or not CALL.startswith(rest[: len(CALL)])
+
+
+def without_thinking(text: str) -> str:
+    before, *thoughts = text.split(THINK)
+    return before + "".join(thought.partition(END_THINK)[2] for thought in thoughts)
 
 
 def call_text(name: str, arguments: Any) -> str:
@@ -100,7 +105,7 @@ def as_message(action: Action, call_ids: Iterable[str]) -> Message:
 def _parse_text(text: str) -> Action:
     opener, start, tags_pair = _find_opener(text)
     if opener is None:
-        return Action(text, error=_NO_ACTION)
+        return Action(text, error=NO_ACTION)
     bodies, end = _read_blocks(text, opener, start)
     if not bodies:
         return Action(text, error=f"{opener} was not closed with {_CLOSERS[opener]}.")

@@ -1,13 +1,20 @@
 """Episodes played from a script, with no model."""
 
+import shutil
+import subprocess
 from contextlib import nullcontext
 
 import gymnasium as gym
+import pytest
 
 from mtrl.actions import answer_text, call_text
 from mtrl.types import Episode, Turn
 
 answer = answer_text
+needs_namespaces = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run(["unshare", "-Urm", "true"]).returncode != 0,
+    reason="the local sandbox needs Linux's user namespaces",
+)
 
 
 def search(query):
@@ -16,9 +23,9 @@ def search(query):
 
 def play(actions, task=0, name="mtrl/search-qa", **options):
     """The `info` of each step."""
-    env = gym.make(name, disable_env_checker=True, **options)
-    env.reset(options={"task": task})
-    return [env.step(action)[-1] for action in actions]
+    with gym.make(name, disable_env_checker=True, **options) as env:
+        env.reset(options={"task": task})
+        return [env.step(action)[-1] for action in actions]
 
 
 def total(infos, part=None):

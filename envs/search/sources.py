@@ -2,7 +2,6 @@
 
 import hashlib
 from functools import lru_cache
-from pathlib import Path
 from typing import Protocol
 
 from mtrl.envs.search import encyclopedia
@@ -11,7 +10,8 @@ from mtrl.envs.search.corpus import corpus_files, read_corpus
 from mtrl.envs.search.questions import Questions, read_questions
 from mtrl.envs.search.remote import RemoteRetriever
 from mtrl.errors import UsageError
-from mtrl.files.records import is_hub_name, is_url
+from mtrl.files.fingerprint import fingerprint
+from mtrl.files.records import is_url
 from mtrl.types import Passage, Task
 
 
@@ -20,24 +20,24 @@ class Retriever(Protocol):
 
 
 def tasks(data: str) -> tuple[Task, ...]:
-    return _questions(data, _fingerprint(data)).tasks
+    return _questions(data, fingerprint(data)).tasks
 
 
 def retriever(data: str | None, corpus: str | None, world_seed: int) -> Retriever:
     if data is None:
         return _generated_index(world_seed)
     if corpus is None:
-        return _pooled_index(data, _fingerprint(data))
+        return _pooled_index(data, fingerprint(data))
     if is_url(corpus):
         return _remote(corpus)
-    return _corpus_index(corpus, _fingerprint(corpus))
+    return _corpus_index(corpus, fingerprint(corpus, corpus_files))
 
 
 _remote = lru_cache(maxsize=4)(RemoteRetriever)
 
 
 @lru_cache(maxsize=4)
-def _questions(data: str, fingerprint: str) -> Questions:
+def _questions(data: str, version: str) -> Questions:
     return read_questions(data)
 
 
@@ -47,8 +47,8 @@ def _generated_index(world_seed: int) -> BM25:
 
 
 @lru_cache(maxsize=4)
-def _pooled_index(data: str, fingerprint: str) -> BM25:
-    passages = _questions(data, fingerprint).passages
+def _pooled_index(data: str, version: str) -> BM25:
+    passages = _questions(data, version).passages
     if not passages:
         raise UsageError(f"{data} holds no passages to search; name some with corpus= or --corpus")
     digest = hashlib.sha256()  # a hub dataset can change under its name
@@ -58,16 +58,5 @@ def _pooled_index(data: str, fingerprint: str) -> BM25:
 
 
 @lru_cache(maxsize=4)
-def _corpus_index(corpus: str, fingerprint: str) -> BM25:
-    return BM25.cached(fingerprint, lambda: read_corpus(corpus))
-
-
-def _fingerprint(source: str) -> str:
-    """Changes when the files do, and reads none of them."""
-    if is_hub_name(source):
-        return source
-    path = Path(source).expanduser()
-    if not path.exists():
-        raise UsageError(f"{source}: no such file or folder")
-    stats = ((file.resolve(), file.stat()) for file in corpus_files(path))
-    return repr([(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats])
+def _corpus_index(corpus: str, version: str) -> BM25:
+    return BM25.cached(version, lambda: read_corpus(corpus))

@@ -1,0 +1,1 @@
+"""Math problems, and a Python tool to work them out with."""

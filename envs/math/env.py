@@ -1,0 +1,100 @@
+"""`mtrl/math`: work a problem out with Python, and box the answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from mtrl import actions
+from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
+from mtrl.envs.math import problems
+from mtrl.envs.sandbox.interface import SandboxOptions
+from mtrl.envs.sandbox.pool import Session
+from mtrl.envs.tools import ToolError
+from mtrl.files.fingerprint import fingerprint
+from mtrl.rewards.math.extraction import last_box
+from mtrl.rewards.math.parts import is_correct, used_the_output
+from mtrl.settings import PathText
+from mtrl.text import shorten
+from mtrl.types import Action, Message, Task
+
+_OUTPUT_BESIDE_AN_ERROR = 1000
+
+
+class MathOptions(SandboxOptions, ChatOptions):
+    data: PathText | None = None
+    """A file of problems, or a hub dataset. Without it, problems are generated."""
+    world_seed: int = 0
+    """Seeds the generated problems."""
+
+
+class Math(ChatEnv):
+    Options = MathOptions
+    options: MathOptions
+    instructions = "Solve the problem."
+    answer_form = r"\boxed{...}"
+    slow_tools = True
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        self._session = Session(self.options)
+
+    def load_tasks(self) -> Sequence[Task]:
+        if (data := self.options.data) is None:
+            return problems.generate(self.options.world_seed)
+        return problems.read(data, fingerprint(data))
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return [self.python]
+
+    def python(self, code: str) -> str:
+        """Run Python, and see what it prints."""
+        run = self._session.run(code)
+        if run.error is None:
+            return run.output.rstrip() or "(no output)"
+        lost = ". Its variables and files are lost." if run.fatal else ""
+        before = shorten(run.output.rstrip(), _OUTPUT_BESIDE_AN_ERROR)
+        raise ToolError(run.error + lost + (f"\nIt printed:\n{before}" if before else ""))
+
+    def solved(self) -> bool:
+        return bool(is_correct(self.transcript))
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"output_used": used_the_output(self.transcript)}
+
+    def demonstrate(self) -> str:
+        problem = cast(problems.Problem, self.transcript.task)
+        if problem.program and not self.transcript.steps and self.options.max_turns > 1:
+            thought, action = (
+                "I need Python.",
+                actions.call_text("python", {"code": problem.program}),
+            )
+        else:
+            thought, action = "I can answer now.", rf"\boxed{{{problem.answers[0]}}}"
+        return (
+            actions.THINK + thought + actions.END_THINK + action if self.options.think else action
+        )
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], Info]:
+        self._session.clear()
+        return super().reset(seed=seed, options=options)
+
+    def conclude(self) -> Info:
+        self._session.clear()
+        return super().conclude()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _parse(self, given: str | Message) -> Action:
+        """Without a call, the last box outside the thinking is the answer."""
+        action = actions.parse_action(given)
+        if action.answer is not None:
+            return replace(action, answer=last_box(action.answer) or action.answer)
+        if action.error != actions.NO_ACTION:
+            return action
+        if box := last_box(actions.without_thinking(action.text)):
+            return Action(action.text, answer=box, tidy=True)
+        call = f"{actions.CALL}...{actions.END_CALL}"
+        return replace(action, error=f"Reply with one {call} or with {self.answer_form}.")
