@@ -59,6 +59,11 @@ def test_the_tool_pays_for_output_that_is_worked_out_and_used(solve, code, answe
     assert (total(infos, "computed"), total(infos, "output_used")) == (0.3 * computed, 0.1 * used)
 
 
+def test_an_answer_past_the_length_limit_is_wrong_and_not_a_failure(solve):
+    infos = solve([python("23 * 47"), rf"\boxed{{{'1' * 5000}}}"])
+    assert (infos[-1]["success"], total(infos, "output_used")) == (False, 0)
+
+
 def test_repeats_earn_nothing_and_no_wrong_answer_beats_a_right_one(solve):
     once, thrice = (total(solve([python("23 * 47")] * n + [RIGHT])) for n in (1, 3))
     assert once == thrice

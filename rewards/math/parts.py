@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from mtrl.rewards.math.checker import same_answer
+from mtrl.rewards.math.checker import MAX_ANSWER_CHARS, same_answer
 from mtrl.rewards.math.notation import plain_number, tidy
 from mtrl.types import Step, Task, ToolResult, Transcript
 
@@ -37,7 +37,7 @@ def used_the_output(transcript: Transcript) -> float:
 
 def _works_out(task: Task, result: ToolResult, value: str) -> bool:
     """The output ends on the value, and the code starts from the problem instead of stating it."""
-    if not result.ok:
+    if not result.ok or len(value) > MAX_ANSWER_CHARS:
         return False
     written = _numbers(str(result.call.arguments.get("code", "")))
     given = _numbers(_THOUSANDS.sub("", task.question))
