@@ -197,6 +197,11 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         lines.append(f"When you know, reply {self.answer_form}")
         return "\n".join(lines)
 
+    def _after_thinking(self, thought: str, action: str) -> str:
+        """A demonstrator's turn, with its thought if the options ask for one."""
+        thinking = actions.THINK + thought + actions.END_THINK if self.options.think else ""
+        return thinking + action
+
     def _parse(self, given: str | Message) -> Action:
         return actions.parse_action(given)
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.speed.meter import Meter
 from mtrl.config import TrainConfig
 from mtrl.models.loading import pick_device, uses_bf16
+from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
 from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.player import Limits
@@ -76,8 +76,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
         def on_step_end(self, *_: Any, **__: Any) -> None:
             meter.stop()
 
-    rank = config.lora_rank
-    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
+    lora = lora_config(config.lora_rank) if config.lora_rank else None
     config = config.model_copy(update={"parallel_episodes": count})
     with rollouts_of(env, config, "train") as rollouts, TemporaryDirectory() as scratch:
         arguments = GRPOConfig(

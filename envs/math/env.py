@@ -64,15 +64,9 @@ class Math(ChatEnv):
     def demonstrate(self) -> str:
         problem = cast(problems.Problem, self.transcript.task)
         if problem.program and not self.transcript.steps and self.options.max_turns > 1:
-            thought, action = (
-                "I need Python.",
-                actions.call_text("python", {"code": problem.program}),
-            )
-        else:
-            thought, action = "I can answer now.", rf"\boxed{{{problem.answers[0]}}}"
-        return (
-            actions.THINK + thought + actions.END_THINK + action if self.options.think else action
-        )
+            call = actions.call_text("python", {"code": problem.program})
+            return self._after_thinking("I need Python.", call)
+        return self._after_thinking("I can answer now.", rf"\boxed{{{problem.answers[0]}}}")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

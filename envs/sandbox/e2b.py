@@ -60,19 +60,13 @@ class E2BSandbox:
         self._remote, self._options, self._closed = remote, options, Event()
         Thread(target=self._renew_the_lease, daemon=True).start()
 
-    def run(self, code: str) -> Run:
-        run = self._run(code)
-        if run.fatal:
-            self.close()
-        return run
-
     def close(self) -> None:
         if not self._closed.is_set():
             self._closed.set()
             with suppress(Exception):  # then its lease runs out
                 self._remote.kill()
 
-    def _run(self, code: str) -> Run:
+    def run(self, code: str) -> Run:
         options, marker, printed = self._options, uuid4().hex, list[str]()
         deadline, room = monotonic() + options.max_seconds, options.max_output_bytes
 

@@ -27,7 +27,7 @@ class Run:
     output: str
     error: str | None = None
     fatal: bool = False
-    """The sandbox is gone, with all that it held."""
+    """The sandbox is of no more use, and must be closed."""
 
     @classmethod
     def timed_out(cls, output: str, options: SandboxOptions) -> "Run":

@@ -125,10 +125,7 @@ class LocalSandbox:
             raise SetupError(f"The local sandbox cannot start here ({greeting}). {_REMEDY}")
 
     def run(self, code: str) -> Run:
-        run = self._exchange(json.dumps(code).encode() + b"\n")
-        if run.fatal:
-            self.close()
-        return run
+        return self._exchange(json.dumps(code).encode() + b"\n")
 
     def close(self) -> None:
         """It returns once the sandbox's last process has ended."""

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from mtrl.actions import END_THINK, THINK, answer_text, call_text
+from mtrl.actions import answer_text, call_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
 from mtrl.envs.search import encyclopedia, sources
 from mtrl.files.records import is_url
@@ -89,7 +89,7 @@ class SearchQA(ChatEnv):
             thought, action = "I can answer now.", answer_text(self.transcript.task.answers[0])
         else:
             thought, action = "I need to search.", call_text("search", {"query": query})
-        return THINK + thought + END_THINK + action if self.options.think else action
+        return self._after_thinking(thought, action)
 
     def _tasks_of_split(self) -> Sequence[Task]:
         if self.options.data is not None or self.options.split == "all":

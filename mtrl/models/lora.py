@@ -16,14 +16,14 @@ def add_lora(model: Any, rank: int, seed: int) -> Any:
     """It changes `model`, which is still on the CPU, and returns peft's wrapper of it."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        wrapper = get_peft_model(model, _config(rank))
+        wrapper = get_peft_model(model, lora_config(rank))
     make_lean(model)
     return wrapper
 
 
 def save_adapter(weights: Mapping[str, Tensor], rank: int, folder: Path) -> None:
     """In peft's format, from the weights alone: a sharded model need not take part."""
-    config = _config(rank)
+    config = lora_config(rank)
     config.target_modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in weights}
     config.task_type = "CAUSAL_LM"
     config.save_pretrained(folder)
@@ -31,5 +31,5 @@ def save_adapter(weights: Mapping[str, Tensor], rank: int, folder: Path) -> None
     save_tensors(named, folder / "adapter_model.safetensors")
 
 
-def _config(rank: int) -> Any:
+def lora_config(rank: int) -> Any:
     return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")

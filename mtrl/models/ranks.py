@@ -38,9 +38,6 @@ class Ranks:
             distributed.all_gather_object(every, own)
         return every
 
-    def wait(self) -> None:
-        self.gather(None)
-
     def once(self, action: Callable[[], _T]) -> _T:
         """Only the first rank acts. All get its result, or its error."""
         if self.count == 1:
