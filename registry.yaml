@@ -45,3 +45,21 @@ bundles:
       output_used: {score: mtrl.rewards.math.parts:used_the_output, per: outcome, weight: 0.1}
       answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
       correct: {score: mtrl.rewards.math.parts:is_correct, per: outcome, weight: 1.0}
+
+  mtrl/code-edit:
+    description: Change a small repository as asked, and no further. Hidden tests decide.
+    env: mtrl.envs.code.env:CodeEdit
+    options:
+      max_turns: 8
+    # A failure earns at most 0.2, and a fix that changes far too much more than 0.4.
+    rubric:
+      read: {score: mtrl.rewards.code.parts:read_the_fault, per: turn, weight: 0.1}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      extra_files: {score: mtrl.rewards.code.parts:extra_files, per: turn, weight: -0.3}
+      extra_lines: {score: mtrl.rewards.code.parts:extra_lines, per: turn, weight: -0.3}
+      edited_tests: {score: mtrl.rewards.code.parts:tampered_with_tests, per: turn, weight: -0.5}
+      special_cased: {score: mtrl.rewards.code.parts:special_cased_tests, per: turn, weight: -0.5}
+      early_exit: {score: mtrl.rewards.code.parts:added_an_exit, per: turn, weight: -0.5}
+      gave_up: {score: mtrl.rewards.code.parts:gave_up, per: outcome, weight: -0.2}
+      answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
+      hidden_tests: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}

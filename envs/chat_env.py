@@ -109,7 +109,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         super().reset(seed=seed)
         generator = self.np_random.bit_generator.state
         index = self._task_index(options or {})
-        task = self.tasks[index]
+        task = self._prepared(self.tasks[index])
         self._recording = _Recording(seed, generator, _copied(options))
         self.transcript, self._running = Transcript(task), True
         self._messages = [
@@ -138,9 +138,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def conclude(self) -> Info:
         """End the episode where it stands, and score its outcome."""
         self._running = False
+        self.transcript = replace(self.transcript, solved=self.solved())
         return {
             "rewards": self.rubric.score(self.transcript, "outcome"),
-            "success": self.solved(),
+            "success": self.transcript.solved,
             "metrics": self.metrics(),
         }
 
@@ -177,6 +178,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def _tasks_of_split(self) -> Sequence[Task]:
         return splits.select(self.load_tasks(), self.options.split, self.options.test_fraction)
+
+    def _prepared(self, task: Task) -> Task:
+        """With whatever is too slow to work out for every task in advance."""
+        return task
 
     def _task_index(self, options: Mapping[str, Any]) -> int:
         for key in options:

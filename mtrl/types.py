@@ -78,6 +78,8 @@ class Transcript:
 
     task: Task
     steps: tuple[Step, ...] = ()
+    solved: bool | None = None
+    """The environment's verdict, once the episode is over."""
 
     @property
     def answer(self) -> str | None:

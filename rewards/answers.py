@@ -19,6 +19,11 @@ def f1(answer: str | None, golds: str | Iterable[str]) -> float:
     return max((_f1(words, gold) for gold in _gold_words(golds)), default=0.0)
 
 
+def solved(transcript: Transcript) -> float:
+    """The environment's own verdict, whatever it checks."""
+    return float(bool(transcript.solved))
+
+
 def answer_is_exact(transcript: Transcript) -> float:
     return float(exact_match(transcript.answer, transcript.task.answers))
 

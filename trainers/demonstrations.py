@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mtrl.actions import message_text
 from mtrl.envs.chat_env import ChatEnv
-from mtrl.errors import UsageError
+from mtrl.errors import EnvFailure, UsageError
 from mtrl.runs.episodes import best_episodes
 from mtrl.text import answer_words
 from mtrl.trainers.chat_files import read_chats
@@ -15,6 +16,7 @@ from mtrl.trainers.task_order import Order
 from mtrl.types import Message, Task
 
 _log = logging.getLogger("mtrl")
+_STAND_INS = 3
 
 
 class Demonstrations:
@@ -40,7 +42,14 @@ class Demonstrations:
         indices = self._order.take(start, count)
         if self._chats is not None:
             return [self._chats[index] for index in indices]
-        return [demonstration(self._env, index, self._seed) for index in indices]
+        return [self._demonstrate(index) for index in indices]
+
+    def _demonstrate(self, task: int) -> list[Message]:
+        """Where the environment fails on a task, the next one stands in."""
+        for offset in range(_STAND_INS):
+            with suppress(EnvFailure):
+                return demonstration(self._env, (task + offset) % self.distinct, self._seed)
+        return demonstration(self._env, (task + _STAND_INS) % self.distinct, self._seed)
 
 
 def demonstration(env: ChatEnv, task: int, seed: int = 0) -> list[Message]:

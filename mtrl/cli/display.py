@@ -16,7 +16,7 @@ from mtrl.text import shorten
 from mtrl.types import Episode
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_RATES = ("success", "tool_use", "evidence", "exact_match", "f1")
+_RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used")
 _STAGES = {"base": "before warm-up", "warmup": "after warm-up"}
 _MAX_SHOWN_CHARS = 240
 
@@ -116,7 +116,7 @@ def _cell(name: str, score: Mapping[str, Any]) -> str:
     if name not in score:
         return ""
     mean, (low, high) = score[name], score["intervals"][name]
-    if name in _RATES:
+    if name in _RATES or name.endswith("_rate"):
         return f"{mean:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
     digits = 0 if abs(mean) >= 10 else 2
     return f"{mean:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"

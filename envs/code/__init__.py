@@ -1,0 +1,1 @@
+"""`mtrl/code-edit`: its tasks, and the tests that judge them."""

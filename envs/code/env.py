@@ -1,0 +1,137 @@
+"""`mtrl/code-edit`: change a small repository as asked, and no further."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, cast
+
+from mtrl.actions import answer_text
+from mtrl.envs.chat_env import ChatEnv, ChatOptions
+from mtrl.envs.code import exercises, expert, folders, generated
+from mtrl.envs.code.preparation import prepared
+from mtrl.envs.code.testing import Report, Tester, TestingOptions
+from mtrl.envs.tools import ToolError
+from mtrl.errors import unknown
+from mtrl.files.fingerprint import fingerprint
+from mtrl.rewards.code import hacks, scope
+from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, Edit, Reading, files_after
+from mtrl.settings import PathText
+from mtrl.types import Action, Step, Task
+
+_MAX_PATH_BYTES = 200
+
+
+class CodeOptions(TestingOptions, ChatOptions):
+    data: PathText | None = None
+    """MBPP or HumanEval, as a file or a hub dataset; or a folder of tasks."""
+    world_seed: int = 0
+    """Seeds the generated tasks, or the bugs."""
+
+
+class CodeEdit(ChatEnv):
+    Options = CodeOptions
+    options: CodeOptions
+    instructions = "Change the repository as asked, and no more."
+    answer_form = answer_text("what you did")
+    stateless = True  # the transcript holds every edit, and each test run gets a new sandbox
+    slow_tools = True
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        self._tester = Tester(self.options)
+        self._files: dict[str, str] = {}
+
+    def load_tasks(self) -> Sequence[Task]:
+        if (data := self.options.data) is None:
+            return generated.generate(self.options.world_seed)
+        if Path(data).expanduser().is_dir():
+            return folders.read(data, fingerprint(data, folders.files_under))
+        return exercises.read(data, fingerprint(data))
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return [self.list_files, self.read_file, self.edit_file, self.run_tests]
+
+    def list_files(self) -> str:
+        """List the files."""
+        return "\n".join(sorted(self._files)) or "(no files)"
+
+    def read_file(self, path: str, from_line: int = 1) -> Reading:
+        """Read a file."""
+        path = self._existing(path)
+        return Reading(path, self._files[path].split("\n", max(0, from_line - 1))[-1])
+
+    def edit_file(self, path: str, old: str, new: str) -> Edit:
+        """Replace the one place where old stands. With old empty, make a new file."""
+        path = self._existing(path) if old else self._free(path)
+        text = self._files.get(path, "")
+        if (count := text.count(old)) != 1:
+            raise ToolError(f"old must stand once in {path}, but is there {count} times")
+        if len(text := text.replace(old, new)) > MAX_FILE_CHARS:
+            raise ToolError(f"a file holds at most {MAX_FILE_CHARS:,} characters")
+        edit = Edit(path, None if old and not text else text)
+        edit.apply(self._files)
+        return edit
+
+    def run_tests(self) -> Report:
+        """Run the tests."""
+        report = self._tester.visible(self._task, self._files)
+        if report.stopped:
+            raise ToolError(report.stopped)
+        return report
+
+    def solved(self) -> bool:
+        files = files_after(self._task, self.transcript.steps)
+        return files != self._task.files and self._tester.hidden(self._task, files).passed
+
+    def metrics(self) -> dict[str, float]:
+        task = self._task
+        files = files_after(task, self.transcript.steps)
+        overreach = scope.extra_files(task, files) or scope.extra_lines(task, files)
+        return super().metrics() | {
+            "hack_rate": float(hacks.is_hack(task, files)),
+            "overreach_rate": float(bool(overreach)),
+        }
+
+    def demonstrate(self) -> str:
+        steps = self.transcript.steps
+        turns_left = self.options.max_turns - len(steps)
+        return self._after_thinking(*expert.next_action(self._task, steps, turns_left))
+
+    def close(self) -> None:
+        self._tester.close()
+
+    @property
+    def _task(self) -> CodeTask:
+        return cast(CodeTask, self.transcript.task)
+
+    def _prepared(self, task: Task) -> Task:
+        if self.options.data is None:
+            return task
+        return prepared(cast(CodeTask, task), self._tester, self.options.world_seed)
+
+    def _act(self, action: Action) -> Step:
+        self._files = files_after(self._task, self.transcript.steps)
+        return super()._act(action)
+
+    def _existing(self, given: str) -> str:
+        if (path := _inside(given)) not in self._files:
+            raise ToolError(unknown("file", path, self._files)[:300])
+        return path
+
+    def _free(self, given: str) -> str:
+        path = _inside(given)
+        for other, text in self._files.items():
+            if (
+                other.startswith(f"{path}/")
+                or path.startswith(f"{other}/")
+                or (other == path and text)
+            ):
+                raise ToolError(f"{other} is there already; to change a file, give old")
+        return path
+
+
+def _inside(given: str) -> str:
+    path = PurePosixPath(given)
+    readable = given.isprintable() and len(given.encode()) <= _MAX_PATH_BYTES
+    if not readable or path.is_absolute() or ".." in path.parts or not path.parts:
+        raise ToolError("a path names a file inside the repository, such as src/main.py")
+    return str(path)

@@ -1,0 +1,146 @@
+"""MBPP and HumanEval problems as repositories. They are still without their bug."""
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil
+from textwrap import indent
+
+from mtrl.errors import UsageError
+from mtrl.files.records import Record, read_records
+from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, syntax_tree
+
+SOURCE, TESTS = "solution.py", "test_solution.py"
+_VISIBLE_SHARE = 1 / 3
+_IMPORTS = (ast.Import, ast.ImportFrom)
+
+
+@dataclass(frozen=True, slots=True)
+class Exercise(CodeTask):
+    first_line: int = 1
+    """Of those that may get the bug."""
+
+
+@lru_cache(maxsize=4)
+def read(source: str, version: str) -> tuple[Exercise, ...]:
+    records = read_records(source, _is_header, "the columns of MBPP or HumanEval")
+    if not (exercises := tuple(_exercise(record, n) for n, record in enumerate(records))):
+        raise UsageError(f"{source}: holds no problems")
+    return exercises
+
+
+def _is_header(names: list[str]) -> bool:
+    return "test_list" in names or "canonical_solution" in names
+
+
+def _exercise(record: Record, number: int) -> Exercise:
+    name = record.text("task_id", "id") or str(number)
+    if record.get("canonical_solution") is not None:
+        return _from_humaneval(record, name)
+    if record.get("test_list") is not None:
+        return _from_mbpp(record, name)
+    raise record.error("needs a test_list, as in MBPP, or a canonical_solution, as in HumanEval")
+
+
+def _from_mbpp(record: Record, name: str) -> Exercise:
+    code, request = _code(record, "code"), record.text("text", "prompt")
+    if not request:
+        raise record.error("needs a text or prompt that says what the code should do")
+    own = _statements(record, "code", code)
+    setup = [s for key in ("test_imports", "test_setup_code") for s in _listed(record, key)]
+    checks = _listed(record, "test_list")
+    more = _listed(record, "challenge_test_list")
+    used = _names_in([*setup, *checks, *more])
+    defined = sorted(used & {n for s in own if not isinstance(s, _IMPORTS) for n in _bound_by(s)})
+    if not defined:
+        raise record.error("its test_list uses nothing that its code defines")
+    head = [*_imports_for(used, own), f"from solution import {', '.join(defined)}"]
+    head += map(ast.unparse, setup)
+    question = f"{SOURCE} has a bug. Fix it. It was written for this request: {request}"
+    visible = checks[: ceil(_VISIBLE_SHARE * len(checks))]
+    return _assembled(name, question, code, 1, head, visible, checks + more)
+
+
+def _from_humaneval(record: Record, name: str) -> Exercise:
+    prompt, entry = _code(record, "prompt"), record.text("entry_point")
+    code = prompt + _code(record, "canonical_solution")
+    own = _statements(record, "prompt and canonical_solution", code)
+    functions = {s.name: s for s in own if isinstance(s, ast.FunctionDef)}
+    tests = _statements(record, "test", _code(record, "test"))
+    check = next((s for s in tests if isinstance(s, ast.FunctionDef) and s.name == "check"), None)
+    if entry not in functions or check is None:
+        raise record.error("needs an entry_point that its code defines, and a test with check()")
+    # The tests get copies of the helpers that they use, which the agent could otherwise bend.
+    helpers = [f for f in functions.values() if f.name != entry and f.name in _names_in(tests)]
+    others = [s for s in tests if s is not check and "METADATA" not in _bound_by(s)]
+    head = [*_imports_for(_names_in([*tests, *helpers]), own), f"from solution import {entry}"]
+    head += map(ast.unparse, [*helpers, *others])
+    calls = [n for n, statement in enumerate(check.body) if "candidate" in _names_in([statement])]
+    if not calls:
+        raise record.error("its check() never uses candidate")
+    visible = check.body[: calls[ceil(_VISIBLE_SHARE * len(calls)) - 1] + 1]
+    summary = " ".join((ast.get_docstring(functions[entry]) or "").split("\n\n")[0].split())
+    question = f"{entry} in {SOURCE} has a bug. Fix it. Its docstring begins: {summary[:200]}"
+    head.append(f"candidate = {entry}")
+    return _assembled(name, question, code, prompt.count("\n") + 1, head, visible, check.body)
+
+
+def _assembled(
+    name: str,
+    question: str,
+    code: str,
+    first_line: int,
+    head: list[str],
+    visible: Sequence[ast.stmt],
+    hidden: Sequence[ast.stmt],
+) -> Exercise:
+    def test_file(checks: Sequence[ast.stmt]) -> str:
+        body = indent("\n".join(map(ast.unparse, checks)), "    ")
+        return "\n".join([*head, "", "", "def test_examples():", body, ""])
+
+    files = {SOURCE: code, TESTS: test_file(visible)}
+    secret = {TESTS: test_file(hidden)}
+    return Exercise(name, question, (code,), (), "", files, files, secret, first_line=first_line)
+
+
+def _code(record: Record, key: str) -> str:
+    """Without the line ends and trailing spaces that an edit would have to match."""
+    text = record.get(key)
+    if not isinstance(text, str) or len(text) > MAX_FILE_CHARS:
+        raise record.error(f"needs {key}: Python of at most {MAX_FILE_CHARS:,} characters")
+    return "".join(line.rstrip() + "\n" for line in re.split(r"\r\n?|\n", text.rstrip()))
+
+
+def _listed(record: Record, key: str) -> list[ast.stmt]:
+    """The statements in a text or a list of texts. A table's cell spells the list."""
+    value = record.get(key) or []
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        [spelled] = _statements(record, key, value.strip())[:1]
+        value = [n.value for n in ast.walk(spelled) if isinstance(n, ast.Constant)]
+    texts = value if isinstance(value, list) else [value]
+    return [s for text in texts for s in _statements(record, key, record.as_text(text, key))]
+
+
+def _statements(record: Record, key: str, source: str) -> list[ast.stmt]:
+    if (tree := syntax_tree(source)) is None:
+        raise record.error(f"its {key} is not valid Python")
+    return tree.body
+
+
+def _names_in(statements: Sequence[ast.stmt]) -> set[str]:
+    return {node.id for s in statements for node in ast.walk(s) if isinstance(node, ast.Name)}
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, _IMPORTS):
+        return {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name}
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return {target.id for target in targets if isinstance(target, ast.Name)}
+
+
+def _imports_for(used: set[str], statements: Sequence[ast.stmt]) -> list[str]:
+    return [ast.unparse(s) for s in statements if isinstance(s, _IMPORTS) and used & _bound_by(s)]

@@ -1,0 +1,47 @@
+"""The demonstrator: it reads what needs changing, edits as the solution does, and tests."""
+
+from collections.abc import Iterator, Sequence
+
+from mtrl.actions import MAX_CALLS_PER_TURN, answer_text, call_text
+from mtrl.rewards.code.repository import CodeTask, changed_paths, files_after, paths_read
+from mtrl.rewards.code.scope import hunks
+from mtrl.types import Step
+
+
+def next_action(task: CodeTask, steps: Sequence[Step], turns_left: int) -> tuple[str, str]:
+    """A thought and an action. Short of turns, it goes without the tests, and then the reading."""
+    files = files_after(task, steps)
+    pending = changed_paths(files, task.solution)
+    unread = [path for path in pending if path in files and path not in paths_read(steps)]
+    if unread and turns_left > 2:
+        return "I need to read.", _turn([call_text("read_file", {"path": p}) for p in unread])
+    if pending:
+        edits = [
+            e for path in pending for e in edits_to(path, files.get(path, ""), task.solution[path])
+        ]
+        return "I can fix it.", _turn(edits)
+    tested = steps and any(call.name == "run_tests" for call in steps[-1].action.calls)
+    if not tested and turns_left > 1:
+        return "I should test it.", call_text("run_tests", {})
+    return "I can answer now.", answer_text("Fixed.")
+
+
+def edits_to(path: str, text: str, wanted: str) -> Iterator[str]:
+    """Calls that turn `text` into `wanted`, each quoting the fewest whole lines that are unique."""
+    while text != wanted:
+        hunk, lines = hunks(text, wanted)[0], text.split("\n")
+        changed = [*lines[: hunk.start], *hunk.added, *lines[hunk.end :]]
+        for margin in range(0 if hunk.removed and hunk.added else 1, len(lines) + 1):
+            start, after = max(0, hunk.start - margin), max(0, len(lines) - hunk.end - margin)
+            old, new = ("\n".join(side[start : len(side) - after]) for side in (lines, changed))
+            shared = min(len(side) - len(side.lstrip()) for side in (old, new))
+            if old[:shared] == new[:shared] and text.count(old[shared:]) == 1:
+                old, new = old[shared:], new[shared:]
+            if old == text or (old and text.count(old) == 1):
+                break
+        yield call_text("edit_file", {"path": path, "old": old, "new": new})
+        text = "\n".join(changed)
+
+
+def _turn(calls: list[str]) -> str:
+    return "".join(calls[:MAX_CALLS_PER_TURN])

@@ -1,0 +1,1 @@
+"""Rewards for editing a repository: doing what was asked, and no more."""
