@@ -57,6 +57,11 @@ def has_overrun(text: str) -> bool:
     return opener == ANSWER or not CALL.startswith(rest[: len(CALL)])
 
 
+def is_thinking(text: str) -> bool:
+    """Whether `text` ends inside a thought."""
+    return _find_opener(text)[0] is None and text.rfind(THINK) > text.rfind(END_THINK)
+
+
 def without_thinking(text: str) -> str:
     before, *thoughts = text.split(THINK)
     return before + "".join(thought.partition(END_THINK)[2] for thought in thoughts)

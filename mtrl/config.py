@@ -1,11 +1,11 @@
 """The keys of `train` and `eval`: the same in Python, in YAML and as flags."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
-from mtrl.settings import PathText, Settings
+from mtrl.settings import Commas, PathText, Settings
 
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
 """Options of an environment that a config holds as keys of their own."""
@@ -82,6 +82,12 @@ class ModelConfig(EnvConfig):
     """Tokens in the context; at most the model's own limit."""
     max_observation_tokens: int = Field(2048, ge=16)
     """Tokens of one tool result; a longer one is shortened."""
+    thinking_budget: int | None = Field(None, ge=0)
+    """Tokens of thinking in a turn. Then it is closed, and the turn has max_turn_tokens to act."""
+    episode_thinking_budget: int | None = Field(None, ge=0)
+    """Tokens of thinking in all of an episode's turns."""
+    length_cost: float = Field(0.0, ge=0)
+    """Taken from the outcome for each sampled token."""
 
 
 class EvalConfig(ModelConfig):
@@ -91,6 +97,18 @@ class EvalConfig(ModelConfig):
     """Use all for a file that holds only evaluation tasks."""
     temperature: float = Field(0.0, ge=0)
     """0 takes the likeliest token."""
+    sweep: Annotated[list[NonNegativeInt], Commas] = Field(default_factory=list, max_length=64)
+    """Thinking budgets of a turn to score in turn, with commas between."""
+    plot: Annotated[PathText, Field(pattern=r"(?i)\.(png|svg|pdf)$")] | None = None
+    """A .png, .svg or .pdf file for the sweep's success against tokens."""
+
+    @model_validator(mode="after")
+    def _a_sweep_sets_the_budget(self) -> Self:
+        if self.sweep and self.thinking_budget is not None:
+            raise ValueError("give thinking_budget or sweep, not both")
+        if self.plot and not self.sweep:
+            raise ValueError("plot needs a sweep, as in --sweep 0,64,256")
+        return self
 
 
 class CreditKeys(Settings):
@@ -178,6 +196,14 @@ class RunKeys(CreditKeys, ModelConfig):
     """Passes over each batch."""
     temperature: float = Field(1.0, gt=0)
     """Of training rollouts. Held-out scores are greedy."""
+    random_budgets: bool = False
+    """Draw each training group's thinking budgets evenly from 0 to those that are set."""
+
+    @model_validator(mode="after")
+    def _a_budget_to_draw_from(self) -> Self:
+        if self.random_budgets and not (self.thinking_budget or self.episode_thinking_budget):
+            raise ValueError("random_budgets needs thinking_budget or episode_thinking_budget")
+        return self
 
     @model_validator(mode="after")
     def _room_for_a_branch(self) -> Self:

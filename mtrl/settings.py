@@ -14,6 +14,17 @@ PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, P
 """A path, hub name or URL. A `Path` is taken as its text."""
 
 
+def _split_at_commas(given: Any) -> Any:
+    listed = [given] if isinstance(given, str | int) else given
+    if not isinstance(listed, list | tuple) or not all(isinstance(n, str | int) for n in listed):
+        return given
+    return [name.strip() for names in listed for name in str(names).split(",") if name.strip()]
+
+
+Commas = BeforeValidator(_split_at_commas)
+"""For a list that a flag gives as one text."""
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid",

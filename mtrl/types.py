@@ -114,6 +114,25 @@ class Turn:
     """Where credit is given by token; `advantage` is then their mean."""
     copied: bool = False
     """It was sampled in the episode that this one branched from."""
+    forced: list[tuple[int, list[int]]] = field(default_factory=list)
+    """Tokens that closed its thinking, each run of them after so many of `ids`."""
+    thinking_tokens: int = 0
+    """Those of `ids` that counted against a thinking budget."""
+
+    @property
+    def spoken(self) -> list[int]:
+        """The turn as it stands in the context: `ids`, with the forced tokens among them."""
+        spoken = list(self.ids)
+        for after, ids in reversed(self.forced):
+            spoken[after:after] = ids
+        return spoken
+
+    def positions(self, start: int) -> list[int]:
+        """Where each of `ids` stands, if `spoken` begins at `start`."""
+        positions = list(range(start, start + len(self.ids)))
+        for after, ids in self.forced:
+            positions[after:] = (position + len(ids) for position in positions[after:])
+        return positions
 
     @property
     def reward(self) -> float:

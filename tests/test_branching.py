@@ -19,7 +19,7 @@ from mtrl.actions import call_text
 from mtrl.envs import ChatEnv, Task
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.trainers.credit.groups import Options, merged
 from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.trainers.rows import rows_of

@@ -15,7 +15,7 @@ from mtrl.actions import call_text
 from mtrl.envs.tools import Tool, Toolbox
 from mtrl.types import ToolCall
 
-BUNDLES = ["mtrl/search-qa", "mtrl/search-qa-paper", "mtrl/math"]
+BUNDLES = ["mtrl/search-qa", "mtrl/search-qa-paper", "mtrl/math", "mtrl/code-edit"]
 
 
 @pytest.mark.parametrize("name", BUNDLES)

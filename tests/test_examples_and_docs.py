@@ -12,6 +12,7 @@ from mtrl import envs, rewards, trainers
 from mtrl.cli.commands import _keys, app
 from mtrl.comparison.config import CompareConfig
 from mtrl.config import EvalConfig, TrainConfig
+from mtrl.envs.code.env import CodeOptions
 from mtrl.envs.math.env import MathOptions
 from mtrl.envs.search.env import SearchOptions
 from mtrl.files.records import is_hub_name
@@ -78,7 +79,14 @@ def test_the_docs_name_every_public_name_and_key():
     names = [*mtrl.__all__, *envs.__all__, *rewards.__all__, *trainers.__all__]
     names += [
         key
-        for keys in (TrainConfig, EvalConfig, CompareConfig, SearchOptions, MathOptions)
+        for keys in (
+            TrainConfig,
+            EvalConfig,
+            CompareConfig,
+            SearchOptions,
+            MathOptions,
+            CodeOptions,
+        )
         for key in keys.model_fields
     ]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", DOCS)] == []

@@ -13,7 +13,7 @@ from mtrl import EnvFailure, UsageError
 from mtrl.envs.search.env import SearchQA
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.trainers.demonstrations import demonstration
 from mtrl.trainers.rows import row_of, rows_of
 from mtrl.types import Turn

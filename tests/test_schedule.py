@@ -17,7 +17,7 @@ from mtrl.envs import ChatEnv, Task
 from mtrl.models import tree_decoder
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.sampler import Context
 
 TOKENIZER = make_tokenizer()

@@ -10,7 +10,7 @@ from tiny_models import load
 from mtrl.config import TrainConfig
 from mtrl.models.tree_engine import TreeEngine
 from mtrl.rollouts.batch import Rollouts
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.trainers.demonstrations import demonstration
 from mtrl.trainers.grpo import MTGRPO
 from mtrl.trainers.rows import row_of

@@ -15,11 +15,12 @@ from mtrl.models.ranks import join
 from mtrl.progress import Progress
 from mtrl.runs.folder import SERVED, RunFolder, locked
 from mtrl.runs.launch import settle, stored_keys
+from mtrl.runs.sweep_plot import draw_sweep
 from mtrl.runs.trackers import check_tracker
 from mtrl.trainers.arena import Arena
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.demonstrations import Demonstrations
-from mtrl.trainers.evaluation import play_sample, scores_of
+from mtrl.trainers.evaluation import Scores, play_sample, scores_of
 from mtrl.trainers.loop import Loop
 from mtrl.trainers.model_sources import load_policy
 from mtrl.trainers.served_arena import ServedArena
@@ -93,12 +94,27 @@ def open_run(
 def run_evaluation(env: str, keys: dict[str, Any], progress: Progress) -> dict[str, Any]:
     config = EvalConfig.parse(keys, "eval")
     ranks = join(pick_device(config.device))
+    plot = Path(config.plot).expanduser() if config.plot else None
+    if plot and (plot.is_dir() or not plot.parent.is_dir()):
+        raise UsageError(f"plot: cannot write to {plot}")
     with rollouts_of(env, config, config.split) as rollouts:
-        arena = Arena(config, load_policy(env, config, ranks=ranks))
-        episodes = play_sample(
-            config, arena, rollouts, config.episodes, config.temperature, progress, "score"
-        )
-    return {"env": env, "model": config.model, **scores_of(episodes)}
+        policy = load_policy(env, config, ranks=ranks)
+
+        def score(budget: int | None, title: str) -> Scores:
+            arena = Arena(config.model_copy(update={"thinking_budget": budget}), policy)
+            count, temperature = config.episodes, config.temperature
+            return scores_of(
+                play_sample(config, arena, rollouts, count, temperature, progress, title)
+            )
+
+        result = {"env": env, "model": config.model}
+        if not config.sweep:
+            return result | score(config.thinking_budget, "score")
+        scores = {budget: score(budget, f"budget {budget}") for budget in sorted(set(config.sweep))}
+    sweep = [{"thinking_budget": budget, **score} for budget, score in scores.items()]
+    if plot:
+        ranks.once(lambda: draw_sweep(sweep, plot))
+    return result | scores[max(scores)] | {"sweep": sweep}
 
 
 def name_and_keys(env: str | gym.Env[Any, Any], keys: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
 from mtrl.config import ModelConfig
 from mtrl.models.policy import Policy
 from mtrl.rollouts.batch import Rollouts, unless_all_failed
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.sampler import Sampler
 from mtrl.types import Episode
 
@@ -23,6 +23,7 @@ class Request:
     temperature: float
     branching: bool = False
     on_finished: Callable[[int], None] = lambda episodes: None
+    random_budgets: bool = False
 
 
 class Arena:
@@ -56,7 +57,7 @@ class Arena:
         return request.rollouts.play(
             open_sampler,
             self.policy.chat,
-            self.limits,
+            replace(self.limits, random_budgets=request.random_budgets),
             request.tasks,
             request.group_size,
             request.seed,
@@ -68,4 +69,11 @@ class Arena:
 
 def token_limits(config: ModelConfig, policy: Policy) -> Limits:
     context = min(filter(None, (config.max_context_tokens, policy.max_positions)), default=None)
-    return Limits(config.max_turn_tokens, config.max_episode_tokens, context)
+    return Limits(
+        config.max_turn_tokens,
+        config.max_episode_tokens,
+        context,
+        config.thinking_budget,
+        config.episode_thinking_budget,
+        length_cost=config.length_cost,
+    )

@@ -60,6 +60,6 @@ def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> 
 
 
 def _interval(name: str, values: list[float]) -> list[float]:
-    if set(values) <= {0, 1} and name not in ("reward", "turns", "tokens"):
+    if set(values) <= {0, 1} and name not in ("reward", "turns", "tokens", "thinking_tokens"):
         return list(wilson_interval(sum(values), len(values)))
     return list(bootstrap_interval(values))

@@ -74,7 +74,13 @@ class OnPolicy(Trainer):
         tasks = self._order.take(number * config.tasks_per_step, config.tasks_per_step)
         seed = [config.seed, Stream.ROLLOUTS, number]
         return Request(
-            self.rollouts, tasks, config.group_size, seed, config.temperature, config.branching
+            self.rollouts,
+            tasks,
+            config.group_size,
+            seed,
+            config.temperature,
+            config.branching,
+            random_budgets=config.random_budgets,
         )
 
     def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:
@@ -169,9 +175,7 @@ class OnPolicy(Trainer):
 
     @property
     def _longest_episode(self) -> int:
-        config = self.config
-        by_turns = config.max_turn_tokens * self.rollouts.env.options.max_turns
-        return min(by_turns, config.max_episode_tokens or by_turns)
+        return self.arena.limits.longest_episode(self.rollouts.env.options.max_turns)
 
     @cached_property
     def _reference(self) -> dict[str, nn.Parameter]:

@@ -72,8 +72,8 @@ class PPO(OnPolicy):
             for turn in context:
                 row.ids += turn.prompt_ids
                 steps = len(turn.ids) if self.config.gae == "token" else 1
-                row.positions += range(len(row.ids), len(row.ids) + steps)
-                row.ids += turn.ids
+                row.positions += turn.positions(len(row.ids))[:steps]
+                row.ids += turn.spoken
             if limit := token_limits(self.config, self.policy).context:
                 row.positions[-1] = min(row.positions[-1], limit)  # only an observation overflows
             del row.ids[row.positions[-1] + 1 :]

@@ -13,11 +13,11 @@ def row_of(turns: Sequence[Turn], trained: Callable[[Turn], bool] = lambda _: Tr
     for turn in turns:
         row.ids += turn.prompt_ids
         if trained(turn):
-            row.positions += range(len(row.ids), len(row.ids) + len(turn.ids))
+            row.positions += turn.positions(len(row.ids))
             row.sampled_logprobs += turn.logprobs
             if turn.advantage is not None:
                 row.advantages += turn.token_advantages or [turn.advantage] * len(turn.ids)
-        row.ids += turn.ids
+        row.ids += turn.spoken
     del row.ids[row.positions[-1] + 1 if row.positions else 0 :]
     return row
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.credit_study.world import TARGETS, KnownSampler, State, Truth
 from mtrl.config import TINY, TrainConfig, with_defaults
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.stats import bootstrap_interval
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.model_sources import load_policy

@@ -21,7 +21,7 @@ from mtrl.models.loading import pick_device, uses_bf16
 from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.player import Limits
+from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.sampler import Context, Draw
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.splits import rollouts_of

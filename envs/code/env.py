@@ -13,7 +13,14 @@ from mtrl.envs.tools import ToolError
 from mtrl.errors import unknown
 from mtrl.files.fingerprint import fingerprint
 from mtrl.rewards.code import hacks, scope
-from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, Edit, Reading, files_after
+from mtrl.rewards.code.repository import (
+    MAX_FILE_CHARS,
+    CodeTask,
+    Edit,
+    Reading,
+    files_after,
+    stands_once,
+)
 from mtrl.settings import PathText
 from mtrl.types import Action, Step, Task
 
@@ -63,8 +70,9 @@ class CodeEdit(ChatEnv):
         """Replace the one place where old stands. With old empty, make a new file."""
         path = self._existing(path) if old else self._free(path)
         text = self._files.get(path, "")
-        if (count := text.count(old)) != 1:
-            raise ToolError(f"old must stand once in {path}, but is there {count} times")
+        if not stands_once(old, text):
+            found = "more than once; quote more of it" if old in text else "nowhere"
+            raise ToolError(f"old stands in {path} {found}")
         if len(text := text.replace(old, new)) > MAX_FILE_CHARS:
             raise ToolError(f"a file holds at most {MAX_FILE_CHARS:,} characters")
         edit = Edit(path, None if old and not text else text)

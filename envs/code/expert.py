@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from mtrl.actions import MAX_CALLS_PER_TURN, answer_text, call_text
-from mtrl.rewards.code.repository import CodeTask, changed_paths, files_after, paths_read
+from mtrl.rewards.code.repository import (
+    CodeTask,
+    changed_paths,
+    files_after,
+    paths_read,
+    stands_once,
+)
 from mtrl.rewards.code.scope import hunks
 from mtrl.types import Step
 
@@ -35,9 +41,9 @@ def edits_to(path: str, text: str, wanted: str) -> Iterator[str]:
             start, after = max(0, hunk.start - margin), max(0, len(lines) - hunk.end - margin)
             old, new = ("\n".join(side[start : len(side) - after]) for side in (lines, changed))
             shared = min(len(side) - len(side.lstrip()) for side in (old, new))
-            if old[:shared] == new[:shared] and text.count(old[shared:]) == 1:
+            if old[:shared] == new[:shared] and stands_once(old[shared:], text):
                 old, new = old[shared:], new[shared:]
-            if old == text or (old and text.count(old) == 1):
+            if stands_once(old, text):
                 break
         yield call_text("edit_file", {"path": path, "old": old, "new": new})
         text = "\n".join(changed)

@@ -47,7 +47,8 @@ def show_listing(listing: Mapping[str, Mapping[str, str]]) -> None:
 
 
 def show_evaluation(result: Mapping[str, Any]) -> None:
-    console().print(_scores_table({result["model"]: result}))
+    sweep = {f"budget {point['thinking_budget']}": point for point in result.get("sweep", ())}
+    console().print(_scores_table(sweep or {result["model"]: result}))
 
 
 def show_training(result: Mapping[str, Any]) -> None:

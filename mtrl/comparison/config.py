@@ -4,17 +4,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from mtrl import launcher, registry
 from mtrl.config import TINY, CreditKeys, RunKeys, with_defaults
 from mtrl.errors import UsageError, unknown
 from mtrl.runs.folder import require_empty
 from mtrl.runs.launch import MACHINE_KEYS, absolute_trainer, default_folder, parse_keys, resumed
-from mtrl.settings import PathText
+from mtrl.settings import Commas, PathText
 from mtrl.trainers.catalog import entry_of
 
 CONFIG = "compare.yaml"
@@ -32,7 +32,7 @@ class CompareConfig(RunKeys):
     """A hub name, a model's folder, a run's folder, or tiny."""
     steps: int | None = Field(None, ge=1)
     """Without --token-budget, the budget is what the warm start would sample in so many steps."""
-    trainers: list[str] = Field(["mt-grpo", "grpo", "grpo-merged"], min_length=1)
+    trainers: Annotated[list[str], Commas] = Field(["mt-grpo", "grpo", "grpo-merged"], min_length=1)
     """With commas between. The others are measured against the first. One may set keys of its
     own, as in mt-grpo+branching or ppo+gae=turn."""
     seeds: int = Field(3, ge=1, le=1000)
@@ -45,14 +45,6 @@ class CompareConfig(RunKeys):
     """The success to count tokens up to; by default halfway from the warm start's to 1."""
     workers: int | None = Field(None, ge=1)
     """Runs at a time: by default one for each GPU, or for each core that memory allows."""
-
-    @field_validator("trainers", mode="before")
-    @classmethod
-    def _split_at_commas(cls, given: Any) -> Any:
-        listed = [given] if isinstance(given, str) else given
-        if not isinstance(listed, list | tuple) or not all(isinstance(n, str) for n in listed):
-            return given
-        return [name.strip() for names in listed for name in names.split(",") if name.strip()]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.branching import play_branching
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.player import Limits, Player, Start
+from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.player import Player, Start
 from mtrl.rollouts.sampler import Sampler
 from mtrl.rollouts.schedule import Schedule
 from mtrl.types import Episode

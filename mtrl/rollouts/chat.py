@@ -52,7 +52,8 @@ class ChatEncoder:
             not self._shows(other)
             or self._render(tool) != self._render(other).replace("none", "tool")
         )
-        self._opens_thinking = self._render([user]).rstrip().endswith(THINK)
+        self.opens_thinking = self._render([user]).rstrip().endswith(THINK)
+        self.end_of_thinking = self._encode(END_THINK)
 
         self._turn_end = self._find_turn_end([user])
         listed = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
@@ -73,8 +74,11 @@ class ChatEncoder:
         """A turn as the environment reads it."""
         if turn_ids and turn_ids[-1] in self.end_ids:
             turn_ids = turn_ids[:-1]
-        text: str = self._tokenizer.decode(turn_ids, clean_up_tokenization_spaces=False)
-        return THINK + text if self._opens_thinking else text
+        return THINK * self.opens_thinking + self.decode(turn_ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text
 
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """A written chat, as the turns that a rollout would have recorded."""
@@ -96,7 +100,7 @@ class ChatEncoder:
         return self._encode(rendered.partition(_MARK)[2])
 
     def _turn_ids(self, text: str) -> list[int]:
-        if self._opens_thinking:
+        if self.opens_thinking:
             text = text.removeprefix(THINK) if END_THINK in text else END_THINK + text
         end = self._turn_end or [self._tokenizer.eos_token_id]
         return self._encode(_defuse(self._controls_but_tags, text)) + end

@@ -1,30 +1,21 @@
 """One episode in progress, fed tokens as they are drawn."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
 
-from mtrl.actions import closes_an_action, has_overrun
 from mtrl.envs.chat_env import ChatEnv, Info
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.chat import ChatEncoder
+from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.sampler import Context, Draw
-from mtrl.types import Ending, Episode, Message, Turn, TurnStop
+from mtrl.rollouts.speech import Speech
+from mtrl.types import Ending, Episode, Message, Turn
 
 Reply = tuple[list[Message], SupportsFloat, bool, bool, Info] | EnvFailure
-_TAG_TOKENS = 32  # enough for a closing tag, however it is spelled
-
-
-@dataclass(frozen=True)
-class Limits:
-    """In tokens: sampled in a turn, sampled in an episode, and held in the context."""
-
-    turn: int
-    episode: int | None = None
-    context: int | None = None
 
 
 @dataclass(frozen=True)
@@ -51,15 +42,14 @@ class Start:
 
 class Player:
     def __init__(self, env: gym.Env[Any, Any], chat: ChatEncoder, limits: Limits, start: Start):
-        self._env, self._chat, self._limits, self._start = env, chat, limits, start
+        self._env, self._chat, self._start = env, chat, start
+        self._limits = limits.for_group(start.env_seed)
         self._core = cast(ChatEnv, env.unwrapped)
         task = self._core.tasks[start.task]
         self.episode = Episode(task.id, start.group, task.kind)
         self.context = Context([], start.rng)
         self.boundaries: list[Boundary] = []
         self.done = False
-        self._closed = False
-        """Whether this turn has had a closing tag."""
         try:
             self.episode.messages, _ = env.reset(seed=start.env_seed, options={"task": start.task})
             if start.boundary is None:
@@ -69,21 +59,12 @@ class Player:
         except EnvFailure as failure:
             self._fail(failure)
 
-    def accept(self, draws: Iterable[Draw] | EnvFailure) -> bool:
+    def accept(self, draws: Sequence[Draw] | EnvFailure) -> bool:
         """Take tokens up to the end of the turn. If that came, it must `act` and `hear` next."""
         if isinstance(draws, EnvFailure):
             self._fail(draws)
             return False
-        turn = self.episode.turns[-1]
-        for token, logprob in draws:
-            turn.ids.append(token)
-            turn.logprobs.append(logprob)
-            self.context.ids.append(token)
-            self.context.room -= 1
-            if stop := self._stop_reason(turn):
-                turn.stop, turn.text = stop, self._chat.text(turn.ids)
-                return True
-        return False
+        return self._speech.take(draws)
 
     def act(self) -> Reply:
         """Step the environment. It touches nothing else, and so may run in another thread."""
@@ -101,15 +82,6 @@ class Player:
         except EnvFailure as failure:
             self._fail(failure)
 
-    def _stop_reason(self, turn: Turn) -> TurnStop | None:
-        if turn.ids[-1] in self._chat.end_ids:
-            return "end_of_turn"
-        # Reading the whole turn at every token would make a long thought quadratic.
-        self._closed = self._closed or closes_an_action(self._chat.text(turn.ids[-_TAG_TOKENS:]))
-        if self._closed and has_overrun(self._chat.text(turn.ids)):
-            return "action_closed"
-        return "token_limit" if self.context.room <= 0 else None
-
     def _branch_from(self, boundary: Boundary) -> None:
         self._core.restore(boundary.snapshot)
         self.episode.messages = boundary.messages
@@ -119,24 +91,18 @@ class Player:
 
     def _begin_turn(self, turn: Turn) -> None:
         episode = self.episode
-        self._closed = False
         if turn.new_context:
             self.context.in_use = False
             self.context = Context([], self.context.rng.spawn(1)[0])
+        past = len(self.context.ids)
         self.context.ids += turn.prompt_ids
-        limits = self._limits
-        room: dict[Ending, int] = {"turn_tokens": limits.turn}
-        if limits.episode is not None:
-            room["episode_tokens"] = limits.episode - sum(len(t.ids) for t in episode.turns)
-        if limits.context is not None:
-            room["context_tokens"] = limits.context - len(self.context.ids)
-        self._tightest, self.context.room = min(room.items(), key=lambda item: item[1])
-        if self.context.room <= 0:
+        self._speech = Speech(turn, episode.turns, self.context, self._chat, self._limits)
+        if not self._speech.has_room:
             episode.next_turn = turn
-            self._finish(self._tightest, self._core.conclude())
+            self._finish(self._speech.tightest, self._core.conclude())
             return
         if self._start.keeps_boundaries and episode.turns:
-            past_ids = tuple(self.context.ids[: len(self.context.ids) - len(turn.prompt_ids)])
+            past_ids = tuple(self.context.ids[:past])
             state = self._core.snapshot(), episode.messages, tuple(episode.turns), past_ids
             self.boundaries.append(Boundary(*state, _unplayed(turn)))
         episode.turns.append(turn)
@@ -160,7 +126,7 @@ class Player:
         if truncated or cut_short:
             self.episode.next_turn = next_turn
             ending = info if "success" in info else self._core.conclude()
-            self._finish(self._tightest if cut_short else "turn_limit", ending)
+            self._finish(self._speech.tightest if cut_short else "turn_limit", ending)
         else:
             self._begin_turn(next_turn)
 
@@ -176,7 +142,12 @@ class Player:
         episode, self.done = self.episode, True
         self.context.in_use = self._start.keeps_boundaries  # its branches will want its past
         episode.ending, episode.outcome = ending, self._rewards(info, outcome=True)
-        episode.success, episode.metrics = bool(info["success"]), info["metrics"]
+        episode.success, episode.metrics = bool(info["success"]), dict(info["metrics"])
+        if cost := self._limits.length_cost:
+            episode.outcome["length_cost"] = -cost * sum(len(turn.ids) for turn in episode.turns)
+        if self._limits.budgeted:
+            episode.metrics["thinking_tokens"] = sum(t.thinking_tokens for t in episode.turns)
+            episode.metrics["cut_off_rate"] = float(any(turn.forced for turn in episode.turns))
 
     def _fail(self, failure: EnvFailure) -> None:
         self.episode.ending, self.episode.failure, self.done = "failed", str(failure), True

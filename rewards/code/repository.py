@@ -69,6 +69,11 @@ def paths_read(steps: Iterable[Step]) -> set[str]:
     return {r.value.path for step in steps for r in step.results if isinstance(r.value, Reading)}
 
 
+def stands_once(part: str, text: str) -> bool:
+    """Unlike `str.count`, it sees copies that overlap."""
+    return text.find(part) == text.rfind(part) >= 0
+
+
 def changed_paths(before: Files, after: Files) -> list[str]:
     return sorted(path for path in {*before, *after} if before.get(path) != after.get(path))
 

@@ -66,20 +66,19 @@ def _lines_by_place(task: CodeTask, files: Files) -> tuple[int, int]:
         before = task.files.get(path, "")
         spans = [_widened(before, hunk) for hunk in hunks(before, task.solution.get(path, ""))]
         for hunk in hunks(before, files.get(path, "")):
-            only_imports = not hunk.removed and all(map(_IMPORT.match, filter(None, hunk.added)))
-            if spans and only_imports:
-                inside += hunk.size
-            elif hunk.removed:
-                away = sum(
-                    bool(line.strip()) and not any(start <= n < end for start, end in spans)
-                    for n, line in enumerate(hunk.removed, hunk.start)
-                )
-                inside, outside = inside + hunk.size - away, outside + away
-            elif any(start <= hunk.start <= end for start, end in spans):
-                inside += hunk.size
-            else:
-                outside += hunk.size
+            away = _lines_outside(hunk, spans)
+            inside, outside = inside + hunk.size - away, outside + away
     return inside, outside
+
+
+def _lines_outside(hunk: Hunk, spans: list[tuple[int, int]]) -> int:
+    removed = [n for n, line in enumerate(hunk.removed, hunk.start) if line.strip()]
+    if removed:
+        away = sum(not any(start <= n < end for start, end in spans) for n in removed)
+        return hunk.size if away == len(removed) else away
+    only_imports = all(map(_IMPORT.match, filter(None, hunk.added)))
+    belongs = any(only_imports or start <= hunk.start <= end for start, end in spans)
+    return 0 if belongs else hunk.size
 
 
 def _widened(source: str, hunk: Hunk) -> tuple[int, int]:

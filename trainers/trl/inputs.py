@@ -61,7 +61,8 @@ def by_token(episode: Episode, own: Callable[[int], list[Any]], other: Any) -> l
     values: list[Any] = []
     for k, turn in enumerate(episode.turns):
         values += [other] * len(turn.prompt_ids) if k else []
-        values += own(k)
+        sampled = dict(zip(turn.positions(0), own(k), strict=True))
+        values += [sampled.get(position, other) for position in range(len(turn.spoken))]
     return values
 
 
@@ -73,8 +74,8 @@ def _row(episode: Episode) -> dict[str, Any]:
         )
     return {
         "prompt_ids": first.prompt_ids,
-        "completion_ids": first.ids
-        + [token for turn in later for token in turn.prompt_ids + turn.ids],
+        "completion_ids": first.spoken
+        + [token for turn in later for token in turn.prompt_ids + turn.spoken],
         "logprobs": by_token(episode, lambda k: turns[k].logprobs, 0.0),
         "env_mask": by_token(episode, lambda k: [1] * len(turns[k].ids), 0),
         "outcome": episode.outcome_reward,

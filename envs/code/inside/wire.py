@@ -11,6 +11,7 @@ from typing import Any
 _SEQUENCES: dict[str, Any] = {t.__name__: t for t in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {t.__name__: t for t in (Counter, OrderedDict, dict)}
 _RANGES: dict[str, Any] = {"range": range, "slice": slice}
+_TYPES = {t.__name__: t for t in (bool, int, float, complex, str, bytes, list, tuple, set, dict)}
 _BY_TEXT = {
     "Decimal": "decimal",
     "Fraction": "fractions",
@@ -24,6 +25,7 @@ _SCALARS: dict[str, Callable[..., Any]] = {
     "float": float,
     "complex": complex,
     "bytes": bytes.fromhex,
+    "type": _TYPES.__getitem__,
     "timedelta": lambda *parts: import_module("datetime").timedelta(*parts),
 }
 
@@ -51,6 +53,8 @@ def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
     for tag, base in (_SEQUENCES | _MAPPINGS).items():
         if isinstance(value, base):
             return [tag, each(value.items() if tag in _MAPPINGS else value)]
+    if kind is type and value in _TYPES.values():
+        return ["type", value.__name__]
     if kind in _RANGES.values():
         return [name, each((value.start, value.stop, value.step))]
     if _BY_TEXT.get(name) == module:
