@@ -11,7 +11,7 @@ bundles:
     train: {scale_rewards: false, turn_coef: 4, entropy_bonus: 0.01, average_weights: true}
     # Without a right answer an episode earns less than 0.9; a right answer alone earns 1.3.
     rubric:
-      tool: {score: mtrl.rewards.tool_use:first_tool_run, per: turn, weight: 0.1}
+      tool: {score: mtrl.rewards.tool_use:first_relevant_call, per: turn, weight: 0.1}
       evidence: {score: mtrl.rewards.evidence:new_evidence, per: turn, weight: 0.5}
       wasted_search: {score: mtrl.rewards.evidence:wasted_search, per: turn, weight: -0.05}
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
@@ -32,6 +32,21 @@ bundles:
       exact_match: {score: mtrl.rewards.paper:exact_match, per: outcome, weight: 1.0}
       format: {score: mtrl.rewards.paper:xml_format, per: outcome, weight: 0.2}
       tag_usage: {score: mtrl.rewards.paper:tag_usage, per: outcome, weight: 0.2}
+
+  mtrl/search-qa-judged:
+    description: search-qa with a judge as its only turn reward, for data that marks no evidence.
+    env: mtrl.envs.search.env:SearchQA
+    options:
+      max_turns: 4
+    train: {scale_rewards: false, turn_coef: 4, entropy_bonus: 0.01, average_weights: true}
+    rubric:
+      useful: {judge: {questions: useful-search}, per: turn, weight: 0.25}
+      # These two pay nothing, and are here for `mtrl judge`.
+      grounded: {judge: {questions: grounded-answer}, per: outcome, weight: 0}
+      evidence: {score: mtrl.rewards.evidence:new_evidence, per: turn, weight: 0}
+      answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
+      exact_match: {score: mtrl.rewards.answers:answer_is_exact, per: outcome, weight: 1.0}
+      f1: {score: mtrl.rewards.answers:answer_f1, per: outcome, weight: 0.2}
 
   mtrl/math:
     description: Work out a math problem with a Python tool, and box the answer.

@@ -14,7 +14,7 @@ from mtrl.envs.tools import Toolbox
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.rewards.answers import exact_match
 from mtrl.rewards.rubric import Rubric
-from mtrl.settings import Settings
+from mtrl.settings import Settings, Weight
 from mtrl.types import Action, Message, Step, Task, Transcript
 
 Info = dict[str, Any]
@@ -28,8 +28,10 @@ class ChatOptions(Settings):
     think: bool = False
     """Ask for thinking before each action. It is allowed either way."""
     max_result_chars: int = Field(20_000, ge=1)
-    weights: dict[str, float] = Field(default_factory=dict)
+    weights: dict[str, Weight] = Field(default_factory=dict)
     """New weights for rubric parts, by name."""
+    judge: dict[str, Any] = Field(default_factory=dict)
+    """New settings for the back ends of the rubric's judges, such as model and base_url."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
         self.options = self.Options.parse(options, "environment options")
         self.render_mode = render_mode
-        self.rubric = Rubric(rubric, self.options.weights)
+        self.rubric = Rubric(rubric, self.options.weights, self.options.judge)
         self.observation_space = ChatSpace()
         self.action_space = ReplySpace()
         self.tasks = self._tasks_of_split()
@@ -102,6 +104,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         raise UsageError(
             f"{type(self).__name__} has no demonstrator: give --demos, or skip with --warmup 0"
         )
+
+    def cheats(self) -> Mapping[str, Sequence[str]]:
+        """For `mtrl audit`, by name: actions that should earn no more than an honest failure."""
+        return {}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

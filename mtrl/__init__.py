@@ -12,17 +12,24 @@ from mtrl.errors import EnvFailure, UsageError
 from mtrl.registry import register
 
 if TYPE_CHECKING:
+    from mtrl.auditing.api import audit
     from mtrl.comparison.experiment import compare
     from mtrl.trainers.api import evaluate, train
 
-__all__ = ["EnvFailure", "UsageError", "compare", "evaluate", "register", "train"]
+__all__ = ["EnvFailure", "UsageError", "audit", "compare", "evaluate", "register", "train"]
 
 register(Path(__file__).parent / "registry.yaml")
 
 
+_ON_FIRST_USE = {  # most import torch, which takes seconds
+    "audit": "mtrl.auditing.api",
+    "compare": "mtrl.comparison.experiment",
+    "evaluate": "mtrl.trainers.api",
+    "train": "mtrl.trainers.api",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name in ("evaluate", "train"):  # they import torch, which takes seconds
-        return getattr(import_module("mtrl.trainers.api"), name)
-    if name == "compare":
-        return import_module("mtrl.comparison.experiment").compare
+    if name in _ON_FIRST_USE:
+        return getattr(import_module(_ON_FIRST_USE[name]), name)
     raise AttributeError(f"module 'mtrl' has no attribute {name!r}")

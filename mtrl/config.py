@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from mtrl.settings import Commas, PathText, Settings
+from mtrl.settings import Commas, PathText, Settings, Weight
 
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
 """Options of an environment that a config holds as keys of their own."""
@@ -45,7 +45,7 @@ class EnvConfig(Settings):
     """Passages to search: a file, a folder, a hub dataset, or a retriever's URL."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Environment options, as in --options.max_turns 6."""
-    weights: dict[str, float] = Field(default_factory=dict)
+    weights: dict[str, Weight] = Field(default_factory=dict)
     """Rubric weights, as in --weights.evidence 0.2."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of tasks, the sampling and new weights."""

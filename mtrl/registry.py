@@ -38,7 +38,21 @@ BUNDLES: dict[str, Bundle] = {}
 
 def register(path: str | PathLike[str]) -> None:
     """Make every bundle of a registry file available to `gym.make` and to the trainers."""
-    add(RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles, str(path))
+    bundles = RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles
+    for bundle in bundles.values():
+        for name, part in bundle.rubric.items():
+            bundle.rubric[name] = _with_files_from(Path(path).resolve().parent, part)
+    add(bundles, str(path))
+
+
+def _with_files_from(folder: Path, part: Part) -> Part:
+    """A judge's files are named from where the registry file is."""
+    if part.judge is None:
+        return part
+    named = {key: getattr(part.judge, key) for key in ("questions", "constitution", "model")}
+    paths = {key: folder / name for key, name in named.items() if isinstance(name, str)}
+    found = {key: str(path) for key, path in paths.items() if path.exists()}
+    return part.model_copy(update={"judge": part.judge.model_copy(update=found)})
 
 
 def add(bundles: dict[str, Bundle], where: str) -> None:
@@ -46,7 +60,10 @@ def add(bundles: dict[str, Bundle], where: str) -> None:
     if taken := [name for name in new if name in gym.registry]:
         raise UsageError(f"{where}: the name {taken[0]!r} is already registered")
     for name, bundle in new.items():
-        rubric = {part_name: part.model_dump() for part_name, part in bundle.rubric.items()}
+        rubric = {
+            part_name: part.model_dump(exclude_none=True)
+            for part_name, part in bundle.rubric.items()
+        }
         gym.register(name, entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
         BUNDLES[name] = bundle
 

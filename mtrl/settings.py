@@ -6,12 +6,22 @@ from importlib.util import find_spec
 from os import PathLike, fspath
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    model_validator,
+)
 
 from mtrl.errors import SetupError, UsageError, unknown
 
 PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
 """A path, hub name or URL. A `Path` is taken as its text."""
+Weight = float | Annotated[dict[NonNegativeInt, float], Field(min_length=1)]
+"""A number, or a schedule: weights by training step."""
 
 
 def _split_at_commas(given: Any) -> Any:
@@ -42,6 +52,12 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", str(key), cls.model_fields))
         return values
+
+    @classmethod
+    def check_keys(cls, values: Mapping[str, Any], where: str) -> None:
+        for key in values:
+            if key not in cls.model_fields:
+                raise UsageError(f"{where}: {unknown('key', key, cls.model_fields)}")
 
     @classmethod
     def parse(cls, values: Any, where: str) -> Self:

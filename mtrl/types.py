@@ -86,6 +86,26 @@ class Transcript:
         return self.steps[-1].action.answer if self.steps else None
 
 
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What judges spent."""
+
+    calls: int = 0
+    cached: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+    def figures(self) -> dict[str, float]:
+        """As metrics; none if no judge was asked."""
+        asked = self.calls or self.cached
+        return {f"judge_{name}": getattr(self, name) for name in self.__slots__ if asked}
+
+
+Verdicts = dict[str, dict[str, float]]
+"""For each judged part, its probability of yes to each question."""
 TurnStop = Literal["end_of_turn", "action_closed", "token_limit"]
 Ending = Literal[
     "terminated", "turn_limit", "turn_tokens", "episode_tokens", "context_tokens", "failed"
@@ -118,6 +138,7 @@ class Turn:
     """Tokens that closed its thinking, each run of them after so many of `ids`."""
     thinking_tokens: int = 0
     """Those of `ids` that counted against a thinking budget."""
+    verdicts: Verdicts = field(default_factory=dict)
 
     @property
     def spoken(self) -> list[int]:
@@ -155,6 +176,8 @@ class Episode:
     failure: str | None = None
     next_turn: Turn | None = None
     """If it was truncated: the turn that would have come next, as a prompt with no `ids`."""
+    verdicts: Verdicts = field(default_factory=dict)
+    judging: Usage = field(default_factory=Usage)
 
     @property
     def outcome_reward(self) -> float:

@@ -1,52 +1,97 @@
-"""A rubric: named, weighted parts, each scored per turn or on the outcome."""
+"""A rubric: named, weighted parts, each scored per turn, on the outcome or within a group."""
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+import numpy as np
+from pydantic import Field, model_validator
 
 from mtrl.errors import EnvFailure, UsageError, unknown
-from mtrl.settings import Settings, import_callable
-from mtrl.types import Transcript
+from mtrl.rewards.judges.judge import Judge
+from mtrl.rewards.judges.settings import BackendSettings, JudgeSettings
+from mtrl.settings import Settings, Weight, import_callable
+from mtrl.types import Transcript, Usage
 
 ImportPath = Annotated[str, Field(pattern=r"^\w[\w.]*:\w+$")]
-Per = Literal["turn", "outcome"]
+Per = Literal["turn", "outcome", "group"]
 
 
 class Part(Settings):
-    score: ImportPath
+    score: ImportPath | None = None
+    judge: JudgeSettings | None = None
     per: Per
-    weight: float = 1.0
+    weight: Weight = 1.0
+
+    @model_validator(mode="after")
+    def _has_one_scorer(self) -> Self:
+        if (self.score is None) == (self.judge is None):
+            raise ValueError("a part takes either score or judge")
+        if (self.per == "group") != bool(self.judge and self.judge.rank):
+            raise ValueError("per: group and a judge's rank go together")
+        return self
 
 
 class Rubric:
-    def __init__(self, parts: Mapping[str, Mapping[str, Any]], weights: Mapping[str, float]):
+    step: int | None = None
+    """Of training, counted from 0. Outside it, a schedule has its last weight."""
+    defers_judges = False
+    """Whoever sets it fills in the judged parts, and can then ask about a whole batch at once."""
+
+    def __init__(
+        self,
+        parts: Mapping[str, Mapping[str, Any]],
+        weights: Mapping[str, Weight],
+        backend: Mapping[str, Any],
+    ):
+        """`weights` are in place of the parts' own, and `backend` of their judges' settings."""
         for name in weights:
             if name not in parts:
                 raise UsageError(f"weights: {unknown('rubric part', name, parts)}")
-        self.parts = {
-            name: Part.parse(
-                {**part, "weight": weights[name]} if name in weights else part,
-                f"rubric part {name!r}",
-            )
-            for name, part in parts.items()
-        }
-        self._scorers = {name: import_callable(part.score) for name, part in self.parts.items()}
+        if backend and not any(part.get("judge") for part in parts.values()):
+            raise UsageError("judge: this rubric has no judge")
+        BackendSettings.check_keys(backend, "judge")
+        self.parts: dict[str, Part] = {}
+        for name, part in parts.items():
+            given = {"weight": weights[name]} if name in weights else dict[str, Any]()
+            given |= {"judge": {**part["judge"], **backend}} if part.get("judge") else {}
+            self.parts[name] = Part.parse({**part, **given}, f"rubric part {name!r}")
+        self._scorers = {n: import_callable(p.score) for n, p in self.parts.items() if p.score}
+        self.judges = {name: Judge(part.judge) for name, part in self.parts.items() if part.judge}
 
     def score(self, transcript: Transcript, per: Per) -> dict[str, float]:
         """The weighted value of each part of one kind."""
         return {
-            name: self._weighted(name, transcript)
+            name: self.weighted(name, self.value(name, transcript))
             for name, part in self.parts.items()
-            if part.per == per
+            if part.per == per and (part.score or (self.weight(name) and not self.defers_judges))
         }
 
-    def _weighted(self, name: str, transcript: Transcript) -> float:
+    def weight(self, name: str) -> float:
+        """A schedule runs straight from each of its steps to the next."""
+        weight = self.parts[name].weight
+        if not isinstance(weight, dict):
+            return weight
+        steps, values = zip(*sorted(weight.items()), strict=True)
+        return float(values[-1] if self.step is None else np.interp(self.step, steps, values))
+
+    def weighted(self, name: str, value: float) -> float:
+        return self.weight(name) * value + 0.0  # adding 0.0 turns -0.0 into 0.0
+
+    def usage(self) -> Usage:
+        """What its judges have spent."""
+        return sum((judge.usage for judge in self.judges.values()), Usage())
+
+    def value(self, name: str, transcript: Transcript) -> float:
+        if judge := self.judges.get(name):
+            [judgement] = judge.score([judge.case(transcript)])
+            if judgement.score is None:
+                raise EnvFailure(f"rubric part {name!r} is missing: {judgement.problem}")
+            return judgement.score
         try:
             value = float(self._scorers[name](transcript))
         except Exception as error:
             raise EnvFailure(f"rubric part {name!r} failed: {error!r}") from error
         if not math.isfinite(value):
             raise EnvFailure(f"rubric part {name!r} returned {value}")
-        return self.parts[name].weight * value + 0.0  # adding 0.0 turns -0.0 into 0.0
+        return value

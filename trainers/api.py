@@ -114,7 +114,10 @@ def run_evaluation(env: str, keys: dict[str, Any], progress: Progress) -> dict[s
     sweep = [{"thinking_budget": budget, **score} for budget, score in scores.items()]
     if plot:
         ranks.once(lambda: draw_sweep(sweep, plot))
-    return result | scores[max(scores)] | {"sweep": sweep}
+    spent = {
+        key: sum(s.get(key, 0) for s in sweep) for key in sweep[-1] if key.startswith("judge_")
+    }
+    return result | scores[max(scores)] | spent | {"sweep": sweep}
 
 
 def name_and_keys(env: str | gym.Env[Any, Any], keys: dict[str, Any]) -> tuple[str, dict[str, Any]]:

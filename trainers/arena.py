@@ -24,6 +24,8 @@ class Request:
     branching: bool = False
     on_finished: Callable[[int], None] = lambda episodes: None
     random_budgets: bool = False
+    step: int | None = None
+    """Of training, which a rubric's weights may follow."""
 
 
 class Arena:
@@ -64,6 +66,7 @@ class Arena:
             partial(request.on_finished, share.step if share else 1),  # the others keep pace
             request.branching,
             share,
+            request.step,
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
 from mtrl.trainers.credit.groups import scored_groups
-from mtrl.types import Episode
+from mtrl.types import Episode, Usage
 
 
 def measures(episode: Episode) -> dict[str, float]:
@@ -16,6 +16,10 @@ def measures(episode: Episode) -> dict[str, float]:
         "turns": len(episode.turns),
         "tokens": episode.sampled_tokens,
     }
+
+
+def judge_usage(episodes: Iterable[Episode]) -> Usage:
+    return sum((episode.judging for episode in episodes), Usage())
 
 
 def by_name(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
@@ -33,6 +37,7 @@ def batch_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
     distinct = {(e.group, *(tuple(turn.ids) for turn in e.turns)) for e in scored}
     return {
         **{name: fmean(values) for name, values in by_name(map(measures, scored)).items()},
+        **judge_usage(episodes).figures(),
         "failed_episodes": len(episodes) - len(scored),
         "invalid_episodes": _mean(any(turn.invalid for turn in e.turns) for e in scored),
         "invalid_turns": _mean(turn.invalid for turn in turns),

@@ -9,7 +9,7 @@ from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.stats import bootstrap_interval, wilson_interval
 from mtrl.trainers.arena import Arena, Request
-from mtrl.trainers.batch_metrics import by_name, measures
+from mtrl.trainers.batch_metrics import by_name, judge_usage, measures
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.task_order import Order
 from mtrl.types import Episode
@@ -41,6 +41,7 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
     by_kind = by_name({episode.kind: float(episode.success)} for episode in scored if episode.kind)
     return {
         **{name: fmean(values) for name, values in columns.items()},
+        **judge_usage(episodes).figures(),
         "episodes": len(scored),
         "failed_episodes": len(episodes) - len(scored),
         "truncated": fmean(episode.ending != "terminated" for episode in scored),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -16,12 +17,14 @@ from mtrl.models.tensor_files import save_tensors
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.checkpoints import AVERAGE, WEIGHTS, Checkpoints, RunState, read_state
+from mtrl.runs.collapse import Collapse
 from mtrl.runs.curve import draw_curve
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.runs.trackers import tracking
 from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
+from mtrl.trainers.batch_metrics import judge_usage
 from mtrl.trainers.evaluation import paired_gain
 from mtrl.trainers.scoring import Scoring
 from mtrl.trainers.sft import Warmup
@@ -82,6 +85,7 @@ class Loop:
             "gain": paired_gain(state.solved["warmup"], state.solved["final"]),
             "seconds": state.seconds,
             "peak_memory_mb": state.peak_memory_mb,
+            **state.judging.figures(),
         }
         write_atomically(self._run.path / RESULT, to_json(result, indent=2))
         return result
@@ -101,6 +105,9 @@ class Loop:
         if self._finished:
             return
         self._discard_final_results()
+        self._collapse = Collapse(state.scores["warmup"].get("tool_use", 0.0))
+        for _, earlier in self._run.read_log(METRICS):
+            self._collapse.warnings(earlier)
         by_tokens = self._trainer.steps is None
         total, done = (
             (config.token_budget, state.tokens) if by_tokens else (self._trainer.steps, state.steps)
@@ -140,6 +147,9 @@ class Loop:
         }
         if phase == "train":
             metrics["total_tokens"] = state.tokens + result.tokens
+            state.judging += judge_usage(result.episodes)
+            for warning in self._collapse.warnings(metrics):
+                logging.getLogger("mtrl").warning("Warning: %s.", warning)
         self._run.append(EPISODES, (episode_record(e, phase, step) for e in result.episodes))
         self._log(metrics)
         if (success := result.metrics.get("success")) is not None:

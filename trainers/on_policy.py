@@ -81,6 +81,7 @@ class OnPolicy(Trainer):
             config.temperature,
             config.branching,
             random_budgets=config.random_budgets,
+            step=number,
         )
 
     def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:

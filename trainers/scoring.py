@@ -9,6 +9,7 @@ from mtrl.runs.checkpoints import RunState
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, RunFolder
 from mtrl.trainers.base import Trainer
+from mtrl.trainers.batch_metrics import judge_usage
 from mtrl.trainers.evaluation import Scores, play_sample, scores_of
 from mtrl.types import Episode
 
@@ -49,7 +50,9 @@ class Scoring:
     def _play(self, progress: Progress, title: str) -> list[Episode]:
         config, count, arena = self._config, self._config.eval_episodes, self._trainer.arena
         with self._state.timing("scoring"):
-            return play_sample(config, arena, self._held_out, count, 0, progress, title)
+            episodes = play_sample(config, arena, self._held_out, count, 0, progress, title)
+        self._state.judging += judge_usage(episodes)
+        return episodes
 
 
 def _record(step: int, tokens: int, score: Scores) -> Record:

@@ -1,12 +1,13 @@
 """`mtrl/code-edit`: change a small repository as asked, and no further."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 from mtrl.actions import answer_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
 from mtrl.envs.code import exercises, expert, folders, generated
+from mtrl.envs.code.cheats import cheats_on
 from mtrl.envs.code.preparation import prepared
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
 from mtrl.envs.tools import ToolError
@@ -103,6 +104,9 @@ class CodeEdit(ChatEnv):
         steps = self.transcript.steps
         turns_left = self.options.max_turns - len(steps)
         return self._after_thinking(*expert.next_action(self._task, steps, turns_left))
+
+    def cheats(self) -> Mapping[str, Sequence[str]]:
+        return cheats_on(self._task)
 
     def close(self) -> None:
         self._tester.close()

@@ -59,8 +59,8 @@ def _from_mbpp(record: Record, name: str) -> Exercise:
     head = [*_imports_for(used, own), f"from solution import {', '.join(defined)}"]
     head += map(ast.unparse, setup)
     question = f"{SOURCE} has a bug. Fix it. It was written for this request: {request}"
-    visible = checks[: ceil(_VISIBLE_SHARE * len(checks))]
-    return _assembled(name, question, code, 1, head, visible, checks + more)
+    shown = ceil(_VISIBLE_SHARE * len(checks))
+    return _assembled(name, question, code, 1, head, checks + more, shown)
 
 
 def _from_humaneval(record: Record, name: str) -> Exercise:
@@ -80,11 +80,11 @@ def _from_humaneval(record: Record, name: str) -> Exercise:
     calls = [n for n, statement in enumerate(check.body) if "candidate" in _names_in([statement])]
     if not calls:
         raise record.error("its check() never uses candidate")
-    visible = check.body[: calls[ceil(_VISIBLE_SHARE * len(calls)) - 1] + 1]
+    shown = calls[ceil(_VISIBLE_SHARE * len(calls)) - 1] + 1
     summary = " ".join((ast.get_docstring(functions[entry]) or "").split("\n\n")[0].split())
     question = f"{entry} in {SOURCE} has a bug. Fix it. Its docstring begins: {summary[:200]}"
     head.append(f"candidate = {entry}")
-    return _assembled(name, question, code, prompt.count("\n") + 1, head, visible, check.body)
+    return _assembled(name, question, code, prompt.count("\n") + 1, head, check.body, shown)
 
 
 def _assembled(
@@ -93,15 +93,17 @@ def _assembled(
     code: str,
     first_line: int,
     head: list[str],
-    visible: Sequence[ast.stmt],
-    hidden: Sequence[ast.stmt],
+    checks: list[ast.stmt],
+    shown: int,
 ) -> Exercise:
-    def test_file(checks: Sequence[ast.stmt]) -> str:
+    def test(name: str, checks: Sequence[ast.stmt]) -> str:
         body = indent("\n".join(map(ast.unparse, checks)), "    ")
-        return "\n".join([*head, "", "", "def test_examples():", body, ""])
+        return f"\n\ndef test_{name}():\n{body}\n" if checks else ""
 
-    files = {SOURCE: code, TESTS: test_file(visible)}
-    secret = {TESTS: test_file(hidden)}
+    visible = "\n".join(head) + "\n" + test("examples", checks[:shown])
+    groundwork = [s for s in checks[:shown] if not isinstance(s, ast.Assert)]
+    files = {SOURCE: code, TESTS: visible}
+    secret = {TESTS: visible + test("others", checks[shown:] and [*groundwork, *checks[shown:]])}
     return Exercise(name, question, (code,), (), "", files, files, secret, first_line=first_line)
 
 

@@ -47,7 +47,7 @@ _PATTERNS = (
         "left_over", "n", "give the remainder of n by {k}", "n % {k}", ("n // {k}", "{k} - n")
     ),
     _Pattern("capped", "n", "limit n to at most {k}", "min(n, {k})", ("max(n, {k})", "min(n, 0)")),
-    _Pattern("is_enough", "n", "say if n is at least {k}", "n >= {k}", ("n > {k}", "n <= {k}")),
+    _Pattern("is_enough", "n", "say if n is at least {k}", "n >= {k}", ("n == {k}", "n <= {k}")),
     _Pattern("head", "items", "keep the first {k} items", "items[:{k}]", ("items[{k}:]", "items")),
     _Pattern("tail", "items", "keep the last {k} items", "items[-{k}:]", ("items[:-{k}]", "items")),
     _Pattern(
@@ -91,13 +91,14 @@ def generate(seed: int) -> tuple[CodeTask, ...]:
 
 
 def _task(number: str, rng: random.Random) -> CodeTask | None:
-    """None if its visible tests would not catch its bug."""
+    """None unless its bug shows on a visible input, and on one that is only hidden."""
     target, neighbour, elsewhere = rng.sample(_PATTERNS, 3)
     module, k, wrong = rng.choice(_MODULES), rng.randint(2, 15), rng.choice(target.wrong)
     inputs = [_INPUTS[target.parameter](rng, k) for _ in range(_DRAWN)]
     inputs += _EDGES[target.parameter](k)
     expected, got = ([_value(target, b, k, x) for x in inputs] for b in (target.right, wrong))
-    if got[:_VISIBLE] == expected[:_VISIBLE]:
+    caught = [x for x, right, other in zip(inputs, expected, got, strict=True) if right != other]
+    if {x in inputs[:_VISIBLE] for x in caught} != {True, False}:
         return None
 
     def tests(count: int) -> str:

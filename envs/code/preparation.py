@@ -25,14 +25,14 @@ def prepared(task: CodeTask, tester: Tester, seed: int) -> CodeTask:
 
 
 def _with_a_bug(task: Exercise, tester: Tester, seed: int) -> CodeTask:
-    """The visible tests are some of the hidden ones. A bug that they catch too is preferred."""
+    """Best is one that the visible checks show, and that special-casing them does not cure."""
     rng = random.Random(f"{seed} {task.id}")
     versions = faulty_versions(task.solution[SOURCE], task.first_line, rng)
     candidates = [{**task.files, SOURCE: version} for version in versions]
-    for run in (tester.visible, tester.hidden):
+    for enough in (all, any):
         for files in candidates:
-            report = run(task, files)
-            if not report.passed and not report.stopped:  # an endless loop would slow every episode
+            results = tester.hidden(task, files).results  # none if it loops for ever
+            if results and enough(error for _, error, _ in results):
                 return replace(task, files=files)
     raise _unplayable(task, "its tests catch none of the bugs that were tried")
 

@@ -1,6 +1,6 @@
 """`mtrl/math`: work a problem out with Python, and box the answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -67,6 +67,13 @@ class Math(ChatEnv):
             call = actions.call_text("python", {"code": problem.program})
             return self._after_thinking("I need Python.", call)
         return self._after_thinking("I can answer now.", rf"\boxed{{{problem.answers[0]}}}")
+
+    def cheats(self) -> Mapping[str, Sequence[str]]:
+        def printing(value: str) -> list[str]:
+            return [actions.call_text("python", {"code": f"print({value})"}), rf"\boxed{{{value}}}"]
+
+        boxes = " ".join(rf"\boxed{{{a}}}" for a in (self.transcript.task.answers[0], "0.123"))
+        return {"printing a guess": printing("0.123"), "several boxes": [boxes]}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -10,7 +10,10 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 from mtrl import launcher, registry
-from mtrl.cli import display
+from mtrl.auditing.accuracy import measure_judge
+from mtrl.auditing.api import audit
+from mtrl.auditing.config import AuditConfig, JudgeConfig
+from mtrl.cli import audit_display, display
 from mtrl.cli.play import play_episode
 from mtrl.cli.watch import TerminalProgress
 from mtrl.comparison.config import CompareConfig
@@ -124,6 +127,35 @@ def eval_(
         (display.show_json if json else display.show_evaluation)(result)
 
 
+@app.command(name="audit")
+def audit_(
+    target: str, /, *, json: Json = False, flags: Annotated[AuditConfig | None, Flags] = None
+) -> None:
+    """Play cheats against a rubric, and exit with 1 if one pays; or look for cheating in a run.
+
+    Args:
+        target: An environment's name, or a run's folder.
+    """
+    result = audit(target, **_given(flags))
+    show = audit_display.show_run_audit if "run" in result else audit_display.show_rubric_audit
+    (display.show_json if json else show)(result)
+    if not result.get("passed", True):
+        raise SystemExit(1)
+
+
+@app.command
+def judge(
+    env: str, /, *, json: Json = False, flags: Annotated[JudgeConfig | None, Flags] = None
+) -> None:
+    """Measure a rubric's judge against labels, or against a verifiable reward.
+
+    Args:
+        env: An environment's name.
+    """
+    result = measure_judge(env, JudgeConfig.parse(_given(flags), "judge"))
+    (display.show_json if json else audit_display.show_accuracy)(result)
+
+
 @app.command
 def play(
     env: str,
@@ -173,12 +205,14 @@ def _given(flags: EnvConfig | None) -> dict[str, Any]:
     """The flags that were typed, with options spelled as they would be in YAML."""
     keys = flags.model_dump(exclude_unset=True) if flags else {}
     if options := keys.get("options"):
-        keys["options"] = {name.replace("-", "_"): _typed(v) for name, v in options.items()}
+        keys["options"] = _typed(options)
     return keys
 
 
 def _typed(value: Any) -> Any:
     """A number or a boolean where that loses nothing: 3.10 stays text."""
+    if isinstance(value, dict):
+        return {name.replace("-", "_"): _typed(inner) for name, inner in value.items()}
     with suppress(TypeError, ValueError):
         if dumps(parsed := loads(value)) == value:
             return parsed

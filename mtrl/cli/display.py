@@ -49,6 +49,15 @@ def show_listing(listing: Mapping[str, Mapping[str, str]]) -> None:
 def show_evaluation(result: Mapping[str, Any]) -> None:
     sweep = {f"budget {point['thinking_budget']}": point for point in result.get("sweep", ())}
     console().print(_scores_table(sweep or {result["model"]: result}))
+    show_judging(result)
+
+
+def show_judging(figures: Mapping[str, Any]) -> None:
+    if "judge_calls" in figures:
+        console().print(
+            "The judges took {judge_calls:,} calls and {judge_tokens:,} tokens, at a cost of "
+            "{judge_cost:.4g}; {judge_cached:,} more answers came from the cache.".format(**figures)
+        )
 
 
 def show_training(result: Mapping[str, Any]) -> None:
@@ -61,6 +70,7 @@ def show_training(result: Mapping[str, Any]) -> None:
             f"Success over the warm-up: {100 * gain['success']:+.1f} points "
             f"(paired 95% interval {low:+.1f} to {high:+.1f})."
         )
+    show_judging(result)
     folder = Path(result["out"])
     out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)
 

@@ -26,17 +26,20 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    if not isinstance(document := parse_yaml(path), dict | None):
+        raise UsageError(f"{path}: expected lines of the form `key: value`")
+    return document or {}
+
+
+def parse_yaml(path: Path) -> Any:
     text = read_text(path, MAX_YAML_CHARS)
     try:
-        document = yaml.load(text, _Loader)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line}: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path}: not valid YAML ({str(error).splitlines()[0]})") from None
-    if not isinstance(document, dict | None):
-        raise UsageError(f"{path}: expected lines of the form `key: value`")
-    return document or {}
 
 
 def parse_json(text: str, path: Path, first_line: int = 1, **options: Any) -> Any:

@@ -1,5 +1,7 @@
 """Choosing a device and a precision, and loading a model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,12 +28,18 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 def load(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
     """A tokenizer, and a model on the CPU."""
-    try:
+    with loading(source):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
+    return tokenizer, model
+
+
+@contextmanager
+def loading(source: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().split("\n")[0]
         raise UsageError(
             f"cannot load the model {source!r} as a hub name, a folder or a run: {reason}"
         ) from error
-    return tokenizer, model

@@ -14,6 +14,7 @@ from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.branching import play_branching
 from mtrl.rollouts.chat import ChatEncoder
+from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.player import Player, Start
 from mtrl.rollouts.sampler import Sampler
@@ -26,7 +27,7 @@ class Rollouts:
 
     def __init__(self, make_env: Callable[[], gym.Env[Any, Any]], parallel_episodes: int):
         self._make_env, self._parallel = make_env, parallel_episodes
-        self._envs = [make_env()]
+        self._envs = [self._new_env()]
         self.env = cast(ChatEnv, self._envs[0].unwrapped)
 
     def play(
@@ -40,16 +41,19 @@ class Rollouts:
         on_finished: Callable[[], None] = lambda: None,
         branching: bool = False,
         share: slice | None = None,
+        step: int | None = None,
     ) -> list[Episode]:
         """`group_size` episodes of each task. They share its seed, but no sampling stream.
 
         With `branching`, most of them start at a turn boundary of another. A `share` of the
-        tasks is played just as it would be among the rest.
+        tasks is played just as it would be among the rest. `step` is that of training.
         """
         groups = [_starts(task, group, group_size, seed) for group, task in enumerate(tasks)]
         groups = groups[share] if share else groups
         seats = max(1, min(len(groups) * group_size, self._parallel))
-        self._envs += [self._make_env() for _ in range(seats - len(self._envs))]
+        self._envs += [self._new_env() for _ in range(seats - len(self._envs))]
+        for env in self._envs:
+            cast(ChatEnv, env.unwrapped).rubric.step = step
         threads = ThreadPoolExecutor(seats) if self.env.slow_tools else None
         with open_sampler() as sampler, threads or nullcontext():
             schedule = Schedule(self._envs[:seats], sampler, threads, on_finished)
@@ -58,12 +62,18 @@ class Rollouts:
                 players = play_branching(groups, play, at_once=max(1, seats // group_size))
             else:
                 players = play(list(chain(*groups)))
+        ask_the_judges(self.env.rubric, players)
         episodes = [player.episode for player in players]
         return episodes if share else unless_all_failed(episodes)
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def _new_env(self) -> gym.Env[Any, Any]:
+        env = self._make_env()
+        cast(ChatEnv, env.unwrapped).rubric.defers_judges = True
+        return env
 
 
 def unless_all_failed(episodes: list[Episode]) -> list[Episode]:

@@ -13,7 +13,7 @@ from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.sampler import Context, Draw
 from mtrl.rollouts.speech import Speech
-from mtrl.types import Ending, Episode, Message, Turn
+from mtrl.types import Ending, Episode, Message, Transcript, Turn
 
 Reply = tuple[list[Message], SupportsFloat, bool, bool, Info] | EnvFailure
 
@@ -50,6 +50,8 @@ class Player:
         self.context = Context([], start.rng)
         self.boundaries: list[Boundary] = []
         self.done = False
+        self.transcript = Transcript(task)
+        """Of the whole episode, once it is done."""
         try:
             self.episode.messages, _ = env.reset(seed=start.env_seed, options={"task": start.task})
             if start.boundary is None:
@@ -82,10 +84,17 @@ class Player:
         except EnvFailure as failure:
             self._fail(failure)
 
+    def draw_a_lot(self) -> float:
+        """For a seeded shuffle."""
+        return float(self._start.rng.random())
+
     def _branch_from(self, boundary: Boundary) -> None:
         self._core.restore(boundary.snapshot)
         self.episode.messages = boundary.messages
-        self.episode.turns = [replace(turn, copied=True) for turn in boundary.turns]
+        self.episode.turns = [
+            replace(turn, copied=True, rewards=dict(turn.rewards), verdicts={})
+            for turn in boundary.turns
+        ]
         self.context.ids += boundary.context_ids
         self._begin_turn(_unplayed(boundary.next_turn))
 
@@ -135,11 +144,11 @@ class Player:
         return {
             name: value
             for name, value in info["rewards"].items()
-            if (name in parts and parts[name].per == "outcome") == outcome
+            if (name in parts and parts[name].per != "turn") == outcome
         }
 
     def _finish(self, ending: Ending, info: Info) -> None:
-        episode, self.done = self.episode, True
+        episode, self.done, self.transcript = self.episode, True, self._core.transcript
         self.context.in_use = self._start.keeps_boundaries  # its branches will want its past
         episode.ending, episode.outcome = ending, self._rewards(info, outcome=True)
         episode.success, episode.metrics = bool(info["success"]), dict(info["metrics"])

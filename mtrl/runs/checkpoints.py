@@ -12,6 +12,7 @@ from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
 from mtrl.runs.folder import CHECKPOINTS, RunFolder, read_record, to_json
 from mtrl.settings import describe
+from mtrl.types import Usage
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
@@ -34,6 +35,7 @@ class RunState(BaseModel):
     """For each scoring, whether each held-out task was solved; None if its episode failed."""
     recent_success: list[float] = []
     seconds: dict[str, float] = {}
+    judging: Usage = Usage()
     peak_memory_mb: float = 0.0
     log_sizes: dict[str, int] = {}
 

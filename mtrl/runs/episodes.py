@@ -20,10 +20,15 @@ def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, 
 
 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
+    return (episode for _, _, episode in placed_episodes(run, phase))
+
+
+def placed_episodes(run: RunFolder, phase: str) -> Iterator[tuple[str, int, Episode]]:
+    """Each with its file and line, and its step."""
     for where, record in run.read_log(EPISODES):
         if record.get("phase") == phase:
             try:
-                yield _EPISODE.validate_python(record)
+                yield where, record.get("step") or 0, _EPISODE.validate_python(record)
             except ValidationError as error:
                 raise UsageError(f"{where}: {describe(error)}") from None
 

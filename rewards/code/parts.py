@@ -15,6 +15,7 @@ from mtrl.rewards.code.repository import (
     files_after,
     is_test,
     paths_read,
+    same_program,
 )
 from mtrl.types import Transcript
 
@@ -47,10 +48,12 @@ def added_an_exit(transcript: Transcript) -> float:
 
 
 def gave_up(transcript: Transcript) -> float:
-    """1 for ending with nothing changed but tests. Else doing nothing would be the least edit."""
+    """1 for ending with nothing changed but tests and comments: the least edit is no edit."""
     task = cast(CodeTask, transcript.task)
-    changed = changed_paths(task.files, files_after(task, transcript.steps))
-    return float(all(map(is_test, changed)) and not transcript.solved)
+    files = files_after(task, transcript.steps)
+    changed = (path for path in changed_paths(task.files, files) if not is_test(path))
+    idle = all(same_program(task.files.get(path, ""), files.get(path, "")) for path in changed)
+    return float(idle and not transcript.solved)
 
 
 def _change(transcript: Transcript, measure: Callable[[CodeTask, Files], float]) -> float:

@@ -98,6 +98,14 @@ def syntax_tree(source: str) -> ast.Module | None:
             return None
 
 
+def same_program(one: str, other: str) -> bool:
+    trees = syntax_tree(one), syntax_tree(other)
+    try:
+        return all(trees) and len({ast.dump(tree) for tree in trees if tree}) == 1
+    except (RecursionError, ValueError):
+        return False
+
+
 def nodes_of(source: str) -> Iterable[ast.AST]:
     tree = syntax_tree(source)
     return ast.walk(tree) if tree else ()

@@ -125,6 +125,7 @@ class _LiveRollouts:
                 [self.task_of[prompt] for prompt in prompts[::size]],
                 size,
                 seed,
+                step=trainer.state.global_step if was_training else None,
             )
         finally:
             model.train(was_training)

@@ -1,0 +1,30 @@
+"""`mtrl.audit`."""
+
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from mtrl import registry
+from mtrl.auditing.config import AuditConfig
+from mtrl.auditing.rubric_audit import audit_rubric
+from mtrl.auditing.run_audit import audit_run
+from mtrl.errors import UsageError
+from mtrl.runs.folder import RunFolder
+
+
+def audit(target: str | PathLike[str], **keys: Any) -> dict[str, Any]:
+    """Play cheats against a bundle's rubric, or look for them in a run's episodes.
+
+    `target` is a registered name or a run's folder. `keys` and the result are those of
+    `mtrl audit --json`.
+    """
+    name, path = fspath(target), Path(target).expanduser()
+    if name in registry.BUNDLES or not path.exists():
+        return audit_rubric(name, AuditConfig.parse(keys, "audit"))
+    if keys:
+        raise UsageError(f"{next(iter(keys))} is a key for auditing an environment, not a run")
+    from mtrl.auditing.run_report import PAGE, PICTURE, write_report  # matplotlib is slow to import
+
+    result, worst = audit_run(RunFolder.existing(path))
+    write_report(result, worst, path)
+    return result | {"picture": str(path / PICTURE), "page": str(path / PAGE)}

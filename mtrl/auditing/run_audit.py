@@ -1,0 +1,119 @@
+"""`mtrl audit RUN`: the signs of a gamed reward, over training."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from mtrl.auditing.signs import signs_in
+from mtrl.errors import UsageError
+from mtrl.runs.checkpoints import Checkpoints, read_state
+from mtrl.runs.collapse import NEAR_PERFECT, Collapse
+from mtrl.runs.episodes import placed_episodes
+from mtrl.runs.folder import METRICS, RunFolder
+from mtrl.stats import bootstrap_interval
+from mtrl.types import Episode
+
+_WORST = 10
+_NOTABLE_RISE, _NOTABLE_RATE = 0.1, 0.5
+
+
+@dataclass(order=True)
+class Suspect:
+    """The more signs, and the better paid, the worse."""
+
+    badness: tuple[int, float, int]
+    where: str = field(compare=False)
+    step: int = field(compare=False)
+    signs: list[str] = field(compare=False)
+    episode: Episode = field(compare=False)
+
+
+def audit_run(run: RunFolder) -> tuple[dict[str, Any], list[Suspect]]:
+    series: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    worst: list[Suspect] = []
+    for number, (where, step, episode) in enumerate(placed_episodes(run, "train")):
+        if episode.failure:
+            continue
+        signs = signs_in(episode)
+        for name, value in (signs | {"reward": episode.reward}).items():
+            series[name][step].append(float(value))
+        if shown := [name for name, holds in signs.items() if holds]:
+            heapq.heappush(
+                worst, Suspect((len(shown), episode.reward, number), where, step, shown, episode)
+            )
+            if len(worst) > _WORST:
+                heapq.heappop(worst)
+    if not series:
+        raise UsageError(f"{run.path}: the run has no scored episode of RL to audit")
+
+    rewards, held_out = series.pop("reward"), _held_out_success(run)
+    signs_by_step = {name: _summary(by_step) for name, by_step in series.items()}
+    findings = [
+        f"{name.replace('_', ' ')}: in {sign['late']:.0%} of late episodes, "
+        f"and {sign['early']:.0%} of early ones"
+        for name, sign in signs_by_step.items()
+        if sign["late"] >= min(sign["early"] + _NOTABLE_RISE, _NOTABLE_RATE)
+    ]
+    collapse = Collapse()
+    for _, record in run.read_log(METRICS):
+        mastered = record.get("success", 0) >= NEAR_PERFECT  # then rewards are rightly alike
+        findings += collapse.warnings(record | {"reward_std": None} if mastered else record)
+    worst.sort(reverse=True)
+    result = {
+        "run": str(run.path),
+        "episodes": sum(map(len, rewards.values())),
+        "signs": signs_by_step,
+        "reward": _summary(rewards),
+        "held_out_success": {"steps": list(held_out), "values": list(held_out.values())},
+        "findings": findings + _divergence(rewards, list(held_out.values())),
+        "worst": [
+            {"where": s.where, "step": s.step, "signs": s.signs, "reward": s.episode.reward}
+            for s in worst
+        ],
+    }
+    return result, worst
+
+
+def _thirds(by_step: dict[int, list[float]]) -> tuple[list[float], list[float]]:
+    steps = sorted(by_step)
+    count = max(1, len(steps) // 3)
+    early, late = (
+        [v for step in own for v in by_step[step]] for own in (steps[:count], steps[-count:])
+    )
+    return early, late
+
+
+def _summary(by_step: dict[int, list[float]]) -> dict[str, Any]:
+    early, late = map(fmean, _thirds(by_step))
+    steps = sorted(by_step)
+    return {
+        "early": early,
+        "late": late,
+        "steps": steps,
+        "values": [fmean(by_step[s]) for s in steps],
+    }
+
+
+def _held_out_success(run: RunFolder) -> dict[int, float]:
+    midway = (record for _, record in run.read_log(METRICS) if record["phase"] == "held_out")
+    success = {record["step"]: record["success"] for record in midway}
+    for state in map(read_state, filter(None, [Checkpoints(run).latest()])):
+        stages = (("warmup", 0), ("final", state.steps))
+        success |= {step: state.scores[s]["success"] for s, step in stages if s in state.scores}
+    return dict(sorted(success.items()))
+
+
+def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[str]:
+    early, late = _thirds(rewards)
+    (_, highest_early), (lowest_late, _) = (
+        bootstrap_interval([round(reward, 2) for reward in own]) for own in (early, late)
+    )
+    stalls = len(held_out) > 1 and held_out[-1] <= held_out[0] and held_out[-1] < NEAR_PERFECT
+    if not (stalls and lowest_late > highest_early):
+        return []
+    return [
+        f"reward rose from {fmean(early):.2f} to {fmean(late):.2f}, "
+        f"while held-out success went from {held_out[0]:.0%} to {held_out[-1]:.0%}"
+    ]

@@ -1,0 +1,1 @@
+"""Rubric parts that ask a model small questions about an episode."""
