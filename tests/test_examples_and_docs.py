@@ -38,6 +38,10 @@ def test_the_multiply_example_trains(tmp_path, tiny):
     assert (tmp_path / "runs" / "multiply-mt-grpo-1" / "model" / "config.json").exists()
 
 
+def test_the_constitution_example_trains(tmp_path, tiny):
+    assert "final: reward" in output_of("constitution.py", tiny, tiny, "1", cwd=tmp_path)
+
+
 def test_the_trl_example_trains(tmp_path, tiny):
     assert "rewards/turn_rewards/mean" in output_of("with_trl.py", tiny, cwd=tmp_path)
 
@@ -77,18 +81,9 @@ def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, 
 
 def test_the_docs_name_every_public_name_and_key():
     names = [*mtrl.__all__, *envs.__all__, *rewards.__all__, *trainers.__all__]
-    names += [
-        key
-        for keys in (
-            TrainConfig,
-            EvalConfig,
-            CompareConfig,
-            SearchOptions,
-            MathOptions,
-            CodeOptions,
-        )
-        for key in keys.model_fields
-    ]
+    configs = TrainConfig, EvalConfig, CompareConfig, AuditConfig, JudgeConfig
+    options = SearchOptions, MathOptions, CodeOptions, JudgeSettings, Question
+    names += [key for keys in (*configs, *options) for key in keys.model_fields]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", DOCS)] == []
 
 
