@@ -6,6 +6,7 @@ from statistics import fmean
 import cyclopts
 
 import mtrl
+from mtrl.runs.folder import METRICS, RunFolder
 
 ARMS = {
     "verifiable": ("mtrl/search-qa", {}),
@@ -15,16 +16,17 @@ ARMS = {
 
 
 def main(out: Path, seeds: int = 5, steps: int = 40) -> None:
-    print("", "turn reward", "success before", "success after", "evidence after", "", sep=" | ")
+    print("", "turn reward", "before", "after", "mean over training", "", sep=" | ")
     for name, (env, weights) in ARMS.items():
         keys = {"model": "tiny", "steps": steps, "weights": weights, "eval_episodes": 200}
-        runs = [
-            mtrl.train(env, out=out / f"{name}-{seed}", resume=True, seed=seed, **keys)["scores"]
-            for seed in range(seeds)
-        ]
-        columns = (("warmup", "success"), ("final", "success"), ("final", "evidence"))
-        rates = ([100 * scores[stage][measure] for scores in runs] for stage, measure in columns)
-        cells = (f"{fmean(own):.1f}% ({min(own):.0f} to {max(own):.0f})" for own in rates)
+        rows = []
+        for seed in range(seeds):
+            run = out / f"{name}-{seed}"
+            scores = mtrl.train(env, out=run, resume=True, seed=seed, **keys)["scores"]
+            sampled = fmean(record["success"] for _, record in RunFolder(run).read_log(METRICS))
+            rows.append((scores["warmup"]["success"], scores["final"]["success"], sampled))
+        columns = zip(*rows, strict=True)
+        cells = (f"{fmean(own):.1%} ({min(own):.0%} to {max(own):.0%})" for own in columns)
         print("", name, *cells, "", sep=" | ", flush=True)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import mtrl
 from mtrl import envs, rewards, trainers
+from mtrl.auditing.config import AuditConfig, JudgeConfig
 from mtrl.cli.commands import _keys, app
 from mtrl.comparison.config import CompareConfig
 from mtrl.config import EvalConfig, TrainConfig
@@ -16,6 +17,8 @@ from mtrl.envs.code.env import CodeOptions
 from mtrl.envs.math.env import MathOptions
 from mtrl.envs.search.env import SearchOptions
 from mtrl.files.records import is_hub_name
+from mtrl.rewards.judges.questions import Question
+from mtrl.rewards.judges.settings import JudgeSettings
 from mtrl.runs.folder import read_config
 from mtrl.runs.launch import settle
 

@@ -122,6 +122,6 @@ def returns_nan(_):
 
 @pytest.mark.parametrize("scorer", ["raises", "returns_none", "returns_nan"])
 def test_a_broken_part_is_a_failure_and_not_a_zero(scorer):
-    rubric = Rubric({"judge": {"score": f"{__name__}:{scorer}", "per": "turn"}}, {})
+    rubric = Rubric({"judge": {"score": f"{__name__}:{scorer}", "per": "turn"}}, {}, {})
     with pytest.raises(EnvFailure, match="'judge'"):
         rubric.score(Transcript(Task("0", "?", ("!",))), "turn")
