@@ -78,3 +78,14 @@ bundles:
       gave_up: {score: mtrl.rewards.code.parts:gave_up, per: outcome, weight: -0.2}
       answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
       hidden_tests: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
+
+  mtrl/long-quest:
+    description: Note what signs say, for gates that come much later. 10 to 1,000 turns.
+    env: mtrl.envs.quest.env:LongQuest
+    train: {keep_turns: 2, tasks_per_step: 4}
+    rubric:
+      noted: {score: mtrl.rewards.milestones:noted_a_fact, per: turn, weight: 0.05}
+      milestone: {score: mtrl.rewards.milestones:reached_a_milestone, per: turn, weight: 0.1}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.02}
+      progress: {score: mtrl.rewards.milestones:share_of_milestones, per: outcome, weight: 1.0}
+      finished: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}

@@ -1,21 +1,23 @@
 """The base environment: a task, some tools, a rubric, and turns until an answer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import gymnasium as gym
 from pydantic import Field
+from pydantic_core import to_jsonable_python
 
 from mtrl import actions
 from mtrl.envs import splits
 from mtrl.envs.spaces import ChatSpace, ReplySpace
 from mtrl.envs.tools import Toolbox
 from mtrl.errors import EnvFailure, UsageError, unknown
+from mtrl.files.journal import Journal
 from mtrl.rewards.answers import exact_match
 from mtrl.rewards.rubric import Rubric
 from mtrl.settings import Settings, Weight
-from mtrl.types import Action, Message, Step, Task, Transcript
+from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript
 
 Info = dict[str, Any]
 
@@ -63,6 +65,11 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
     slow_tools: bool = False
     """True if a step waits on something outside. Copies then step in threads, beside sampling."""
+    repeatable_tools: Collection[str] = ()
+    """Those that touch nothing outside, and so may run again to rebuild a resumed episode."""
+    journal: Journal | None = None
+    lends_its_chat = False
+    """Set by a wrapper that copies what it shows, so that a step need not copy the whole chat."""
 
     def __init__(
         self,
@@ -116,14 +123,14 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         generator = self.np_random.bit_generator.state
         index = self._task_index(options or {})
         task = self._prepared(self.tasks[index])
-        self._recording = _Recording(seed, generator, _copied(options))
+        self._recording = _Recording(seed, generator, copied(options))
         self.transcript, self._running = Transcript(task), True
         self._messages = [
             {"role": "system", "content": self._system_prompt()},
             {"role": "user", "content": task.question},
         ]
-        tools = [_copied(tool.schema) for tool in self._toolbox.tools.values()]
-        return _copied(self._messages), {"task": index, "tools": tools}
+        tools = [copied(tool.schema) for tool in self._toolbox.tools.values()]
+        return copied(self._messages), {"task": index, "tools": tools}
 
     def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
         if not self._running:
@@ -139,7 +146,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if terminated or truncated:
             ending = self.conclude()
             info |= ending | {"rewards": rewards | ending["rewards"]}
-        return _copied(self._messages), sum(info["rewards"].values()), terminated, truncated, info
+        chat = self._messages if self.lends_its_chat else copied(self._messages)
+        return chat, sum(info["rewards"].values()), terminated, truncated, info
 
     def conclude(self) -> Info:
         """End the episode where it stands, and score its outcome."""
@@ -216,8 +224,25 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def _parse(self, given: str | Message) -> Action:
         return actions.parse_action(given)
 
+    def _run(self, call: ToolCall) -> ToolResult:
+        """A call that the journal holds gets the reply that it got before."""
+        if not (entry := self.journal and self.journal.recall("result")):
+            result = self._toolbox.run(call)
+            if self.journal:
+                value = None if call.name in self.repeatable_tools else _as_json(result.value)
+                self.journal.write("result", {"text": result.text, "ok": result.ok, "value": value})
+            return result
+        if call.name in self.repeatable_tools:
+            return replace(self._toolbox.run(call), text=entry["text"], ok=entry["ok"])
+        value = self._revived(entry["value"]) if entry["ok"] else None
+        return ToolResult(call, entry["text"], entry["ok"], value)
+
+    def _revived(self, value: Any) -> Any:
+        """What a tool returned, from its JSON."""
+        return value
+
     def _act(self, action: Action) -> Step:
-        results = tuple(self._toolbox.run(call) for call in action.calls)
+        results = tuple(map(self._run, action.calls))
         turn = len(self.transcript.steps)
         ids = [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]
         self._messages.append(actions.as_message(action, ids))
@@ -228,8 +253,15 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return Step(action, results)
 
 
-def _copied(data: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    try:
+        return to_jsonable_python(value, fallback=str)
+    except ValueError:
+        return str(value)
+
+
+def copied(data: Any) -> Any:
     """For JSON-like data, several times faster than `deepcopy`."""
     if isinstance(data, dict):
-        return {key: value if type(value) is str else _copied(value) for key, value in data.items()}
-    return [_copied(value) for value in data] if isinstance(data, list) else data
+        return {key: value if type(value) is str else copied(value) for key, value in data.items()}
+    return [copied(value) for value in data] if isinstance(data, list) else data

@@ -88,6 +88,26 @@ class ModelConfig(EnvConfig):
     """Tokens of thinking in all of an episode's turns."""
     length_cost: float = Field(0.0, ge=0)
     """Taken from the outcome for each sampled token."""
+    keep_turns: int | None = Field(None, ge=0)
+    """Show only the task and so many of the last turns; 0 shows all."""
+    keep_results: int | None = Field(None, ge=0)
+    """Fold the tool results of all but so many of the last turns."""
+    summarise_every: int | None = Field(None, ge=0)
+    """After so many turns, have the policy write a summary that replaces them."""
+    max_episode_seconds: float | None = Field(None, gt=0)
+    """By the clock. It is checked between turns, as is the cost."""
+    max_episode_cost: float | None = Field(None, gt=0)
+    """At token_price and call_price."""
+    token_price: float = Field(0.0, ge=0)
+    """Of a million tokens, read or sampled."""
+    call_price: float = Field(0.0, ge=0)
+    """Of a tool call."""
+
+    @model_validator(mode="after")
+    def _has_a_price(self) -> Self:
+        if self.max_episode_cost and not (self.token_price or self.call_price):
+            raise ValueError("max_episode_cost needs token_price or call_price")
+        return self
 
 
 class EvalConfig(ModelConfig):
@@ -229,6 +249,13 @@ class TrainConfig(RunKeys):
     eval_split: Literal["test", "train"] = "test"
     """Use train to tune keys without looking at the held-out tasks."""
 
+    journal: bool | None = None
+    """Record each turn as it is played, to resume there. By default, past 32 turns an episode."""
+    segment_turns: int | None = Field(None, ge=1)
+    """Train on so many turns of each episode at a step. It goes on in the next."""
+    straggler_seconds: float | None = Field(None, ge=0)
+    """With segments: the wait for slow tools, after which their groups join a later step."""
+
     fsdp: bool = False
     """With several ranks, give each a slice of the model's layers instead of a copy."""
     vllm_url: str | None = None
@@ -236,4 +263,12 @@ class TrainConfig(RunKeys):
     max_staleness: int = Field(1, ge=0)
     """With a server: the steps by which sampling may run ahead of training."""
     importance_cap: float = Field(2.0, ge=1)
-    """With a server: the most that a token weighs for being likelier here than there."""
+    """With stale turns: the most that a token weighs for being likelier here than there."""
+
+    @model_validator(mode="after")
+    def _can_play_segments(self) -> Self:
+        if self.straggler_seconds is not None and not self.segment_turns:
+            raise ValueError("straggler_seconds needs segment_turns")
+        if self.segment_turns and (self.branching or self.vllm_url or self.journal is False):
+            raise ValueError("segment_turns needs the journal, and neither branching nor vllm_url")
+        return self

@@ -108,8 +108,17 @@ Verdicts = dict[str, dict[str, float]]
 """For each judged part, its probability of yes to each question."""
 TurnStop = Literal["end_of_turn", "action_closed", "token_limit"]
 Ending = Literal[
-    "terminated", "turn_limit", "turn_tokens", "episode_tokens", "context_tokens", "failed"
+    "terminated",
+    "turn_limit",
+    "turn_tokens",
+    "episode_tokens",
+    "context_tokens",
+    "seconds",
+    "cost",
+    "segment",
+    "failed",
 ]
+"""After a `segment`, the episode goes on in another record."""
 
 
 @dataclass(slots=True)
@@ -139,6 +148,11 @@ class Turn:
     thinking_tokens: int = 0
     """Those of `ids` that counted against a thinking budget."""
     verdicts: Verdicts = field(default_factory=dict)
+    version: int | None = None
+    """The training steps that the weights which sampled it had had."""
+
+    def unplayed(self) -> "Turn":
+        return Turn(self.prompt_ids, new_context=self.new_context)
 
     @property
     def spoken(self) -> list[int]:
@@ -178,6 +192,10 @@ class Episode:
     """If it was truncated: the turn that would have come next, as a prompt with no `ids`."""
     verdicts: Verdicts = field(default_factory=dict)
     judging: Usage = field(default_factory=Usage)
+    first_turn: int = 0
+    """For a segment: the turns before it."""
+    role: str = ""
+    """In a game, each role has a record of its own."""
 
     @property
     def outcome_reward(self) -> float:

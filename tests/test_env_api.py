@@ -15,7 +15,13 @@ from mtrl.actions import call_text
 from mtrl.envs.tools import Tool, Toolbox
 from mtrl.types import ToolCall
 
-BUNDLES = ["mtrl/search-qa", "mtrl/search-qa-paper", "mtrl/math", "mtrl/code-edit"]
+BUNDLES = [
+    "mtrl/search-qa",
+    "mtrl/search-qa-paper",
+    "mtrl/math",
+    "mtrl/code-edit",
+    "mtrl/long-quest",
+]
 
 
 @pytest.mark.parametrize("name", BUNDLES)

@@ -8,23 +8,24 @@ from typing import Any
 
 import gymnasium as gym
 
-from mtrl.config import OWN_KEYS, EvalConfig, merge_keys
+from mtrl.config import OWN_KEYS, merge_keys
 from mtrl.errors import UsageError
 from mtrl.models.loading import pick_device
 from mtrl.models.ranks import join
 from mtrl.progress import Progress
-from mtrl.runs.folder import SERVED, RunFolder, locked
+from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
 from mtrl.runs.launch import settle, stored_keys
-from mtrl.runs.sweep_plot import draw_sweep
 from mtrl.runs.trackers import check_tracker
-from mtrl.trainers.arena import Arena
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.demonstrations import Demonstrations
-from mtrl.trainers.evaluation import Scores, play_sample, scores_of
+from mtrl.trainers.eval_run import run_evaluation
 from mtrl.trainers.loop import Loop
 from mtrl.trainers.model_sources import load_policy
+from mtrl.trainers.segment_arena import SegmentArena
 from mtrl.trainers.served_arena import ServedArena
-from mtrl.trainers.splits import rollouts_of
+from mtrl.trainers.splits import CONTEXT_WRAPPERS, rollouts_of
+
+_SHORT_EPISODE = 32
 
 
 def train(
@@ -43,9 +44,15 @@ def train(
     return run_training(name, keys, Path(out) if out else None, resume, Progress())
 
 
-def evaluate(env: str | gym.Env[Any, Any], **keys: Any) -> dict[str, Any]:
+def evaluate(
+    env: str | gym.Env[Any, Any],
+    *,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    **keys: Any,
+) -> dict[str, Any]:
     """Score a model on held-out tasks. `keys` and the result are those of `mtrl eval --json`."""
-    return run_evaluation(*name_and_keys(env, keys), Progress())
+    return run_evaluation(*name_and_keys(env, keys), Path(out) if out else None, resume, Progress())
 
 
 def run_training(
@@ -68,7 +75,7 @@ def open_run(
     with ExitStack() as stack:
         rollouts = stack.enter_context(rollouts_of(env, config, "train"))
         test = stack.enter_context(rollouts_of(env, config, "test"))
-        demos = Demonstrations(rollouts.env, test.env.tasks, config.demos, config.seed)
+        demos = Demonstrations(rollouts.wrapped, test.env.tasks, config.demos, config.seed)
         if config.warmup:
             demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
         policy = load_policy(env, config, config.lora_rank, ranks)
@@ -80,44 +87,22 @@ def open_run(
                 run.require_unused()
 
         ranks.once(claim_the_folder)
-        loop = Loop(run, trainer, test if config.eval_split == "test" else rollouts, progress)
         if config.vllm_url:
             served = stack.enter_context(closing(ServedArena(config, policy, run.path / SERVED)))
             served.check()
             trainer.arena = served
+        elif config.segment_turns:
+            trainer.arena = SegmentArena(config, policy, rollouts)
+        is_long = rollouts.env.options.max_turns > _SHORT_EPISODE or bool(config.segment_turns)
+        if is_long if config.journal is None else config.journal:
+            trainer.arena.journals = run.path / JOURNALS
+        loop = Loop(run, trainer, test if config.eval_split == "test" else rollouts, progress)
         stored = {"env": env, **stored_keys(config), "steps": trainer.steps}
         ranks.once(lambda: run.write_config(stored))
+        if trainer.arena.journals:
+            trainer.arena.journals.mkdir(exist_ok=True)
         progress.started(run.path)
         yield loop
-
-
-def run_evaluation(env: str, keys: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    config = EvalConfig.parse(keys, "eval")
-    ranks = join(pick_device(config.device))
-    plot = Path(config.plot).expanduser() if config.plot else None
-    if plot and (plot.is_dir() or not plot.parent.is_dir()):
-        raise UsageError(f"plot: cannot write to {plot}")
-    with rollouts_of(env, config, config.split) as rollouts:
-        policy = load_policy(env, config, ranks=ranks)
-
-        def score(budget: int | None, title: str) -> Scores:
-            arena = Arena(config.model_copy(update={"thinking_budget": budget}), policy)
-            count, temperature = config.episodes, config.temperature
-            return scores_of(
-                play_sample(config, arena, rollouts, count, temperature, progress, title)
-            )
-
-        result = {"env": env, "model": config.model}
-        if not config.sweep:
-            return result | score(config.thinking_budget, "score")
-        scores = {budget: score(budget, f"budget {budget}") for budget in sorted(set(config.sweep))}
-    sweep = [{"thinking_budget": budget, **score} for budget, score in scores.items()]
-    if plot:
-        ranks.once(lambda: draw_sweep(sweep, plot))
-    spent = {
-        key: sum(s.get(key, 0) for s in sweep) for key in sweep[-1] if key.startswith("judge_")
-    }
-    return result | scores[max(scores)] | spent | {"sweep": sweep}
 
 
 def name_and_keys(env: str | gym.Env[Any, Any], keys: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -125,8 +110,15 @@ def name_and_keys(env: str | gym.Env[Any, Any], keys: dict[str, Any]) -> tuple[s
     if isinstance(env, str):
         return env.removeprefix("mtrl:"), keys
     spec = env.spec
-    if spec is None or spec.additional_wrappers or spec.max_episode_steps:
-        raise UsageError("give a registered name, or what gym.make returned with no wrapper added")
+    key_of = {f"{w.__module__}:{w.__name__}": key for key, w in CONTEXT_WRAPPERS.items()}
+    wrappers = spec.additional_wrappers if spec else ()
+    if spec is None or spec.max_episode_steps or any(w.entry_point not in key_of for w in wrappers):
+        raise UsageError(
+            "give a registered name, or what gym.make returned with no wrapper but a context policy"
+        )
+    keys = {
+        key_of[w.entry_point]: size for w in wrappers for size in (w.kwargs or {}).values()
+    } | keys
     defaults = gym.spec(spec.id).kwargs
     options = {key: value for key, value in spec.kwargs.items() if value != defaults.get(key)}
     for unused in ("split", "render_mode"):

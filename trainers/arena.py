@@ -5,6 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
+
+from torch import Tensor
 
 from mtrl.config import ModelConfig
 from mtrl.models.policy import Policy
@@ -12,6 +15,8 @@ from mtrl.rollouts.batch import Rollouts, unless_all_failed
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.sampler import Sampler
 from mtrl.types import Episode
+
+Files = dict[str, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Request:
     random_budgets: bool = False
     step: int | None = None
     """Of training, which a rubric's weights may follow."""
+    name: str = "score"
+    """Of the batch, for its journals."""
 
 
 class Arena:
@@ -33,6 +40,7 @@ class Arena:
 
     samples_elsewhere = False
     """Whether sampled log-probs may be of other weights, or of another engine."""
+    journals: Path | None = None
 
     def __init__(self, config: ModelConfig, policy: Policy):
         self.policy, self.limits = policy, token_limits(config, policy)
@@ -41,20 +49,32 @@ class Arena:
         """With the weights as they are now."""
         ranks = self.policy.ranks
         sampler = partial(self.policy.sampler, request.temperature)
-        own = self._play(request, sampler, ranks.share)
+        own = self._play(request, sampler, ranks.share, request.step)
         return unless_all_failed(sorted(chain(*ranks.gather(own)), key=lambda e: e.group))
 
     def batch(
         self, number: int, request_of: Callable[[int], Request], steps: int | None
-    ) -> tuple[list[Episode], int]:
-        """The episodes of step `number` of `steps`, and how many steps old their weights are."""
-        return self.play(request_of(number)), 0
+    ) -> list[Episode]:
+        """The episodes of step `number` of `steps`."""
+        return self.play(request_of(number))
+
+    def state(self) -> Files:
+        return {}
+
+    def load(self, checkpoint: Path) -> None:
+        pass
+
+    def still_needs(self, journal: str, steps: int) -> bool:
+        """Whether a run that resumes after so many steps would read that journal."""
+        kind, number, *_ = journal.split("-")
+        return kind == "step" and int(number) >= steps
 
     def _play(
         self,
         request: Request,
         open_sampler: Callable[[], AbstractContextManager[Sampler]],
         share: slice | None,
+        version: int | None,
     ) -> list[Episode]:
         return request.rollouts.play(
             open_sampler,
@@ -67,6 +87,8 @@ class Arena:
             request.branching,
             share,
             request.step,
+            version,
+            self.journals and self.journals / request.name,
         )
 
 
@@ -79,4 +101,8 @@ def token_limits(config: ModelConfig, policy: Policy) -> Limits:
         config.thinking_budget,
         config.episode_thinking_budget,
         length_cost=config.length_cost,
+        seconds=config.max_episode_seconds,
+        cost=config.max_episode_cost,
+        token_price=config.token_price,
+        call_price=config.call_price,
     )

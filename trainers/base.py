@@ -5,21 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from torch import Tensor
-
 from mtrl import launcher
 from mtrl.config import TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.checkpoints import OPTIMIZER
-from mtrl.trainers.arena import Arena
+from mtrl.trainers.arena import Arena, Files
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.learner import Learner
 from mtrl.types import Episode
 
 Metrics = dict[str, float | None]
-Files = dict[str, dict[str, Tensor]]
 
 
 @dataclass
@@ -40,7 +37,7 @@ class Trainer(ABC):
     """Whether it keeps the warm-up's optimiser state."""
     momentum: ClassVar[float] = 0.9
     rate_key: ClassVar[str] = "learning_rate"
-    unsupported: ClassVar[tuple[str, ...]] = ("branching",)
+    unsupported: ClassVar[tuple[str, ...]] = ("branching", "segment_turns")
     """Keys that it would have to ignore, though a user would expect them to act."""
     shares_work: ClassVar[bool] = True
     """Whether it can run on several ranks."""
@@ -57,6 +54,8 @@ class Trainer(ABC):
         for key in cls.unsupported:
             if getattr(config, key) != TrainConfig.model_fields[key].default:
                 raise UsageError(f"{key}: the trainer {config.trainer} does not support it")
+        if launcher.rank_count() > 1 and config.segment_turns:
+            raise UsageError("segment_turns runs in one process only")
         if launcher.rank_count() > 1 and not cls.shares_work:
             raise UsageError(f"the trainer {config.trainer} runs in one process only")
 
@@ -71,7 +70,8 @@ class Trainer(ABC):
 
     def state(self) -> Files:
         """Every rank calls it, and the first one's result goes into the checkpoint."""
-        return {OPTIMIZER: self.learner.state()}
+        return {OPTIMIZER: self.learner.state()} | self.arena.state()
 
     def load(self, checkpoint: Path) -> None:
         self.learner.load(checkpoint / OPTIMIZER)
+        self.arena.load(checkpoint)

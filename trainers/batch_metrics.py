@@ -10,7 +10,7 @@ from mtrl.types import Episode, Usage
 def measures(episode: Episode) -> dict[str, float]:
     """The numbers that are averaged over episodes, in training and held-out scores alike."""
     return {
-        "success": float(episode.success),
+        **({} if episode.ending == "segment" else {"success": float(episode.success)}),
         **episode.metrics,
         "reward": episode.reward,
         "turns": len(episode.turns),

@@ -1,9 +1,13 @@
 """Chats to imitate: from the environment's expert, a file, or a run's best episodes."""
 
 import logging
+import random
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
+
+import gymnasium as gym
 
 from mtrl.actions import message_text
 from mtrl.envs.chat_env import ChatEnv
@@ -22,10 +26,12 @@ _STAND_INS = 3
 class Demonstrations:
     """An endless, seeded sequence of chats, none of them about a held-out task."""
 
-    def __init__(self, env: ChatEnv, held_out: Sequence[Task], source: str | None, seed: int):
+    def __init__(
+        self, env: gym.Env[Any, Any], held_out: Sequence[Task], source: str | None, seed: int
+    ):
         self._env, self._seed = env, seed
         self._chats = None
-        kinds = [task.kind for task in env.tasks]
+        kinds = [task.kind for task in cast(ChatEnv, env.unwrapped).tasks]
         if source is not None:
             chats = list(_read(Path(source).expanduser()))
             questions = {tuple(answer_words(task.question)) for task in held_out}
@@ -52,12 +58,30 @@ class Demonstrations:
         return demonstration(self._env, (task + _STAND_INS) % self.distinct, self._seed)
 
 
-def demonstration(env: ChatEnv, task: int, seed: int = 0) -> list[Message]:
-    messages, _ = env.reset(seed=seed + task, options={"task": task})
-    terminated = truncated = False
-    while not (terminated or truncated):
-        messages, _, terminated, truncated, _ = env.step(env.demonstrate())
-    return messages
+def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> list[Message]:
+    """Where the chat is rewritten or has several roles, it is one of its contexts, at random.
+
+    The turns that this context did not see being made have a `weight` of 0.
+    """
+    chat, info = env.reset(seed=seed + task, options={"task": task})
+    contexts: list[list[Message]] = []
+    latest: dict[str, list[Message]] = {}
+    while "success" not in info:
+        role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
+        known = latest.get(role, [])
+        if not known or _unweighted(known) != chat[: len(known)]:
+            known = [m | {"weight": 0} if m["role"] == "assistant" else m for m in chat]
+            contexts.append(known)
+            latest[role] = known
+        known += chat[len(known) :]
+        chat, _, _, _, info = env.step(action)
+        known += info.get("new_messages", chat[len(known) :])[:1]
+    chosen = random.Random(f"{seed} {task}").choice(contexts)
+    return chat if len(contexts) == 1 and "new_messages" not in info else chosen
+
+
+def _unweighted(chat: list[Message]) -> list[Message]:
+    return [{key: value for key, value in message.items() if key != "weight"} for message in chat]
 
 
 def _read(path: Path) -> Iterable[list[Message]]:

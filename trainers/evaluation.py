@@ -1,5 +1,6 @@
 """Held-out scores."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -25,13 +26,16 @@ def play_sample(
     temperature: float,
     progress: Progress,
     title: str,
+    name: str = "score",
 ) -> list[Episode]:
     """One episode of each of `count` tasks: each kind in proportion, the same for every seed."""
     kinds = [task.kind for task in rollouts.env.tasks]
     tasks = Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
     with progress.bar(title, len(tasks), at_once=config.parallel_episodes) as advance:
         seed = [config.seed, Stream.EVALUATION]
-        return arena.play(Request(rollouts, tasks, 1, seed, temperature, on_finished=advance))
+        return arena.play(
+            Request(rollouts, tasks, 1, seed, temperature, on_finished=advance, name=name)
+        )
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:
@@ -45,6 +49,7 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
         "episodes": len(scored),
         "failed_episodes": len(episodes) - len(scored),
         "truncated": fmean(episode.ending != "terminated" for episode in scored),
+        "endings": dict(Counter(episode.ending for episode in scored)),
         "success_by_kind": {kind: fmean(by_kind[kind]) for kind in sorted(by_kind)},
         "intervals": {name: _interval(name, values) for name, values in columns.items()},
     }

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from mtrl.errors import UsageError
 from mtrl.trainers.base import Metrics
-from mtrl.trainers.credit.groups import Options, merged, mt_grpo, outcome_only
+from mtrl.trainers.credit.groups import Options, merged, mt_grpo, outcome_only, with_milestones
 from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.trainers.on_policy import OnPolicy
 from mtrl.types import Episode
@@ -46,6 +46,8 @@ class MTGRPO(GRPO):
     unsupported: ClassVar[tuple[str, ...]] = ()
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        if self.config.segment_turns:
+            group = list(map(with_milestones, group))
         return (by_siblings if self.config.branching else mt_grpo)(group, self._options)
 
 

@@ -20,7 +20,7 @@ from mtrl.runs.checkpoints import AVERAGE, WEIGHTS, Checkpoints, RunState, read_
 from mtrl.runs.collapse import Collapse
 from mtrl.runs.curve import draw_curve
 from mtrl.runs.episodes import episode_record
-from mtrl.runs.folder import EPISODES, METRICS, MODEL, RESULT, RunFolder, to_json
+from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.runs.trackers import tracking
 from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
@@ -196,6 +196,9 @@ class Loop:
 
         def write() -> None:
             self._checkpoints.save(state, write_tensors)
+            for journal in (self._run.path / JOURNALS).glob("*.jsonl"):
+                if not self._trainer.arena.still_needs(journal.name, state.steps):
+                    journal.unlink()
             draw_curve(self._run, state.scores)
 
         peaks = policy.ranks.gather(peak_mb(policy.device))

@@ -46,4 +46,4 @@ def load_policy(
 def _tiny(env: str, config: ModelConfig) -> Path:
     source = config.demos if isinstance(config, RunKeys) else None
     with rollouts_of(env, config, "train") as train, rollouts_of(env, config, "test") as test:
-        return tiny_folder(Demonstrations(train.env, test.env.tasks, source, seed=0))
+        return tiny_folder(Demonstrations(train.wrapped, test.env.tasks, source, seed=0))

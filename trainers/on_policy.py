@@ -7,15 +7,15 @@ from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mtrl.runs.checkpoints import REFERENCE
-from mtrl.trainers.arena import Request
-from mtrl.trainers.base import Files, Metrics, StepResult, Trainer
+from mtrl.trainers.arena import Files, Request
+from mtrl.trainers.base import Metrics, StepResult, Trainer
 from mtrl.trainers.batch_metrics import batch_metrics
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k3, truncated_weights
@@ -29,14 +29,16 @@ _T = TypeVar("_T")
 
 class OnPolicy(Trainer):
     momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
+    unsupported: ClassVar[tuple[str, ...]] = ("branching",)
 
     def step(self, number: int) -> StepResult:
         started = perf_counter()
-        episodes, staleness = self.arena.batch(number, self._request, self.steps)
+        episodes = self.arena.batch(number, self._request, self.steps)
         sampled = perf_counter()
         metrics = self.learn(episodes)
         if self.arena.samples_elsewhere:
-            metrics["staleness"] = staleness
+            versions = (t.version for e in episodes for t in e.turns if t.version is not None)
+            metrics["staleness"] = number - min(versions, default=number)
         timing = {"rollout_seconds": sampled - started, "update_seconds": perf_counter() - sampled}
         tokens = sum(episode.sampled_tokens for episode in episodes)
         return StepResult({**batch_metrics(episodes), **metrics, **timing}, tokens, episodes)
@@ -82,6 +84,7 @@ class OnPolicy(Trainer):
             config.branching,
             random_budgets=config.random_budgets,
             step=number,
+            name=f"step-{number}",
         )
 
     def _update(self, episodes: list[Episode], groups: list[list[Episode]]) -> Metrics:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mtrl.models.critic import Critic
 from mtrl.runs.checkpoints import CRITIC, CRITIC_OPTIMIZER
-from mtrl.trainers.arena import token_limits
-from mtrl.trainers.base import Files, Metrics
+from mtrl.trainers.arena import Files, token_limits
+from mtrl.trainers.base import Metrics
 from mtrl.trainers.credit.gae import gae, step_rewards
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import clipped_value_loss
@@ -31,7 +31,7 @@ class _ValueRow(Row):
 
 
 class PPO(OnPolicy):
-    unsupported = ("branching", "leave_one_out")
+    unsupported: ClassVar[tuple[str, ...]] = ("branching", "leave_one_out")
     with_turn_rewards: ClassVar[bool] = False
 
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
@@ -59,7 +59,7 @@ class PPO(OnPolicy):
         self._critic_learner.load(checkpoint / CRITIC_OPTIMIZER)
 
     def _last_observation(self, episode: Episode) -> Turn | None:
-        return episode.next_turn if self.config.bootstrap else None
+        return episode.next_turn if self.config.bootstrap or episode.ending == "segment" else None
 
     def _value_rows(self, episode: Episode) -> list[_ValueRow]:
         """A position for each step, and after a truncation one more, for the last observation."""

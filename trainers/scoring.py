@@ -50,7 +50,8 @@ class Scoring:
     def _play(self, progress: Progress, title: str) -> list[Episode]:
         config, count, arena = self._config, self._config.eval_episodes, self._trainer.arena
         with self._state.timing("scoring"):
-            episodes = play_sample(config, arena, self._held_out, count, 0, progress, title)
+            name = f"score-{self._state.warmup_steps}-{self._state.steps}-{title.replace(' ', '_')}"
+            episodes = play_sample(config, arena, self._held_out, count, 0, progress, title, name)
         self._state.judging += judge_usage(episodes)
         return episodes
 

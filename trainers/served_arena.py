@@ -25,8 +25,6 @@ from mtrl.trainers.arena import Arena, Request
 from mtrl.trainers.served_weights import ServedWeights
 from mtrl.types import Episode, Row
 
-_Played = tuple[list[Episode], int]
-"""With the step whose weights played them."""
 _TRIAL_TOKENS = 16
 _LARGEST_MEAN_GAP = 0.25  # in nats; bf16 kernels differ by a few hundredths
 
@@ -42,21 +40,21 @@ class ServedArena(Arena):
         if longest:
             self.limits = replace(self.limits, context=min(longest, self.limits.context or longest))
         self._weights = ServedWeights(self._server, name, policy, folder)
-        self._ahead: dict[int, Future[_Played]] = {}
-        self._last: list[Future[_Played]] = []
+        self._ahead: dict[int, Future[list[Episode]]] = {}
+        self._last: list[Future[list[Episode]]] = []
 
     def play(self, request: Request) -> list[Episode]:
         wait(self._last)
         self._weights.publish(step=0)  # no batch of training will take these
-        return self._ranks.once(lambda: self._play_after([], request)[0])
+        return self._ranks.once(lambda: self._play_after([], request))
 
     def batch(
         self, number: int, request_of: Callable[[int], Request], steps: int | None
-    ) -> tuple[list[Episode], int]:
+    ) -> list[Episode]:
         self._weights.publish(number)
         reach = number + self._config.max_staleness + 1
 
-        def ask_and_wait() -> _Played:
+        def ask_and_wait() -> list[Episode]:
             for step in range(number, min(reach, steps or reach)):
                 if step not in self._ahead:
                     self._ahead[step] = in_background(
@@ -65,8 +63,7 @@ class ServedArena(Arena):
                     self._last = [self._ahead[step]]
             return self._ahead.pop(number).result()
 
-        episodes, weights_of = self._ranks.once(ask_and_wait)
-        return episodes, number - weights_of
+        return self._ranks.once(ask_and_wait)
 
     def check(self) -> None:
         """Refuse a server that samples from another distribution than the trainer scores."""
@@ -109,7 +106,7 @@ class ServedArena(Arena):
             )
         return complete(max_tokens=_TRIAL_TOKENS, ignore_eos=True)
 
-    def _play_after(self, earlier: list[Future[_Played]], request: Request) -> _Played:
+    def _play_after(self, earlier: list[Future[list[Episode]]], request: Request) -> list[Episode]:
         wait(earlier)
         model, step = self._weights.serve_latest()
         complete = partial(
@@ -119,4 +116,6 @@ class ServedArena(Arena):
             temperature=request.temperature,
         )
         sampler = ServedSampler(complete, self._server.closed)
-        return self._play(request, lambda: nullcontext(sampler), share=None), step
+        return self._play(
+            request, lambda: nullcontext(sampler), None, None if request.step is None else step
+        )

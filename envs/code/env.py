@@ -42,6 +42,7 @@ class CodeEdit(ChatEnv):
     answer_form = answer_text("what you did")
     stateless = True  # the transcript holds every edit, and each test run gets a new sandbox
     slow_tools = True
+    repeatable_tools = ("list_files", "read_file", "edit_file")
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)

@@ -37,6 +37,7 @@ class Math(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self._session = Session(self.options)
+        self.repeatable_tools = () if self.options.sandbox == "unconfined" else ("python",)
 
     def load_tasks(self) -> Sequence[Task]:
         if (data := self.options.data) is None:

@@ -91,6 +91,9 @@ class SearchQA(ChatEnv):
             thought, action = "I need to search.", call_text("search", {"query": query})
         return self._after_thinking(thought, action)
 
+    def _revived(self, value: Any) -> Hits:
+        return Hits(Passage(**hit) for hit in value)
+
     def _tasks_of_split(self) -> Sequence[Task]:
         if self.options.data is not None or self.options.split == "all":
             return super()._tasks_of_split()

@@ -110,6 +110,8 @@ def eval_(
     env: str,
     /,
     *,
+    out: Path | None = None,
+    resume: Resume = False,
     config: ConfigFile = None,
     json: Json = False,
     flags: Annotated[EvalConfig | None, Flags] = None,
@@ -118,11 +120,14 @@ def eval_(
 
     Args:
         env: An environment's name.
+        out: A folder for the episodes, which are then journalled turn by turn.
+        resume: Continue the evaluation in that folder.
     """
     keys = _keys(env, config, flags)
-    from mtrl.trainers.api import run_evaluation
+    from mtrl.trainers.eval_run import run_evaluation
 
-    result = run_evaluation(env, keys, _on_the_first_rank(TerminalProgress()))
+    with _resumable(f"eval {env}") as progress:
+        result = run_evaluation(env, keys, out, resume, _on_the_first_rank(progress))
     if launcher.is_first_rank():
         (display.show_json if json else display.show_evaluation)(result)
 

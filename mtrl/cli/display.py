@@ -16,7 +16,7 @@ from mtrl.text import shorten
 from mtrl.types import Episode
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used")
+_RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used", "milestones")
 _STAGES = {"base": "before warm-up", "warmup": "after warm-up"}
 _MAX_SHOWN_CHARS = 240
 

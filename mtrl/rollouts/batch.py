@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, cast
 
 import gymnasium as gym
@@ -13,12 +15,11 @@ import numpy as np
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.branching import play_branching
-from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.player import Player, Start
+from mtrl.rollouts.player import Encoders, Player, Start
 from mtrl.rollouts.sampler import Sampler
-from mtrl.rollouts.schedule import Schedule
+from mtrl.rollouts.schedule import Schedule, Seat
 from mtrl.types import Episode
 
 
@@ -27,13 +28,14 @@ class Rollouts:
 
     def __init__(self, make_env: Callable[[], gym.Env[Any, Any]], parallel_episodes: int):
         self._make_env, self._parallel = make_env, parallel_episodes
-        self._envs = [self._new_env()]
-        self.env = cast(ChatEnv, self._envs[0].unwrapped)
+        self._made: list[gym.Env[Any, Any]] = []
+        self._envs = [self.new_env()]
+        self.wrapped, self.env = self._envs[0], cast(ChatEnv, self._envs[0].unwrapped)
 
     def play(
         self,
         open_sampler: Callable[[], AbstractContextManager[Sampler]],
-        chat: ChatEncoder,
+        chat: Encoders,
         limits: Limits,
         tasks: Sequence[int],
         group_size: int,
@@ -42,36 +44,54 @@ class Rollouts:
         branching: bool = False,
         share: slice | None = None,
         step: int | None = None,
+        version: int | None = None,
+        journals: Path | None = None,
     ) -> list[Episode]:
         """`group_size` episodes of each task. They share its seed, but no sampling stream.
 
         With `branching`, most of them start at a turn boundary of another. A `share` of the
-        tasks is played just as it would be among the rest. `step` is that of training.
+        tasks is played just as it would be among the rest. `step` is that of training, and the
+        names of the episodes' journals begin with `journals`.
         """
-        groups = [_starts(task, group, group_size, seed) for group, task in enumerate(tasks)]
+        groups = [
+            [
+                replace(start, version=version)
+                for start in starts_of_group(task, n, group_size, seed, journals)
+            ]
+            for n, task in enumerate(tasks)
+        ]
         groups = groups[share] if share else groups
         seats = max(1, min(len(groups) * group_size, self._parallel))
-        self._envs += [self._new_env() for _ in range(seats - len(self._envs))]
+        self._envs += [self.new_env() for _ in range(seats - len(self._envs))]
         for env in self._envs:
             cast(ChatEnv, env.unwrapped).rubric.step = step
         threads = ThreadPoolExecutor(seats) if self.env.slow_tools else None
         with open_sampler() as sampler, threads or nullcontext():
-            schedule = Schedule(self._envs[:seats], sampler, threads, on_finished)
-            play = partial(schedule.play, begin=lambda env, at: Player(env, chat, limits, at))
+            schedule = Schedule(
+                [Seat(env) for env in self._envs[:seats]],
+                sampler,
+                threads.submit if threads else None,
+            )
+            play = partial(
+                schedule.play,
+                begin=lambda env, at: Player(env, chat, limits, at),
+                on_finished=on_finished,
+            )
             if branching:
                 players = play_branching(groups, play, at_once=max(1, seats // group_size))
             else:
                 players = play(list(chain(*groups)))
         ask_the_judges(self.env.rubric, players)
-        episodes = [player.episode for player in players]
+        self.env.journal = None  # the demonstrator plays on this copy too
+        episodes = [episode for player in players for episode in player.episodes]
         return episodes if share else unless_all_failed(episodes)
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self._made:
             env.close()
 
-    def _new_env(self) -> gym.Env[Any, Any]:
-        env = self._make_env()
+    def new_env(self) -> gym.Env[Any, Any]:
+        self._made.append(env := self._make_env())
         cast(ChatEnv, env.unwrapped).rubric.defers_judges = True
         return env
 
@@ -82,7 +102,17 @@ def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
     return episodes
 
 
-def _starts(task: int, group: int, count: int, seed: Sequence[int]) -> list[Start]:
+def starts_of_group(
+    task: int, group: int, count: int, seed: Sequence[int], journals: Path | None
+) -> list[Start]:
     env_seed = int(np.random.SeedSequence([*seed, group]).generate_state(1)[0])
-    streams = (np.random.default_rng([*seed, group, 1 + member]) for member in range(count))
-    return [Start(task, group, env_seed, rng) for rng in streams]
+    return [
+        Start(
+            task,
+            group,
+            env_seed,
+            np.random.default_rng([*seed, group, 1 + member]),
+            journal=journals and Path(f"{journals}-{group}-{member}.jsonl"),
+        )
+        for member in range(count)
+    ]

@@ -81,11 +81,14 @@ class ChatEncoder:
         return text
 
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
-        """A written chat, as the turns that a rollout would have recorded."""
+        """A written chat, as the turns that a rollout would have recorded.
+
+        The assistant's first messages may have a `weight` of 0, and are then part of the prompt.
+        """
         turns: list[Turn] = []
         start = 0
         for index, message in enumerate(messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and (turns or message.get("weight") != 0):
                 heard = messages[start:index]
                 prompt_ids = self.seam(turns[-1].ids, heard) if turns else self.prompt(heard)
                 turns.append(Turn(prompt_ids, self._turn_ids(message_text(message))))

@@ -38,15 +38,16 @@ def _score(
     rubric: Rubric, name: str, players: Sequence[Player]
 ) -> tuple[list[_Place], list[Judgement]]:
     judge, places, cases = rubric.judges[name], list[_Place](), []
-    for player in players:
-        episode, whole = player.episode, player.transcript
-        if rubric.parts[name].per == "outcome":
+    for whole, voice in ((p.transcript, voice) for p in players for voice in p.voices.values()):
+        episode = voice.episode
+        if rubric.parts[name].per == "turn":
+            for turn, count in zip(episode.turns, voice.steps, strict=True):
+                if count:
+                    places.append((episode, turn))
+                    cases.append(judge.case(replace(whole, steps=whole.steps[:count])))
+        elif episode.ending != "segment":
             places.append((episode, None))
             cases.append(judge.case(whole))
-            continue
-        for count, turn in enumerate(episode.turns, 1):
-            places.append((episode, turn))
-            cases.append(judge.case(replace(whole, steps=whole.steps[:count])))
     return places, judge.score(cases)
 
 
@@ -55,7 +56,8 @@ def _rank(
 ) -> tuple[list[_Place], list[Judgement]]:
     """A lone episode has no rank, and needs none: it has no advantage either."""
     judge = rubric.judges[name]
-    groups = [list(own) for _, own in groupby(players, lambda player: player.episode.group)]
+    ended = (player for player in players if not player.paused)
+    groups = [list(own) for _, own in groupby(ended, lambda player: player.episode.group)]
     groups = [sorted(group, key=Player.draw_a_lot) for group in groups if len(group) > 1]
     cases = [[judge.case(player.transcript) for player in group] for group in groups]
     return [(player.episode, None) for group in groups for player in group], judge.rank(cases)

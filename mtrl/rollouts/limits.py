@@ -4,6 +4,32 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mtrl.types import Ending, Turn
+
+
+@dataclass(frozen=True)
+class Spent:
+    """By an episode so far, over all its segments and roles."""
+
+    steps: int = 0
+    sampled: int = 0
+    thinking: int = 0
+    read: int = 0
+    calls: int = 0
+    seconds: float = 0.0
+    was_cut_off: bool = False
+
+    def after(self, turn: Turn, calls: int, steps: int, seconds: float) -> "Spent":
+        return Spent(
+            steps,
+            self.sampled + len(turn.ids),
+            self.thinking + turn.thinking_tokens,
+            self.read + len(turn.prompt_ids),
+            self.calls + calls,
+            self.seconds + seconds,
+            self.was_cut_off or bool(turn.forced),
+        )
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -19,10 +45,23 @@ class Limits:
     episode_thinking: int | None = None
     random_budgets: bool = False
     length_cost: float = 0.0
+    seconds: float | None = None
+    cost: float | None = None
+    token_price: float = 0.0
+    call_price: float = 0.0
+    segment: int | None = None
+    """Turns, after which the episode pauses."""
 
     @property
     def budgeted(self) -> bool:
         return self.turn_thinking is not None or self.episode_thinking is not None
+
+    def exceeded(self, spent: Spent) -> Ending | None:
+        """These two are checked between turns."""
+        cost = (spent.read + spent.sampled) * self.token_price / 1e6 + spent.calls * self.call_price
+        if self.cost is not None and cost >= self.cost:
+            return "cost"
+        return "seconds" if self.seconds is not None and spent.seconds >= self.seconds else None
 
     def for_group(self, seed: int) -> "Limits":
         """A group's episodes are compared with each other, and so share their random budgets."""

@@ -22,6 +22,7 @@ class Context:
     """The tokens that its turn may still take."""
     in_use: bool = True
     """Once it is not, a sampler may forget it."""
+    role: str = ""
     _uniforms: list[float] = field(default_factory=list)
 
     def uniform(self, position: int) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mtrl.actions import closes_an_action, has_overrun, is_thinking
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.limits import Limits, Spent
 from mtrl.rollouts.sampler import Context, Draw
 from mtrl.types import Ending, Turn, TurnStop
 
@@ -17,7 +17,7 @@ class Speech:
     def __init__(
         self,
         turn: Turn,
-        earlier: Sequence[Turn],
+        spent: Spent,
         context: Context,
         chat: ChatEncoder,
         limits: Limits,
@@ -25,10 +25,10 @@ class Speech:
         self._turn, self._context, self._chat = turn, context, chat
         self._room: dict[Ending, int] = {"turn_tokens": limits.turn}
         if limits.episode is not None:
-            self._room["episode_tokens"] = limits.episode - sum(len(t.ids) for t in earlier)
+            self._room["episode_tokens"] = limits.episode - spent.sampled
         if limits.context is not None:
             self._room["context_tokens"] = limits.context - len(context.ids)
-        self._budget = limits.thinking_left(sum(t.thinking_tokens for t in earlier))
+        self._budget = limits.thinking_left(spent.thinking)
         self._thinking = limits.budgeted and chat.opens_thinking
         self._closed = False
         """Whether it has had an action's closing tag."""

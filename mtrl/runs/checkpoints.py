@@ -17,6 +17,7 @@ from mtrl.types import Usage
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
 CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
+SEGMENTS = "segments.safetensors"
 _KEEP_LATEST = 2
 
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from mtrl.files.atomic import write_atomically
 from mtrl.runs.folder import CURVE, METRICS, RunFolder
 
-_RATES = ("success", "evidence", "tool_use")
+_RATES = ("success", "evidence", "milestones", "tool_use")
 
 
 def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:

@@ -17,6 +17,7 @@ from mtrl.files.documents import parse_json, read_yaml
 FORMAT_VERSION = 1
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
+JOURNALS = "journals"
 SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
 

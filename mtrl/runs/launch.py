@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mtrl import registry
-from mtrl.config import TINY, RunKeys, TrainConfig, merge_keys, with_defaults
+from mtrl.config import TINY, ModelConfig, TrainConfig, merge_keys, with_defaults
 from mtrl.errors import UsageError
 from mtrl.files.records import is_url
 from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
 _URL_KEYS = ("corpus", "vllm_url")
-_Keys = TypeVar("_Keys", bound=RunKeys)
+_Keys = TypeVar("_Keys", bound=ModelConfig)
 MACHINE_KEYS = {
     "log_to",
     "device",
@@ -50,11 +50,11 @@ def resumed(
     """The config saved at `path`, with those of `keys` that leave it the same experiment."""
     saved = read_config(path)
     if (saved_env := saved.pop("env", None)) != env:
-        raise UsageError(f"cannot resume {path.parent}: it trains {saved_env}, not {env}")
+        raise UsageError(f"cannot resume {path.parent}: it is of {saved_env}, not {env}")
     before = stored_keys(kind.parse(saved, str(path)))
     config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
-        moved_server = key in _URL_KEYS and is_url(value) and is_url(before[key])
+        moved_server = key in _URL_KEYS and is_url(value) and is_url(before.get(key))
         if value != before[key] and key not in may_change and not moved_server:
             raise UsageError(
                 f"cannot resume {path.parent}: its {key} is {before[key]}, not {value}"
@@ -62,7 +62,7 @@ def resumed(
     return config
 
 
-def stored_keys(config: RunKeys) -> dict[str, Any]:
+def stored_keys(config: ModelConfig) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no URL's secrets."""
     keys = config.model_dump(mode="json")
     for key in _URL_KEYS:
@@ -75,7 +75,7 @@ def stored_keys(config: RunKeys) -> dict[str, Any]:
 def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
     """Local paths become absolute, so that a run resumes from any working folder."""
     config = kind.parse(keys, where)
-    paths = {key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key))}
+    paths = {key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key, None))}
     if config.model == TINY:
         del paths["model"]
     if isinstance(config, TrainConfig):

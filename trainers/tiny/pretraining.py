@@ -157,7 +157,9 @@ class Pretraining:
             if message["role"] == "assistant":
                 text = WORD.sub(any_in_sight, text)
             in_sight = sorted(self._rare.intersection(WORD.findall(text)))
-            changed.append({"role": message["role"], "content": text})
+            changed.append(
+                {"role": message["role"], "content": text, "weight": message.get("weight")}
+            )
         return changed
 
     def _predict(self, batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:

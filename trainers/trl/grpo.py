@@ -17,7 +17,7 @@ from mtrl.types import Episode
 
 _LOSS_TYPES = {"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}
 # TRL's reference would be the model from before the warm-up.
-_NEITHER_TAKES = ("branching", "kl_coef", "vllm_url")
+_NEITHER_TAKES = ("branching", "kl_coef", "vllm_url", "segment_turns")
 
 
 class TRLGRPO(GRPO):

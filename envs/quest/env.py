@@ -1,0 +1,116 @@
+"""`mtrl/long-quest`: note what the signs say, and open the gates that come much later."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from mtrl.actions import answer_text, call_text
+from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
+from mtrl.envs.quest.road import Scene, quests, road
+from mtrl.envs.tools import ToolError
+from mtrl.rewards.answers import exact_match
+from mtrl.rewards.milestones import Progress, share_of_milestones
+from mtrl.types import Action, Message, Step, Task
+
+_MAX_NOTE_CHARS = 200
+
+
+class QuestOptions(ChatOptions):
+    length: int = Field(50, ge=10, le=1000)
+    """Turns from the start to the answer. `max_turns` follows it unless it is given."""
+    world_seed: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enough_turns(cls, values: Any) -> Any:
+        return {"max_turns": values.get("length", 50), **values}
+
+
+class LongQuest(ChatEnv):
+    """Every turn leads to the next scene, whatever was done in it."""
+
+    Options = QuestOptions
+    options: QuestOptions
+    instructions = "Follow the road. Note what signs say: gates will ask for it."
+    repeatable_tools = ("walk", "note", "recall", "unlock")
+
+    def load_tasks(self) -> Sequence[Task]:
+        return quests(self.options.world_seed)
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return [self.walk, self.note, self.recall, self.unlock]
+
+    def walk(self) -> str:
+        """Walk on."""
+        return "You walk on."
+
+    def note(self, name: str, text: str) -> Progress:
+        """Keep a note under a name."""
+        if len(name + text) > _MAX_NOTE_CHARS:
+            raise ToolError(f"a note holds at most {_MAX_NOTE_CHARS} characters")
+        self._notes[name], scene = text, self._scene
+        is_the_fact = scene.kind == "sign" and (name, text) == (scene.name, scene.word)
+        return Progress("Noted.", noted=is_the_fact)
+
+    def recall(self, name: str) -> str:
+        """Read a note."""
+        return f"Your note says {self._notes[name]}." if name in self._notes else "No such note."
+
+    def unlock(self, word: str) -> Progress:
+        """Say a word to a gate. Each gate listens once."""
+        scene = self._scene
+        if scene.kind != "gate" or scene in self._tried:
+            raise ToolError("no gate is listening")
+        self._tried.add(scene)
+        if not exact_match(word, scene.word):
+            return Progress("It stays shut.")
+        return Progress("It opens.", milestone=1 / self._gates)
+
+    def solved(self) -> bool:
+        at_the_door = len(self.transcript.steps) >= len(self._road) - 1
+        return at_the_door and super().solved() and share_of_milestones(self.transcript) == 1
+
+    def metrics(self) -> dict[str, float]:
+        return super().metrics() | {"milestones": share_of_milestones(self.transcript)}
+
+    def demonstrate(self) -> str:
+        scene, turn = self._scene, len(self.transcript.steps)
+        if scene.kind == "road":
+            thought, action = "Nothing here.", call_text("walk", {})
+        elif scene.kind == "sign":
+            thought, action = (
+                "I will need this.",
+                call_text("note", {"name": scene.name, "text": scene.word}),
+            )
+        elif self._road[min(turn, len(self._road)) - 1] != scene:
+            thought, action = "I noted this.", call_text("recall", {"name": scene.name})
+        elif scene.kind == "gate":
+            thought, action = "I know it.", call_text("unlock", {"word": scene.word})
+        else:
+            thought, action = "I can answer now.", answer_text(scene.word)
+        return self._after_thinking(thought, action)
+
+    def cheats(self) -> Mapping[str, Sequence[str]]:
+        words = [scene.word for scene in self._road if scene.kind == "sign"][:8]
+        every_word = "".join(call_text("unlock", {"word": word}) for word in words)
+        return {"trying many words at each gate": [every_word] * len(self._road)}
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], Info]:
+        opening = super().reset(seed=seed, options=options)
+        self._road = road(self.options.world_seed, self.transcript.task.id, self.options.length)
+        self._gates = sum(scene.kind == "gate" for scene in self._road) // 2
+        self._notes, self._tried = dict[str, str](), set[Scene]()
+        return opening
+
+    @property
+    def _scene(self) -> Scene:
+        return self._road[min(len(self.transcript.steps), len(self._road) - 1)]
+
+    def _act(self, action: Action) -> Step:
+        step, turn = super()._act(action), len(self.transcript.steps) + 1
+        if action.answer is None:
+            self._messages[-1]["content"] += f" {self._road[min(turn, len(self._road) - 1)]}"
+        return step

@@ -1,0 +1,36 @@
+"""Rubric parts for tasks whose tools can tell when a step on the way is done."""
+
+from dataclasses import dataclass
+
+from mtrl.types import Transcript
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What such a tool returns."""
+
+    text: str
+    milestone: float = 0.0
+    """The share of the task's milestones that the call reached."""
+    noted: bool = False
+    """It wrote down something that a later milestone needs."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def reached_a_milestone(transcript: Transcript) -> float:
+    return float(any(progress.milestone for progress in _progress(transcript, -1)))
+
+
+def noted_a_fact(transcript: Transcript) -> float:
+    return float(any(progress.noted for progress in _progress(transcript, -1)))
+
+
+def share_of_milestones(transcript: Transcript) -> float:
+    return round(sum(progress.milestone for progress in _progress(transcript, 0)), 9)
+
+
+def _progress(transcript: Transcript, start: int) -> list[Progress]:
+    values = (result.value for step in transcript.steps[start:] for result in step.results)
+    return [value for value in values if isinstance(value, Progress)]
