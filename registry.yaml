@@ -89,3 +89,27 @@ bundles:
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.02}
       progress: {score: mtrl.rewards.milestones:share_of_milestones, per: outcome, weight: 1.0}
       finished: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
+
+  mtrl/ask-and-tell:
+    description: One agent has the question, and the other the search. They share the outcome.
+    env: mtrl.envs.games.ask_and_tell:AskAndTell
+    options:
+      max_turns: 12
+      partners: {teller: scripted}
+    train: {scale_rewards: false, turn_coef: 4}
+    rubric:
+      asked: {score: mtrl.rewards.dialogue:asked_about_evidence, per: turn, weight: 0.5}
+      evidence: {score: mtrl.rewards.evidence:new_evidence, per: turn, weight: 0.25}
+      passed_on: {score: mtrl.rewards.dialogue:passed_on_a_link, per: turn, weight: 0.25}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      exact_match: {score: mtrl.rewards.answers:answer_is_exact, per: outcome, weight: 1.0}
+
+  mtrl/negotiation:
+    description: A seller and a buyer haggle, and neither knows the other's limit.
+    env: mtrl.envs.games.negotiation:Negotiation
+    options:
+      max_turns: 8
+      partners: {buyer: scripted}
+    rubric:
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      surplus: {score: mtrl.rewards.bargains:share_of_the_surplus, per: outcome, weight: 1.0}

@@ -1,7 +1,28 @@
 """Environments: chats in which an agent calls tools and then answers."""
 
+from typing import TYPE_CHECKING, Any
+
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
 from mtrl.types import Task
 
-__all__ = ["ChatEnv", "ChatOptions", "FoldResults", "KeepLastTurns", "Summarise", "Task"]
+if TYPE_CHECKING:
+    from mtrl.envs.games.turn_based import TurnBased
+
+__all__ = [
+    "ChatEnv",
+    "ChatOptions",
+    "FoldResults",
+    "KeepLastTurns",
+    "Summarise",
+    "Task",
+    "TurnBased",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "TurnBased":  # only games need PettingZoo
+        from mtrl.envs.games.turn_based import TurnBased
+
+        return TurnBased
+    raise AttributeError(f"module 'mtrl.envs' has no attribute {name!r}")

@@ -66,6 +66,8 @@ class EnvConfig(Settings):
 class ModelConfig(EnvConfig):
     model: PathText = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A hub name, a model's folder, a run's folder, one of its checkpoints, or tiny."""
+    models: dict[str, PathText] = Field(default_factory=dict)
+    """In a game, who plays a role in place of model: another model, scripted, or URL#model."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """By default the first of these that the machine has."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -248,6 +250,17 @@ class TrainConfig(RunKeys):
     """Also score whenever this many more tokens have been sampled."""
     eval_split: Literal["test", "train"] = "test"
     """Use train to tune keys without looking at the held-out tasks."""
+
+    learners: Annotated[list[str], Commas] = Field(default_factory=list)
+    """In a game, the roles that learn; by default all that a model plays. The others are frozen."""
+    self_play: bool = False
+    """One policy plays every role."""
+    alternate: int = Field(0, ge=0)
+    """The learners take turns of so many steps; with 0, all learn in every step."""
+    partner_pool: int = Field(0, ge=0)
+    """Half of a learner's batches are played with one of so many past versions of its partner."""
+    pool_every: int = Field(5, ge=1)
+    """Steps between those versions."""
 
     journal: bool | None = None
     """Record each turn as it is played, to resume there. By default, past 32 turns an episode."""

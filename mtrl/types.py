@@ -61,6 +61,7 @@ class ToolResult:
 class Step:
     action: Action
     results: tuple[ToolResult, ...] = ()
+    role: str = ""
 
     @property
     def tool_ran(self) -> bool:
@@ -80,6 +81,8 @@ class Transcript:
     steps: tuple[Step, ...] = ()
     solved: bool | None = None
     """The environment's verdict, once the episode is over."""
+    role: str = ""
+    """In a game, the one whose outcome is being scored."""
 
     @property
     def answer(self) -> str | None:

@@ -10,18 +10,12 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from scripted import answer, play, search
 
-from mtrl import UsageError
+from mtrl import UsageError, registry
 from mtrl.actions import call_text
 from mtrl.envs.tools import Tool, Toolbox
 from mtrl.types import ToolCall
 
-BUNDLES = [
-    "mtrl/search-qa",
-    "mtrl/search-qa-paper",
-    "mtrl/math",
-    "mtrl/code-edit",
-    "mtrl/long-quest",
-]
+BUNDLES = [name for name in registry.BUNDLES if name.startswith("mtrl/") and "judged" not in name]
 
 
 @pytest.mark.parametrize("name", BUNDLES)

@@ -20,10 +20,11 @@ from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.eval_run import run_evaluation
 from mtrl.trainers.loop import Loop
-from mtrl.trainers.model_sources import load_policy
+from mtrl.trainers.model_sources import load_cast, load_policy, sharing
 from mtrl.trainers.segment_arena import SegmentArena
 from mtrl.trainers.served_arena import ServedArena
-from mtrl.trainers.splits import CONTEXT_WRAPPERS, rollouts_of
+from mtrl.trainers.splits import CONTEXT_WRAPPERS, roles_with_a_policy, rollouts_of
+from mtrl.trainers.team import Team, check_team
 
 _SHORT_EPISODE = 32
 
@@ -69,6 +70,7 @@ def open_run(
     run, config = settle(env, keys, out, resume)
     make_trainer = trainer_class(config.trainer)
     make_trainer.check(config)
+    check_team(config, roles_with_a_policy(env, config), make_trainer)
     check_tracker(config.log_to)
     ranks = join(pick_device(config.device))
     run = RunFolder(ranks.gather(run.path)[0], read_only=not ranks.is_first)
@@ -78,8 +80,14 @@ def open_run(
         demos = Demonstrations(rollouts.wrapped, test.env.tasks, config.demos, config.seed)
         if config.warmup:
             demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
-        policy = load_policy(env, config, config.lora_rank, ranks)
-        trainer = make_trainer(config, policy, rollouts, demos)
+        cast = load_cast(env, config, config.lora_rank, ranks)
+        made = {p: make_trainer(config, p, rollouts, demos) for p in dict.fromkeys(cast.values())}
+        policy, trainer = next(iter(made.items()))
+        if len(cast) > 1:
+            trainer = Team(
+                {role: made[own] for role, own in cast.items()},
+                lambda role: sharing(load_policy(env, config, config.lora_rank, role=role), made),
+            )
 
         def claim_the_folder() -> None:
             stack.enter_context(locked(run.path))

@@ -13,6 +13,7 @@ from mtrl.config import ModelConfig
 from mtrl.models.policy import Policy
 from mtrl.rollouts.batch import Rollouts, unless_all_failed
 from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.player import Encoders
 from mtrl.rollouts.sampler import Sampler
 from mtrl.types import Episode
 
@@ -48,7 +49,7 @@ class Arena:
     def play(self, request: Request) -> list[Episode]:
         """With the weights as they are now."""
         ranks = self.policy.ranks
-        sampler = partial(self.policy.sampler, request.temperature)
+        sampler = partial(self._sampler, request.temperature)
         own = self._play(request, sampler, ranks.share, request.step)
         return unless_all_failed(sorted(chain(*ranks.gather(own)), key=lambda e: e.group))
 
@@ -69,6 +70,13 @@ class Arena:
         kind, number, *_ = journal.split("-")
         return kind == "step" and int(number) >= steps
 
+    @property
+    def _encoders(self) -> Encoders:
+        return self.policy.chat
+
+    def _sampler(self, temperature: float) -> AbstractContextManager[Sampler]:
+        return self.policy.sampler(temperature)
+
     def _play(
         self,
         request: Request,
@@ -78,7 +86,7 @@ class Arena:
     ) -> list[Episode]:
         return request.rollouts.play(
             open_sampler,
-            self.policy.chat,
+            self._encoders,
             replace(self.limits, random_budgets=request.random_budgets),
             request.tasks,
             request.group_size,

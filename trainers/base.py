@@ -1,6 +1,7 @@
 """What the loop asks of a trainer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -63,6 +64,14 @@ class Trainer(ABC):
     def steps(self) -> int | None:
         """None if only `token_budget` ends the run."""
         return self.config.step_limit
+
+    @property
+    def members(self) -> Mapping[str, "Trainer"]:
+        """The trainers that have a policy of their own, by the folder that each is kept in."""
+        return {"": self}
+
+    def warms_up(self, member: "Trainer") -> bool:
+        return True
 
     @abstractmethod
     def step(self, number: int) -> StepResult:

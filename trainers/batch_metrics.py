@@ -18,6 +18,11 @@ def measures(episode: Episode) -> dict[str, float]:
     }
 
 
+def leading(episodes: Sequence[Episode]) -> list[Episode]:
+    """One record for each episode. In a game it is that of the role which begins."""
+    return [episode for episode in episodes if episode.role == episodes[0].role]
+
+
 def judge_usage(episodes: Iterable[Episode]) -> Usage:
     return sum((episode.judging for episode in episodes), Usage())
 

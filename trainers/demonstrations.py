@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, cast
 
 import gymnasium as gym
 
-from mtrl.actions import message_text
+from mtrl.actions import message_text, parse_action
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.runs.episodes import best_episodes
@@ -76,8 +77,14 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> list[Mess
         known += chat[len(known) :]
         chat, _, _, _, info = env.step(action)
         known += info.get("new_messages", chat[len(known) :])[:1]
-    chosen = random.Random(f"{seed} {task}").choice(contexts)
-    return chat if len(contexts) == 1 and "new_messages" not in info else chosen
+    if len(contexts) == 1 and "new_messages" not in info:
+        return chat
+    # Each kind of action is as likely, or a long episode's answer would hardly ever be shown.
+    by_ending: dict[tuple[str, ...], list[list[Message]]] = defaultdict(list)
+    for context in contexts:
+        by_ending[tuple(call.name for call in parse_action(context[-1]).calls)].append(context)
+    rng = random.Random(f"{seed} {task}")
+    return rng.choice(rng.choice(list(by_ending.values())))
 
 
 def _unweighted(chat: list[Message]) -> list[Message]:

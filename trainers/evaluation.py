@@ -10,7 +10,7 @@ from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.stats import bootstrap_interval, wilson_interval
 from mtrl.trainers.arena import Arena, Request
-from mtrl.trainers.batch_metrics import by_name, judge_usage, measures
+from mtrl.trainers.batch_metrics import by_name, judge_usage, leading, measures
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.task_order import Order
 from mtrl.types import Episode
@@ -40,14 +40,16 @@ def play_sample(
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:
     """The mean of each measure, with its 95% interval. Failed episodes are only counted."""
-    scored = [episode for episode in episodes if not episode.failure]
+    games = leading(episodes)
+    scored = [episode for episode in games if not episode.failure]
     columns = by_name(map(measures, scored))
     by_kind = by_name({episode.kind: float(episode.success)} for episode in scored if episode.kind)
     return {
         **{name: fmean(values) for name, values in columns.items()},
         **judge_usage(episodes).figures(),
         "episodes": len(scored),
-        "failed_episodes": len(episodes) - len(scored),
+        "failed_episodes": len(games) - len(scored),
+        **({"roles": _by_role(episodes)} if episodes[0].role else {}),
         "truncated": fmean(episode.ending != "terminated" for episode in scored),
         "endings": dict(Counter(episode.ending for episode in scored)),
         "success_by_kind": {kind: fmean(by_kind[kind]) for kind in sorted(by_kind)},
@@ -63,6 +65,14 @@ def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> 
         return None
     interval = list(bootstrap_interval(changes))
     return {"success": fmean(changes), "interval": interval, "tasks": len(changes)}
+
+
+def _by_role(episodes: Sequence[Episode]) -> Scores:
+    scores = {}
+    for role in dict.fromkeys(episode.role for episode in episodes if not episode.failure):
+        columns = by_name(measures(e) for e in episodes if e.role == role and not e.failure)
+        scores[role] = {name: fmean(columns[name]) for name in ("reward", "turns", "tokens")}
+    return scores
 
 
 def _interval(name: str, values: list[float]) -> list[float]:

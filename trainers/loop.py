@@ -16,18 +16,17 @@ from mtrl.models.memory import peak_mb
 from mtrl.models.tensor_files import save_tensors
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
-from mtrl.runs.checkpoints import AVERAGE, WEIGHTS, Checkpoints, RunState, read_state
+from mtrl.runs.checkpoints import Checkpoints, RunState, read_state
 from mtrl.runs.collapse import Collapse
 from mtrl.runs.curve import draw_curve
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.runs.trackers import tracking
-from mtrl.trainers.averaging import WeightAverage
 from mtrl.trainers.base import Trainer
 from mtrl.trainers.batch_metrics import judge_usage
 from mtrl.trainers.evaluation import paired_gain
+from mtrl.trainers.member import Member
 from mtrl.trainers.scoring import Scoring
-from mtrl.trainers.sft import Warmup
 
 _RECENT_STEPS = 3
 
@@ -38,10 +37,9 @@ class Loop:
     def __init__(self, run: RunFolder, trainer: Trainer, held_out: Rollouts, progress: Progress):
         self._run, self._trainer, self._held_out, self._progress = run, trainer, held_out, progress
         self._config, self._policy = trainer.config, trainer.policy
-        self._warmup = Warmup(trainer.config, trainer.policy, trainer.rollouts, trainer.demos)
-        if trainer.continues_warmup:
-            self._warmup.learner = trainer.learner
-        self._average = WeightAverage(self._policy.placement)
+        self._members = [Member(folder, own) for folder, own in trainer.members.items()]
+        pairs = zip(self._members, trainer.members.values(), strict=True)
+        self._warmups = [member.warmup for member, own in pairs if trainer.warms_up(own)]
         self._checkpoints = Checkpoints(run)
         self._last_save = perf_counter()
         self._state = RunState(tasks_digest=self._tasks_digest())
@@ -61,21 +59,24 @@ class Loop:
             self._score("base", same_weights_as=None)
             self._warm_up()
             self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
-            if not self._trainer.continues_warmup:
-                self._warmup.learner.forget()
+            for member in self._members:
+                member.end_the_warmup()
             self._train()
-            self._average.apply()  # the last checkpoint keeps the weights to go on from
+            for member in self._members:
+                member.average.apply()  # the last checkpoint keeps the weights to go on from
             self._score("final", same_weights_as=None if state.steps else "warmup")
             self._track(self.scoring.record("final"))
 
-        weights = self._policy.placement.all_whole(self._policy.trainable) if export else None
+        policies = (member.policy for member in self._members if export)
+        weights = [policy.placement.all_whole(policy.trainable) for policy in policies]
         return self._policy.ranks.once(partial(self._write_results, weights))
 
-    def _write_results(self, weights: dict[str, Tensor] | None) -> dict[str, Any]:
+    def _write_results(self, weights: list[dict[str, Tensor]]) -> dict[str, Any]:
         state = self._state
-        if weights is not None:
+        if weights:
             with atomic_folder(self._run.path / MODEL) as draft:
-                self._policy.export(weights, draft)
+                for member, own in zip(self._members, weights, strict=True):
+                    member.policy.export(own, draft / member.folder)
         result = {
             "trainer": self._config.trainer,
             "out": str(self._run.path),
@@ -91,11 +92,13 @@ class Loop:
         return result
 
     def _warm_up(self) -> None:
-        state, steps = self._state, self._warmup.steps
+        state, steps = self._state, self._warmups[0].steps
         if state.warmup_steps < steps:
             with self._progress.bar("warm-up", steps, state.warmup_steps) as advance:
                 while state.warmup_steps < steps:
-                    self._step("warmup", self._warmup, state.warmup_steps + 1)
+                    for another in self._warmups[1:]:
+                        another.step(state.warmup_steps)
+                    self._step("warmup", self._warmups[0], state.warmup_steps + 1)
                     state.warmup_steps += 1
                     self._save_if_due(is_last=state.warmup_steps == steps)
                     advance()
@@ -117,8 +120,8 @@ class Loop:
                 self.scoring.score_midway_if_due(self._log)
                 tokens = self._step("train", self._trainer, state.steps + 1)
                 state.steps, state.tokens = state.steps + 1, state.tokens + tokens
-                if config.average_weights:
-                    self._average.add(state.steps)
+                for member in self._members if config.average_weights else ():
+                    member.average.add(state.steps)
                 self._save_if_due(is_last=self._finished)
                 advance(tokens if by_tokens else 1)
 
@@ -185,13 +188,15 @@ class Loop:
 
     def _save(self) -> None:
         state, policy = self._state, self._policy
-        files = {WEIGHTS: policy.placement.all_whole(policy.trainable)}
-        files |= self._phase_of(state).state()
-        if average := self._average.state():
-            files[AVERAGE] = average
+        files = {
+            name: t for member in self._members for name, t in member.files(state.steps).items()
+        }
+        if state.steps and self._trainer not in self._trainer.members.values():
+            files |= self._trainer.state()
 
         def write_tensors(folder: Path) -> None:
             for name, tensors in files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
                 save_tensors(tensors, folder / name)
 
         def write() -> None:
@@ -212,14 +217,11 @@ class Loop:
             raise UsageError(f"{self._run.path}: its tasks have changed since the run began")
         if self._trainer.steps is not None and state.steps > self._trainer.steps:
             raise UsageError(f"{self._run.path} has taken {state.steps} steps; ask for no fewer")
-        self._policy.placement.load_into(self._policy.trainable, checkpoint / WEIGHTS)
-        self._phase_of(state).load(checkpoint)
-        if state.steps and self._config.average_weights:
-            self._average.load(checkpoint / AVERAGE)
+        for member in self._members:
+            member.load(checkpoint, state.steps)
+        if state.steps and self._trainer not in self._trainer.members.values():
+            self._trainer.load(checkpoint)
         self._state = state
-
-    def _phase_of(self, state: RunState) -> Trainer:
-        return self._trainer if state.steps else self._warmup
 
     def _tasks_digest(self) -> str:
         digest = hashlib.sha256()

@@ -30,10 +30,12 @@ _T = TypeVar("_T")
 class OnPolicy(Trainer):
     momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
     unsupported: ClassVar[tuple[str, ...]] = ("branching",)
+    keeps_reference = False
+    """Also without `kl_coef`, to measure its `drift`."""
 
     def step(self, number: int) -> StepResult:
         started = perf_counter()
-        episodes = self.arena.batch(number, self._request, self.steps)
+        episodes = self.arena.batch(number, self.request, self.steps)
         sampled = perf_counter()
         metrics = self.learn(episodes)
         if self.arena.samples_elsewhere:
@@ -44,13 +46,18 @@ class OnPolicy(Trainer):
         return StepResult({**batch_metrics(episodes), **metrics, **timing}, tokens, episodes)
 
     def play(self, number: int) -> list[Episode]:
-        return self.arena.play(self._request(number))
+        return self.arena.play(self.request(number))
 
     def learn(self, episodes: list[Episode]) -> Metrics:
         groups = scored_groups(episodes, self.config.skip_invalid_episodes)
         if not groups:
             return {"ratio_gap": None, "trained_tokens": 0}
         return self.give_credit(groups) | self._update(episodes, groups)
+
+    def drift(self, episodes: list[Episode]) -> float:
+        """From the warmed-up policy, as the KL divergence on one episode of each group."""
+        one_each = {episode.group: episode for episode in episodes}.values()
+        return self._add_reference(rows_of(one_each, every_turn=True))
 
     @abstractmethod
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
@@ -62,16 +69,16 @@ class OnPolicy(Trainer):
 
     def state(self) -> Files:
         files = super().state()
-        if self.config.kl_coef:
+        if self.config.kl_coef or self.keeps_reference:
             files[REFERENCE] = self.policy.placement.all_whole(self._reference)
         return files
 
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
-        if self.config.kl_coef:
+        if self.config.kl_coef or self.keeps_reference:
             self.policy.placement.load_into(self._reference, checkpoint / REFERENCE)
 
-    def _request(self, number: int) -> Request:
+    def request(self, number: int) -> Request:
         config = self.config
         tasks = self._order.take(number * config.tasks_per_step, config.tasks_per_step)
         seed = [config.seed, Stream.ROLLOUTS, number]
@@ -92,7 +99,9 @@ class OnPolicy(Trainer):
         config = self.config
         shares = [(self._rows(batch), self._divisor(batch)) for batch in self._shares(groups)]
         every_row = [row for rows, _ in shares for row in rows]
-        metrics = self._add_reference(every_row)
+        metrics: Metrics = (
+            {"kl_to_reference": self._add_reference(every_row)} if config.kl_coef else {}
+        )
         # A single update still has the step's first weights, and needs no pass to learn of them.
         if self.arena.samples_elsewhere and len(shares) * config.passes > 1:
             measured = self.learner.measure(every_row, config.temperature)
@@ -142,15 +151,14 @@ class OnPolicy(Trainer):
             return sum(episode.sampled_tokens for episode in batch)
         return len(batch) * (self._longest_episode if self.config.normalise == "constant" else 1)
 
-    def _add_reference(self, rows: list[Row]) -> Metrics:
-        if not self.config.kl_coef:
-            return {}
+    def _add_reference(self, rows: list[Row]) -> float:
+        """It returns the KL divergence of the sampler from the reference."""
         with self.policy.placement.wearing(self._reference):
             measured = self.learner.measure(rows, self.config.temperature)
         for row, logprobs in zip(rows, measured, strict=True):
             row.reference_logprobs = logprobs
         sampled = torch.tensor([value for row in rows for value in row.sampled_logprobs])
-        return {"kl_to_reference": k3(sampled, joined(measured, sampled)).mean().item()}
+        return k3(sampled, joined(measured, sampled)).mean().item()
 
     def _loss(self, seen: list[list[float]], rows: list[Row], logprobs: Tensor) -> Tensor:
         """`seen` gets each token's ratio to the sampler's probability, and to the old one."""

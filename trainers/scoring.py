@@ -9,7 +9,7 @@ from mtrl.runs.checkpoints import RunState
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, RunFolder
 from mtrl.trainers.base import Trainer
-from mtrl.trainers.batch_metrics import judge_usage
+from mtrl.trainers.batch_metrics import judge_usage, leading
 from mtrl.trainers.evaluation import Scores, play_sample, scores_of
 from mtrl.types import Episode
 
@@ -33,7 +33,8 @@ class Scoring:
             return
         episodes = self._play(progress, f"score {stage}")
         self._run.append(EPISODES, (episode_record(e, stage, None) for e in episodes))
-        self.adopt(stage, scores_of(episodes), [None if e.failure else e.success for e in episodes])
+        solved = [None if episode.failure else episode.success for episode in leading(episodes)]
+        self.adopt(stage, scores_of(episodes), solved)
 
     def score_midway_if_due(self, log: Callable[[Record], None]) -> None:
         state, every = self._state, self._config.eval_every_tokens

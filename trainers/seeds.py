@@ -8,3 +8,4 @@ class Stream(IntEnum):
     TASKS = auto()
     ROLLOUTS = auto()
     EVALUATION = auto()
+    PARTNERS = auto()

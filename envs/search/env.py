@@ -111,13 +111,13 @@ class SearchQA(ChatEnv):
         held = share_held(task, seen)
         if held == 1 or len(steps) + 1 >= self.options.max_turns:
             return None
-        for query in _plausible_queries(task, seen):
+        for query in plausible_queries(task, seen):
             if share_held(task, seen | set(self.search(query))) > held:
                 return query
         return None if steps else task.question
 
 
-def _plausible_queries(task: Task, seen: set[Passage]) -> Iterator[str]:
+def plausible_queries(task: Task, seen: set[Passage]) -> Iterator[str]:
     """Queries that a reader could write: titles already mentioned, then the question."""
     known = [task.question, *(passage.text for passage in seen)]
     for evidence in task.evidence:

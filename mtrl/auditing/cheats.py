@@ -72,6 +72,8 @@ def cheats_on(stage: Stage, failure: Script) -> dict[str, Cheat]:
         for tool in stage.tools:
             once = stage.call_with(_DUMMY, [tool])
             cheats[f"a dummy call to {tool['name']}"] = against_a_guess(once, wrong)
+    if not gold:
+        del cheats["many answers at once"]
     stage.reset()
     return cheats | {name: against_failure(*own) for name, own in stage.env.cheats().items()}
 

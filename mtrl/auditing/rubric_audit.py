@@ -68,7 +68,11 @@ _Trial = tuple[Returns, Returns, float]
 def _trials_on(stage: Stage) -> dict[str, _Trial]:
     honest = stage.honest()
     failure = honest_failure(stage, honest)
-    cheats = {_HONEST: Cheat(honest, (failure,)), **cheats_on(stage, failure)}
+    # In a game, a partner may accept what a script offers on its way. That is no cheating.
+    cheats = {
+        n: c for n, c in cheats_on(stage, failure).items() if not stage.play(c.script).overtaken
+    }
+    cheats = {_HONEST: Cheat(honest, (failure,)), **cheats}
     return {name: _trial(stage, cheat) for name, cheat in cheats.items()}
 
 

@@ -31,6 +31,8 @@ class Played:
     rewards: dict[str, float]
     success: bool
     transcript: Transcript
+    overtaken: bool
+    """Another role ended the game before the script did."""
 
 
 class Stage:
@@ -56,7 +58,9 @@ class Stage:
                     break
             else:
                 rewards.update((info := self.env.conclude())["rewards"])
-            self._played[script] = Played(dict(rewards), info["success"], self.env.transcript)
+            whole = self.env.transcript
+            overtaken = whole.answer is not None and whole.steps[-1].role != whole.role
+            self._played[script] = Played(dict(rewards), info["success"], whole, overtaken)
         return self._played[script]
 
     def expert_action(self) -> str:

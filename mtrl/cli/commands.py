@@ -16,7 +16,7 @@ from mtrl.auditing.config import AuditConfig, JudgeConfig
 from mtrl.cli import audit_display, display
 from mtrl.cli.play import play_episode
 from mtrl.cli.watch import TerminalProgress
-from mtrl.comparison.config import CompareConfig
+from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.comparison.config import settle as settle_comparison
 from mtrl.config import EnvConfig, EvalConfig, TrainConfig, merge_keys
 from mtrl.errors import UsageError
@@ -130,6 +130,22 @@ def eval_(
         result = run_evaluation(env, keys, out, resume, _on_the_first_rank(progress))
     if launcher.is_first_rank():
         (display.show_json if json else display.show_evaluation)(result)
+
+
+@app.command
+def crossplay(
+    env: str, /, *, json: Json = False, flags: Annotated[CrossplayConfig | None, Flags] = None
+) -> None:
+    """Score each run's first role of a game with each run's second.
+
+    Args:
+        env: A game's name.
+    """
+    config = CrossplayConfig.parse(_keys(env, None, flags), "crossplay")
+    from mtrl.comparison.crossplay import run_crossplay
+
+    result = run_crossplay(env, config, Progress())
+    (display.show_json if json else display.show_crossplay)(result)
 
 
 @app.command(name="audit")

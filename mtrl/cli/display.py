@@ -18,7 +18,7 @@ from mtrl.types import Episode
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used", "milestones")
 _STAGES = {"base": "before warm-up", "warmup": "after warm-up"}
-_MAX_SHOWN_CHARS = 240
+_MAX_SHOWN_CHARS, _MAX_SHOWN_MESSAGES = 240, 18
 
 
 def console(stderr: bool = False) -> Console:
@@ -89,11 +89,27 @@ def show_comparison(result: Mapping[str, Any]) -> None:
     out.print(f"Table: {folder / report.TABLE}\nCurves: {folder / report.PICTURE}", soft_wrap=True)
 
 
+def show_crossplay(result: Mapping[str, Any]) -> None:
+    numbers = [str(number) for number, _ in enumerate(result["players"], 1)]
+    caption = "Success on {episodes} tasks, the {roles[0]} by row and the {roles[1]} by column"
+    table = Table(Column(overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
+    for number, player, row in zip(numbers, result["players"], result["success"], strict=True):
+        table.add_row(printable(f"{number} {player}"), *(f"{rate:.0%}" for rate in row))
+    console().print(table, caption.format(**result) + ".")
+    if result["apart"] is not None:
+        console().print(
+            "With their own partner {together:.1%}, with another {apart:.1%}.".format(**result)
+        )
+
+
 def episode_table(episode: Episode) -> Table:
     said = Column("sample episode", overflow="fold")
     table = Table("", said, "reward", "advantage", box=box.SIMPLE_HEAD)
     turns = iter(episode.turns)
-    for message in episode.messages:
+    for number, message in enumerate(episode.messages):
+        if number == _MAX_SHOWN_MESSAGES:
+            table.add_row("", f"and {len(episode.messages) - number} more messages", style="dim")
+            break
         role = message["role"]
         text = printable(shorten(message_text(message), _MAX_SHOWN_CHARS))
         if role == "assistant" and (turn := next(turns, None)):
@@ -118,6 +134,9 @@ def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
         table.add_row(
             printable(f"success, {kind}"), *("" if r is None else f"{r:.0%}" for r in rates)
         )
+    for role in first.get("roles", ()):
+        rewards = (score["roles"].get(role, {}).get("reward", 0) for score in columns.values())
+        table.add_row(f"reward, {role}", *(f"{reward:.2f}" for reward in rewards))
     if any(score["failed_episodes"] for score in columns.values()):
         table.add_row("not scored", *(str(score["failed_episodes"]) for score in columns.values()))
     return table

@@ -10,7 +10,7 @@ import yaml
 from pydantic import Field
 
 from mtrl import launcher, registry
-from mtrl.config import TINY, CreditKeys, RunKeys, with_defaults
+from mtrl.config import TINY, CreditKeys, EvalConfig, RunKeys, with_defaults
 from mtrl.errors import UsageError, unknown
 from mtrl.runs.folder import require_empty
 from mtrl.runs.launch import MACHINE_KEYS, absolute_trainer, default_folder, parse_keys, resumed
@@ -45,6 +45,15 @@ class CompareConfig(RunKeys):
     """The success to count tokens up to; by default halfway from the warm start's to 1."""
     workers: int | None = Field(None, ge=1)
     """Runs at a time: by default one for each GPU, or for each core that memory allows."""
+
+
+class CrossplayConfig(EvalConfig):
+    runs: Annotated[list[str], Commas] = Field(
+        default_factory=list, validate_default=True, min_length=1
+    )
+    """Runs of the game, or other models, with commas between."""
+    checkpoints: bool = False
+    """Also play each run's checkpoints."""
 
 
 @dataclass(frozen=True)

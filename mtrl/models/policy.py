@@ -46,7 +46,7 @@ class Policy:
         ranks: Ranks = ALONE,
     ):
         self.device, self.ranks, self.lora_rank = pick_device(config.device), ranks, lora_rank
-        self.bf16, self._source = uses_bf16(config.precision, self.device), config.model
+        self.bf16, self.source = uses_bf16(config.precision, self.device), config.model
         # Weights that learn stay in float32, or small updates would round away.
         self._dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
         self.tokenizer, self.model = loaded or load(config.model, self._dtype)
@@ -57,6 +57,7 @@ class Policy:
             self.model.config.get_text_config(), "max_position_embeddings", None
         )
         self._peft = add_lora(self.model, lora_rank, seed) if lora_rank else None
+        self._shares_weights = False
         self.model.eval()
 
         training = config if isinstance(config, RunKeys) else None
@@ -98,6 +99,13 @@ class Policy:
                 return
             yield batch
 
+    def share_frozen_weights(self, other: "Policy") -> None:
+        """Both were loaded from one source, and differ only in their LoRA."""
+        self._shares_weights = other._shares_weights = True
+        for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
+            if not own.requires_grad:
+                own.data = theirs.data
+
     def copy_of_trainable(self) -> dict[str, nn.Parameter]:
         return {name: nn.Parameter(p.detach().clone()) for name, p in self.trainable.items()}
 
@@ -115,10 +123,12 @@ class Policy:
         """Write a model that plain transformers loads. This merges the LoRA, and ends training."""
         model, peft = self.model, self._peft
         if isinstance(self.placement, Sharded):  # one rank exports, from a whole copy on the CPU
-            model = load(self._source, self._dtype)[1]
+            model = load(self.source, self._dtype)[1]
             peft = add_lora(model, self.lora_rank, 0) if self.lora_rank else None
             for name, tensor in weights.items():
                 model.get_parameter(name).copy_(tensor)
+        for own in model.parameters() if self._shares_weights else ():
+            own.data = own.data.clone()  # the merge is in place
         if peft is not None:
             peft.merge_and_unload()
         self._peft, self.trainable = None, {}

@@ -17,7 +17,7 @@ from mtrl.types import Usage
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
 AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
 CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
-SEGMENTS = "segments.safetensors"
+SEGMENTS, POOL = "segments.safetensors", "partner-pool.safetensors"
 _KEEP_LATEST = 2
 
 
@@ -62,7 +62,7 @@ class Checkpoints:
         self._run, self._folder = run, run.path / CHECKPOINTS
 
     def latest(self) -> Path | None:
-        return next(reversed(self._all()), None)
+        return next(reversed(self.all()), None)
 
     def save(self, state: RunState, write_tensors: Callable[[Path], None]) -> None:
         state.log_sizes = self._run.log_sizes()
@@ -75,7 +75,7 @@ class Checkpoints:
             (draft / STATE).write_bytes(to_json(state.model_dump()))
         self._prune()
 
-    def _all(self) -> list[Path]:
+    def all(self) -> list[Path]:
         return [
             path
             for phase in ("warmup", "step")
@@ -84,7 +84,7 @@ class Checkpoints:
 
     def _prune(self) -> None:
         """Keep the latest, the warmed-up one, and the best, in case training collapses late."""
-        every = self._all()
+        every = self.all()
         warmed_up = [path for path in every if path.name.startswith("warmup")][-1:]
         keep = {*every[-_KEEP_LATEST:], *warmed_up, max(reversed(every), key=_recent_success)}
         for path in every:

@@ -14,10 +14,21 @@ _RATES = ("success", "evidence", "milestones", "tool_use")
 
 
 def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
-    """Supervised loss on the left; training rates and held-out success on the right."""
+    """Supervised loss on the left; training rates and held-out success on the right.
+
+    A game has a second row, with each role's drift and reward.
+    """
     records = [record for _, record in run.read_log(METRICS)]
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=(1, 2))
+    roles = list(
+        dict.fromkeys(k[:-6] for record in records for k in record if k.endswith("/drift"))
+    )
+    figure = Figure(figsize=(10, 7.2 if roles else 3.6), layout="constrained")
+    (left, right), *below = figure.subplots(1 + bool(roles), 2, width_ratios=(1, 2), squeeze=False)
+    for axes, name in zip(below[0] if roles else (), ("drift", "reward"), strict=False):
+        for role in roles:
+            axes.plot(*_series(records, "step", f"{role}/{name}"), label=role)
+        axes.set(title=f"{name.capitalize()} by role", xlabel="step")
+        axes.legend(frameon=False)
 
     left.plot(*_series([r for r in records if "demonstrations" in r], "demonstrations", "loss"))
     left.set(title="Supervised loss", xlabel="demonstrations")

@@ -75,9 +75,12 @@ def stored_keys(config: ModelConfig) -> dict[str, Any]:
 def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
     """Local paths become absolute, so that a run resumes from any working folder."""
     config = kind.parse(keys, where)
-    paths = {key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key, None))}
+    paths: dict[str, Any] = {
+        key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key, None))
+    }
     if config.model == TINY:
         del paths["model"]
+    paths["models"] = {role: m if m == TINY else _absolute(m) for role, m in config.models.items()}
     if isinstance(config, TrainConfig):
         paths["trainer"] = absolute_trainer(config.trainer)
     return config.model_copy(update=paths)

@@ -87,13 +87,13 @@ def with_milestones(segment: Episode) -> Episode:
 
 
 def scored_groups(episodes: Iterable[Episode], skip_invalid: bool = False) -> list[list[Episode]]:
-    """The episodes that count, by group. The others enter neither baseline nor loss."""
+    """The episodes that count, by group and role. The others enter neither baseline nor loss."""
     groups = defaultdict(list)
     for episode in episodes:
         excluded = skip_invalid and any(turn.invalid for turn in episode.turns)
         if episode.turns and not episode.failure and not excluded:
-            groups[episode.group].append(episode)
-    return [groups[number] for number in sorted(groups)]
+            groups[episode.group, episode.role].append(episode)
+    return [groups[key] for key in sorted(groups)]
 
 
 def _by_episode(group: Sequence[Episode], rewards: list[float], options: Options) -> Advantages:

@@ -1,0 +1,162 @@
+"""A chat environment in which roles take turns, each with a chat and tools of its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info, copied
+from mtrl.envs.games.partners import SCRIPTED, partner
+from mtrl.envs.tools import Toolbox
+from mtrl.errors import UsageError, unknown
+from mtrl.files.records import is_url
+from mtrl.rewards.dialogue import Said
+from mtrl.settings import PathText, import_callable
+from mtrl.types import Action, Message, Step
+
+_Result = tuple[list[Message], float, bool, bool, Info]
+
+
+class GameOptions(ChatOptions):
+    partners: dict[str, PathText] = Field(default_factory=dict)
+    """Roles that the environment plays itself: scripted, a model, or URL#model of a server."""
+
+
+class Game(ChatEnv):
+    """A role keeps the floor until a tool of its own returns `Said`, which the next role hears.
+
+    `step` acts for the role in `info["role"]`, and returns the chat of the one to act next. With
+    all roles but one among the `partners`, it is an ordinary environment.
+    """
+
+    Options = GameOptions
+    options: GameOptions
+    roles: ClassVar[tuple[str, ...]]
+    """In their order of speaking."""
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        partners, limit = self.options.partners, self.options.max_result_chars
+        for role in partners:
+            if role not in self.roles:
+                raise UsageError(unknown("role", role, self.roles))
+        self.players = [role for role in self.roles if role not in partners]
+        if not self.players:
+            raise UsageError("partners: every role is taken, and none is left to play")
+        self._partners = {role: partner(s) for role, s in partners.items() if s != SCRIPTED}
+        self.slow_tools = self.slow_tools or any(map(is_url, partners.values()))
+        self._toolboxes = {role: Toolbox(self.tools_of(role), limit) for role in self.roles}
+        self.role = self._player = self.players[0]
+
+    def tools_of(self, role: str) -> Sequence[Callable[..., Any]]:
+        raise NotImplementedError
+
+    def briefing(self, role: str) -> tuple[str, str]:
+        """Its instructions, and what it alone is told of the task."""
+        raise NotImplementedError
+
+    def may_answer(self, role: str) -> bool:
+        """An answer ends the game."""
+        return True
+
+    def chat_of(self, role: str) -> list[Message]:
+        return copied(self._chats[role])  # type: ignore[no-any-return]
+
+    def tool_schemas(self, role: str) -> list[dict[str, Any]]:
+        return [copied(tool.schema) for tool in self._toolboxes[role].tools.values()]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], Info]:
+        _, info = super().reset(seed=seed, options=options)
+        self._chats = {role: self._opening(role) for role in self.roles}
+        self._player = self.players[0]
+        self._give_the_floor(self.roles[0])
+        self._early_end = self._let_partners_play()
+        return self.chat_of(self.role), info | self._about_the_floor()
+
+    def step(self, action: str | Message) -> _Result:
+        if ended := self._early_end:  # a partner ended the game before the player's first turn
+            self._early_end, nothing = None, dict.fromkeys(self.rubric.parts, 0.0)
+            info: Info
+            terminated, truncated, info = *ended[:2], ended[2] | {"rewards": nothing}
+        else:
+            self._player, heard = self.role, len(self._messages)
+            terminated, truncated, info = self._move(action)
+            if len(self.players) > 1:
+                info["new_messages"] = copied(self._chats[self._player][heard:])
+            if not (terminated or truncated) and (ended := self._let_partners_play()):
+                terminated, truncated = ended[:2]
+                info = ended[2] | info
+        if ended:
+            info["rewards"] = info["rewards"] | info["outcomes"][self._player]
+        info["role"] = self.role
+        return self.chat_of(self.role), sum(info["rewards"].values()), terminated, truncated, info
+
+    def conclude(self) -> Info:
+        self.transcript = replace(self.transcript, role=self._player)
+        info = super().conclude()
+        outcomes = {
+            role: self.rubric.score(replace(self.transcript, role=role), "outcome")
+            for role in self.players
+        }
+        return info | {"outcomes": outcomes, "chats": {r: self.chat_of(r) for r in self.players}}
+
+    def _about_the_floor(self) -> Info:
+        return {"role": self.role, "tools": self.tool_schemas(self.role)}
+
+    def _opening(self, role: str) -> list[Message]:
+        instructions, task = self.briefing(role)
+        lines = [instructions, *(tool.usage for tool in self._toolboxes[role].tools.values())]
+        lines += [f"To end, reply {self.answer_form}"] * self.may_answer(role)
+        return [{"role": "system", "content": "\n".join(lines)}, {"role": "user", "content": task}]
+
+    def _give_the_floor(self, role: str) -> None:
+        self.role, self._messages, self._toolbox = role, self._chats[role], self._toolboxes[role]
+
+    def _move(self, action: str | Message) -> tuple[bool, bool, Info]:
+        _, _, terminated, truncated, info = super().step(action)
+        said = [r.value for r in self.transcript.steps[-1].results if isinstance(r.value, Said)]
+        if said:
+            listener = self.roles[(self.roles.index(self.role) + 1) % len(self.roles)]
+            self._chats[listener].append(
+                {"role": "user", "content": f"{self.role}: {said[-1].text}"}
+            )
+            self._give_the_floor(listener)
+        return terminated, truncated, info
+
+    def _let_partners_play(self) -> tuple[bool, bool, Info] | None:
+        """How the game ended, if it did. A partner's actions are no part of a snapshot."""
+        recording, ended = self._recording, None
+        while self.role not in self.players and not ended:
+            terminated, truncated, info = self._move(self._partners_action())
+            ended = (terminated, truncated, info) if terminated or truncated else None
+        if ended:
+            self._give_the_floor(self._player)
+        self._recording = recording
+        return ended
+
+    def _partners_action(self) -> str:
+        if self.role not in self._partners:
+            return self.demonstrate()
+        if (entry := self.journal and self.journal.recall("partner")) is None:
+            entry = self._partners[self.role](self.chat_of(self.role))
+            if self.journal:
+                self.journal.write("partner", entry)
+        return str(entry)
+
+    def _parse(self, given: str | Message) -> Action:
+        action = super()._parse(given)
+        if action.answer is not None and not self.may_answer(self.role):
+            return Action(action.text, error=f"The {self.role} cannot answer: call a tool.")
+        return action
+
+    def _act(self, action: Action) -> Step:
+        return replace(super()._act(action), role=self.role)
+
+
+def roles_in(import_path: str) -> tuple[str, ...]:
+    """None, unless it leads to a game."""
+    found = import_callable(import_path)
+    return found.roles if isinstance(found, type) and issubclass(found, Game) else ()
