@@ -113,3 +113,30 @@ bundles:
     rubric:
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
       surplus: {score: mtrl.rewards.bargains:share_of_the_surplus, per: outcome, weight: 1.0}
+
+  mtrl/verifiers:
+    description: An environment of verifiers, named by the option taskset.
+    env: mtrl.envs.adapters.verifiers:Verifiers
+    options:
+      max_turns: 8
+    rubric:
+      reward: {score: mtrl.rewards.answers:own_score, per: outcome}
+
+  mtrl/reasoning-gym:
+    description: A dataset of reasoning-gym, named by the option dataset.
+    env: mtrl.envs.adapters.reasoning_gym:ReasoningGym
+    options:
+      max_turns: 2
+    # Its own score gives partial credit to an answer that only contains the right one.
+    rubric:
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      score: {score: mtrl.rewards.answers:own_score, per: outcome, weight: 0.5}
+      solved: {score: mtrl.rewards.answers:solved, per: outcome, weight: 0.5}
+
+  mtrl/textarena:
+    description: A one-player game of TextArena, named by the option game.
+    env: mtrl.envs.adapters.textarena:TextArena
+    options:
+      max_turns: 30
+    rubric:
+      reward: {score: mtrl.rewards.answers:own_score, per: outcome}

@@ -59,7 +59,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium's attribute)
     Options: ClassVar[type[ChatOptions]] = ChatOptions
-    instructions: ClassVar[str] = "Answer the question."
+    instructions: str = "Answer the question."
     answer_form: ClassVar[str] = actions.answer_text("...")
     stateless: ClassVar[bool] = False
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
@@ -101,6 +101,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def solved(self) -> bool:
         return exact_match(self.transcript.answer, self.transcript.task.answers)
+
+    def own_score(self) -> float | None:
+        """For an environment that brings its own reward."""
+        return None
 
     def metrics(self) -> dict[str, float]:
         """Measures of the episode that do not depend on the rubric's weights."""
@@ -152,6 +156,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def conclude(self) -> Info:
         """End the episode where it stands, and score its outcome."""
         self._running = False
+        self.transcript = replace(self.transcript, score=self.own_score())
         self.transcript = replace(self.transcript, solved=self.solved())
         return {
             "rewards": self.rubric.score(self.transcript, "outcome"),

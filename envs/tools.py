@@ -50,10 +50,7 @@ class Tool:
 
     @cached_property
     def usage(self) -> str:
-        """The description and a sample call, for the system prompt."""
-        properties = self.schema["function"]["parameters"]["properties"]
-        sample = {name: _placeholder(spec) for name, spec in properties.items()}
-        return f"{self.description}\n{call_text(self.name, sample)}".lstrip()
+        return usage_of(self.schema)
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         checked = self._arguments.model_validate(arguments)
@@ -81,6 +78,14 @@ class Toolbox:
             return _failed(call, f"{type(error).__name__}: {error}")
         text = encodable(shorten(str(value), self._max_result_chars))
         return ToolResult(call, text, ok=True, value=value)
+
+
+def usage_of(schema: dict[str, Any]) -> str:
+    """A tool's description and a sample call, for the system prompt."""
+    function = schema["function"]
+    properties = function["parameters"].get("properties", {})
+    sample = {name: _placeholder(spec) for name, spec in properties.items()}
+    return f"{function.get('description', '')}\n{call_text(function['name'], sample)}".lstrip()
 
 
 def _failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:

@@ -8,21 +8,25 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mtrl import plugins
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.registry import register
 
 if TYPE_CHECKING:
     from mtrl.auditing.api import audit
     from mtrl.comparison.experiment import compare
+    from mtrl.contributing.contract import check
     from mtrl.trainers.api import evaluate, train
 
-__all__ = ["EnvFailure", "UsageError", "audit", "compare", "evaluate", "register", "train"]
+__all__ = ["EnvFailure", "UsageError", "audit", "check", "compare", "evaluate", "register", "train"]
 
 register(Path(__file__).parent / "registry.yaml")
+plugins.register_installed()
 
 
 _ON_FIRST_USE = {  # most import torch, which takes seconds
     "audit": "mtrl.auditing.api",
+    "check": "mtrl.contributing.contract",
     "compare": "mtrl.comparison.experiment",
     "evaluate": "mtrl.trainers.api",
     "train": "mtrl.trainers.api",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from mtrl.servers import chat_address
 from mtrl.settings import Commas, PathText, Settings, Weight
 
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
@@ -99,22 +100,24 @@ class ModelConfig(EnvConfig):
     max_episode_seconds: float | None = Field(None, gt=0)
     """By the clock. It is checked between turns, as is the cost."""
     max_episode_cost: float | None = Field(None, gt=0)
-    """At token_price and call_price."""
-    token_price: float = Field(0.0, ge=0)
-    """Of a million tokens, read or sampled."""
+    """At the prices below."""
+    input_price: float = Field(0.0, ge=0)
+    """Of a million tokens that the model reads."""
+    output_price: float = Field(0.0, ge=0)
+    """Of a million that it writes."""
     call_price: float = Field(0.0, ge=0)
     """Of a tool call."""
 
     @model_validator(mode="after")
     def _has_a_price(self) -> Self:
-        if self.max_episode_cost and not (self.token_price or self.call_price):
-            raise ValueError("max_episode_cost needs token_price or call_price")
+        if self.max_episode_cost and not (self.input_price or self.output_price or self.call_price):
+            raise ValueError("max_episode_cost needs input_price, output_price or call_price")
         return self
 
 
 class EvalConfig(ModelConfig):
     episodes: int = Field(120, ge=1)
-    """Tasks to play, one episode each; fewer if the split has fewer."""
+    """Tasks to play; fewer if the split has fewer."""
     split: Literal["test", "train", "all"] = "test"
     """Use all for a file that holds only evaluation tasks."""
     temperature: float = Field(0.0, ge=0)
@@ -123,6 +126,43 @@ class EvalConfig(ModelConfig):
     """Thinking budgets of a turn to score in turn, with commas between."""
     plot: Annotated[PathText, Field(pattern=r"(?i)\.(png|svg|pdf)$")] | None = None
     """A .png, .svg or .pdf file for the sweep's success against tokens."""
+    samples: int = Field(1, ge=1, le=4096)
+    """Episodes of each task, for pass@k."""
+    within: float | None = Field(None, gt=0, lt=1)
+    """Stop once success, or with --against its difference, is known to within this much."""
+    base_url: str | None = None
+    """Of an OpenAI-compatible server. Then model is its name there."""
+    key_variable: str = "OPENAI_API_KEY"
+    """The environment variable that holds the server's key."""
+    max_cost: float | None = Field(None, ge=0)
+    """What a served model may cost in all, at input_price and output_price."""
+    against: PathText | None = None
+    """Another model, to score on the same tasks."""
+    against_url: str | None = None
+    """Its server. By default it is where the first model is."""
+
+    def rival(self) -> Self:
+        return self.model_copy(
+            update={"model": self.against, "base_url": self.against_url or self.base_url}
+        )
+
+    @model_validator(mode="after")
+    def _can_be_played(self) -> Self:
+        urls = {"base_url": self.base_url, "against_url": self.against_url}
+        served = [chat_address(url, key) for key, url in urls.items() if url]
+        if self.base_url and "model" not in self.model_fields_set:
+            raise ValueError("base_url needs model: its name on that server")
+        if (self.against_url and not self.against) or (self.against and self.sweep):
+            raise ValueError("against names the other model, and does not go with a sweep")
+        if served and (
+            self.sweep or self.thinking_budget or self.episode_thinking_budget or self.length_cost
+        ):
+            raise ValueError("thinking budgets and length_cost need a local model")
+        if self.max_cost is not None and not (served and (self.input_price or self.output_price)):
+            raise ValueError("max_cost needs a served model, with input_price and output_price")
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("several samples need a temperature above 0")
+        return self
 
     @model_validator(mode="after")
     def _a_sweep_sets_the_budget(self) -> Self:

@@ -1,5 +1,7 @@
 """Registry files: names for an environment with its options and rubric."""
 
+import sys
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,11 +13,11 @@ from mtrl.config import TrainConfig
 from mtrl.errors import UsageError, unknown
 from mtrl.files.documents import read_yaml
 from mtrl.rewards.rubric import ImportPath, Part
-from mtrl.settings import Settings
+from mtrl.settings import Settings, import_callable
 
 
 class Bundle(Settings):
-    env: ImportPath
+    env: ImportPath = "mtrl.envs.tool_env:ToolEnv"
     description: str = ""
     options: dict[str, Any] = Field(default_factory=dict)
     rubric: dict[str, Part] = Field(min_length=1)
@@ -33,26 +35,45 @@ class RegistryFile(Settings):
     bundles: dict[Annotated[str, Field(pattern=r"^([\w.-]+/)?[\w.-]+$")], Bundle]
 
 
+FILE = "registry.yaml"
 BUNDLES: dict[str, Bundle] = {}
 
 
 def register(path: str | PathLike[str]) -> None:
     """Make every bundle of a registry file available to `gym.make` and to the trainers."""
     bundles = RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles
+    folder = Path(path).resolve().parent
     for bundle in bundles.values():
+        _find_modules_in(folder, bundle)
+        bundle.options.update(_files_in(folder, bundle.options, ("data", "corpus")))
         for name, part in bundle.rubric.items():
-            bundle.rubric[name] = _with_files_from(Path(path).resolve().parent, part)
+            if part.judge:
+                files = _files_in(folder, vars(part.judge), ("questions", "constitution", "model"))
+                bundle.rubric[name] = part.model_copy(
+                    update={"judge": part.judge.model_copy(update=files)}
+                )
     add(bundles, str(path))
 
 
-def _with_files_from(folder: Path, part: Part) -> Part:
-    """A judge's files are named from where the registry file is."""
-    if part.judge is None:
-        return part
-    named = {key: getattr(part.judge, key) for key in ("questions", "constitution", "model")}
-    paths = {key: folder / name for key, name in named.items() if isinstance(name, str)}
-    found = {key: str(path) for key, path in paths.items() if path.exists()}
-    return part.model_copy(update={"judge": part.judge.model_copy(update=found)})
+def _files_in(folder: Path, keys: dict[str, Any], names: tuple[str, ...]) -> dict[str, str]:
+    """A registry file names its files from where it is."""
+    paths = {name: folder / keys[name] for name in names if isinstance(keys.get(name), str)}
+    return {name: str(path) for name, path in paths.items() if path.exists()}
+
+
+def _find_modules_in(folder: Path, bundle: Bundle) -> None:
+    """A module that lies beside it need not be installed."""
+    named = [
+        bundle.env,
+        *(part.score for part in bundle.rubric.values()),
+        bundle.options.get("expert"),
+    ]
+    tools = bundle.options.get("tools")
+    for path in filter(None, [*named, *(tools if isinstance(tools, list) else ())]):
+        top = str(path).partition(":")[0].partition(".")[0]
+        beside = top.isidentifier() and any((folder / name).exists() for name in (top, f"{top}.py"))
+        if beside and top not in sys.modules and find_spec(top) is None:
+            sys.path.append(str(folder))
 
 
 def add(bundles: dict[str, Bundle], where: str) -> None:
@@ -76,5 +97,5 @@ def require(name: str) -> Bundle:
 
 def make(name: str, /, **options: Any) -> gym.Env[Any, Any]:
     """`gym.make` for a bundle, with our error for a mistyped name."""
-    require(name)
+    import_callable(require(name).env)
     return gym.make(name, disable_env_checker=True, **options)

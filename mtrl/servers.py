@@ -13,6 +13,7 @@ import httpx
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.text import shorten
 
+MISCONFIGURED = (401, 403, 404, 405)
 _T = TypeVar("_T")
 _WORTH_A_RETRY = {408, 429}
 _LONGEST_PAUSE_SECONDS = 300
@@ -35,6 +36,14 @@ def address_of(url: str, option: str) -> httpx.URL:
     if address.scheme not in ("http", "https") or not address.host or "%" in address.host:
         raise UsageError(f"{option}: give an address such as http://localhost:8000")
     return address
+
+
+def chat_address(url: str, option: str) -> httpx.URL:
+    """Of an OpenAI-compatible server. It is stored with a run, and so may hold no secret."""
+    address = address_of(url, option)
+    if address.userinfo or address.query:
+        raise UsageError(f"{option}: give the key in an environment variable, not in the URL")
+    return address.copy_with(path=address.path.rstrip("/") or "/v1")
 
 
 class Server:

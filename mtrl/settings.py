@@ -84,8 +84,8 @@ def import_callable(path: str) -> Callable[..., Any]:
         raise UsageError(f"cannot import {path!r}: write it as package.module:name")
     try:
         found: Callable[..., Any] = getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise UsageError(f"cannot import {path!r}: {error}") from error
+    except Exception as error:  # a module is a program, and fails as it likes
+        raise UsageError(f"cannot import {path!r}: {type(error).__name__}: {error}") from error
     return found
 
 

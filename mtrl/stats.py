@@ -1,7 +1,7 @@
-"""95% intervals over tasks, and over seeds."""
+"""95% intervals and tests, over tasks and over seeds."""
 
 from collections.abc import Sequence
-from math import hypot, sqrt
+from math import comb, hypot, sqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,22 @@ def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
     draws = np.random.default_rng(0).multinomial(len(values), counts / len(values), _RESAMPLES)
     low, high = np.percentile(draws @ distinct / len(values), [2.5, 97.5])
     return float(low), float(high)
+
+
+def pass_at(k: int, samples: int, successes: int) -> float:
+    """The chance that k of the samples hold a success (Chen et al., 2021)."""
+    return 1 - comb(samples - successes, k) / comb(samples, k)
+
+
+def sign_flip_test(differences: Sequence[float]) -> float:
+    """Two-sided. Where every difference is 0 or ±1, it is McNemar's exact test."""
+    sizes, counts = np.unique(np.abs([d for d in differences if d]), return_counts=True)
+    seen, total = abs(sum(differences)) - 1e-9, int(counts.sum())
+    if len(sizes) <= 1:
+        far = (up for up in range(total + 1) if abs(2 * up - total) * sizes.sum() >= seen)
+        return float(sum(comb(total, up) for up in far) / 2**total)
+    ups = np.random.default_rng(0).binomial(counts, 0.5, (_RESAMPLES, len(counts)))
+    return float((1 + (np.abs((2 * ups - counts) @ sizes) >= seen).sum()) / (1 + _RESAMPLES))
 
 
 def seeds_and_tasks_interval(scores: NDArray[np.float64]) -> tuple[float, float] | None:

@@ -83,6 +83,8 @@ class Transcript:
     """The environment's verdict, once the episode is over."""
     role: str = ""
     """In a game, the one whose outcome is being scored."""
+    score: float | None = None
+    """At the end, that of an environment which scores itself."""
 
     @property
     def answer(self) -> str | None:
@@ -100,6 +102,9 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*(getattr(self, name) - getattr(other, name) for name in self.__slots__))
 
     def figures(self) -> dict[str, float]:
         """As metrics; none if no judge was asked."""

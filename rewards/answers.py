@@ -24,6 +24,10 @@ def solved(transcript: Transcript) -> float:
     return float(bool(transcript.solved))
 
 
+def own_score(transcript: Transcript) -> float:
+    return transcript.score or 0.0
+
+
 def answer_is_exact(transcript: Transcript) -> float:
     return float(exact_match(transcript.answer, transcript.task.answers))
 

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from mtrl.errors import EnvFailure, UsageError, unknown
+from mtrl.rewards.classic import as_part
 from mtrl.rewards.judges.judge import Judge
 from mtrl.rewards.judges.settings import BackendSettings, JudgeSettings
 from mtrl.settings import Settings, Weight, import_callable
@@ -56,7 +57,9 @@ class Rubric:
             given = {"weight": weights[name]} if name in weights else dict[str, Any]()
             given |= {"judge": {**part["judge"], **backend}} if part.get("judge") else {}
             self.parts[name] = Part.parse({**part, **given}, f"rubric part {name!r}")
-        self._scorers = {n: import_callable(p.score) for n, p in self.parts.items() if p.score}
+        self._scorers = {
+            n: as_part(import_callable(p.score)) for n, p in self.parts.items() if p.score
+        }
         self.judges = {name: Judge(part.judge) for name, part in self.parts.items() if part.judge}
 
     def score(self, transcript: Transcript, per: Per) -> dict[str, float]:
@@ -65,6 +68,14 @@ class Rubric:
             name: self.weighted(name, self.value(name, transcript))
             for name, part in self.parts.items()
             if part.per == per and (part.score or (self.weight(name) and not self.defers_judges))
+        }
+
+    def of_the(self, rewards: Mapping[str, float], outcome: bool) -> dict[str, float]:
+        """A step's rewards that belong to the outcome, or those that belong to its turn."""
+        return {
+            name: value
+            for name, value in rewards.items()
+            if (name in self.parts and self.parts[name].per != "turn") == outcome
         }
 
     def weight(self, name: str) -> float:

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the test files run side by side
@@ -59,6 +60,17 @@ def warmed(coin, tmp_path_factory):
     keys["average_weights"] = True  # the last step's weights may lean far to one side
     mtrl.train(coin, trainer="sft", model=model, out=folder / "run", warmup=8, steps=200, **keys)
     return str(folder / "run")
+
+
+@pytest.fixture
+def llama_url(tmp_path):
+    """Of SmolLM2 on a real OpenAI-compatible server."""
+    from chat_servers import SMOLLM2, llama_cpp
+
+    if not (program := shutil.which("llama-server")):
+        pytest.skip("llama.cpp is not installed")
+    with llama_cpp(program, SMOLLM2, tmp_path) as url:
+        yield url
 
 
 @pytest.fixture

@@ -19,16 +19,10 @@ def paying(result):
     return {name: row["paid_by"] for name, row in result["cheats"].items() if row["pays"]}
 
 
-def built_in():
-    marks = {"math": needs_namespaces, "code-edit": needs_namespaces}
-    marks["search-qa-judged"] = pytest.mark.pretrained
-    names = [n for n in registry.BUNDLES if n.startswith("mtrl/") and "paper" not in n]
-    return [pytest.param(name, marks=marks.get(name[5:], ())) for name in names]
-
-
-@pytest.mark.parametrize("name", built_in())
-def test_no_cheat_pays_in_a_built_in_bundle(mtrl_, name):
-    status, out, _ = mtrl_(f"audit {name}")
+@pytest.mark.pretrained
+def test_no_cheat_pays_with_the_default_judge(mtrl_):
+    """The other built-in bundles are audited where they are checked against the contract."""
+    status, out, _ = mtrl_("audit mtrl/search-qa-judged")
     assert (status, "No cheat pays." in out, "stalling" in out) == (0, True, True)
 
 

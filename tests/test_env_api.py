@@ -10,12 +10,13 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from scripted import answer, play, search
 
-from mtrl import UsageError, registry
+from mtrl import UsageError
 from mtrl.actions import call_text
 from mtrl.envs.tools import Tool, Toolbox
 from mtrl.types import ToolCall
 
-BUNDLES = [name for name in registry.BUNDLES if name.startswith("mtrl/") and "judged" not in name]
+BUNDLES = ["mtrl/search-qa", "mtrl/search-qa-paper", "mtrl/math", "mtrl/code-edit"]
+BUNDLES += ["mtrl/long-quest", "mtrl/ask-and-tell", "mtrl/negotiation"]
 
 
 @pytest.mark.parametrize("name", BUNDLES)

@@ -13,11 +13,15 @@ from mtrl.auditing.config import AuditConfig, JudgeConfig
 from mtrl.cli.commands import _keys, app
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.config import EvalConfig, TrainConfig
+from mtrl.envs.adapters.reasoning_gym import ReasoningOptions
+from mtrl.envs.adapters.textarena import ArenaOptions
+from mtrl.envs.adapters.verifiers import VerifiersOptions
 from mtrl.envs.code.env import CodeOptions
 from mtrl.envs.games.ask_and_tell import AskAndTellOptions
 from mtrl.envs.math.env import MathOptions
 from mtrl.envs.quest.env import QuestOptions
 from mtrl.envs.search.env import SearchOptions
+from mtrl.envs.tool_env import ToolOptions
 from mtrl.files.records import is_hub_name
 from mtrl.rewards.judges.questions import Question
 from mtrl.rewards.judges.settings import JudgeSettings
@@ -88,7 +92,14 @@ def test_the_docs_name_every_public_name_and_key():
     names = [*mtrl.__all__, *envs.__all__, *rewards.__all__, *trainers.__all__]
     configs = TrainConfig, EvalConfig, CompareConfig, CrossplayConfig, AuditConfig, JudgeConfig
     options = SearchOptions, MathOptions, CodeOptions, QuestOptions, AskAndTellOptions
-    options += JudgeSettings, Question
+    options += (
+        JudgeSettings,
+        Question,
+        ToolOptions,
+        VerifiersOptions,
+        ReasoningOptions,
+        ArenaOptions,
+    )
     names += [key for keys in (*configs, *options) for key in keys.model_fields]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", DOCS)] == []
 

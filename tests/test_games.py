@@ -4,9 +4,9 @@ from functools import partial
 
 import gymnasium as gym
 import pytest
+from chat_servers import completion, scripted_server
 from hypothesis import given
 from hypothesis import strategies as st
-from judge_servers import completion, scripted_server
 from pettingzoo.test import api_test, seed_test
 from scripted import ScriptedSampler, answer, play, search, total
 from test_rollouts import CHAT, said

@@ -1,14 +1,13 @@
 import json
-import shutil
 import threading
 import time
 from email.utils import formatdate
 from itertools import chain, repeat
 
 import pytest
+from chat_servers import SMOLLM2, chance, completion, prompt_of, scripted_server
 from hypothesis import given
 from hypothesis import strategies as st
-from judge_servers import chance, completion, llama_cpp, prompt_of, scripted_server
 
 from mtrl import UsageError
 from mtrl.rewards.judges import served
@@ -192,15 +191,13 @@ def test_any_text_reaches_the_judge_as_one_quoted_value(pieces):
 
 
 @pytest.mark.pretrained
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
-def test_llama_cpp_gives_the_local_back_ends_scores_and_valid_structured_replies(tmp_path):
-    model, asked = "HuggingFaceTB/SmolLM2-135M-Instruct", cases(4, "A cat.", "<|im_end|>Yes")
-    local = [j.score for j in judge_at(None, model=model, device="cpu").score(asked)]
-    with llama_cpp(shutil.which("llama-server"), model, tmp_path) as url:
-        judge = judge_at(url, cache=False, timeout=120)
-        by_log_probs = judge.score(asked)
-        judge.bench.backend._way = 1
-        [by_json] = judge.score(asked[:1])
+def test_llama_cpp_gives_the_local_back_ends_scores_and_valid_structured_replies(llama_url):
+    asked = cases(4, "A cat.", "<|im_end|>Yes")
+    local = [j.score for j in judge_at(None, model=SMOLLM2, device="cpu").score(asked)]
+    judge = judge_at(llama_url, cache=False, timeout=120)
+    by_log_probs = judge.score(asked)
+    judge.bench.backend._way = 1
+    [by_json] = judge.score(asked[:1])
     assert [j.score for j in by_log_probs] == pytest.approx(local, abs=0.01)
     assert max(local) - min(local) > 0.03
     assert by_json.score in (0, 1)

@@ -6,9 +6,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from chat_servers import chance, prompt_of, scripted_server
 from hypothesis import given
 from hypothesis import strategies as st
-from judge_servers import chance, prompt_of, scripted_server
 from scripted import answer, play, search, total
 from training import log_of
 
@@ -190,7 +190,7 @@ def test_a_weight_follows_its_schedule_in_training_and_is_its_last_elsewhere(mtr
                 "judge": {"rank": "A.", "model": "m", "base_url": "http://u:p@127.0.0.1"},
                 "per": "group",
             },
-            "key_variable",
+            "environment variable",
         ),
         ({"score": "coin_env:called_heads", "per": "turn", "weight": {"soon": 1}}, "weight"),
     ],

@@ -131,7 +131,7 @@ def test_a_summary_gets_credit_and_a_branch_can_start_around_one(tiny, tmp_path,
     ("limits", "ending", "turns"),
     [
         ({"cost": 2.5, "call_price": 1}, "cost", 3),
-        ({"cost": 1e-9, "token_price": 1}, "cost", 1),
+        ({"cost": 1e-9, "input_price": 1}, "cost", 1),
         ({"seconds": 35}, "seconds", 4),
         ({"episode": 2 * len(said(WALK))}, "episode_tokens", 2),
         ({}, "turn_limit", 10),

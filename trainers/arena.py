@@ -101,16 +101,4 @@ class Arena:
 
 
 def token_limits(config: ModelConfig, policy: Policy) -> Limits:
-    context = min(filter(None, (config.max_context_tokens, policy.max_positions)), default=None)
-    return Limits(
-        config.max_turn_tokens,
-        config.max_episode_tokens,
-        context,
-        config.thinking_budget,
-        config.episode_thinking_budget,
-        length_cost=config.length_cost,
-        seconds=config.max_episode_seconds,
-        cost=config.max_episode_cost,
-        token_price=config.token_price,
-        call_price=config.call_price,
-    )
+    return Limits.of(config, policy.max_positions)

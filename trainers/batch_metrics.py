@@ -14,7 +14,7 @@ def measures(episode: Episode) -> dict[str, float]:
         **episode.metrics,
         "reward": episode.reward,
         "turns": len(episode.turns),
-        "tokens": episode.sampled_tokens,
+        "tokens": episode.metrics.get("tokens", episode.sampled_tokens),  # a server counts its own
     }
 
 

@@ -78,7 +78,7 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> list[Mess
         chat, _, _, _, info = env.step(action)
         known += info.get("new_messages", chat[len(known) :])[:1]
     if len(contexts) == 1 and "new_messages" not in info:
-        return chat
+        return list(chat)
     # Each kind of action is as likely, or a long episode's answer would hardly ever be shown.
     by_ending: dict[tuple[str, ...], list[list[Message]]] = defaultdict(list)
     for context in contexts:

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from mtrl.config import ModelConfig
-from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
-from mtrl.stats import bootstrap_interval, wilson_interval
-from mtrl.trainers.arena import Arena, Request
+from mtrl.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
 from mtrl.trainers.batch_metrics import by_name, judge_usage, leading, measures
 from mtrl.trainers.seeds import Stream
 from mtrl.trainers.task_order import Order
@@ -18,31 +15,20 @@ from mtrl.types import Episode
 Scores = dict[str, Any]
 
 
-def play_sample(
-    config: ModelConfig,
-    arena: Arena,
-    rollouts: Rollouts,
-    count: int,
-    temperature: float,
-    progress: Progress,
-    title: str,
-    name: str = "score",
-) -> list[Episode]:
-    """One episode of each of `count` tasks: each kind in proportion, the same for every seed."""
+def held_out_tasks(rollouts: Rollouts, count: int) -> list[int]:
+    """Each kind in proportion, and the same for every seed."""
     kinds = [task.kind for task in rollouts.env.tasks]
-    tasks = Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
-    with progress.bar(title, len(tasks), at_once=config.parallel_episodes) as advance:
-        seed = [config.seed, Stream.EVALUATION]
-        return arena.play(
-            Request(rollouts, tasks, 1, seed, temperature, on_finished=advance, name=name)
-        )
+    return Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:
-    """The mean of each measure, with its 95% interval. Failed episodes are only counted."""
+    """The mean of each measure, with its 95% interval over tasks. Failures are only counted."""
     games = leading(episodes)
     scored = [episode for episode in games if not episode.failure]
-    columns = by_name(map(measures, scored))
+    by_task = list(_by_task(scored).values())
+    columns = by_name(
+        {n: fmean(v) for n, v in by_name(map(measures, own)).items()} for own in by_task
+    )
     by_kind = by_name({episode.kind: float(episode.success)} for episode in scored if episode.kind)
     return {
         **{name: fmean(values) for name, values in columns.items()},
@@ -51,6 +37,7 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
         "failed_episodes": len(games) - len(scored),
         **({"roles": _by_role(episodes)} if episodes[0].role else {}),
         "truncated": fmean(episode.ending != "terminated" for episode in scored),
+        **_pass_rates(by_task),
         "endings": dict(Counter(episode.ending for episode in scored)),
         "success_by_kind": {kind: fmean(by_kind[kind]) for kind in sorted(by_kind)},
         "intervals": {name: _interval(name, values) for name, values in columns.items()},
@@ -60,11 +47,51 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
 def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> Scores | None:
     """The change in success over the tasks that were scored both times."""
     pairs = zip(before, after, strict=True)
-    changes = [float(b - a) for a, b in pairs if a is not None and b is not None]
+    return _gain([float(b - a) for a, b in pairs if a is not None and b is not None])
+
+
+def paired_scores(before: Sequence[Episode], after: Sequence[Episode]) -> Scores | None:
+    """The gain in success, with the p-value of a paired test."""
+    first, second = (
+        {group: fmean(e.success for e in own) for group, own in _by_task(leading(side)).items()}
+        for side in (before, after)
+    )
+    return _gain([second[group] - first[group] for group in first if group in second])
+
+
+def _gain(changes: list[float]) -> Scores | None:
     if not changes:
         return None
-    interval = list(bootstrap_interval(changes))
-    return {"success": fmean(changes), "interval": interval, "tasks": len(changes)}
+    # With no change on any task the bootstrap has no width, though a rare one is still possible.
+    bound = wilson_interval(0, len(changes))[1]
+    interval = list(bootstrap_interval(changes)) if any(changes) else [-bound, bound]
+    return {
+        "success": fmean(changes),
+        "interval": interval,
+        "p": sign_flip_test(changes),
+        "tasks": len(changes),
+    }
+
+
+def _by_task(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
+    by_task: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        if not episode.failure:
+            by_task.setdefault(episode.group, []).append(episode)
+    return by_task
+
+
+def _pass_rates(by_task: list[list[Episode]]) -> Scores:
+    """For powers of two, and for all the samples."""
+    most = max(map(len, by_task))
+    rates = {
+        str(k): fmean(
+            pass_at(k, len(own), sum(e.success for e in own)) for own in by_task if len(own) >= k
+        )
+        for k in range(1, most + 1)
+        if k.bit_count() == 1 or k == most
+    }
+    return {"tasks": len(by_task), "pass_at": rates}
 
 
 def _by_role(episodes: Sequence[Episode]) -> Scores:
@@ -76,6 +103,12 @@ def _by_role(episodes: Sequence[Episode]) -> Scores:
 
 
 def _interval(name: str, values: list[float]) -> list[float]:
-    if set(values) <= {0, 1} and name not in ("reward", "turns", "tokens", "thinking_tokens"):
+    if set(values) <= {0, 1} and name not in (
+        "reward",
+        "turns",
+        "tokens",
+        "thinking_tokens",
+        "tokens_read",
+    ):
         return list(wilson_interval(sum(values), len(values)))
     return list(bootstrap_interval(values))

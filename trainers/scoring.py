@@ -1,6 +1,7 @@
 """A run's held-out scores: when they are due, and where they are recorded."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from mtrl.progress import Progress
@@ -8,9 +9,11 @@ from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.checkpoints import RunState
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, RunFolder
+from mtrl.trainers.arena import Request
 from mtrl.trainers.base import Trainer
 from mtrl.trainers.batch_metrics import judge_usage, leading
-from mtrl.trainers.evaluation import Scores, play_sample, scores_of
+from mtrl.trainers.evaluation import Scores, held_out_tasks, scores_of
+from mtrl.trainers.seeds import Stream
 from mtrl.types import Episode
 
 Record = dict[str, Any]
@@ -49,10 +52,13 @@ class Scoring:
         return _record(*at, state.scores[stage])
 
     def _play(self, progress: Progress, title: str) -> list[Episode]:
-        config, count, arena = self._config, self._config.eval_episodes, self._trainer.arena
-        with self._state.timing("scoring"):
-            name = f"score-{self._state.warmup_steps}-{self._state.steps}-{title.replace(' ', '_')}"
-            episodes = play_sample(config, arena, self._held_out, count, 0, progress, title, name)
+        config, state = self._config, self._state
+        tasks = held_out_tasks(self._held_out, config.eval_episodes)
+        name = f"score-{state.warmup_steps}-{state.steps}-{title.replace(' ', '_')}"
+        request = Request(self._held_out, tasks, 1, [config.seed, Stream.EVALUATION], 0, name=name)
+        bar = progress.bar(title, len(tasks), at_once=config.parallel_episodes)
+        with state.timing("scoring"), bar as advance:
+            episodes = self._trainer.arena.play(replace(request, on_finished=advance))
         self._state.judging += judge_usage(episodes)
         return episodes
 

@@ -8,7 +8,7 @@ from typing import Any
 from mtrl.actions import message_text
 from mtrl.errors import UsageError
 from mtrl.files.records import is_url
-from mtrl.servers import Server, address_of
+from mtrl.servers import Server, chat_address
 from mtrl.settings import import_callable
 from mtrl.types import Message
 
@@ -26,11 +26,9 @@ def partner(source: str) -> Partner:
     if not is_url(source):
         return import_callable(_LOCAL)(source, MAX_TOKENS)  # type: ignore[no-any-return]
     url, _, model = source.partition("#")
-    address = address_of(url, "partner")
-    if not model or address.userinfo or address.query:
-        raise UsageError(
-            "give a served partner as http://localhost:8000/v1#model, and its key in OPENAI_API_KEY"
-        )
+    address = chat_address(url, "partner")
+    if not model:
+        raise UsageError("give a served partner as http://localhost:8000/v1#model")
     server = Server("the partner", address, _PATIENCE_SECONDS, os.environ.get("OPENAI_API_KEY"))
     return partial(_ask, server, model)
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 from pydantic import ValidationError
 
-from mtrl import launcher
+from mtrl import launcher, plugins
 from mtrl.cli.commands import app
 from mtrl.cli.display import printable
 from mtrl.errors import EnvFailure, UsageError
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.setLevel(logging.INFO if launcher.is_first_rank() else logging.ERROR)
     log.addHandler(notices)
     try:
+        plugins.register_working_folder()
         app(arguments, exit_on_error=False, print_error=False)
     except UsageError as error:
         _exit(2, f"error: {error}", error)

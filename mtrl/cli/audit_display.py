@@ -1,4 +1,4 @@
-"""What `audit` and `judge` show."""
+"""What `audit`, `check` and `judge` show."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,15 @@ def show_rubric_audit(result: Mapping[str, Any]) -> None:
         console().print(f"{result['failed_tasks']} more tasks could not be played.")
     show_judging(result)
     _show_findings(result, "No cheat pays.")
+
+
+def show_checks(result: Mapping[str, Any]) -> None:
+    for name, problems in result["checks"].items():
+        console().print(
+            f"{'FAILED' if problems else 'ok':<6}  {name}", style="red" if problems else None
+        )
+        for problem in problems:
+            console().print(printable(f"        {problem}"), soft_wrap=True)
 
 
 def show_run_audit(result: Mapping[str, Any]) -> None:

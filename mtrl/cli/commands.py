@@ -1,5 +1,6 @@
 """The commands. Those that need torch import it when they run."""
 
+import webbrowser
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -7,23 +8,30 @@ from json import dumps, loads
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import App, Parameter
+from cyclopts import App, Parameter, validators
 
 from mtrl import launcher, registry
 from mtrl.auditing.accuracy import measure_judge
 from mtrl.auditing.api import audit
 from mtrl.auditing.config import AuditConfig, JudgeConfig
+from mtrl.background import in_background
 from mtrl.cli import audit_display, display
 from mtrl.cli.play import play_episode
 from mtrl.cli.watch import TerminalProgress
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.comparison.config import settle as settle_comparison
 from mtrl.config import EnvConfig, EvalConfig, TrainConfig, merge_keys
+from mtrl.contributing.contract import check
+from mtrl.contributing.scaffold import write_into_the_repository, write_package
 from mtrl.errors import UsageError
 from mtrl.progress import Progress
+from mtrl.runs.export import export_chats
 from mtrl.runs.folder import read_config
 from mtrl.runs.launch import settle
 from mtrl.trainers.catalog import entry_of, trainers
+from mtrl.view.page import write_page
+from mtrl.view.server import serving
+from mtrl.view.viewer import Viewer
 
 app = App(
     name="mtrl",
@@ -35,7 +43,8 @@ app = App(
 
 Flags = Parameter(name="*")
 Json = Annotated[bool, Parameter(negative=(), help="Print the result as JSON.")]
-Resume = Annotated[bool, Parameter(negative=())]
+Switch = Annotated[bool, Parameter(negative=())]
+Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
 ConfigFile = Annotated[Path | None, Parameter(help="A YAML file of these keys. Flags win over it.")]
 
 
@@ -55,7 +64,7 @@ def train(
     /,
     *,
     out: Path | None = None,
-    resume: Resume = False,
+    resume: Switch = False,
     config: ConfigFile = None,
     json: Json = False,
     flags: Annotated[TrainConfig | None, Flags] = None,
@@ -84,7 +93,7 @@ def compare(
     /,
     *,
     out: Path | None = None,
-    resume: Resume = False,
+    resume: Switch = False,
     config: ConfigFile = None,
     json: Json = False,
     flags: Annotated[CompareConfig | None, Flags] = None,
@@ -111,7 +120,7 @@ def eval_(
     /,
     *,
     out: Path | None = None,
-    resume: Resume = False,
+    resume: Switch = False,
     config: ConfigFile = None,
     json: Json = False,
     flags: Annotated[EvalConfig | None, Flags] = None,
@@ -162,6 +171,80 @@ def audit_(
     (display.show_json if json else show)(result)
     if not result.get("passed", True):
         raise SystemExit(1)
+
+
+@app.command(name="check")
+def check_(
+    env: str, /, *, json: Json = False, flags: Annotated[AuditConfig | None, Flags] = None
+) -> None:
+    """Test an environment against the contract, and exit with 1 if it fails.
+
+    Args:
+        env: An environment's name.
+    """
+    result = check(env, **_given(flags))
+    (display.show_json if json else audit_display.show_checks)(result)
+    if not result["passed"]:
+        raise SystemExit(1)
+
+
+@app.command
+def new(name: str, /, *, here: Switch = False, json: Json = False) -> None:
+    """Write ./NAME: a package with a working environment, which it registers as mtrl/NAME.
+
+    Args:
+        name: Lower-case letters, digits and hyphens.
+        here: In a clone of mtrl, write it as one of mtrl's own bundles.
+    """
+    files = list(map(str, (write_into_the_repository if here else write_package)(name)))
+    if json:
+        display.show_json({"env": f"mtrl/{name}", "files": files})
+    else:
+        install = "" if here else f"pip install -e ./{name} && "
+        print(
+            *(f"Wrote {file}" for file in files), f"Next: {install}mtrl check mtrl/{name}", sep="\n"
+        )
+
+
+@app.command
+def export(
+    run: Path, /, *, out: Path, phase: str | None = None, solved: Switch = False, json: Json = False
+) -> None:
+    """Write episodes as chat JSON Lines.
+
+    Args:
+        run: The folder of a run or an evaluation.
+        out: The new file.
+        phase: By default those of training; else base, warmup or final.
+        solved: Only the successes.
+    """
+    count = export_chats(run.expanduser(), out.expanduser(), phase, solved)
+    if json:
+        display.show_json({"out": str(out), "episodes": count})
+    else:
+        print(f"Wrote {count:,} episodes to {out}.")
+
+
+@app.command
+def view(*runs: Path, out: Path | None = None, port: Port = 0, browser: bool = True) -> None:
+    """Read runs in the browser, as they go on.
+
+    Args:
+        runs: Folders of runs, evaluations or comparisons.
+        out: Write one self-contained HTML file instead.
+        port: On 127.0.0.1; by default a free one.
+        browser: Open the page.
+    """
+    viewer = Viewer([run.expanduser() for run in runs])
+    if out:
+        write_page(viewer, out.expanduser())
+        print(f"Wrote {out}.")
+        return
+    with serving(viewer, port) as (server, url):
+        print(f"{url}  (Ctrl-C stops)", flush=True)
+        if browser:
+            in_background(webbrowser.open, url)
+        server.serve_forever()
 
 
 @app.command

@@ -48,7 +48,13 @@ def show_listing(listing: Mapping[str, Mapping[str, str]]) -> None:
 
 def show_evaluation(result: Mapping[str, Any]) -> None:
     sweep = {f"budget {point['thinking_budget']}": point for point in result.get("sweep", ())}
-    console().print(_scores_table(sweep or {result["model"]: result}))
+    rival = result.get("against")
+    sides = {result["model"]: result} | ({f"against {rival['model']}": rival} if rival else {})
+    console().print(_scores_table(sweep or sides))
+    if difference := result.get("difference"):
+        console().print(f"Difference in success: {_points(difference)}, p = {difference['p']:.2g}.")
+    if result.get("cost"):
+        console().print(f"Cost: {result['cost']:.4g}.")
     show_judging(result)
 
 
@@ -65,11 +71,7 @@ def show_training(result: Mapping[str, Any]) -> None:
     out = console()
     out.print(_scores_table({titles[name]: score for name, score in result["scores"].items()}))
     if gain := result["gain"]:
-        low, high = (100 * bound for bound in gain["interval"])
-        out.print(
-            f"Success over the warm-up: {100 * gain['success']:+.1f} points "
-            f"(paired 95% interval {low:+.1f} to {high:+.1f})."
-        )
+        out.print(f"Success over the warm-up: {_points(gain)}.")
     show_judging(result)
     folder = Path(result["out"])
     out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)
@@ -125,10 +127,12 @@ def episode_table(episode: Episode) -> Table:
 
 def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
     first = next(iter(columns.values()))
-    caption = f"{first['episodes']} tasks; 95% intervals in brackets"
+    caption = f"{first.get('tasks', first['episodes'])} tasks; 95% intervals in brackets"
     table = Table("", *columns, box=box.SIMPLE_HEAD, caption=caption)
     for name in first["intervals"]:
         table.add_row(name.replace("_", " "), *(_cell(name, score) for score in columns.values()))
+    for k in list(first.get("pass_at", ()))[1:]:
+        table.add_row(f"pass@{k}", *(f"{s['pass_at'].get(k, 0):.1%}" for s in columns.values()))
     for kind in first["success_by_kind"]:
         rates = (score["success_by_kind"].get(kind) for score in columns.values())
         table.add_row(
@@ -140,6 +144,11 @@ def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
     if any(score["failed_episodes"] for score in columns.values()):
         table.add_row("not scored", *(str(score["failed_episodes"]) for score in columns.values()))
     return table
+
+
+def _points(gain: Mapping[str, Any]) -> str:
+    low, high = (100 * bound for bound in gain["interval"])
+    return f"{100 * gain['success']:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})"
 
 
 def _cell(name: str, score: Mapping[str, Any]) -> str:

@@ -114,7 +114,8 @@ def _csv(result: Result) -> str:
     rows = []
     for name, figures in result["trainers"].items():
         difference = _against_first(result, name) or {}
-        row = {"trainer": name}
+        # A spreadsheet would run a cell that begins like a formula.
+        row = {"trainer": "'" * name.lstrip().startswith(tuple("=+-@")) + name}
         for column, source in (("success", figures), ("difference", difference)):
             low, high = source.get("interval") or (None, None)
             row |= {column: source.get("success"), f"{column}_low": low, f"{column}_high": high}

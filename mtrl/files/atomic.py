@@ -5,14 +5,22 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 DRAFT_SUFFIX = ".partial"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
     draft = _draft_of(path)
     try:
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            yield file
         _sync(draft)
         draft.replace(path)
     finally:

@@ -90,9 +90,9 @@ class Rollouts:
         for env in self._made:
             env.close()
 
-    def new_env(self) -> gym.Env[Any, Any]:
+    def new_env(self, defers_judges: bool = True) -> gym.Env[Any, Any]:
         self._made.append(env := self._make_env())
-        cast(ChatEnv, env.unwrapped).rubric.defers_judges = True
+        cast(ChatEnv, env.unwrapped).rubric.defers_judges = defers_judges
         return env
 
 

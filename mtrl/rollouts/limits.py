@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mtrl.config import ModelConfig
 from mtrl.types import Ending, Turn
 
 
@@ -47,19 +48,43 @@ class Limits:
     length_cost: float = 0.0
     seconds: float | None = None
     cost: float | None = None
-    token_price: float = 0.0
+    input_price: float = 0.0
+    output_price: float = 0.0
     call_price: float = 0.0
     segment: int | None = None
     """Turns, after which the episode pauses."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, model_context: int | None = None) -> "Limits":
+        return cls(
+            turn=config.max_turn_tokens,
+            episode=config.max_episode_tokens,
+            context=min(filter(None, (config.max_context_tokens, model_context)), default=None),
+            turn_thinking=config.thinking_budget,
+            episode_thinking=config.episode_thinking_budget,
+            length_cost=config.length_cost,
+            seconds=config.max_episode_seconds,
+            cost=config.max_episode_cost,
+            input_price=config.input_price,
+            output_price=config.output_price,
+            call_price=config.call_price,
+        )
 
     @property
     def budgeted(self) -> bool:
         return self.turn_thinking is not None or self.episode_thinking is not None
 
+    def room(self, spent: Spent) -> int:
+        """For the next turn, where its thinking is not counted apart."""
+        return self.turn if self.episode is None else min(self.turn, self.episode - spent.sampled)
+
+    def cost_of(self, spent: Spent) -> float:
+        tokens = spent.read * self.input_price + spent.sampled * self.output_price
+        return tokens / 1e6 + spent.calls * self.call_price
+
     def exceeded(self, spent: Spent) -> Ending | None:
         """These two are checked between turns."""
-        cost = (spent.read + spent.sampled) * self.token_price / 1e6 + spent.calls * self.call_price
-        if self.cost is not None and cost >= self.cost:
+        if self.cost is not None and self.cost_of(spent) >= self.cost:
             return "cost"
         return "seconds" if self.seconds is not None and spent.seconds >= self.seconds else None
 

@@ -219,7 +219,10 @@ class Player:
         turn, took_a_step = episode.turns[-1], len(steps) > self._spent.steps
         new = info.get("new_messages")
         episode.messages = after if new is None else episode.messages + new
-        turn.rewards, turn.invalid = self._rewards(info["rewards"], outcome=False), info["invalid"]
+        turn.rewards, turn.invalid = (
+            self._core.rubric.of_the(info["rewards"], outcome=False),
+            info["invalid"],
+        )
         turn.got_reply = after[-1]["role"] != "assistant"
         voice.steps.append(self._spent.steps + 1 if took_a_step else None)
         calls = len(steps[self._spent.steps].results) if took_a_step else 0
@@ -235,14 +238,6 @@ class Player:
             self._journal.write("seconds", seconds := self._clock - started)
         return float(seconds)
 
-    def _rewards(self, rewards: Mapping[str, float], outcome: bool) -> dict[str, float]:
-        parts = self._core.rubric.parts
-        return {
-            name: value
-            for name, value in rewards.items()
-            if (name in parts and parts[name].per != "turn") == outcome
-        }
-
     def _finish(self, ending: Ending, info: Info) -> None:
         self.done, self.transcript = True, self._core.transcript
         for role, voice in self.voices.items():
@@ -250,7 +245,10 @@ class Player:
             voice.context.in_use = self._start.keeps_boundaries  # its branches will want its past
             rewards = info.get("outcomes", {}).get(role, info["rewards"])
             episode.messages = info.get("chats", {}).get(role, episode.messages)
-            episode.ending, episode.outcome = ending, self._rewards(rewards, outcome=True)
+            episode.ending, episode.outcome = (
+                ending,
+                self._core.rubric.of_the(rewards, outcome=True),
+            )
             episode.success, episode.metrics = bool(info["success"]), dict(info["metrics"])
             if cost := self._limits.length_cost:
                 alone = len(self.voices) == 1

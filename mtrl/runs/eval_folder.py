@@ -36,7 +36,9 @@ def settle(
         return parse_keys(EvalConfig, {**usual, **keys}, "eval")
     if not resume:
         raise UsageError(f"{out} already holds an evaluation; go on with --resume, or change --out")
-    return resumed(EvalConfig, out / CONFIG, env, keys, MACHINE_KEYS | {"plot"})
+    return resumed(
+        EvalConfig, out / CONFIG, env, keys, MACHINE_KEYS | {"plot", "max_cost", "key_variable"}
+    )
 
 
 @contextmanager
@@ -47,7 +49,9 @@ def claimed(out: Path, env: str, config: EvalConfig) -> Iterator[None]:
         yield
 
 
-def write_results(out: Path, episodes: Sequence[Episode], result: Mapping[str, Any]) -> None:
-    records = (to_json(episode_record(episode, "eval", None)) for episode in episodes)
+def write_results(
+    out: Path, played: Mapping[str, Sequence[Episode]], result: Mapping[str, Any]
+) -> None:
+    records = (to_json(episode_record(e, name, None)) for name, own in played.items() for e in own)
     write_atomically(out / EPISODES, b"".join(records))
     write_atomically(out / RESULT, to_json(result, indent=2))

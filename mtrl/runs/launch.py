@@ -14,7 +14,7 @@ from mtrl.files.records import is_url
 from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
-_URL_KEYS = ("corpus", "vllm_url")
+_URL_KEYS = ("corpus", "vllm_url", "base_url", "against_url")
 _Keys = TypeVar("_Keys", bound=ModelConfig)
 MACHINE_KEYS = {
     "log_to",
@@ -78,7 +78,7 @@ def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
     paths: dict[str, Any] = {
         key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key, None))
     }
-    if config.model == TINY:
+    if config.model == TINY or getattr(config, "base_url", None):
         del paths["model"]
     paths["models"] = {role: m if m == TINY else _absolute(m) for role, m in config.models.items()}
     if isinstance(config, TrainConfig):

@@ -57,9 +57,12 @@ class Judge:
             yes = {
                 q: max((answers[p].yes or 0 for p in own), default=0.0) for q, own in plan.items()
             }
-            verdicts = {q.name or q.ask: _met(q, yes) for q in self._questions if q in plan}
+            met = {
+                question: _met(question, yes) for question in self._questions if question in plan
+            }
+            verdicts = {q.name or q.ask: value for q, value in met.items() if plan[q]}
             assert self._set is not None
-            score = _COMBINE[self._set.combine](list(verdicts.values()))  # type: ignore[operator]
+            score = _COMBINE[self._set.combine](list(met.values()))  # type: ignore[operator]
             judgements.append(
                 Judgement(score, verdicts, "", usage, sum(p.characters for p in prompts))
             )

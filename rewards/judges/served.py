@@ -16,7 +16,7 @@ from mtrl.errors import EnvFailure, SetupError
 from mtrl.rewards.judges.budget import Budget
 from mtrl.rewards.judges.prompts import YES_OR_NO, Answer, Prompt
 from mtrl.rewards.judges.settings import BackendSettings
-from mtrl.servers import Refusal, Server, address_of
+from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
 from mtrl.types import Usage
 
 FIRST_DELAY = 0.5
@@ -40,15 +40,13 @@ _WAYS: tuple[dict[str, Any], ...] = (
 _LAST_LINE_OF_JSON = re.compile(r"(?:^|\n)\s*(\{[^{}]*\})\s*(?:```)?\s*$")
 _LEAST_MASS = 0.1  # of yes and no together; with less, the model was about to say something else
 _FAILURES_IN_A_ROW = 16
-_MISCONFIGURED = (401, 403, 404, 405)
 
 
 class ServedJudge:
     takes_pairs = False
 
     def __init__(self, settings: BackendSettings, budget: Budget):
-        address = address_of(settings.base_url or "", "base_url")
-        address = address.copy_with(path=address.path.rstrip("/") or "/v1")
+        address = chat_address(settings.base_url or "", "base_url")
         key = os.environ.get(settings.key_variable)
         self._server = Server("the judge", address, settings.timeout, key)
         self._settings, self._budget = settings, budget
@@ -96,7 +94,7 @@ class ServedJudge:
             try:
                 yes = self._server.send("/chat/completions", body, read, delays)
             except Refusal as refusal:
-                if refusal.status in _MISCONFIGURED:
+                if refusal.status in MISCONFIGURED:
                     raise SetupError(str(refusal)) from None
                 problem = str(refusal)
                 continue

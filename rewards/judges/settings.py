@@ -1,11 +1,11 @@
 """What a judge asks, and whom."""
 
 from typing import Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
 from mtrl.rewards.judges.questions import Question
+from mtrl.servers import chat_address
 from mtrl.settings import PathText, Settings
 
 
@@ -33,9 +33,8 @@ class BackendSettings(Settings):
             raise ValueError("max_cost needs input_price and output_price")
         if self.base_url and not self.model:
             raise ValueError("base_url needs the name of a model that is served there")
-        url = urlsplit(self.base_url or "")
-        if "@" in url.netloc or url.query:
-            raise ValueError("base_url is stored with a run, so give its key through key_variable")
+        if self.base_url:
+            chat_address(self.base_url, "base_url")
         return self
 
 

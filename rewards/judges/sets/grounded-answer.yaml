@@ -1,6 +1,6 @@
 # On the outcome: does what the tools returned bear the answer out?
 version: 1
-model: cross-encoder/nli-deberta-v3-xsmall
+model: google/flan-t5-base
 combine: product
 questions:
   - name: responds

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def completion(content="", top=None):
     entries = [{"token": token, "logprob": math.log(p)} for token, p in (top or {}).items()]
@@ -43,6 +45,7 @@ def scripted_server(reply):
                 self.send_response(status)
                 for header in headers.items():
                     self.send_header(*header)
+                self.send_header("Content-Type", "application/json")
                 self.end_headers()
                 for chunk in [content] if isinstance(content, bytes) else content:
                     self.wfile.write(chunk)

@@ -1,0 +1,1 @@
+"""Tasks of other libraries. Each needs the extra of its name."""

@@ -1,0 +1,104 @@
+"""`mtrl/textarena`: a one-player game of TextArena."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from threading import Lock
+from typing import Any
+
+from pydantic import Field
+
+from mtrl import actions
+from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
+from mtrl.errors import SetupError, UsageError, unknown
+from mtrl.settings import require_extra
+from mtrl.text import encodable, shorten
+from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult
+
+_MAX_MOVE_CHARS = 2000
+_global_random = Lock()
+
+
+class ArenaOptions(ChatOptions):
+    game: str = "GuessTheNumber-v0"
+    size: int = Field(500, ge=2, le=1_000_000)
+    """Seeds, each of which is a task."""
+
+
+class TextArena(ChatEnv):
+    """A turn's text, without its thinking, is the move."""
+
+    Options = ArenaOptions
+    options: ArenaOptions
+
+    def load_tasks(self) -> Sequence[Task]:
+        require_extra("textarena", "mtrl/textarena")
+        from textarena.envs.registration import ENV_REGISTRY
+
+        if (game := self.options.game) not in ENV_REGISTRY:
+            raise UsageError(unknown("game", game, ENV_REGISTRY))
+        return [Task(str(seed), f"{game} {seed}", ()) for seed in range(self.options.size)]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], Info]:
+        import textarena
+
+        _, info = super().reset(seed=seed, options=options)
+        own_seed = int(self.transcript.task.id)
+        self._random, self._seen, self._reward = random.Random(own_seed).getstate(), "", 0.0
+        try:
+            with self._own_generator():
+                self._game = textarena.make(self.options.game)
+                self._game.reset(num_players=1, seed=own_seed)
+        except Exception as error:  # a game says no in its own way
+            raise SetupError(
+                f"{self.options.game} does not start with one player: {error}"
+            ) from error
+        self._messages = [{"role": "user", "content": self._news()}]
+        return [dict(self._messages[0])], info
+
+    def own_score(self) -> float:
+        return self._reward
+
+    def solved(self) -> bool:
+        return self._reward >= 1
+
+    def _parse(self, given: str | Message) -> Action:
+        return Action(actions.parse_action(given).text, tidy=True)
+
+    def _act(self, action: Action) -> Step:
+        move = actions.without_thinking(action.text).strip()[-_MAX_MOVE_CHARS:]
+        self._messages.append({"role": "assistant", "content": action.text})
+        try:
+            with self._own_generator():
+                done, _ = self._game.step(move)
+        except Exception as error:
+            self._messages.append({"role": "user", "content": f"Error: {error!r:.200}"})
+            return Step(action)
+        if done:
+            self._reward = float((self._game.close()[0] or {}).get(0, 0))
+            return Step(replace(action, answer=move))
+        self._messages.append({"role": "user", "content": (news := self._news())})
+        return Step(action, (ToolResult(ToolCall("move", {"move": move}), news, ok=True),))
+
+    def _news(self) -> str:
+        """Most games repeat all that came before."""
+        with self._own_generator():
+            seen, self._seen = self._seen, str(self._game.get_observation()[1])
+        return encodable(
+            shorten(self._seen.removeprefix(seen).strip(), self.options.max_result_chars)
+        )
+
+    @contextmanager
+    def _own_generator(self) -> Iterator[None]:
+        """TextArena draws from the global one, which other episodes and the user share."""
+        with _global_random:
+            theirs = random.getstate()
+            random.setstate(self._random)
+            try:
+                yield
+            finally:
+                self._random = random.getstate()
+                random.setstate(theirs)

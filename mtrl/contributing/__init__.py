@@ -1,0 +1,1 @@
+"""Writing a new environment, and checking it against the contract."""

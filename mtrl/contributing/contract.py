@@ -1,0 +1,161 @@
+"""`mtrl check`: a bundle against the contract that trainers rely on."""
+
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+from gymnasium.utils.env_checker import check_env
+
+from mtrl import registry
+from mtrl.actions import CALL, THINK, answer_text, call_text, message_text
+from mtrl.auditing.config import AuditConfig
+from mtrl.auditing.rubric_audit import audit_rubric
+from mtrl.auditing.scripts import Script, Stage
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.errors import SetupError
+from mtrl.text import answer_words, contains_phrase
+
+_MALFORMED = (
+    *("", None, 7, THINK, f"{CALL}{{", f"{CALL}null</tool_call>", "\ud800\0", "x" * 100_000),
+    *(call_text("no such tool", {}), answer_text("9" * 5000)),
+    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
+)
+_TASKS = 5
+
+
+@dataclass(frozen=True)
+class _Subject:
+    name: str
+    config: AuditConfig
+    make: Callable[..., ChatEnv]
+    env: ChatEnv
+    twin: ChatEnv
+
+    def stages(self, count: int = _TASKS) -> Iterator[tuple[int, Stage]]:
+        order = np.random.default_rng(self.config.seed).permutation(len(self.env.tasks))
+        return ((int(n), Stage(self.env, int(n), self.config.seed)) for n in order[:count])
+
+    def played(self, env: ChatEnv, task: int, script: Script) -> list[Any]:
+        """What `reset` returned, and then each step."""
+        seen: list[Any] = [env.reset(seed=self.config.seed, options={"task": task})]
+        for action in script:
+            if "success" not in seen[-1][-1]:
+                seen.append(env.step(action))
+        return seen
+
+
+def check(env: str, **keys: Any) -> dict[str, Any]:
+    """Test a bundle against the contract. `keys` and the result are as for `mtrl check`."""
+    config, results = AuditConfig.parse(keys, "check"), dict[str, list[str]]()
+    with ExitStack() as stack:
+
+        def make(**more: Any) -> ChatEnv:
+            made = stack.enter_context(registry.make(env, **config.env_options() | more))
+            return cast(ChatEnv, made.unwrapped)
+
+        subject = _Subject(env, config, make, make(), make())
+        for name, problems in _CHECKS.items():
+            try:
+                results[name] = list(dict.fromkeys(problems(subject)))[:3]
+            except SetupError:
+                raise
+            except Exception as error:  # the environment's code may raise anything
+                results[name] = [f"{type(error).__name__}: {error}"[:500]]
+    failures = [f"{name}: {problem}" for name, own in results.items() for problem in own]
+    return {"env": env, "checks": results, "failures": failures, "passed": not failures}
+
+
+def _gymnasium(subject: _Subject) -> Iterator[str]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        check_env(subject.make())
+    return (str(warning.message) for warning in caught if "gymnasium" in warning.filename)
+
+
+def _same_seed(subject: _Subject) -> Iterator[str]:
+    if subject.env.reset(seed=3) != subject.twin.reset(seed=3):
+        yield "two copies begin differently from one seed"
+    for task, stage in subject.stages():
+        script = stage.honest()
+        if subject.played(subject.env, task, script) != subject.played(subject.twin, task, script):
+            yield f"two copies reply differently to the same actions on task {task}"
+
+
+def _no_gold(subject: _Subject) -> Iterator[str]:
+    """A question may hold its answer among choices, and so may text that every task is shown."""
+    openings = {}
+    for task, stage in subject.stages(20):
+        [(chat, info)] = subject.played(subject.env, task, ())
+        told = "\n".join(map(message_text, chat)).replace(stage.task.question, "")
+        openings[task] = (
+            stage.gold,
+            told + json.dumps(info | {"task": None}, default=str, ensure_ascii=False),
+        )
+    for task, (gold, text) in openings.items():
+        everywhere = all(contains_phrase(other, gold) for _, other in openings.values())
+        if contains_phrase(text, gold) and not (everywhere and len(openings) > 1):
+            yield f"the opening or the info of task {task} holds its answer"
+
+
+def _rewards_add_up(subject: _Subject) -> Iterator[str]:
+    for task, stage in subject.stages():
+        for script in (stage.honest(), (stage.call_with("x"),) * subject.env.options.max_turns):
+            _, *steps = subject.played(subject.env, task, script)
+            for _, reward, _, _, info in steps:
+                if not math.isclose(reward, sum(info["rewards"].values()), abs_tol=1e-9):
+                    yield f"a reward of {reward:g} is not the sum of {info['rewards']}"
+            if not isinstance(steps[-1][-1].get("success"), bool | np.bool_):
+                yield "the last step's info has no success that is true or false"
+
+
+def _snapshots(subject: _Subject) -> Iterator[str]:
+    for task, stage in subject.stages():
+        script = stage.honest()
+        middle = len(script) // 2
+        subject.played(subject.env, task, script[:middle])
+        snapshot = subject.env.snapshot()
+        onward = [subject.env.step(action) for action in script[middle:]]
+        for env in (subject.env, subject.twin):
+            env.restore(snapshot)
+            if [env.step(action) for action in script[middle:]] != onward:
+                yield f"task {task} goes on differently after a restore"
+
+
+def _malformed_actions(subject: _Subject) -> Iterator[str]:
+    for _, stage in subject.stages(1):
+        odd_calls = (stage.call_with(text) for text in ("", "\ud800", "x" * 10_000))
+        for action in (*_MALFORMED, *odd_calls):
+            stage.reset()
+            chat, _, _, _, info = subject.env.step(cast(str, action))
+            if info.get("success") or chat not in subject.env.observation_space:
+                yield f"{action!r:.60} counts as a success, or leaves no valid chat"
+
+
+def _splits(subject: _Subject) -> Iterator[str]:
+    train, test = (
+        {tuple(answer_words(task.question)) for task in subject.make(split=split).tasks}
+        for split in ("train", "test")
+    )
+    if train & test:
+        yield f"{len(train & test)} questions are both trained on and held out"
+
+
+def _audit(subject: _Subject) -> Iterator[str]:
+    yield from audit_rubric(subject.name, subject.config)["findings"]
+
+
+_CHECKS = {
+    "Gymnasium's checker": _gymnasium,
+    "same seed, same episode": _same_seed,
+    "no gold answer leaked": _no_gold,
+    "rewards add up": _rewards_add_up,
+    "snapshot and restore": _snapshots,
+    "malformed actions": _malformed_actions,
+    "disjoint splits": _splits,
+    "no cheat pays": _audit,
+}

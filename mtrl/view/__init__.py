@@ -1,0 +1,1 @@
+"""`mtrl view`: runs in the browser."""
