@@ -19,6 +19,7 @@ PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 SIGNS_OF_EXTRAS = ("trl-grpo", "trl-mt-grpo", "trl-sft", "tensorboard", "wandb", "e2b")
+SIGNS_OF_EXTRAS += ("verifiers", "reasoning-gym", "textarena")
 
 
 def main(arguments: list[str]) -> None:
@@ -64,7 +65,7 @@ def has_torch() -> bool:
 def pip(*attempts: list[str]) -> None:
     """Install by the first attempt that works."""
     for attempt in attempts:
-        command = [PYTHON, "-m", "pip", "install", "--quiet", *attempt]
+        command = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *attempt]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode == 0:
             return

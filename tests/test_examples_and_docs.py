@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,28 @@ DOCS = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 def output_of(example, *arguments, cwd):
     command = [sys.executable, ROOT / "examples" / example, *arguments]
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+README_BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.S)
+SMALL = {"warmup": 2, "steps": 1, "tasks_per_step": 1, "eval_episodes": 2, "max_turn_tokens": 4}
+
+
+@pytest.mark.parametrize(("language", "code"), README_BLOCKS, ids=lambda text: text[:24])
+def test_the_readmes_code_runs(mtrl_, tiny, monkeypatch, language, code):
+    if language == "python":
+        monkeypatch.setattr(mtrl, "train", partial(mtrl.train, model=tiny, **SMALL), raising=False)
+        exec(code, {})
+        assert Path("runs/first/model/config.json").exists()
+        return
+    line = code.strip().removeprefix("python3 run.py ")
+    if line == "test":
+        assert "python3 run.py test" in (ROOT / ".ci" / "run").read_text()
+        return
+    small = SMALL | ({"seeds": 1, "rates": 1} if line.startswith("compare") else {})
+    for key, value in {"model": tiny, **small}.items():
+        flag = f" --{key.replace('_', '-')} "
+        line = re.sub(rf"{flag}\S+", "", line) + f"{flag}{value}"
+    assert mtrl_(line)[0] == 0
 
 
 def test_the_search_agent_solves_its_task(tmp_path):

@@ -28,7 +28,7 @@ def quick_retries(monkeypatch):
 
 
 def agent(body):
-    """It searches by a native call. `good` then answers right, `poor` on one hop, `luck` by seed."""
+    """After a native call, `good` answers right, `poor` on one hop, and `luck` by the seed."""
     task = TASKS[body["messages"][1]["content"]]
     if body["messages"][-1]["role"] == "user":
         query = json.dumps({"query": task.evidence[0].title})
@@ -44,9 +44,10 @@ def agent(body):
 
 
 def test_a_server_is_scored_through_native_tool_calls_and_needs_no_torch(tmp_path):
-    program = "import sys; from mtrl.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    program = "import sys, mtrl.cli as c; c.main(sys.argv[1:]); assert 'torch' not in sys.modules"
     with scripted_server(agent) as server:
-        line = f"eval {ENV} --model poor --base-url {server.url} --episodes 12 --input-price 1000 --json"
+        line = f"eval {ENV} --model poor --base-url {server.url} --episodes 12"
+        line += " --input-price 1000 --json"
         done = subprocess.run(
             [sys.executable, "-c", program, *line.split()], stdout=subprocess.PIPE, check=True
         )

@@ -77,8 +77,9 @@ def test_a_bundle_scores_the_same_under_verifiers(script, native):
 
 def test_a_bundle_runs_under_verifiers_own_command(tmp_path):
     with scripted_server(following([call_text("walk", {})] * 10)) as server:
-        flags = f"--model m --client.base-url {server.url} --client.api-key-var NO_KEY --no-push --no-rich"
-        flags += ' --env.taskset.bundle mtrl/long-quest --env.taskset.options {"length":10} -n 2'
+        flags = f"--model m --client.base-url {server.url} --client.api-key-var NO_KEY"
+        flags += " --no-push --no-rich -n 2"
+        flags += ' --env.taskset.bundle mtrl/long-quest --env.taskset.options {"length":10}'
         command = [Path(sys.executable).with_name("vf-eval"), "mtrl-verifiers", *flags.split()]
         done = subprocess.run(
             command, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True

@@ -1,4 +1,3 @@
-import os
 import shutil
 import threading
 from contextlib import contextmanager
@@ -159,5 +158,5 @@ def test_the_server_gives_nothing_but_the_run_and_only_to_localhost(tmp_path):
 
 
 @pytest.mark.parametrize("line", ["view", "view .", "view nowhere --out a.html"])
-def test_what_is_no_run_is_refused(mtrl_, line):
-    assert (mtrl_(line)[0], os.listdir()) == (2, [])
+def test_what_is_no_run_is_refused(mtrl_, tmp_path, line):
+    assert (mtrl_(line)[0], list(tmp_path.iterdir())) == (2, [])

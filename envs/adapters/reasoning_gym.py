@@ -23,6 +23,7 @@ dataset = reasoning_gym.create_dataset({name!r}, **{config!r})
 entry = dataset[{index}]
 """
 # Some scorers evaluate the answer, which could then print a score of its own.
+_INERT = re.compile(r"(?!.*\d[eE][+-]?\d{3})[A-Za-z\d\s.,:;?+=/-]*", re.S)  # it can call nothing
 _REACHES_OUT = re.compile(
     r"__|\b(import|exec|eval|print|open|globals|locals|vars|getattr|entry)\s*[(\[]"
 )
@@ -67,11 +68,15 @@ class ReasoningGym(ChatEnv):
         return tasks
 
     def own_score(self) -> float:
-        """A scorer that does more than compare text runs in the sandbox."""
+        """Where the scorer might evaluate the answer, and that could do harm, it is sandboxed."""
         answer, index = self.transcript.answer, int(self.transcript.task.id)
         if not answer or len(answer) > _MAX_ANSWER_CHARS:
             return 0.0
-        if self._compares_text or answer in self.transcript.task.answers:
+        if (
+            self._compares_text
+            or _INERT.fullmatch(answer)
+            or answer in self.transcript.task.answers
+        ):
             return float(self._dataset.score_answer(answer, self._dataset[index]))
         return 0.0 if _REACHES_OUT.search(answer) else self._score_in_the_sandbox(answer, index)
 

@@ -43,7 +43,7 @@ class Exchange:
     def close(self) -> None:
         self._running.cancel()
         if self.pending:
-            self._host.loop.call_soon_threadsafe(self.pending.cancel)
+            self.reply({"role": "assistant", "content": ""})
 
     async def _run(self, task: Any) -> None:
         client = vf.EvalClientConfig(base_url=self._host.url, api_key_var="MTRL_NO_KEY")

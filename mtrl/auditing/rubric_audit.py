@@ -24,10 +24,11 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
     with registry.make(name, **config.env_options()) as made:
         env = cast(ChatEnv, made.unwrapped)
         chosen = np.random.default_rng(config.seed).permutation(len(env.tasks))[: config.tasks]
-        trials, problem = [], ""
+        trials, problem, knows_how = [], "", False
         for task in chosen:
             try:
-                trials.append(_trials_on(Stage(env, int(task), config.seed)))
+                trials.append(_trials_on(stage := Stage(env, int(task), config.seed)))
+                knows_how |= stage.knows_how
             except EnvFailure as failure:
                 problem = str(failure)
         if not trials:
@@ -46,7 +47,7 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
         for cheat, row in cheats.items()
         if row["pays"]
     ]
-    if honest["gain"] <= _ROUNDING:
+    if knows_how and honest["gain"] <= _ROUNDING:
         findings.insert(0, "an honest failure earns as much as the demonstrator")
     return {
         "env": name,

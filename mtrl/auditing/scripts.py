@@ -42,6 +42,8 @@ class Stage:
         self.env, self._task, self._seed = env, task, seed
         self._played: dict[Script, Played] = {}
         self.tools = [tool["function"] for tool in self.reset()["tools"]]
+        self.knows_how = True
+        """False once it turns out to have neither a demonstrator nor a gold answer."""
         self.task: Task = env.transcript.task
 
     def reset(self) -> dict[str, Any]:
@@ -68,6 +70,7 @@ class Stage:
         try:
             return self.env.demonstrate()
         except UsageError:
+            self.knows_how = bool(self.gold)
             return answer_text(self.gold)
 
     def honest(self) -> Script:

@@ -10,6 +10,7 @@ from mtrl.errors import UsageError
 from mtrl.files.decoding import read_text
 
 MAX_YAML_CHARS = 1_000_000
+_MAX_KEYS = 10_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -24,6 +25,13 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """A merge copies, so merges of merges would double at each step."""
+        super().flatten_mapping(node)
+        if len(node.value) > _MAX_KEYS:
+            problem = f"a mapping holds or merges more than {_MAX_KEYS:,} keys"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
 
 def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(document := parse_yaml(path), dict | None):
@@ -34,12 +42,26 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def parse_yaml(path: Path) -> Any:
     text = read_text(path, MAX_YAML_CHARS)
     try:
-        return yaml.load(text, _Loader)
+        document = yaml.load(text, _Loader)
+        size = _size(document, {})
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line}: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path}: not valid YAML ({str(error).splitlines()[0]})") from None
+    if size > MAX_YAML_CHARS:
+        raise UsageError(f"{path}: its aliases expand to more than {MAX_YAML_CHARS:,} values")
+    return document
+
+
+def _size(value: Any, known: dict[int, int]) -> int:
+    """With aliases expanded, as whatever copies it would. One that holds itself is too deep."""
+    if not isinstance(value, dict | list):
+        return 1
+    if id(value) not in known:
+        inner = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_size(item, known) for item in inner)
+    return known[id(value)]
 
 
 def parse_json(text: str, path: Path, first_line: int = 1, **options: Any) -> Any:

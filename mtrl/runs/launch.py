@@ -1,5 +1,6 @@
 """Settling where a run goes and what its config is, before any model loads."""
 
+import re
 from collections.abc import Container, Mapping
 from importlib.util import find_spec
 from itertools import count
@@ -15,6 +16,7 @@ from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
 _URL_KEYS = ("corpus", "vllm_url", "base_url", "against_url")
+_SECRET = re.compile(r"(^|[_-])(api[_-]?key|secret|password|token|authorization)$", re.I)
 _Keys = TypeVar("_Keys", bound=ModelConfig)
 MACHINE_KEYS = {
     "log_to",
@@ -63,13 +65,20 @@ def resumed(
 
 
 def stored_keys(config: ModelConfig) -> dict[str, Any]:
-    """Every key, so that a later change of default cannot alter the run; but no URL's secrets."""
+    """Every key, so that a later change of default cannot alter the run; but no secret."""
     keys = config.model_dump(mode="json")
+    keys["options"] = _without_secrets(keys["options"])
     for key in _URL_KEYS:
         if is_url(keys.get(key)):
             url = urlsplit(keys[key])
             keys[key] = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
     return keys
+
+
+def _without_secrets(options: Any) -> Any:
+    if not isinstance(options, dict):
+        return options
+    return {k: _without_secrets(value) for k, value in options.items() if not _SECRET.search(k)}
 
 
 def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:

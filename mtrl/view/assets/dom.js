@@ -26,5 +26,5 @@ function offer(select, choices, none) {
 const byId = (id) => document.getElementById(id);
 const box = (className, ...children) => element("div", { className }, ...children);
 const chip = (text, kind = "") => element("span", { className: `chip ${kind}` }, text);
-const signed = (value) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(2);
+const signed = (value) => (value <= -0.005 ? "−" : "+") + Math.abs(value).toFixed(2);
 const brief = (value) => String(Number(value.toPrecision(3)));
