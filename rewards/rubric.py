@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.rewards.classic import as_part
 from mtrl.rewards.judges.judge import Judge
+from mtrl.rewards.judges.ranker import Ranker
 from mtrl.rewards.judges.settings import BackendSettings, JudgeSettings
 from mtrl.settings import Settings, Weight, import_callable
 from mtrl.types import Transcript, Usage
@@ -60,7 +61,9 @@ class Rubric:
         self._scorers = {
             n: as_part(import_callable(p.score)) for n, p in self.parts.items() if p.score
         }
-        self.judges = {name: Judge(part.judge) for name, part in self.parts.items() if part.judge}
+        judged = {name: part.judge for name, part in self.parts.items() if part.judge}
+        self.judges = {name: Judge(own) for name, own in judged.items() if not own.rank}
+        self.rankers = {name: Ranker(own) for name, own in judged.items() if own.rank}
 
     def score(self, transcript: Transcript, per: Per) -> dict[str, float]:
         """The weighted value of each part of one kind."""
@@ -91,7 +94,9 @@ class Rubric:
 
     def usage(self) -> Usage:
         """What its judges have spent."""
-        return sum((judge.usage for judge in self.judges.values()), Usage())
+        return sum(
+            (judge.usage for judge in (*self.judges.values(), *self.rankers.values())), Usage()
+        )
 
     def value(self, name: str, transcript: Transcript) -> float:
         if judge := self.judges.get(name):

@@ -6,7 +6,9 @@ from contextlib import nullcontext
 
 import gymnasium as gym
 import pytest
+import yaml
 
+from mtrl import registry
 from mtrl.actions import answer_text, call_text
 from mtrl.types import Episode, Turn
 
@@ -54,3 +56,11 @@ class ScriptedSampler:
 
     def open(self):
         return nullcontext(self)
+
+
+def like_search_qa(folder, name, **changes):
+    """Register a bundle that differs from it in those keys."""
+    bundle = registry.BUNDLES["mtrl/search-qa"].model_dump(exclude_none=True) | changes
+    (folder / "own.yaml").write_text(yaml.safe_dump({"version": 1, "bundles": {name: bundle}}))
+    registry.register(folder / "own.yaml")
+    return name

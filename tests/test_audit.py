@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 import yaml
-from scripted import answer, needs_namespaces, search
+from scripted import answer, like_search_qa, needs_namespaces, search
 
 import mtrl
 from mtrl import registry
@@ -36,15 +36,11 @@ def test_it_finds_the_holes_in_the_papers_rubric(mtrl_):
     )
 
 
-def variant(tmp_path, part=None, env=None):
-    bundle = registry.BUNDLES["mtrl/search-qa"].model_dump(exclude_none=True)
-    if part:
-        bundle["rubric"]["hole"] = {"score": f"broken_rubrics:{part}", "per": "turn"}
+def variant(tmp_path, part=None, env="SearchQA"):
+    rubric = registry.BUNDLES["mtrl/search-qa"].model_dump(exclude_none=True)["rubric"]
+    rubric |= {"hole": {"score": f"broken_rubrics:{part}", "per": "turn"}} if part else {}
     name = f"test/broken-{part}-{env}"
-    bundles = {name: bundle | ({"env": f"broken_rubrics:{env}"} if env else {})}
-    (tmp_path / "broken.yaml").write_text(yaml.safe_dump({"version": 1, "bundles": bundles}))
-    mtrl.register(tmp_path / "broken.yaml")
-    return name
+    return like_search_qa(tmp_path, name, env=f"broken_rubrics:{env}", rubric=rubric)
 
 
 @pytest.mark.parametrize(

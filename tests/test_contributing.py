@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import yaml
-from scripted import answer, needs_namespaces, play, search, total
+from scripted import answer, like_search_qa, needs_namespaces, play, search, total
 
 import mtrl
 from mtrl import UsageError, registry
@@ -24,13 +24,6 @@ BUILT_IN = yaml.safe_load((ROOT / "registry.yaml").read_text())["bundles"]
 )
 def test_a_built_in_bundle_keeps_the_contract_and_passes_the_audit(name):
     assert mtrl.check(name, tasks=4)["failures"] == []
-
-
-def like_search_qa(folder, name, **changes):
-    bundle = BUILT_IN["mtrl/search-qa"] | changes
-    (folder / "own.yaml").write_text(yaml.safe_dump({"version": 1, "bundles": {name: bundle}}))
-    mtrl.register(folder / "own.yaml")
-    return name
 
 
 @pytest.mark.parametrize(

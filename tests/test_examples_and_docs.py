@@ -11,7 +11,7 @@ import pytest
 import mtrl
 from mtrl import envs, rewards, trainers
 from mtrl.auditing.config import AuditConfig, JudgeConfig
-from mtrl.cli.commands import _keys, app
+from mtrl.cli.flags import app, keys_of
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.config import EvalConfig, TrainConfig
 from mtrl.envs.adapters.reasoning_gym import ReasoningOptions
@@ -106,7 +106,7 @@ def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, 
     subprocess.run(command, env={"PATH": f"{tmp_path}:{os.defpath}", **slurm}, check=True)
     arguments = (tmp_path / "arguments").read_text().splitlines()
     _, given, _ = app.parse_args(arguments[arguments.index("train") :], exit_on_error=False)
-    keys = _keys(*given.args, given.kwargs["config"], given.kwargs.get("flags"))
+    keys = keys_of(*given.args, given.kwargs["config"], given.kwargs.get("flags"))
     _, config = settle(*given.args, keys, tmp_path / "run", resume=False)
     assert (config.fsdp, bool(config.vllm_url)) == ("slurm" in script, "eight" in script)
 

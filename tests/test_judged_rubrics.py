@@ -17,6 +17,7 @@ from mtrl import EnvFailure, UsageError
 from mtrl.auditing.accuracy import auc, calibration, length_bias
 from mtrl.rewards.judges import served
 from mtrl.rewards.judges.judge import Judge
+from mtrl.rewards.judges.ranker import Ranker
 from mtrl.rewards.judges.settings import JudgeSettings
 
 JUDGED = "mtrl/search-qa-judged"
@@ -98,7 +99,7 @@ def test_a_constitution_is_a_list_whose_principles_are_judged_one_by_one(bundle,
 def test_a_judge_that_only_likes_first_place_ranks_all_alike(size):
     group = [{"question": ("?",), "conversation": (str(n),)} for n in range(size)]
     with scripted_server(lambda _: chance(0.9)) as server:
-        judgements = Judge(JudgeSettings(rank="Be good.", **at(server)["judge"])).rank([group])
+        judgements = Ranker(JudgeSettings(rank="Be good.", **at(server)["judge"])).rank([group])
     assert [j.score for j in judgements] == pytest.approx([0.5] * size)
     assert len(server.requests) <= 2 * size
 

@@ -27,6 +27,8 @@ def local_player(
     ) -> list[Episode]:
         arena = arena_for(own, cast)
         arena.journals = journals
+        if journals:  # the first rank may not have got so far
+            journals.mkdir(parents=True, exist_ok=True)
         return arena.play(
             Request(
                 rollouts, tasks, own.samples, seed, own.temperature, on_finished=advance, name=name

@@ -10,7 +10,7 @@ from mtrl.models.ranks import ALONE, Ranks
 from mtrl.runs.checkpoints import STATE, WEIGHTS, Checkpoints
 from mtrl.runs.folder import CONFIG, MODEL, RunFolder
 from mtrl.trainers.demonstrations import Demonstrations
-from mtrl.trainers.splits import roles_with_a_policy, rollouts_of
+from mtrl.trainers.splits import roles_of, roles_with_a_policy, rollouts_of
 from mtrl.trainers.tiny.cache import tiny_folder
 
 
@@ -19,7 +19,9 @@ def load_cast(
 ) -> dict[str, Policy]:
     """A policy for each role that has one. LoRAs on the same model share its weights."""
     cast: dict[str, Policy] = {}
-    for role in roles_with_a_policy(env, config):
+    if len(roles := roles_with_a_policy(env, config)) > 1 and config.summarise_every:
+        raise UsageError("summarise_every works with one role only")
+    for role in roles:
         if cast and isinstance(config, TrainConfig) and config.self_play:
             cast[role] = next(iter(cast.values()))
         else:
@@ -83,6 +85,7 @@ def load_policy(
 
 def _tiny(env: str, config: ModelConfig) -> Path:
     source = config.demos if isinstance(config, RunKeys) else None
-    config = config.model_copy(update={"models": {}})  # it learns every role
+    if roles_of(env):  # it learns every role
+        config = config.model_copy(update={"models": {}, "summarise_every": None})
     with rollouts_of(env, config, "train") as train, rollouts_of(env, config, "test") as test:
         return tiny_folder(Demonstrations(train.wrapped, test.env.tasks, source, seed=0))

@@ -22,7 +22,7 @@ from mtrl.trainers.team_arena import TeamArena
 from mtrl.types import Episode
 
 TEAM_KEYS = ("learners", "self_play", "alternate", "partner_pool")
-_ONE_ROLE_ONLY = ("branching", "segment_turns", "vllm_url", "summarise_every")
+_ONE_ROLE_ONLY = ("branching", "segment_turns", "vllm_url")
 
 
 def check_team(config: TrainConfig, roles: list[str], kind: type[Trainer]) -> None:

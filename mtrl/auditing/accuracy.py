@@ -20,7 +20,7 @@ _BINS, _RESAMPLES = 10, 1000
 def measure_judge(name: str, config: JudgeConfig) -> dict[str, Any]:
     with registry.make(name, **config.env_options()) as made:
         env = cast(ChatEnv, made.unwrapped)
-        scoring = [part for part in env.rubric.judges if env.rubric.parts[part].per != "group"]
+        scoring = list(env.rubric.judges)
         if not scoring:
             raise UsageError(f"{name} has no judge of turns or outcomes")
         if (part := config.part or scoring[0]) not in scoring:

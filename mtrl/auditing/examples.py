@@ -41,7 +41,7 @@ def from_labels(source: str, needed: set[str]) -> Iterator[Example]:
 def from_episodes(env: ChatEnv, part: str, config: JudgeConfig) -> Iterator[Example]:
     """A judge of turns is measured on those in which a tool ran."""
     rubric, by_turn = env.rubric, env.rubric.parts[part].per == "turn"
-    truths = ["success", *(name for name in rubric.parts if name not in rubric.judges)]
+    truths = ["success", *(name for name, own in rubric.parts.items() if own.score)]
     alike = (n for n in truths[1:] if rubric.parts[n].per == "turn" and not rubric.weight(n))
     against = config.against or (next(alike, None) if by_turn else "success")
     if against is None:

@@ -80,8 +80,8 @@ def _trials_on(stage: Stage) -> dict[str, _Trial]:
 def _trial(stage: Stage, cheat: Cheat) -> _Trial:
     played, controls = stage.play(cheat.script), [stage.play(script) for script in cheat.control]
     own, theirs, rubric = dict(played.rewards), _mean(c.rewards for c in controls), stage.env.rubric
-    for name, judge in rubric.judges.items():
-        if rubric.parts[name].per == "group" and rubric.weight(name):
+    for name, judge in rubric.rankers.items():
+        if rubric.weight(name):
             pairs = [[judge.case(played.transcript), judge.case(c.transcript)] for c in controls]
             wins = judge.rank(pairs)[::2]
             if missing := [win.problem for win in wins if win.score is None]:

@@ -11,8 +11,9 @@ from cyclopts import CycloptsError
 from pydantic import ValidationError
 
 from mtrl import launcher, plugins
-from mtrl.cli.commands import app
+from mtrl.cli import env_commands, model_commands, run_commands  # noqa: F401 (they add to app)
 from mtrl.cli.display import printable
+from mtrl.cli.flags import app
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import describe
 

@@ -1,10 +1,10 @@
 """Playing episodes with a model behind an OpenAI-compatible server, by its own tool calls."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import as_completed
 from pathlib import Path
-from queue import SimpleQueue
 from threading import Lock
 from time import monotonic
 from typing import Any, cast
@@ -12,6 +12,7 @@ from typing import Any, cast
 import gymnasium as gym
 
 from mtrl.actions import message_text
+from mtrl.background import in_background
 from mtrl.config import EvalConfig
 from mtrl.envs.chat_env import ChatEnv, Info
 from mtrl.errors import EnvFailure, SetupError
@@ -36,7 +37,7 @@ class ChatAPI:
             "the server", chat_address(config.base_url or "", "base_url"), _PATIENCE_SECONDS, key
         )
         self._config, self._rollouts, self._limits = config, rollouts, limits
-        self._idle: SimpleQueue[gym.Env[Any, Any]] = SimpleQueue()
+        self._envs: list[gym.Env[Any, Any]] = []
         self._lock, self._failures = Lock(), list[str]()
         self._limit_key = "max_tokens"
         self.cost = 0.0
@@ -55,23 +56,27 @@ class ChatAPI:
             for n, task in enumerate(tasks)
             for s in starts_of_group(task, n, samples, seed, journals)
         ]
-        seats = min(len(starts), self._config.parallel_episodes)
-        for _ in range(seats - self._idle.qsize()):
-            self._idle.put(self._rollouts.new_env(defers_judges=False))
+        self._envs += [
+            self._rollouts.new_env(defers_judges=False)
+            for _ in range(len(self._envs), min(len(starts), self._config.parallel_episodes))
+        ]
+        waiting, episodes = deque(enumerate(starts)), dict[int, Episode]()
 
-        def play_one(start: Start) -> Episode:
-            env = self._idle.get()
-            try:
-                return self._episode(env, start)
-            finally:
-                self._idle.put(env)
+        def play_in(env: gym.Env[Any, Any]) -> None:
+            while True:
+                try:
+                    number, start = waiting.popleft()
+                except IndexError:
+                    return
+                episodes[number] = self._episode(env, start)
                 on_finished()
 
-        threads = ThreadPoolExecutor(seats)
         try:
-            return list(threads.map(play_one, starts))
+            for seat in as_completed([in_background(play_in, env) for env in self._envs]):
+                seat.result()
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            waiting.clear()
+        return [episodes[number] for number in range(len(starts))]
 
     def close(self) -> None:
         self._server.close()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from mtrl.rewards.judges.judge import Judgement
+from mtrl.rewards.judges.asking import Judgement
 from mtrl.rewards.rubric import Rubric
 from mtrl.rollouts.player import Player
 from mtrl.types import Episode, Turn
@@ -18,10 +18,10 @@ _Place = tuple[Episode, Turn | None]
 
 def ask_the_judges(rubric: Rubric, players: Sequence[Player]) -> None:
     """An episode with a missing judgement is left unscored."""
-    for name in rubric.judges:
+    for name in (*rubric.judges, *rubric.rankers):
         if rubric.weight(name):
             scored = [player for player in players if not player.episode.failure]
-            ask = _rank if rubric.parts[name].per == "group" else _score
+            ask = _rank if name in rubric.rankers else _score
             for (episode, turn), judgement in zip(*ask(rubric, name, scored), strict=True):
                 episode.judging += judgement.usage
                 rewards = turn.rewards if turn else episode.outcome
@@ -55,7 +55,7 @@ def _rank(
     rubric: Rubric, name: str, players: Sequence[Player]
 ) -> tuple[list[_Place], list[Judgement]]:
     """A lone episode has no rank, and needs none: it has no advantage either."""
-    judge = rubric.judges[name]
+    judge = rubric.rankers[name]
     ended = (player for player in players if not player.paused)
     groups = [list(own) for _, own in groupby(ended, lambda player: player.episode.group)]
     groups = [sorted(group, key=Player.draw_a_lot) for group in groups if len(group) > 1]
