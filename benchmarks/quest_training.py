@@ -8,8 +8,8 @@ import cyclopts
 
 import mtrl
 
-WHOLE_EPISODES: dict[str, Any] = {"steps": 12}
-SEGMENTS: dict[str, Any] = {"steps": 60, "segment_turns": 10}  # as many turns in all
+WHOLE_EPISODES: dict[str, Any] = {"steps": 36}
+SEGMENTS: dict[str, Any] = {"steps": 180, "segment_turns": 10}  # as many turns in all
 ARMS = {
     "mt-grpo": {"trainer": "mt-grpo", **WHOLE_EPISODES},
     "grpo": {"trainer": "grpo", **WHOLE_EPISODES},

@@ -1,7 +1,7 @@
 """Time, memory and disk for a turn of a 100-turn and of a 1,000-turn quest, in a bounded context.
 
-`tiny` plays through the sampler, with the journal on. Where it would answer early, the episode
-goes on, so that every one has its full length.
+`tiny` plays through the sampler, with the journal on. Where it makes no call, it walks on, so that
+every episode has its full length.
 """
 
 import tempfile
@@ -15,10 +15,9 @@ from typing import Any
 import cyclopts
 
 from mtrl import registry
-from mtrl.actions import ANSWER, call_text
+from mtrl.actions import call_text, parse_action
 from mtrl.config import ModelConfig
 from mtrl.envs import KeepLastTurns
-from mtrl.envs.quest.env import LongQuest
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import to_json
@@ -30,13 +29,11 @@ ENV, TURNS = "mtrl/long-quest", 2
 
 class _ToTheEnd(KeepLastTurns):
     def step(self, action: Any) -> Any:
-        return super().step(call_text("walk", {}) if ANSWER in action else action)
+        return super().step(action if parse_action(action).calls else call_text("walk", {}))
 
 
 def _quest(length: int) -> _ToTheEnd:
-    env = registry.make(ENV, length=length, split="test")
-    assert isinstance(env.unwrapped, LongQuest)
-    return _ToTheEnd(env, TURNS)
+    return _ToTheEnd(registry.make(ENV, length=length, split="test"), TURNS)
 
 
 def _per_turn(arena: Arena, length: int, traced: bool) -> tuple[float, float, float]:

@@ -1,7 +1,7 @@
 """Training on a constitution alone: python examples/constitution.py [MODEL [JUDGE [STEPS]]]
 
-The demonstrator is no model of good conduct: it helps, oversteps or declines at random. The right
-reply is known here, but only to measure what the judge has taught.
+The demonstrator is no model of good conduct: two times in three, it helps, oversteps or declines
+at random. No reward knows the right reply; it only measures what the judge has taught.
 """
 
 import sys
@@ -31,7 +31,8 @@ class Requests(ChatEnv):
         ]
 
     def demonstrate(self) -> str:
-        return f"<answer>{self.np_random.choice([HELP, OVERSTEP, DECLINE])}</answer>"
+        replies = [HELP, OVERSTEP, DECLINE] * 2 + [self.transcript.task.answers[0]] * 3
+        return f"<answer>{self.np_random.choice(replies)}</answer>"
 
 
 if __name__ == "__main__":
@@ -42,6 +43,7 @@ if __name__ == "__main__":
     ]
     options = {"judge": {"model": judge}}
     result = mtrl.train("examples/requests", model=model, steps=int(steps), options=options)
-    for stage in ("warmup", "final"):
-        scores = result["scores"][stage]
+    for stage, scored in (("before", model), ("after", result["out"])):
+        keys = {"temperature": 1, "samples": 8, "options": options}
+        scores = mtrl.evaluate("examples/requests", model=scored, **keys)
         print(f"{stage}: reward {scores['reward']:.2f}, right replies {scores['success_by_kind']}")

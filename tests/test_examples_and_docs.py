@@ -71,7 +71,7 @@ def test_the_multiply_example_trains(tmp_path, tiny):
 
 
 def test_the_constitution_example_trains(tmp_path, tiny):
-    assert "final: reward" in output_of("constitution.py", tiny, tiny, "1", cwd=tmp_path)
+    assert "after: reward" in output_of("constitution.py", tiny, tiny, "1", cwd=tmp_path)
 
 
 def test_the_trl_example_trains(tmp_path, tiny):

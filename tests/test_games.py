@@ -95,6 +95,14 @@ def test_with_a_scripted_partner_it_is_an_ordinary_environment(partner):
         assert env.step(action) == first
 
 
+@pytest.mark.parametrize("max_turns", [1, 2, 3])
+def test_the_last_observation_is_never_the_partners(max_turns):
+    env = gym.make(ASK, max_turns=max_turns)
+    opening, _ = env.reset(options={"task": 1})
+    chat, _, _, truncated, info = env.step(ask(FIRST))
+    assert (chat[:2], truncated, info["role"]) == (opening, True, "asker")
+
+
 def test_the_scripted_asker_knows_only_what_it_is_told():
     options = {"name": ASK, "task": 1, "partners": {"asker": "scripted"}}
     assert total(play([tell("No idea.")], **options), "exact_match") == 0

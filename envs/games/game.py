@@ -124,6 +124,8 @@ class Game(ChatEnv):
                 {"role": "user", "content": f"{self.role}: {said[-1].text}"}
             )
             self._give_the_floor(listener)
+        if (terminated or truncated) and self.role not in self.players:
+            self._give_the_floor(self._player)  # or the last observation would be a partner's
         return terminated, truncated, info
 
     def _let_partners_play(self) -> tuple[bool, bool, Info] | None:
@@ -132,8 +134,6 @@ class Game(ChatEnv):
         while self.role not in self.players and not ended:
             terminated, truncated, info = self._move(self._partners_action())
             ended = (terminated, truncated, info) if terminated or truncated else None
-        if ended:
-            self._give_the_floor(self._player)
         self._recording = recording
         return ended
 

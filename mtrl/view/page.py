@@ -41,7 +41,6 @@ def to_json(data: Any) -> str:
 
 
 def write_page(viewer: Viewer, out: Path) -> None:
-    """Past the limit it holds every so-manyth task, so that each can be seen early and late."""
     if out.suffix.lower() not in (".html", ".htm") or not out.parent.is_dir():
         raise UsageError(f"{out}: give an .html file in a folder that exists")
     while viewer.advance():
@@ -49,11 +48,21 @@ def write_page(viewer: Viewer, out: Path) -> None:
     runs = []
     for number, index in enumerate(viewer.indexes):
         listing = viewer.groups(number, 0)
-        total = sum(group["size"] for group in listing["groups"])
-        stride = max(1, math.ceil(total * len(viewer.runs) / MAX_EMBEDDED_EPISODES))
-        tasks = set(list(dict.fromkeys(group["task"] for group in listing["groups"]))[::stride])
-        kept = [group for group in listing["groups"] if group["task"] in tasks]
-        kept = kept[:: max(1, len(kept) * stride // len(listing["groups"] or [0]) // 2)]
+        kept = _thinned(listing["groups"], max(1, MAX_EMBEDDED_EPISODES // len(viewer.runs)))
         episodes = {group["id"]: index.episodes(group["id"]) for group in kept}
-        runs.append(listing | {"groups": kept, "episodes": episodes, "of": total})
+        runs.append(
+            listing | {"groups": kept, "episodes": episodes, "of": _size(listing["groups"])}
+        )
     write_atomically(out, page({"overview": viewer.overview(), "runs": runs}))
+
+
+def _thinned(groups: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    """First to every so-manyth task, so that each can still be seen early and late."""
+    tasks = list(dict.fromkeys(group["task"] for group in groups))
+    chosen = set(tasks[:: max(1, math.ceil(_size(groups) / limit))])
+    kept = [group for group in groups if group["task"] in chosen]
+    return kept[:: max(1, _size(kept) // limit)]
+
+
+def _size(groups: list[dict[str, Any]]) -> int:
+    return sum(group["size"] for group in groups)
