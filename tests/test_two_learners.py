@@ -113,6 +113,12 @@ def test_crossplay_takes_each_role_from_its_own_run_or_checkpoint(train, mtrl_, 
     assert (status, "warmup-000000" in out, "step-000010" in out) == (0, True, True)
 
 
+def test_trainers_can_be_compared_on_a_game(start, tmp_path):
+    keys = {"seeds": 1, "rates": 1, "steps": 1, "scorings": 1, "eval_episodes": 2, "warmup": 2}
+    mtrl.compare(GAME, model=start, trainers="ppo", out=tmp_path, tasks_per_step=2, **keys)
+    assert "judge/value_loss" in log_of(tmp_path / "runs/ppo-seed-0", "metrics.jsonl", "train")[0]
+
+
 @pytest.mark.parametrize("game", ["mtrl/ask-and-tell", "mtrl/negotiation"])
 def test_the_built_in_games_train_and_their_runs_can_be_audited(tiny, tmp_path, game):
     keys = {"warmup": 2, "steps": 1, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 4}

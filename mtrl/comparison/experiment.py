@@ -23,7 +23,7 @@ from mtrl.runs.launch import stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.trainers.api import name_and_keys
 from mtrl.trainers.catalog import trainer_class
-from mtrl.trainers.splits import rollouts_of
+from mtrl.trainers.splits import is_fixed, roles_of, rollouts_of
 
 _WARM_START = "warm-start"
 _RATE_STEP = 3
@@ -120,7 +120,7 @@ class _Experiment:
 
     def _warm_up(self) -> Trial:
         keys = self._shared | {
-            "trainer": "sft",
+            "trainer": "grpo" if roles_of(self._env) else "sft",  # sft takes only one role
             "steps": 0,
             "token_budget": None,
             "branching": False,
@@ -160,6 +160,7 @@ class _Experiment:
             **self._shared,
             **variant.keys(),
             "model": str(self._folder / _WARM_START / MODEL),
+            "models": {role: own for role, own in self._config.models.items() if is_fixed(own)},
             "warmup": 0,
             "steps": None,
             "token_budget": self._budget,
