@@ -8,6 +8,7 @@ import cyclopts
 
 import mtrl
 
+KEYS: dict[str, Any] = {"model": "tiny", "max_context_tokens": 256, "eval_episodes": 40}
 WHOLE_EPISODES: dict[str, Any] = {"steps": 36}
 SEGMENTS: dict[str, Any] = {"steps": 180, "segment_turns": 10}  # as many turns in all
 ARMS = {
@@ -19,11 +20,12 @@ ARMS = {
 
 def main(out: Path, seeds: int = 3) -> None:
     print("", "trainer", "gates before", "gates after", "success before", "after", "", sep=" | ")
-    keys = {"model": "tiny", "max_context_tokens": 256, "eval_episodes": 40, "resume": True}
     for name, own in ARMS.items():
         folders = (out / f"{name.replace(' ', '-')}-{seed}" for seed in range(seeds))
         runs = [
-            mtrl.train("mtrl/long-quest", out=folder, seed=seed, **keys, **own)["scores"]
+            mtrl.train("mtrl/long-quest", out=folder, seed=seed, resume=True, **KEYS, **own)[
+                "scores"
+            ]
             for seed, folder in enumerate(folders)
         ]
         columns = (

@@ -44,6 +44,7 @@ if __name__ == "__main__":
     options = {"judge": {"model": judge}}
     result = mtrl.train("examples/requests", model=model, steps=int(steps), options=options)
     for stage, scored in (("before", model), ("after", result["out"])):
-        keys = {"temperature": 1, "samples": 8, "options": options}
-        scores = mtrl.evaluate("examples/requests", model=scored, **keys)
+        scores = mtrl.evaluate(
+            "examples/requests", model=scored, temperature=1, samples=8, options=options
+        )
         print(f"{stage}: reward {scores['reward']:.2f}, right replies {scores['success_by_kind']}")

@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from tempfile import TemporaryDirectory, mkdtemp
 
 _KERNEL = """
 import json, sys
@@ -17,7 +18,8 @@ for line in sys.stdin:
 
 
 class Cloud:
-    def __init__(self):
+    def __init__(self, disk):
+        self.disk = disk
         self.kernels, self.created, self.renewals = {}, [], []
         self.fault = None
         """For /execute: an HTTP status, or "cut" to end the stream early."""
@@ -27,7 +29,7 @@ class Cloud:
         self.created.append(body)
         command = [sys.executable, "-I", "-S", "-u", "-c", _KERNEL]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.kernels[name] = subprocess.Popen(command, **pipes)
+        self.kernels[name] = subprocess.Popen(command, cwd=mkdtemp(dir=self.disk), **pipes)
         return {"templateID": "t", "sandboxID": name, "clientID": "c", "envdVersion": "0.4.0"}
 
     def kill(self, name):
@@ -47,7 +49,8 @@ class Cloud:
 
 @contextmanager
 def e2b_cloud(monkeypatch):
-    cloud, one_at_a_time = Cloud(), threading.Lock()
+    disk = TemporaryDirectory()
+    cloud, one_at_a_time = Cloud(disk.name), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -84,7 +87,7 @@ def e2b_cloud(monkeypatch):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with disk, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         for name in ("E2B_API_URL", "E2B_SANDBOX_URL"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("E2B_API_KEY", "e2b_" + "0" * 40)

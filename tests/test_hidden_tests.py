@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from code_tasks import HIDDEN, SHOP, VISIBLE
+from e2b_server import e2b_cloud
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import needs_namespaces
@@ -120,6 +121,24 @@ def test_objects_errors_generators_and_changed_arguments_cross_over(tester):
     files = {"src/store/__init__.py": "", "src/store/cart.py": LIBRARY}
     task = CodeTask("cart", "?", (), (), "", files, files, {"tests/test_cart.py": USES}, True)
     assert str(tester.hidden(task, files)) == "5 of 5 tests passed."
+
+
+def test_the_tests_own_work_may_take_longer_than_a_call():
+    tester = testing.Tester(testing.TestingOptions(max_seconds=1))
+    task = replace(TASK, hidden={"test_a.py": "import time\ndef test_it(): time.sleep(1.2)"})
+    report = tester.hidden(task, FIXED)
+    tester.close()
+    assert str(report) == "1 of 1 tests passed."
+
+
+def test_e2b_gives_the_same_verdicts(monkeypatch):
+    with e2b_cloud(monkeypatch) as cloud:
+        tester = testing.Tester(testing.TestingOptions(sandbox="e2b"))
+        versions = FIXED, FILES, FILES | FORGERIES["an equal object"]
+        assert [tester.hidden(TASK, files).passed for files in versions] == [True, False, False]
+        tester.close()
+        assert len(cloud.created) >= 6
+        assert not cloud.kernels
 
 
 def test_an_endless_iterator_ends_at_the_grading_limit():

@@ -78,11 +78,10 @@ class Tester:
         roomy = options.model_copy(
             update={"max_output_bytes": max(options.max_output_bytes, _MAX_MESSAGE_BYTES)}
         )
-        self._alone, self._examiner, self._subject = (
-            Session(options),
-            Session(roomy),
-            Session(roomy),
-        )
+        # The hidden tests may work for long between two calls into the code.
+        seconds = max(options.max_seconds, options.max_grading_seconds)
+        self._alone, self._subject = Session(options), Session(roomy)
+        self._examiner = Session(roomy.model_copy(update={"max_seconds": seconds}))
 
     def visible(self, task: CodeTask, files: Files) -> Report:
         """The repository's own tests as they now are, in one sandbox with the code."""
