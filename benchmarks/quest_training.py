@@ -19,17 +19,15 @@ ARMS = {
 
 
 def main(out: Path, seeds: int = 3) -> None:
-    print("", "trainer", "gates before", "gates after", "success before", "after", "", sep=" | ")
+    print("", "trainer", "milestones before", "after", "success before", "after", "", sep=" | ")
     for name, own in ARMS.items():
         folders = (out / f"{name.replace(' ', '-')}-{seed}" for seed in range(seeds))
         runs = [
-            mtrl.train("mtrl/long-quest", out=folder, seed=seed, resume=True, **KEYS, **own)[
-                "scores"
-            ]
+            mtrl.train("mtrl/long-quest", out=folder, seed=seed, resume=True, **KEYS, **own)
             for seed, folder in enumerate(folders)
         ]
         columns = (
-            [100 * scores[stage][measure] for scores in runs]
+            [100 * run["scores"][stage][measure] for run in runs]
             for measure in ("milestones", "success")
             for stage in ("warmup", "final")
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mtrl.types import Transcript
+from mtrl.types import Step, Transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,13 @@ class Progress:
         return self.text
 
 
+@dataclass(frozen=True, slots=True)
+class MilestoneAnswer(Step):
+    """A turn whose answer, and no call, reached a milestone."""
+
+    milestone: float = 0.0
+
+
 def reached_a_milestone(transcript: Transcript) -> float:
     return float(any(progress.milestone for progress in _progress(transcript, -1)))
 
@@ -32,5 +39,7 @@ def share_of_milestones(transcript: Transcript) -> float:
 
 
 def _progress(transcript: Transcript, start: int) -> list[Progress]:
-    values = (result.value for step in transcript.steps[start:] for result in step.results)
+    steps = transcript.steps[start:]
+    values = [result.value for step in steps for result in step.results]
+    values += [Progress("", step.milestone) for step in steps if isinstance(step, MilestoneAnswer)]
     return [value for value in values if isinstance(value, Progress)]

@@ -79,7 +79,7 @@ def test_intervals():
     assert wilson_interval(8, 10) == near((0.4902, 0.9433))
     assert wilson_interval(0, 10) == near((0, 0.2775))
     gain = paired_gain([False, None, False], [True, True, True])
-    assert gain == {"success": 1, "interval": [1, 1], "tasks": 2}
+    assert gain == {"success": 1, "interval": [1, 1], "p": 0.5, "tasks": 2}
 
 
 @given(st.integers(0, 1000))

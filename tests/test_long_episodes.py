@@ -66,13 +66,25 @@ def test_without_notes_no_gate_opens_and_one_shut_gate_is_no_success():
     infos = play(
         [*actions[:missed], wrong_then_right, *actions[missed + 1 :]], name=QUEST, length=20
     )
-    assert (infos[-1]["success"], total(infos, "progress")) == (False, pytest.approx(0.8))
+    assert (infos[-1]["success"], total(infos, "progress")) == (False, pytest.approx(5 / 6))
     with gym.make(QUEST, length=20) as env:
         env.reset(options={"task": 0})
         replies = [
             env.step(WALK if '"note"' in a else a)[0][-1]["content"] for a in actions[:missed]
         ]
     assert replies[-1].startswith("No such note.")
+
+
+@pytest.mark.parametrize(("walks", "paid"), [(2, 0), (17, 0), (18, 1), (19, 1)])
+def test_the_right_answer_is_a_milestone_at_the_door_even_with_every_gate_shut(walks, paid):
+    answer = expert(gym.make(QUEST, length=20))[0][-1]
+    right, wrong = (
+        play([WALK] * walks + [last], name=QUEST, length=20)[-1]
+        for last in (answer, "<answer>x</answer>")
+    )
+    assert (right["rewards"]["milestone"], right["success"]) == (0.1 * paid, False)
+    assert right["metrics"]["milestones"] == pytest.approx(paid / 6)
+    assert wrong["rewards"]["milestone"] == wrong["metrics"]["milestones"] == 0
 
 
 def test_what_each_policy_shows():

@@ -10,7 +10,7 @@ from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
 from mtrl.envs.quest.road import Scene, quests, road
 from mtrl.envs.tools import ToolError
 from mtrl.rewards.answers import exact_match
-from mtrl.rewards.milestones import Progress, share_of_milestones
+from mtrl.rewards.milestones import MilestoneAnswer, Progress, share_of_milestones
 from mtrl.types import Action, Message, Step, Task
 
 _MAX_NOTE_CHARS = 200
@@ -65,11 +65,10 @@ class LongQuest(ChatEnv):
         self._tried.add(scene)
         if not exact_match(word, scene.word):
             return Progress("It stays shut.")
-        return Progress("It opens.", milestone=1 / self._gates)
+        return Progress("It opens.", milestone=self._share)
 
     def solved(self) -> bool:
-        at_the_door = len(self.transcript.steps) >= len(self._road) - 1
-        return at_the_door and super().solved() and share_of_milestones(self.transcript) == 1
+        return share_of_milestones(self.transcript) == 1
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"milestones": share_of_milestones(self.transcript)}
@@ -101,7 +100,7 @@ class LongQuest(ChatEnv):
     ) -> tuple[list[Message], Info]:
         opening = super().reset(seed=seed, options=options)
         self._road = road(self.options.world_seed, self.transcript.task.id, self.options.length)
-        self._gates = sum(scene.kind == "gate" for scene in self._road) // 2
+        self._share = 1 / sum(scene.kind == "sign" for scene in self._road)
         self._notes, self._tried = dict[str, str](), set[Scene]()
         return opening
 
@@ -113,4 +112,7 @@ class LongQuest(ChatEnv):
         step, turn = super()._act(action), len(self.transcript.steps) + 1
         if action.answer is None:
             self._messages[-1]["content"] += f" {self._road[min(turn, len(self._road) - 1)]}"
+        elif self._scene.kind == "door" and exact_match(action.answer, self._scene.word):
+            # Were it paid only once every gate is open, RL would unlearn answering before then.
+            return MilestoneAnswer(action, step.results, milestone=self._share)
         return step
