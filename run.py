@@ -64,8 +64,10 @@ def has_torch() -> bool:
 
 def pip(*attempts: list[str]) -> None:
     """Install by the first attempt that works."""
+    # Most modules are never imported, so leave compiling to Python if it keeps the result.
+    compiling = "--compile" if sys.dont_write_bytecode else "--no-compile"
     for attempt in attempts:
-        command = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *attempt]
+        command = [PYTHON, "-m", "pip", "install", "--quiet", compiling, *attempt]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode == 0:
             return
