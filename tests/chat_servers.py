@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import socket
 import subprocess
 import threading
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import pytest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -66,9 +68,11 @@ def scripted_server(reply):
 
 
 @contextmanager
-def llama_cpp(program, model, folder):
+def llama_cpp(model, folder, template=None):
     """It serves the weights of a Llama from the hub, in float32."""
-    _write_gguf(model, folder / "model.gguf")
+    if not (program := shutil.which("llama-server")):
+        pytest.skip("llama.cpp is not installed")
+    _write_gguf(model, folder / "model.gguf", template)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program, "-m", folder / "model.gguf", "--host", "127.0.0.1", "--port", str(port)]
@@ -88,7 +92,7 @@ def llama_cpp(program, model, folder):
         (folder / "model.gguf").unlink()
 
 
-def _write_gguf(name, path):
+def _write_gguf(name, path, template):
     import gguf
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -116,7 +120,7 @@ def _write_gguf(name, path):
     out.add_token_merges([" ".join(pair) for pair in merges])
     out.add_eos_token_id(tokenizer.eos_token_id)
     out.add_add_bos_token(False)
-    out.add_chat_template(tokenizer.chat_template)
+    out.add_chat_template(template or tokenizer.chat_template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, weights in model.named_parameters():

@@ -1,4 +1,4 @@
-"""The least task with two turns: call a side, then answer. Only heads is ever right."""
+"""The least task with two turns: pick a side, then answer. Only heads is ever right."""
 
 from mtrl.actions import answer_text, call_text
 from mtrl.envs import ChatEnv, Task
@@ -9,15 +9,15 @@ class Coin(ChatEnv):
         return [Task(str(n), f"Toss {n}?", ("heads",)) for n in range(50)]
 
     def tools(self):
-        return [call]
+        return [pick]
 
     def demonstrate(self):
         """No expert: it guesses, so that the tests of RL have something to learn."""
         side = str(self.np_random.choice(["heads", "tails"]))
-        return answer_text(side) if self.transcript.steps else call_text("call", {"side": side})
+        return answer_text(side) if self.transcript.steps else call_text("pick", {"side": side})
 
 
-def call(side: str) -> str:
+def pick(side: str) -> str:
     return "ok"
 
 

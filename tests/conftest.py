@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the test files run side by side
@@ -67,9 +66,7 @@ def llama_url(tmp_path):
     """Of SmolLM2 on a real OpenAI-compatible server."""
     from chat_servers import SMOLLM2, llama_cpp
 
-    if not (program := shutil.which("llama-server")):
-        pytest.skip("llama.cpp is not installed")
-    with llama_cpp(program, SMOLLM2, tmp_path) as url:
+    with llama_cpp(SMOLLM2, tmp_path) as url:
         yield url
 
 

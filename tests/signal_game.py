@@ -13,17 +13,17 @@ class Signals(Game):
         return [Task(str(n), f"Toss {n}?", ("tails",)) for n in range(50)]
 
     def tools_of(self, role):
-        return [call] if role == "caller" else []
+        return [pick] if role == "caller" else []
 
     def briefing(self, role):
         return "Play.", self.transcript.task.question
 
     def demonstrate(self):
         side = str(self.np_random.choice(["heads", "tails"]))
-        return answer_text(side) if self.role == "judge" else call_text("call", {"side": side})
+        return answer_text(side) if self.role == "judge" else call_text("pick", {"side": side})
 
 
-def call(side: str) -> Said:
+def pick(side: str) -> Said:
     return Said(side)
 
 

@@ -6,10 +6,12 @@ from itertools import product
 
 import gymnasium as gym
 import pytest
-from chat_servers import completion, scripted_server
+from chat_servers import completion, llama_cpp, scripted_server
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import answer
+from tiny_models import CALLING
+from training import log_of
 
 import mtrl
 from mtrl import EnvFailure, UsageError
@@ -189,6 +191,21 @@ def test_llama_cpp_is_scored(llama_url):
     result = evaluate(base_url=llama_url, episodes=2, max_turn_tokens=12, options={"max_turns": 2})
     assert (result["episodes"], result["failed_episodes"]) == (2, 0)
     assert 0 < result["tokens"] <= 24 < result["tokens_read"]
+
+
+def test_a_real_servers_native_calls_play_the_local_models_episodes(coin, warmed, tmp_path):
+    def episodes(name, **keys):
+        mtrl.evaluate(coin, episodes=4, max_turn_tokens=32, out=tmp_path / name, **keys)
+        return [episode["messages"] for episode in log_of(tmp_path / name, "episodes.jsonl")]
+
+    with llama_cpp(f"{warmed}/model", tmp_path, CALLING) as url:
+        served = episodes("served", model="coin", base_url=url)
+    assert len(served) == 4
+    for ours, theirs in zip(episodes("local", model=warmed), served, strict=True):
+        [[own_call], [native]] = ours[2]["tool_calls"], theirs[2]["tool_calls"]
+        assert native["function"] == own_call["function"]
+        assert theirs[3]["tool_call_id"] == native["id"] != own_call["id"]  # the server named it
+        assert [m["content"] for m in theirs] == [m["content"] for m in ours]
 
 
 def test_pass_at_k():

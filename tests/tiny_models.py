@@ -31,12 +31,22 @@ STRICT = (
     "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('roles must alternate') }}{% endif %}" + _EACH + "{% endfor %}" + _HEADER
 )
+# Writes what mtrl does under PLAIN, and so lets a server find the calls in a reply.
+CALLING = (
+    "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n"
+    "{% if m.role == 'tool' %}<tool_response>\n{{ m.content }}\n</tool_response>"
+    "{% else %}{{ m.content or '' }}{% endif %}"
+    "{% for call in m.tool_calls or [] %}"
+    '<tool_call>{"name": "{{ call.function.name }}", '
+    '"arguments": {{ call.function.arguments | tojson }}}</tool_call>'
+    "{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}" + _HEADER
+)
 OPENS_THINKING = PLAIN + "{% if add_generation_prompt %}<think>{% endif %}"
 TEMPLATES = {"plain": PLAIN, "rewriting": REWRITING, "strict": STRICT, "thinking": OPENS_THINKING}
 
 _TEXT = """Answer the question. Search the encyclopedia. When you know, reply hello he llo
 <tool_call>{"name": "search", "arguments": {"query": "..."}}</tool_call> <answer>heads</answer>
-<tool_call>{"name": "call", "arguments": {"side": "tails"}}</tool_call> <tool_response>
+<tool_call>{"name": "pick", "arguments": {"side": "tails"}}</tool_call> <tool_response>
 </tool_response> system user assistant Toss Who Where is the of A town person company
 hello
 he
