@@ -248,8 +248,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def _act(self, action: Action) -> Step:
         results = tuple(map(self._run, action.calls))
-        turn = len(self.transcript.steps)
-        ids = [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]
+        ids = actions.call_ids(action, len(self.transcript.steps))
         self._messages.append(actions.as_message(action, ids))
         for call_id, result in zip(ids, results, strict=True):
             self._messages.append({"role": "tool", "tool_call_id": call_id, "content": result.text})

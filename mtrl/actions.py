@@ -89,7 +89,12 @@ def message_text(message: Message) -> str:
     return content_text(message.get("content"))
 
 
-def as_message(action: Action, call_ids: Iterable[str]) -> Message:
+def call_ids(action: Action, turn: int) -> list[str]:
+    """A call that was made in text has none of its own."""
+    return [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]
+
+
+def as_message(action: Action, ids: Iterable[str]) -> Message:
     """The action as a chat API would have returned it."""
     if not action.calls:
         return {"role": "assistant", "content": action.text}
@@ -102,7 +107,7 @@ def as_message(action: Action, call_ids: Iterable[str]) -> Message:
                 "arguments": json.dumps(call.arguments, ensure_ascii=False),
             },
         }
-        for call, call_id in zip(action.calls, call_ids, strict=True)
+        for call, call_id in zip(action.calls, ids, strict=True)
     ]
     return {"role": "assistant", "content": action.preamble, "tool_calls": calls}
 

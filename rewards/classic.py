@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from mtrl.actions import as_message
+from mtrl.actions import as_message, call_ids
 from mtrl.background import in_background
 from mtrl.errors import UsageError
 from mtrl.types import Message, Transcript
@@ -40,7 +40,7 @@ def as_part(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
 def _arguments(transcript: Transcript) -> dict[str, Any]:
     task, completion = transcript.task, list[Message]()
     for turn, step in enumerate(transcript.steps):
-        ids = [call.id or f"call_{turn}_{n}" for n, call in enumerate(step.action.calls)]
+        ids = call_ids(step.action, turn)
         completion.append(as_message(step.action, ids))
         for call_id, result in zip(ids, step.results, strict=False):
             completion.append({"role": "tool", "tool_call_id": call_id, "content": result.text})

@@ -1,3 +1,4 @@
+import json
 import random
 import re
 
@@ -7,6 +8,8 @@ from scripted import answer, needs_namespaces, play, total
 
 import mtrl
 from mtrl import UsageError
+from mtrl.envs.adapters.reasoning_scorer import Scorer
+from mtrl.envs.sandbox.interface import SandboxOptions
 
 
 def test_reasoning_gym_gives_its_own_tasks_and_scores():
@@ -25,22 +28,43 @@ def test_reasoning_gym_gives_its_own_tasks_and_scores():
 
 
 @needs_namespaces
-def test_a_scorer_that_evaluates_the_answer_does_so_in_the_sandbox(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "respelled"),
+    [
+        ("spiral_matrix", lambda gold: f"[{gold.replace(' ', ', ')}]"),
+        ("string_insertion", lambda gold: repr(list(gold))),
+        ("countdown", lambda gold: f"({gold})"),
+        ("intermediate_integration", lambda gold: f"(sqrt(4) * ({gold})) / 2"),
+    ],
+)
+def test_a_scorer_that_evaluates_the_answer_still_gives_its_own_scores(name, respelled):
     import reasoning_gym
 
-    dataset = reasoning_gym.create_dataset("spiral_matrix", size=5, seed=0)
-    options = {"name": "mtrl/reasoning-gym", "dataset": "spiral_matrix", "config": {"size": 5}}
-    as_a_list = f"[{dataset[0]['answer'].replace(' ', ', ')}]"
-    assert (
-        2 * total(play([answer(as_a_list)], **options), "score")
-        == dataset.score_answer(as_a_list, dataset[0])
-        > 0
-    )
-    writes = f"[(open)({str(tmp_path / 'mark')!r}, 'w').close()]"
-    assert not play([answer(writes)], **options)[-1]["success"]
-    assert not (tmp_path / "mark").exists()
-    dataset.score_answer(writes, dataset[0])
-    assert (tmp_path / "mark").exists()
+    dataset = reasoning_gym.create_dataset(name, size=5, seed=0)
+    answers = respelled(dataset[0]["answer"]), "7", "I can't say."
+    expected = [dataset.score_answer(given, dataset[0]) for given in answers]
+    assert expected[0] > expected[1]
+    with gym.make("mtrl/reasoning-gym", dataset=name, config={"size": 5}) as env:
+        for given, score in zip(answers, expected, strict=True):
+            env.reset(options={"task": 0})
+            assert 2 * env.step(answer(given))[-1]["rewards"]["score"] == score
+
+
+def test_no_scorer_runs_an_answers_code(tmp_path):
+    from reasoning_gym.factory import DATASETS, create_dataset
+
+    mark = tmp_path / "mark"
+    writes, run_by_the_library = f"open({str(mark)!r}, 'w').close()", []
+    for name in sorted(set(DATASETS) - {"composite"}):
+        dataset = create_dataset(name, size=1, seed=0)
+        for given in (writes, f"sin({writes!r})"):
+            Scorer(dataset, name, {}, SandboxOptions()).score(given, 0)
+            assert not mark.exists(), name
+        if name in ("countdown", "spiral_matrix"):
+            dataset.score_answer(writes, dataset[0])
+            run_by_the_library.append(mark.exists())
+            mark.unlink()
+    assert run_by_the_library == [True, True]
 
 
 def test_textarena_games_can_be_interleaved_and_leave_the_global_generator_alone():
@@ -61,6 +85,12 @@ def test_textarena_games_can_be_interleaved_and_leave_the_global_generator_alone
     assert together == list(zip(*alone, strict=False))
     assert alone[0] != alone[1]
     assert ([game[-1][1] for game in alone], random.getstate()) == ([1, 1], state)
+
+
+@pytest.mark.parametrize("game", ["Countdown", "LogicPuzzle", "Minesweeper", "TowerOfHanoi"])
+def test_other_games_keep_the_contract_and_their_prints_stay_out_of_the_json(mtrl_, game):
+    status, out, _ = mtrl_(f"check mtrl/textarena --options.game {game}-v0 --tasks 2 --json")
+    assert (status, json.loads(out)["failures"]) == (0, [])
 
 
 @pytest.mark.parametrize(("name", "warmup"), [("mtrl/reasoning-gym", 2), ("mtrl/textarena", 0)])

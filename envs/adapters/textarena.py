@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from threading import Lock
 from typing import Any
 
@@ -78,7 +79,9 @@ class TextArena(ChatEnv):
             self._messages.append({"role": "user", "content": f"Error: {error!r:.200}"})
             return Step(action)
         if done:
-            self._reward = float((self._game.close()[0] or {}).get(0, 0))
+            reward = (self._game.close()[0] or {}).get(0)
+            # Countdown gives its complaint about an invalid move in place of a number.
+            self._reward = float(reward) if isinstance(reward, Real) else 0.0
             return Step(replace(action, answer=move))
         self._messages.append({"role": "user", "content": (news := self._news())})
         return Step(action, (ToolResult(ToolCall("move", {"move": move}), news, ok=True),))

@@ -96,8 +96,7 @@ class Verifiers(ChatEnv):
         return action if action.calls else Action(action.text, tidy=True)
 
     def _act(self, action: Action) -> Step:
-        turn = len(self.transcript.steps)
-        ids = [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]
+        ids = actions.call_ids(action, len(self.transcript.steps))
         self._messages.append(message := actions.as_message(action, ids))
         self._exchange.reply(message)
         if (request := self._next_request()) is None:

@@ -113,6 +113,5 @@ class LongQuest(ChatEnv):
         if action.answer is None:
             self._messages[-1]["content"] += f" {self._road[min(turn, len(self._road) - 1)]}"
         elif self._scene.kind == "door" and exact_match(action.answer, self._scene.word):
-            # Were it paid only once every gate is open, RL would unlearn answering before then.
             return MilestoneAnswer(action, step.results, milestone=self._share)
         return step

@@ -21,6 +21,10 @@ class SandboxOptions(Settings):
     max_output_bytes: int = Field(100_000, ge=100)
     """A call that prints more is stopped."""
 
+    def of_the_sandbox(self) -> "SandboxOptions":
+        """Without the options that a subclass adds."""
+        return SandboxOptions(**self.model_dump(include=set(SandboxOptions.model_fields)))
+
 
 @dataclass(frozen=True)
 class Run:

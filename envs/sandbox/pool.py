@@ -45,8 +45,7 @@ class Session:
     """One environment's sandbox: taken when code first runs, and replaced if the code ends it."""
 
     def __init__(self, options: SandboxOptions):
-        own = options.model_dump(include=set(SandboxOptions.model_fields))
-        self._options = SandboxOptions(**own)
+        self._options = options.of_the_sandbox()
         self._sandbox: Sandbox | None = None
 
     def run(self, code: str) -> Run:

@@ -8,10 +8,10 @@ from typing import Any
 
 from mtrl.auditing.signs import signs_in
 from mtrl.errors import UsageError
-from mtrl.runs.checkpoints import Checkpoints, read_state
 from mtrl.runs.collapse import NEAR_PERFECT, Collapse
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
+from mtrl.runs.held_out import success_by_step
 from mtrl.stats import bootstrap_interval
 from mtrl.types import Episode
 
@@ -48,7 +48,7 @@ def audit_run(run: RunFolder) -> tuple[dict[str, Any], list[Suspect]]:
     if not series:
         raise UsageError(f"{run.path}: the run has no scored episode of RL to audit")
 
-    rewards, held_out = series.pop("reward"), _held_out_success(run)
+    rewards, held_out = series.pop("reward"), success_by_step(run)
     signs_by_step = {name: _summary(by_step) for name, by_step in series.items()}
     findings = [
         f"{name.replace('_', ' ')}: in {sign['late']:.0%} of late episodes, "
@@ -94,15 +94,6 @@ def _summary(by_step: dict[int, list[float]]) -> dict[str, Any]:
         "steps": steps,
         "values": [fmean(by_step[s]) for s in steps],
     }
-
-
-def _held_out_success(run: RunFolder) -> dict[int, float]:
-    midway = (record for _, record in run.read_log(METRICS) if record["phase"] == "held_out")
-    success = {record["step"]: record["success"] for record in midway}
-    for state in map(read_state, filter(None, [Checkpoints(run).latest()])):
-        stages = (("warmup", 0), ("final", state.steps))
-        success |= {step: state.scores[s]["success"] for s, step in stages if s in state.scores}
-    return dict(sorted(success.items()))
 
 
 def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[str]:

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 from cyclopts import CycloptsError
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 
 from mtrl import launcher, plugins
 from mtrl.cli import env_commands, model_commands, run_commands  # noqa: F401 (they add to app)
-from mtrl.cli.display import printable
+from mtrl.cli.display import printable, stdout_kept_for_json
 from mtrl.cli.flags import app
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import describe
@@ -34,9 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log, notices = logging.getLogger("mtrl"), logging.StreamHandler(sys.stderr)
     log.setLevel(logging.INFO if launcher.is_first_rank() else logging.ERROR)
     log.addHandler(notices)
+    as_json = "--json" in (sys.argv if arguments is None else arguments)
     try:
-        plugins.register_working_folder()
-        app(arguments, exit_on_error=False, print_error=False)
+        with stdout_kept_for_json() if as_json else nullcontext():
+            plugins.register_working_folder()
+            app(arguments, exit_on_error=False, print_error=False)
     except UsageError as error:
         _exit(2, f"error: {error}", error)
     except CycloptsError as error:

@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -19,6 +22,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used", "milestones")
 _STAGES = {"base": "before warm-up", "warmup": "after warm-up"}
 _MAX_SHOWN_CHARS, _MAX_SHOWN_MESSAGES = 240, 18
+_json_stream: ContextVar[TextIO] = ContextVar("json_stream")
 
 
 def console(stderr: bool = False) -> Console:
@@ -34,8 +38,19 @@ def rewards_text(rewards: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:+.2f}" for name, value in rewards.items() if value) or "0"
 
 
+@contextmanager
+def stdout_kept_for_json() -> Iterator[None]:
+    """What an environment or a library prints meanwhile goes to stderr."""
+    token = _json_stream.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_stream.reset(token)
+
+
 def show_json(result: Mapping[str, Any]) -> None:
-    print(json.dumps(result, indent=2))
+    print(json.dumps(result, indent=2), file=_json_stream.get(sys.stdout))
 
 
 def show_listing(listing: Mapping[str, Mapping[str, str]]) -> None:

@@ -107,6 +107,7 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and ends us
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(place.environ)
+    sys.stdout = sys.stderr  # the parent's stdout is for its result
     log = logging.getLogger("mtrl")
     log.setLevel(place.log_level)
     log.addHandler(logging.StreamHandler())

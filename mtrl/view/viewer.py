@@ -1,14 +1,13 @@
 """The runs on show, and what the page may ask about them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mtrl.errors import UsageError
 from mtrl.runs import eval_folder
-from mtrl.runs.checkpoints import Checkpoints, read_state
 from mtrl.runs.folder import CONFIG, EPISODES, METRICS, RunFolder, read_config
+from mtrl.runs.held_out import success_by_step
 from mtrl.view.index import Index
 
 _MAX_POINTS = 1000
@@ -54,17 +53,12 @@ def _about(run: RunFolder) -> dict[str, Any]:
     config = read_config(_config_of(run.path) or run.path / CONFIG)
     series: dict[str, dict[int, float]] = {}
     for _, record in run.read_log(METRICS):
-        if record["phase"] == "held_out":
-            series.setdefault("held-out success", {})[record["step"]] = record["success"]
-        elif record["phase"] == "train":
+        if record["phase"] == "train":
             for name, value in record.items():
                 if isinstance(value, int | float) and name != "step":
                     series.setdefault(name, {})[record["step"]] = value
-    with suppress(UsageError, OSError):  # a live run may be replacing it
-        for state in map(read_state, filter(None, [Checkpoints(run).latest()])):
-            for stage, step in (("warmup", 0), ("final", state.steps)):
-                if stage in state.scores:
-                    series.setdefault("held-out success", {})[step] = state.scores[stage]["success"]
+    if held_out := success_by_step(run):
+        series["held-out success"] = held_out
     about = " · ".join(str(config[key]) for key in ("env", "trainer") if key in config)
     return {"about": about, "series": {name: _thinned(points) for name, points in series.items()}}
 
