@@ -82,7 +82,7 @@ bundles:
   mtrl/long-quest:
     description: Note what signs say, for gates that come much later. 10 to 1,000 turns.
     env: mtrl.envs.quest.env:LongQuest
-    train: {keep_turns: 2, tasks_per_step: 4}
+    train: {keep_turns: 2, tasks_per_step: 4, warmup: 400}  # a demonstration is then one turn
     rubric:
       noted: {score: mtrl.rewards.milestones:noted_a_fact, per: turn, weight: 0.05}
       milestone: {score: mtrl.rewards.milestones:reached_a_milestone, per: turn, weight: 0.1}
