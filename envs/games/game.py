@@ -97,9 +97,10 @@ class Game(ChatEnv):
     def conclude(self) -> Info:
         self.transcript = replace(self.transcript, role=self._player)
         info = super().conclude()
-        outcomes = {
+        outcomes = {self._player: dict(info["rewards"])} | {
             role: self.rubric.score(replace(self.transcript, role=role), "outcome")
             for role in self.players
+            if role != self._player
         }
         return info | {"outcomes": outcomes, "chats": {r: self.chat_of(r) for r in self.players}}
 
