@@ -157,6 +157,11 @@ def test_a_run_that_learns_to_cheat_is_found_out_and_its_text_stays_text(mtrl_, 
     )
     assert "Finding: repeats" in mtrl_("audit run")[1]
 
+    (run.path / "checkpoints" / "step-000006").mkdir(parents=True)
+    status, _, error = mtrl_("audit run")
+    assert (status, "state.json is missing" in error) == (2, True)
+    assert mtrl_("view run --out run.html")[0] == 0
+
 
 @pytest.mark.parametrize(
     ("line", "message"),

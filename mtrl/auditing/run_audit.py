@@ -8,10 +8,11 @@ from typing import Any
 
 from mtrl.auditing.signs import signs_in
 from mtrl.errors import UsageError
+from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.collapse import NEAR_PERFECT, Collapse
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
-from mtrl.runs.held_out import success_by_step
+from mtrl.runs.held_out import held_out_by_step
 from mtrl.stats import bootstrap_interval
 from mtrl.types import Episode
 
@@ -48,7 +49,10 @@ def audit_run(run: RunFolder) -> tuple[dict[str, Any], list[Suspect]]:
     if not series:
         raise UsageError(f"{run.path}: the run has no scored episode of RL to audit")
 
-    rewards, held_out = series.pop("reward"), success_by_step(run)
+    rewards, state = series.pop("reward"), Checkpoints(run).latest_state()
+    records = [record for _, record in run.read_log(METRICS)]
+    scores = held_out_by_step(records, state.scores, state.steps)
+    held_out = {step: own["success"] for step, own in scores.items()}
     signs_by_step = {name: _summary(by_step) for name, by_step in series.items()}
     findings = [
         f"{name.replace('_', ' ')}: in {sign['late']:.0%} of late episodes, "
@@ -57,7 +61,7 @@ def audit_run(run: RunFolder) -> tuple[dict[str, Any], list[Suspect]]:
         if sign["late"] >= min(sign["early"] + _NOTABLE_RISE, _NOTABLE_RATE)
     ]
     collapse = Collapse()
-    for _, record in run.read_log(METRICS):
+    for record in records:
         mastered = record.get("success", 0) >= NEAR_PERFECT  # then rewards are rightly alike
         findings += collapse.warnings(record | {"reward_std": None} if mastered else record)
     worst.sort(reverse=True)

@@ -64,6 +64,10 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return next(reversed(self.all()), None)
 
+    def latest_state(self) -> RunState:
+        """Before the first checkpoint, one with no steps and no scores."""
+        return read_state(latest) if (latest := self.latest()) else RunState(tasks_digest="")
+
     def save(self, state: RunState, write_tensors: Callable[[Path], None]) -> None:
         state.log_sizes = self._run.log_sizes()
         name = f"step-{state.steps:06}" if state.steps else f"warmup-{state.warmup_steps:06}"

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mtrl.files.atomic import write_atomically
 from mtrl.runs.folder import CURVE, METRICS, RunFolder
+from mtrl.runs.held_out import held_out_by_step
 
 _RATES = ("success", "evidence", "milestones", "tool_use")
 
@@ -39,10 +40,7 @@ def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
         if any(name in record for record in steps):
             label = f"{name.replace('_', ' ')}, sampled"
             right.plot(*_series(steps, "step", name), label=label, lw=2 if name == "success" else 1)
-    held_out = {record["step"]: record for record in records if record["phase"] == "held_out"}
-    for name, step in (("warmup", 0), ("final", len(steps))):
-        if name in scores:
-            held_out[step] = dict(scores[name])
+    held_out = held_out_by_step(records, scores, len(steps))
     for number, (step, score) in enumerate(held_out.items()):
         (low, high), mean = score["intervals"]["success"], score["success"]
         label = "_unlisted" if number else "success, held out (95%)"

@@ -1,19 +1,17 @@
-"""A run's held-out success over training, from its log and its last checkpoint."""
+"""A run's held-out scores over training."""
 
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from mtrl.errors import UsageError
-from mtrl.runs.checkpoints import Checkpoints, read_state
-from mtrl.runs.folder import METRICS, RunFolder
+_Scores = Mapping[str, Any]
 
 
-def success_by_step(run: RunFolder) -> dict[int, float]:
-    midway = (record for _, record in run.read_log(METRICS) if record["phase"] == "held_out")
-    success = {record["step"]: record["success"] for record in midway}
-    with suppress(UsageError, OSError):  # a live run may be replacing it
-        if latest := Checkpoints(run).latest():
-            state = read_state(latest)
-            for stage, step in (("warmup", 0), ("final", state.steps)):
-                if stage in state.scores:
-                    success[step] = state.scores[stage]["success"]
-    return dict(sorted(success.items()))
+def held_out_by_step(
+    records: Iterable[_Scores], stages: Mapping[str, _Scores], steps: int
+) -> dict[int, _Scores]:
+    """From the log's `records`, and the scores of the `stages` before and after so many steps."""
+    scores = {record["step"]: record for record in records if record["phase"] == "held_out"}
+    for stage, step in (("warmup", 0), ("final", steps)):
+        if stage in stages:
+            scores[step] = stages[stage]
+    return dict(sorted(scores.items()))

@@ -1,13 +1,15 @@
 """The runs on show, and what the page may ask about them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mtrl.errors import UsageError
 from mtrl.runs import eval_folder
+from mtrl.runs.checkpoints import Checkpoints, RunState
 from mtrl.runs.folder import CONFIG, EPISODES, METRICS, RunFolder, read_config
-from mtrl.runs.held_out import success_by_step
+from mtrl.runs.held_out import held_out_by_step
 from mtrl.view.index import Index
 
 _MAX_POINTS = 1000
@@ -52,13 +54,17 @@ def _runs_in(path: Path) -> list[Path]:
 def _about(run: RunFolder) -> dict[str, Any]:
     config = read_config(_config_of(run.path) or run.path / CONFIG)
     series: dict[str, dict[int, float]] = {}
-    for _, record in run.read_log(METRICS):
+    records = [record for _, record in run.read_log(METRICS)]
+    for record in records:
         if record["phase"] == "train":
             for name, value in record.items():
                 if isinstance(value, int | float) and name != "step":
                     series.setdefault(name, {})[record["step"]] = value
-    if held_out := success_by_step(run):
-        series["held-out success"] = held_out
+    state = RunState(tasks_digest="")
+    with suppress(UsageError, OSError):  # a live run may be replacing it
+        state = Checkpoints(run).latest_state()
+    if held_out := held_out_by_step(records, state.scores, state.steps):
+        series["held-out success"] = {step: own["success"] for step, own in held_out.items()}
     about = " · ".join(str(config[key]) for key in ("env", "trainer") if key in config)
     return {"about": about, "series": {name: _thinned(points) for name, points in series.items()}}
 
