@@ -5,12 +5,14 @@ import logging
 
 import gymnasium as gym
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import answer, search
 
 import mtrl
 from mtrl.actions import message_text
+from mtrl.envs import KeepLastTurns
 from mtrl.runs.folder import RunFolder
 from mtrl.trainers.catalog import trainers
 from mtrl.trainers.demonstrations import demonstration
@@ -76,6 +78,16 @@ def test_every_trainer_trains_search_qa_by_its_name_alone(trained, mtrl_, tmp_pa
     assert metrics["grad_norm"] > 0
     before, after = sorted(tmp_path.glob("run/checkpoints/*/weights.safetensors"))
     assert before.read_bytes() != after.read_bytes()
+
+
+def test_from_single_turns_of_long_episodes_it_learns_the_rarest_action_too():
+    env = KeepLastTurns(gym.make("mtrl/long-quest", length=10), turns=2)
+    chats = [demonstration(env, task) for task in range(1000)]
+    torch.manual_seed(0)
+    pretraining = Pretraining(chats[:800], Size())
+    pretraining.learn_the_task()
+    answers = [chat for chat in chats[800:] if "<answer>" in chat[-1]["content"]]
+    assert pretraining.skill(pretraining.rows_of(answers)).imitation > 0.85
 
 
 def test_longer_chats_do_not_make_it_dearer():

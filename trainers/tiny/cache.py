@@ -16,7 +16,7 @@ from mtrl.files.cache import cache_folder
 from mtrl.models.tensor_files import as_os_error
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.tiny.network import Size
-from mtrl.trainers.tiny.pretraining import Pretraining
+from mtrl.trainers.tiny.pretraining import ENOUGH_IMITATION, Pretraining
 
 _log = logging.getLogger("mtrl")
 _RECIPE = 1  # a run's checkpoints fit only the tokenizer and sizes that this recipe gives
@@ -63,7 +63,7 @@ def _make(demos: Demonstrations, folder: Path) -> None:
         pretraining.model.save_pretrained(draft)
         pretraining.tokenizer.save_pretrained(draft)
     _log.info("Made tiny in %.0f s.", perf_counter() - started)
-    if not skill.enough:
+    if skill.imitation < ENOUGH_IMITATION:
         _log.warning(
             "At its best, tiny repeated only %.0f%% of the expert's episodes. "
             "This task may need a pretrained model.",

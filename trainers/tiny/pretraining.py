@@ -31,6 +31,8 @@ _SHORT_CHAT = 256  # tokens; past this, attention makes each one dearer
 _COOLING_SHARE = 0.6
 _AIMLESS_STEPS, _AIMLESS_RATE = 60, 0.1
 _RAMP_STEPS = 20
+ENOUGH_IMITATION = 0.5
+_ENOUGH_OF_EXCERPTS = 0.95  # an episode takes many of them, and must get each one right
 _INNER_RATE, _OUTER_RATE = 0.01, 3e-3
 
 
@@ -41,11 +43,7 @@ class Skill:
     copying: float
     """How often it goes on with the right token inside a rare word."""
     imitation: float
-    """The mean probability that it gives to the whole of the expert's episode."""
-
-    @property
-    def enough(self) -> bool:
-        return self.imitation >= 0.5
+    """The mean probability that it gives to all of the expert's turns in a chat."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,8 @@ class Pretraining:
         checked = max(1, int(_CHECKED_SHARE * len(rows) / dearness))
         self._checked, self._rows = rows[:checked], rows[checked:] or rows
         self._chats, self._rare = chats, rare_words(texts)
+        excerpts = any(message.get("weight") == 0 for chat in chats for message in chat)
+        self._enough = _ENOUGH_OF_EXCERPTS if excerpts else ENOUGH_IMITATION
         spellings = (self.tokenizer.encode(word) for word in self._rare)
         self._spelling = torch.tensor(sorted({token for ids in spellings for token in ids})).long()
 
@@ -97,7 +97,7 @@ class Pretraining:
                 break
         for step in range(1, self._steps + 1):
             self._learn(self._scrambled(self._rows), rate=1)
-            if step % _STEPS_PER_CHECK == 0 and self.skill(self._checked).enough:
+            if step % _STEPS_PER_CHECK == 0 and self.skill(self._checked).imitation >= self._enough:
                 break
         cooling = round(_COOLING_SHARE * step)
         for left in range(cooling, 0, -1):
