@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -13,7 +14,9 @@ from mtrl.comparison.experiment import _best
 from mtrl.comparison.report import notes, table
 from mtrl.comparison.summary import Entrant, summarise
 from mtrl.comparison.trials import Trial
+from mtrl.comparison.workers import Job, _log_under_its_name
 from mtrl.runs.checkpoints import RunState
+from mtrl.runs.collapse import COLLAPSE_LOG
 from mtrl.runs.folder import RunFolder
 from mtrl.stats import seeds_and_tasks_interval
 
@@ -129,6 +132,22 @@ def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tmp
     with pytest.raises(mtrl.UsageError, match="warm-start: cannot load the model"):
         mtrl.compare(coin, model=tmp_path, out=tmp_path / "out")
     assert settle(coin, {}, tmp_path / "out", resume=False)[1].model == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("searching", "shown"),
+    [(False, "ppo-1: notice\nppo-1: collapse\n"), (True, "ppo-1: notice\n")],
+)
+def test_a_warning_names_its_run_and_a_tried_rate_may_collapse_quietly(
+    searching, shown, tmp_path, monkeypatch, capsys
+):
+    logger = logging.getLogger("mtrl")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(COLLAPSE_LOG, "disabled", False)
+    _log_under_its_name(Job("", {}, tmp_path / "ppo-1", may_diverge=searching), logger.level)
+    logger.warning("notice")
+    COLLAPSE_LOG.warning("collapse")
+    assert capsys.readouterr().err == shown
 
 
 def test_no_trainer_gets_the_keys_that_a_bundle_chose_for_one(tmp_path):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -17,7 +16,7 @@ from mtrl.models.tensor_files import save_tensors
 from mtrl.progress import Progress
 from mtrl.rollouts.batch import Rollouts
 from mtrl.runs.checkpoints import Checkpoints, RunState, read_state
-from mtrl.runs.collapse import Collapse
+from mtrl.runs.collapse import COLLAPSE_LOG, Collapse
 from mtrl.runs.curve import draw_curve
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
@@ -152,7 +151,7 @@ class Loop:
             metrics["total_tokens"] = state.tokens + result.tokens
             state.judging += judge_usage(result.episodes)
             for warning in self._collapse.warnings(metrics):
-                logging.getLogger("mtrl").warning("Warning: %s.", warning)
+                COLLAPSE_LOG.warning("Warning: %s.", warning)
         self._run.append(EPISODES, (episode_record(e, phase, step) for e in result.episodes))
         self._log(metrics)
         if (success := result.metrics.get("success")) is not None:

@@ -19,6 +19,7 @@ import torch
 from mtrl import registry
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.progress import Progress
+from mtrl.runs.collapse import COLLAPSE_LOG
 from mtrl.runs.folder import RESULT
 from mtrl.trainers.api import open_run
 from mtrl.trainers.evaluation import Scores
@@ -35,7 +36,7 @@ class Job:
     base_score: tuple[Scores, list[bool | None]] | None = None
     export: bool = False
     may_diverge: bool = False
-    """Weights that stop being finite leave it without a result, and are no error."""
+    """Weights that stop being finite leave it without a result; no error, and no warning."""
 
     @property
     def finished(self) -> bool:
@@ -108,9 +109,7 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(place.environ)
     sys.stdout = sys.stderr  # the parent's stdout is for its result
-    log = logging.getLogger("mtrl")
-    log.setLevel(place.log_level)
-    log.addHandler(logging.StreamHandler())
+    _log_under_its_name(job, place.log_level)
     torch.set_num_threads(place.threads)
     if place.gpu is not None:
         torch.cuda.set_device(place.gpu)
@@ -126,6 +125,14 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
         report.send(kind(f"{job.out}: {error}"))
     except Exception:
         report.send(RuntimeError(f"{job.out} failed:\n{traceback.format_exc()}"))
+
+
+def _log_under_its_name(job: Job, level: int) -> None:
+    log, handler = logging.getLogger("mtrl"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(run)s: %(message)s", defaults={"run": job.out.name}))
+    log.setLevel(level)
+    log.addHandler(handler)
+    COLLAPSE_LOG.disabled = job.may_diverge
 
 
 def _collect(reader: Any, process: Any, job: Job) -> None:

@@ -1,11 +1,13 @@
 """Telling from a run's metrics that tool use, or the spread of rewards, has gone."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 _LEAST_TOOL_USE = 0.2  # at its peak; below that there was none to lose
 _SHARE_OF_PEAK = {"tool_use": 0.25, "reward_std": 0.05}
 NEAR_PERFECT = 0.95
+COLLAPSE_LOG = logging.getLogger("mtrl.collapse")
 
 
 class Collapse:
