@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mtrl.errors import UsageError
-from mtrl.runs.checkpoints import Checkpoints, RunState, read_state
+from mtrl.runs.checkpoints import Checkpoints, RunState
 from mtrl.runs.folder import METRICS, RunFolder
 
 
@@ -21,8 +21,8 @@ class Trial:
     @classmethod
     def read(cls, path: Path) -> "Trial":
         run = RunFolder.existing(path)
-        latest = Checkpoints(run).latest()
-        if latest is None or "final" not in (state := read_state(latest)).scores:
+        state = Checkpoints(run).latest_state()
+        if "final" not in state.scores:
             raise UsageError(f"{path} has lost its last checkpoint; remove that run's folder")
         midway = (record for _, record in run.read_log(METRICS) if record["phase"] == "held_out")
         scorings = [
