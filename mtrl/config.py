@@ -71,12 +71,14 @@ class ModelConfig(EnvConfig):
     """In a game, who plays a role in place of model: another model, scripted, or URL#model."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """By default the first of these that the machine has."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """By default bf16 on CUDA, else fp32."""
+    precision: Literal["auto", "fp32", "bf16", "gpu-bf16"] = "auto"
+    """By default bf16 where the hardware multiplies in it. gpu-bf16 keeps a CPU in fp32."""
     prefix_tree: bool = True
     """Compute shared prefixes once. Off, each sequence runs alone."""
     parallel_episodes: int = Field(64, ge=1)
-    """Episodes sampled at a time."""
+    """Episodes sampled at a time. On CUDA the default is 256."""
+    kv_cache_gb: float | None = Field(None, gt=0)
+    """The most memory that the sampler's KV cache takes. By default it follows free memory."""
     max_turn_tokens: int = Field(96, ge=1)
     """Tokens sampled in a turn. Raise it for a model that thinks."""
     max_episode_tokens: int | None = Field(None, ge=1)
@@ -227,7 +229,7 @@ class RunKeys(CreditKeys, ModelConfig):
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(768, ge=1)
-    """Distinct tokens held for a backward pass. It sets memory, not the result."""
+    """Distinct tokens held for a backward pass. On CUDA the default follows the GPU's memory."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass: far less memory, for more time."""
     flex_attention: bool = True

@@ -10,7 +10,7 @@ import gymnasium as gym
 
 from mtrl.config import OWN_KEYS, merge_keys
 from mtrl.errors import UsageError
-from mtrl.models.loading import pick_device
+from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.ranks import join
 from mtrl.progress import Progress
 from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
@@ -73,6 +73,7 @@ def open_run(
     check_team(config, roles_with_a_policy(env, config), make_trainer)
     check_tracker(config.log_to)
     ranks = join(pick_device(config.device))
+    config = suited_to_device(config)
     run = RunFolder(ranks.gather(run.path)[0], read_only=not ranks.is_first)
     with ExitStack() as stack:
         rollouts = stack.enter_context(rollouts_of(env, config, "train"))

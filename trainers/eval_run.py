@@ -31,6 +31,10 @@ def run_evaluation(
 ) -> dict[str, Any]:
     out = out and out.expanduser()
     config = eval_folder.settle(env, keys, _usual_keys(env, keys), out, resume)
+    if not config.base_url:
+        from mtrl.models.loading import suited_to_device  # a served model needs no torch
+
+        config = suited_to_device(config)
     plot = Path(config.plot).expanduser() if config.plot else None
     if plot and (plot.is_dir() or not plot.parent.is_dir()):
         raise UsageError(f"plot: cannot write to {plot}")

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from mtrl.config import ModelConfig
 from mtrl.errors import UsageError
+
+_Config = TypeVar("_Config", bound=ModelConfig)
+_EPISODES_ON_A_GPU = 256
+_BYTES_FOR_1024_TOKENS = 10**10  # a 7B model's activations then take a third of the GPU
 
 
 def pick_device(name: str) -> torch.device:
@@ -20,8 +25,21 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def suited_to_device(config: _Config) -> _Config:
+    """On CUDA, larger defaults for the sizes that the user has not set."""
+    if pick_device(config.device).type != "cuda":
+        return config
+    memory = torch.cuda.get_device_properties().total_memory
+    sizes = {
+        "parallel_episodes": _EPISODES_ON_A_GPU,
+        "micro_batch_tokens": 1024 * max(1, memory // _BYTES_FOR_1024_TOKENS),
+    }
+    unset = type(config).model_fields.keys() - config.model_fields_set
+    return config.model_copy(update={key: size for key, size in sizes.items() if key in unset})
+
+
 def uses_bf16(precision: str, device: torch.device) -> bool:
-    if precision != "auto":
+    if precision in ("fp32", "bf16"):
         return precision == "bf16"
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 

@@ -15,6 +15,8 @@ from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
 from mtrl.files.documents import parse_json, read_yaml
 
 FORMAT_VERSION = 1
+CONFIG_VERSION = 2
+GPU_BF16 = "gpu-bf16"
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
 JOURNALS = "journals"
@@ -22,15 +24,15 @@ SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
 
 
-def without_version(record: Any, where: str) -> dict[str, Any]:
+def without_version(record: Any, where: str, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     """A stored record's content, once its format is known to be one that we read."""
     if not isinstance(record, dict):
         raise UsageError(f"{where}: expected an object")
     content = dict(record)
-    version = content.pop("version", FORMAT_VERSION)
-    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+    version = content.pop("version", newest)
+    if not any(version in (known, str(known)) for known in range(1, newest + 1)):
         raise UsageError(
-            f"{where}: format version {version!r}, but this mtrl reads {FORMAT_VERSION}; upgrade it"
+            f"{where}: format version {version!r}, but this mtrl reads {newest}; upgrade it"
         )
     return content
 
@@ -40,11 +42,16 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return without_version(read_yaml(path), str(path))
+    """In version 1, the precision auto meant fp32 on every CPU, and so it still does there."""
+    document = read_yaml(path)
+    keys = without_version(document, str(path), CONFIG_VERSION)
+    if document.get("version") in (1, "1") and keys.get("precision") == "auto":
+        keys["precision"] = GPU_BF16
+    return keys
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
-    document = {"version": FORMAT_VERSION, **config}
+    document = {"version": CONFIG_VERSION, **config}
     write_atomically(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
 
 

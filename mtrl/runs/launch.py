@@ -12,7 +12,7 @@ from mtrl import registry
 from mtrl.config import TINY, ModelConfig, TrainConfig, merge_keys, with_defaults
 from mtrl.errors import UsageError
 from mtrl.files.records import is_url
-from mtrl.runs.folder import CONFIG, RunFolder, read_config
+from mtrl.runs.folder import CONFIG, GPU_BF16, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
 _URL_KEYS = ("corpus", "vllm_url", "base_url", "against_url")
@@ -23,6 +23,7 @@ MACHINE_KEYS = {
     "device",
     "prefix_tree",
     "parallel_episodes",
+    "kv_cache_gb",
     "micro_batch_tokens",
     "checkpoint_seconds",
     "gradient_checkpointing",
@@ -54,6 +55,8 @@ def resumed(
     if (saved_env := saved.pop("env", None)) != env:
         raise UsageError(f"cannot resume {path.parent}: it is of {saved_env}, not {env}")
     before = stored_keys(kind.parse(saved, str(path)))
+    if before["precision"] == GPU_BF16 and keys.get("precision") == "auto":
+        keys = {**keys, "precision": GPU_BF16}  # which is what auto meant when the run began
     config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
         moved_server = key in _URL_KEYS and is_url(value) and is_url(before.get(key))
