@@ -12,6 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 import mtrl
 from mtrl.trainers import for_trl
 from mtrl.trainers.rows import row_of
+from mtrl.trainers.trl import grpo
 from mtrl.types import Turn
 
 KEYS = {"tasks_per_step": 3, "max_turn_tokens": 32, "max_grad_norm": 1e9, "temperature": 0.8}
@@ -108,3 +109,20 @@ def test_a_users_own_trainer_samples_from_its_current_weights(warmed, coin, tmp_
     assert [gap < 1e-3 for gap in gaps] == [True] * 2
     assert 0 < trainer.state.log_history[0]["rewards/outcome/mean"] < 1
     assert not before.equal(torch.cat([p.flatten() for p in trainer.model.parameters()]))
+
+
+def test_it_trains_on_one_gpu_of_several(warmed, coin, batch, monkeypatch):
+    def config_on_two_gpus(**keys):
+        with monkeypatch.context() as machine:
+            machine.setattr(torch.cuda, "device_count", lambda: 2)
+            config = GRPOConfig(**keys | {"use_cpu": False})
+        assert config.n_gpu == 2
+        return config
+
+    def gradient():
+        policy = load(f"{warmed}/model", precision="fp32")
+        return gradient_of(trainer_for(policy, coin, trainer="trl-grpo", **KEYS), deepcopy(batch))
+
+    on_one = gradient()
+    monkeypatch.setattr(grpo, "GRPOConfig", config_on_two_gpus)
+    torch.testing.assert_close(gradient(), on_one)

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from huggingface_hub import constants
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback
@@ -27,6 +28,7 @@ def run_stint(
     policy, optimizer = ours.policy, ours.learner.optimizer
     optimizer.param_groups[0]["lr"] = ours.config.rate(ours.rate_key)
     use_cache = policy.model.config.get_text_config().to_dict().get("use_cache")
+    device = policy.model.device
     # Each new trainer would report its use to the hub.
     no_telemetry = patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     with TemporaryDirectory() as scratch, no_telemetry:
@@ -44,6 +46,7 @@ def run_stint(
             dataloader_pin_memory=False,
             **arguments,
         )
+        _keep_to_one_device(config, device)
         try:
             trainer = make_trainer(
                 model=policy.model,
@@ -58,6 +61,14 @@ def run_stint(
             policy.model.config.get_text_config().use_cache = use_cache is not False
             policy.model.eval()
     return [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+
+
+def _keep_to_one_device(config: Any, device: torch.device) -> None:
+    """transformers takes the first GPU, and the others for DataParallel, which TRL refuses."""
+    config._n_gpu = min(config.n_gpu, 1)
+    if device.type == "cuda":
+        config._setup_devices = device
+        torch.cuda.set_device(device)
 
 
 def micro_batch_rows(rows: int, longest: int, max_tokens: int) -> int:
