@@ -1,9 +1,10 @@
 """The keys of `train` and `eval`: the same in Python, in YAML and as flags."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from mtrl.servers import chat_address
 from mtrl.settings import Commas, PathText, Settings, Weight
@@ -21,6 +22,11 @@ _TINY_KEYS = {
     "micro_batch_tokens": 4096,
 }
 _DEFAULT_STEPS = 20
+_NOT_IN_SERVER_ARGS = {
+    **dict.fromkeys(["--host", "--port", "--uds"], "mtrl chooses the server's address"),
+    **dict.fromkeys(["--api-key", "--admin-api-key"], "mtrl gives the server a random key"),
+    "--hf-token": "these arguments are stored with the run; set HF_TOKEN instead",
+}
 _DEFAULT_RATES = {"learning_rate": (1.5e-4, 5e-6), "sft_learning_rate": (1e-3, 5e-5)}
 
 
@@ -117,7 +123,34 @@ class ModelConfig(EnvConfig):
         return self
 
 
-class EvalConfig(ModelConfig):
+class SamplerKeys(Settings):
+    """What samples the tokens, in `train` and `eval`."""
+
+    sampler: Literal["auto", "local", "vllm", "sglang"] = "auto"
+    """The built-in sampler, or a server that mtrl starts. On CUDA, auto takes vLLM if installed."""
+    server_program: PathText | None = None
+    """The path of the vllm or sglang program, if it is not on the PATH."""
+    server_args: str | None = None
+    """More arguments for that program, as in --server-args="--max-num-seqs 512"."""
+    server_gpus: int | None = Field(None, ge=0)
+    """How many spare GPUs the server takes. With 0, it shares the trainer's."""
+
+    @property
+    def running_server(self) -> tuple[str, str] | None:
+        """The kind and the URL of a server that the user has started."""
+        return None
+
+    @field_validator("server_args")
+    @classmethod
+    def _leaves_address_and_keys_alone(cls, text: str | None) -> str | None:
+        for word in shlex.split(text or ""):
+            flag = word.partition("=")[0].replace("_", "-")
+            if flag in _NOT_IN_SERVER_ARGS:
+                raise ValueError(f"leave out {flag}: {_NOT_IN_SERVER_ARGS[flag]}")
+        return text
+
+
+class EvalConfig(SamplerKeys, ModelConfig):
     episodes: int = Field(120, ge=1)
     """Tasks to play; fewer if the split has fewer."""
     split: Literal["test", "train", "all"] = "test"
@@ -154,6 +187,11 @@ class EvalConfig(ModelConfig):
         served = [chat_address(url, key) for key, url in urls.items() if url]
         if self.base_url and "model" not in self.model_fields_set:
             raise ValueError("base_url needs model: its name on that server")
+        if self.base_url and (
+            self.sampler in ("vllm", "sglang")
+            or (self.server_program, self.server_args, self.server_gpus) != (None, None, None)
+        ):
+            raise ValueError("base_url names a running server, so mtrl cannot also start one")
         if (self.against_url and not self.against) or (self.against and self.sweep):
             raise ValueError("against names the other model, and does not go with a sweep")
         if served and (
@@ -285,7 +323,7 @@ class RunKeys(CreditKeys, ModelConfig):
         return getattr(self, key) or (with_lora if self.lora_rank else without)
 
 
-class TrainConfig(RunKeys):
+class TrainConfig(SamplerKeys, RunKeys):
     trainer: str = "mt-grpo"
     """A name from `mtrl list`, or your own: package.module:name or file.py:name."""
     eval_every_tokens: int | None = Field(None, ge=1)
@@ -315,10 +353,25 @@ class TrainConfig(RunKeys):
     """With several ranks, give each a slice of the model's layers instead of a copy."""
     vllm_url: str | None = None
     """Sample on this vLLM server, which must be able to read the run's folder."""
+    sglang_url: str | None = None
+    """Sample on this SGLang server, which must be able to read the run's folder."""
     max_staleness: int = Field(1, ge=0)
     """With a server: the steps by which sampling may run ahead of training."""
     importance_cap: float = Field(2.0, ge=1)
     """With stale turns: the most that a token weighs for being likelier here than there."""
+
+    @property
+    def running_server(self) -> tuple[str, str] | None:
+        urls = {"vllm": self.vllm_url, "sglang": self.sglang_url}
+        return next(((kind, url) for kind, url in urls.items() if url), None)
+
+    @model_validator(mode="after")
+    def _names_one_sampler(self) -> Self:
+        if self.vllm_url and self.sglang_url:
+            raise ValueError("give vllm_url or sglang_url, not both")
+        if (server := self.running_server) and self.sampler not in ("auto", server[0]):
+            raise ValueError(f"{server[0]}_url does not go with the sampler {self.sampler}")
+        return self
 
     @model_validator(mode="after")
     def _can_play_segments(self) -> Self:

@@ -49,7 +49,14 @@ def chat_address(url: str, option: str) -> httpx.URL:
 class Server:
     """It may be used from many threads. A pause that it asks of one holds for all."""
 
-    def __init__(self, title: str, address: httpx.URL, seconds: float, key: str | None = None):
+    def __init__(
+        self,
+        title: str,
+        address: httpx.URL,
+        seconds: float,
+        key: str | None = None,
+        use_proxy: bool = True,
+    ):
         self.name = f"{title} {address.copy_with(userinfo=b'', query=None)}"
         self.closed = Event()
         self._address, self._seconds, self._paused_until = address, seconds, 0.0
@@ -57,6 +64,7 @@ class Server:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(seconds, connect=min(seconds, 10)),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            trust_env=use_proxy,
         )
         self._key = key
 

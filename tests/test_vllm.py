@@ -2,19 +2,22 @@
 
 import os
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
+from stand_ins import Refusal, free_port
 from tiny_models import load, save_model
-from training import episode_of, gradient_of, log_of, trainer_for
-from vllm_server import Refusal, free_port, real_vllm, stand_in
+from training import episode_of, gradient_of, log_of, trainer_for, weights_of
+from vllm_server import stand_in
 
 import mtrl
 from mtrl import EnvFailure, UsageError
-from mtrl.rollouts import vllm
+from mtrl.rollouts import inference, vllm
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import truncated_weights
+from mtrl.trainers.served_weights import ServedWeights
+from mtrl.trainers.server_check import ServerCheck
 
 KEYS = {
     "trainer": "training:by_parity",
@@ -32,7 +35,7 @@ KEYS = {
 @pytest.fixture(autouse=True)
 def loopback(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(vllm, "RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(inference, "RETRY_DELAYS", (0, 0))
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +61,14 @@ def train(coin, model, tmp_path):
 
 
 @contextmanager
-def served(kind, model, lora):
+def served(kind, model):
+    """The server's URL, or the keys with which mtrl starts it."""
     if kind == "stand-in":
         with stand_in(model) as server:
-            yield server.url
+            yield f"{server.url}/v1/", {}
     elif program := os.environ.get("MTRL_TEST_VLLM"):
-        flags = ["--enable-lora", "--dtype=float16"] if lora else ["--dtype=float32"]
-        with real_vllm(program, model, *flags) as url:
-            yield url
+        flags = "--enforce-eager --max-model-len=512"
+        yield None, {"sampler": "vllm", "server_program": program, "server_args": flags}
     else:
         pytest.skip("MTRL_TEST_VLLM names no program")
 
@@ -74,8 +77,9 @@ def served(kind, model, lora):
 @pytest.mark.parametrize("kind", ["stand-in", "vllm"])
 def test_the_server_samples_with_the_trainers_weights(train, model, tmp_path, kind, lora_rank):
     keys = {"lora_rank": lora_rank, "temperature": 0.7, "warmup": 2}
-    with served(kind, model, lora_rank) as url:
-        fresh = train(f"{url}/v1/", max_staleness=0, **keys)
+    with served(kind, model) as (url, starting):
+        keys |= starting
+        fresh = train(url, max_staleness=0, **keys)
         (tmp_path / "run").rename(tmp_path / "fresh")
         stale = train(url, max_staleness=1, **keys)
     tolerance = 0.05 if kind == "vllm" and lora_rank else 1e-3  # it serves a LoRA in 16 bits only
@@ -177,7 +181,7 @@ def test_a_hiccup_is_retried_and_an_episode_that_keeps_failing_is_left_out(train
 
 def test_a_server_that_goes_down_stops_the_run_which_can_be_resumed(train, model):
     def fail_at_new_weights(route, body):
-        if sum(seen == "/v1/load_lora_adapter" for seen, _ in server.requests) > 3:
+        if sum(seen == "/v1/load_lora_adapter" for seen, _ in server.requests) > 4:
             raise Refusal(500, "engine dead")
 
     with stand_in(model) as server:
@@ -193,6 +197,8 @@ def test_a_server_that_goes_down_stops_the_run_which_can_be_resumed(train, model
     [
         ({"processed_logprobs": False}, {"temperature": 0.9}, "--logprobs-mode"),
         ({"lora": False}, {}, "--enable-lora"),
+        ({"ignored": "lora"}, {}, "ignores all or part of the LoRA"),
+        ({"ignored": "mlp"}, {}, "ignores all or part of the LoRA"),
         ({}, {"trainer": "trl-grpo"}, "vllm_url: the trainer trl-grpo does not support it"),
     ],
 )
@@ -201,6 +207,16 @@ def test_a_wrong_setup_is_refused_before_the_run_begins(train, model, settings, 
         train(server.url, **keys)
     with stand_in(model) as server:
         assert len(train(server.url, steps=1)) == 1
+
+
+def test_the_start_check_changes_no_weight_and_no_random_stream(model, tmp_path):
+    policy = load(model, lora_rank=4)
+    with stand_in(model) as server, closing(vllm.VLLM(server.url)) as client:
+        server.add_adapter = torch.random.fork_rng(devices=[])(server.add_adapter)
+        weights, stream = weights_of(policy), torch.get_rng_state()
+        ServerCheck(client, ServedWeights(client, policy, tmp_path), policy).run(temperature=1)
+    assert [route for route, _ in server.requests].count("/v1/load_lora_adapter") == 2
+    assert torch.equal(weights_of(policy), weights) and torch.equal(torch.get_rng_state(), stream)
 
 
 def test_a_server_with_another_model_is_refused(train, tmp_path):

@@ -126,7 +126,8 @@ def _player(
     if not config.base_url:
         from mtrl.trainers.local_player import local_player  # only this needs torch
 
-        yield local_player(env, config, rollouts, folder)
+        with local_player(env, config, rollouts, folder) as play:
+            yield play
         return
     if len(roles := roles_with_a_policy(env, config)) > 1:
         raise UsageError(

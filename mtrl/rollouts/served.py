@@ -6,6 +6,7 @@ from threading import Event
 
 from mtrl.background import in_background
 from mtrl.errors import EnvFailure
+from mtrl.rollouts.inference import ServerStopped
 from mtrl.rollouts.sampler import Context, Draw
 
 _PATIENCE_SECONDS = 0.02  # then the caller looks after its tools
@@ -35,5 +36,7 @@ class ServedSampler:
     def _take(self, context: Context) -> list[Draw] | EnvFailure:
         try:
             return self._asked.pop(context).result() if self._asked[context].done() else []
+        except ServerStopped:
+            raise
         except EnvFailure as failure:
             return failure

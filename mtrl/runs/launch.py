@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mtrl import registry
-from mtrl.config import TINY, ModelConfig, TrainConfig, merge_keys, with_defaults
+from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
 from mtrl.errors import UsageError
 from mtrl.files.records import is_url
 from mtrl.runs.folder import CONFIG, GPU_BF16, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
-_URL_KEYS = ("corpus", "vllm_url", "base_url", "against_url")
+_URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url")
 _SECRET = re.compile(r"(^|[_-])(api[_-]?key|secret|password|token|authorization)$", re.I)
 _Keys = TypeVar("_Keys", bound=ModelConfig)
 MACHINE_KEYS = {
@@ -29,8 +29,9 @@ MACHINE_KEYS = {
     "gradient_checkpointing",
     "flex_attention",
     "fsdp",
+    *SamplerKeys.model_fields,
 }
-"""They change no result, and so may differ on resuming."""
+"""They change how a result is computed, not what is trained, and so may differ on resuming."""
 
 
 def settle(
@@ -54,6 +55,8 @@ def resumed(
     saved = read_config(path)
     if (saved_env := saved.pop("env", None)) != env:
         raise UsageError(f"cannot resume {path.parent}: it is of {saved_env}, not {env}")
+    if issubclass(kind, SamplerKeys) and not saved.get("vllm_url"):
+        saved.setdefault("sampler", "local")  # which a run from before this key has used
     before = stored_keys(kind.parse(saved, str(path)))
     if before["precision"] == GPU_BF16 and keys.get("precision") == "auto":
         keys = {**keys, "precision": GPU_BF16}  # which is what auto meant when the run began
