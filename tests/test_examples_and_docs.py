@@ -96,7 +96,7 @@ def test_the_papers_config_validates(tmp_path):
 def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, script):
     """Every program that it calls is a stub; those that would train write their arguments."""
     stubs = dict.fromkeys(["mtrl", "torchrun"], f'printf "%s\\n" "$@" > {tmp_path}/arguments')
-    stubs |= {"srun": 'shift; "$@"', "scontrol": "echo node", "vllm": "exec sleep 60", "curl": ""}
+    stubs |= {"srun": 'shift; "$@"', "scontrol": "echo node"}
     for name, body in stubs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
@@ -108,7 +108,7 @@ def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, 
     _, given, _ = app.parse_args(arguments[arguments.index("train") :], exit_on_error=False)
     keys = keys_of(*given.args, given.kwargs["config"], given.kwargs.get("flags"))
     _, config = settle(*given.args, keys, tmp_path / "run", resume=False)
-    assert (config.fsdp, bool(config.vllm_url)) == ("slurm" in script, "eight" in script)
+    assert (config.fsdp, config.sampler) == ("slurm" in script, "vllm")
 
 
 def test_the_docs_name_every_public_name_and_key():

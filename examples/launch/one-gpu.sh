@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# A LoRA on one GPU, which samples and learns in turn. Further arguments go to `mtrl train`.
+# A LoRA on one GPU, where vLLM and the trainer take turns. Further arguments go to `mtrl train`.
+# vLLM pins its own torch, so install it apart and name its program in VLLM.
 set -euo pipefail
 
-mtrl train mtrl/search-qa --config "$(dirname "$0")/qwen-7b.yaml" "$@"
+mtrl train mtrl/search-qa --config "$(dirname "$0")/qwen-7b.yaml" \
+    --sampler vllm --server-program "${VLLM:-vllm}" "$@"

@@ -7,7 +7,5 @@ tasks_per_step: 64
 group_size: 8
 sft_batch_size: 16
 max_turn_tokens: 512
-parallel_episodes: 256
-micro_batch_tokens: 8192
 gradient_checkpointing: true
 checkpoint_seconds: 600
