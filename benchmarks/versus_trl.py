@@ -1,8 +1,8 @@
 """One training step of mt-grpo beside one of TRL's GRPOTrainer.
 
 Both sides get the same warmed-up model, tasks, group size, token limits, precision and LoRA, and
-take one optimiser step. Each step runs in a process of its own, the sides in turn. It needs the
-extra `trl`. Results go to stdout, and progress to stderr; docs/speed.md explains them.
+take as many optimiser steps. Each step runs in a process of its own, the sides in turn. It needs
+the extra `trl`. Results go to stdout, and progress to stderr; docs/speed.md explains them.
 """
 
 import argparse
@@ -19,7 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.speed.jobs import Figures, Keys, StepFailed, take_step, warmed_up
 from benchmarks.speed.summary import seconds_of, summarise, table
 from benchmarks.speed.trl_settings import ROWS, fastest, generations
-from mtrl.config import ModelConfig
+from mtrl import registry
+from mtrl.config import ModelConfig, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,17 @@ class Workload:
     episode_tokens: int
     """Room enough for an episode, on average."""
     trl_on_a_cpu: tuple[str, int]
-    """Its fastest generation and micro-batch on the machine of docs/speed.md."""
+    """Its fastest generation and micro-batch on the AVX2 machine of docs/speed.md."""
     keys: Keys = field(default_factory=dict)
 
 
+_BATCH_KEYS = {"tasks_per_step", "group_size", "updates_per_step"}
+_DEFAULT_RUN = (
+    TrainConfig().model_dump(include=_BATCH_KEYS) | registry.require("mtrl/search-qa").train
+)
+_TUNED_ON = "cpu AVX2"
 WORKLOADS = {
+    "default": Workload("mtrl/search-qa", 512, ("continuous-128", 2), _DEFAULT_RUN),
     "built-in": Workload("mtrl/search-qa", 512, ("continuous-128", 2)),
     "hotpotqa": Workload("mtrl/search-qa", 1536, ("continuous-256", 1)),
     "eight-turn": Workload("speed/eight-turn", 640, ("static", 1)),
@@ -48,10 +55,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--hotpotqa", type=Path, help="a HotpotQA file; by default the one in MTRL_TEST_DATA")
     add("--workloads", nargs="+", choices=WORKLOADS, help="by default all that have their data")
     add("--repeats", type=_at_least_one, default=3, help="steps of each side, on other tasks each")
-    add("--tasks", type=_at_least_one, default=2, help="in a step")
+    add("--tasks", type=_at_least_one, default=2, help="in a step, but for the workload default")
     add("--group-size", type=int, choices=range(2, 65, 2), default=8, metavar="EVEN")
     add("--model", default=ModelConfig().model, help="it is warmed up first")
-    add("--tune", action="store_true", help="find TRL's fastest settings anew, as on any GPU")
+    add("--tune", action="store_true", help="find TRL's fastest settings anew even under AVX2")
     arguments = parser.parse_args()
 
     if not find_spec("trl"):
@@ -68,16 +75,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def measure(name: str, arguments: argparse.Namespace, model: str, on_cpu: bool) -> Figures:
-    workload = WORKLOADS[name]
+def measure(name: str, arguments: argparse.Namespace, model: str, machine: str) -> Figures:
+    workload, on_cpu = WORKLOADS[name], machine.startswith("cpu")
     batch = {"tasks_per_step": arguments.tasks, "group_size": arguments.group_size}
     keys = {"model": model, **batch, **workload.keys}
     if name == "hotpotqa":
         keys["data"] = str(arguments.hotpotqa.resolve())
-    if not on_cpu:
-        keys["micro_batch_tokens"] = 8192
-    ways = generations(workload.episode_tokens * arguments.tasks * arguments.group_size, on_cpu)
-    if arguments.tune or not on_cpu:
+    ways = generations(
+        workload.episode_tokens * keys["tasks_per_step"] * keys["group_size"], on_cpu
+    )
+    if arguments.tune or machine != _TUNED_ON:
         settings = fastest(workload.env, keys | {"seed": arguments.repeats}, ways, on_cpu)
     else:
         way, rows = workload.trl_on_a_cpu
@@ -95,10 +102,13 @@ def measure(name: str, arguments: argparse.Namespace, model: str, on_cpu: bool) 
 def main() -> None:
     arguments = parse_arguments()
     model = warmed_up(arguments.model)
-    ask = "from mtrl.models.loading import pick_device; print(pick_device('auto'))"
-    device = subprocess.check_output([sys.executable, "-c", ask], text=True).split()[-1]
+    ask = (
+        "import torch; from mtrl.models.loading import pick_device; "
+        "print(pick_device('auto'), torch.backends.cpu.get_cpu_capability())"
+    )
+    machine = subprocess.check_output([sys.executable, "-c", ask], text=True).splitlines()[-1]
     try:
-        results = {n: measure(n, arguments, model, device == "cpu") for n in arguments.workloads}
+        results = {name: measure(name, arguments, model, machine) for name in arguments.workloads}
     except StepFailed as failure:
         sys.exit(str(failure))
     print(json.dumps(results, indent=2) if arguments.json else table(results))

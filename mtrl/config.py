@@ -266,7 +266,7 @@ class RunKeys(CreditKeys, ModelConfig):
     """0 trains every weight."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
-    micro_batch_tokens: int = Field(768, ge=1)
+    micro_batch_tokens: int = Field(1152, ge=1)
     """Distinct tokens held for a backward pass. On CUDA the default follows the GPU's memory."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass: far less memory, for more time."""

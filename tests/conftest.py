@@ -1,9 +1,12 @@
 import os
+import shutil
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the test files run side by side
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # its kernels then take CPU tensors
 
 import pytest
 from hypothesis import settings

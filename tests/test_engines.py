@@ -18,6 +18,7 @@ from mtrl.types import Row
 
 ARCHITECTURES = {
     "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": {},
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
@@ -86,6 +87,7 @@ def test_tree_gradients_equal_the_flat_batchs(tmp_path, monkeypatch, kind, lora_
     tree, flat = load(folder, lora_rank), load(folder, lora_rank, prefix_tree=False)
     assert isinstance(tree.engine, TreeEngine)
     monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 5000)
+    monkeypatch.setattr(head, "_SLICE_ON_A_CPU", 5000)
     for policy in (tree, flat):
         policy.model.double()
         torch.manual_seed(0)
@@ -128,7 +130,7 @@ def test_an_observation_is_attended_to_but_has_no_logits(tiny):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "gemma3_text"])
 def test_the_cached_guessing_sampler_draws_what_the_plain_one_does(tmp_path, kind, temperature):
     folder = save_model(tmp_path, kind, initializer_range=0.3, **ARCHITECTURES[kind])
     prompts = [row.ids for row in branching_rows(stem=20)]
@@ -163,15 +165,16 @@ def test_a_draw_is_where_the_running_sum_passes_its_random_number(seed, vocabula
     rng = np.random.default_rng(seed)
     weights = torch.from_numpy(rng.dirichlet([0.05] * vocabulary, 3)).float()
     shares = torch.from_numpy(np.c_[rng.random((3, 20)), [0] * 3, [1 - 2**-53] * 3])
-    tokens = quantiles(weights, shares)
+    tokens = quantiles(weights, torch.arange(3).repeat_interleave(22), shares.flatten()).view(3, 22)
     own, ends = weights.gather(1, tokens), weights.double().cumsum(1).gather(1, tokens)
     assert (own > 0).all()
     assert ((ends - own - 1e-6 <= shares) & (shares <= ends + 1e-6)).all()
 
 
 def test_a_token_too_rare_for_float32_can_still_be_drawn():
-    shares = torch.tensor([[0.5 - 1e-9, 0.5, 0.5 + 1e-9]], dtype=torch.float64)
-    assert quantiles(torch.tensor([[0.5, 1e-10, 0.5]]), shares).tolist() == [[0, 1, 2]]
+    shares = torch.tensor([0.5 - 1e-9, 0.5, 0.5 + 1e-9], dtype=torch.float64)
+    rows = torch.zeros(3, dtype=torch.int64)
+    assert quantiles(torch.tensor([[0.5, 1e-10, 0.5]]), rows, shares).tolist() == [0, 1, 2]
 
 
 def test_packed_weights_sample_what_the_trainer_scores(tmp_path):

@@ -80,6 +80,7 @@ def runs(warmed, coin, tmp_path_factory):
         served = {"vllm_url": server.url, "max_staleness": 0, "fsdp": True, "tasks_per_step": 2}
         plan["served-lora"] = plan["lora"] | served
         plan["served-full"] = plan["lora"] | served | {"lora_rank": 0}
+        plan["mixed"] = plan["fsdp-full-ppo"] | {"precision": "bf16", "steps": 1}
         plan = {name: keys | {"out": str(folder / "two" / name)} for name, keys in plan.items()}
         plan["taken"] = plan["lora"]
         (folder / "plan.json").write_text(json.dumps(plan))
@@ -117,6 +118,15 @@ def test_two_processes_take_the_same_steps_as_one(runs, name):
     assert (own - other).norm() < 1e-2 * (own - flat(start / "weights.safetensors")).norm()
     own, other = (flat(run / "model" / "model.safetensors") for run in (one, two))
     assert (own - other).norm() < 1e-5 * own.norm()
+
+
+def test_fsdp_in_bf16_keeps_float32_weights_and_nearly_the_same_gradient(runs):
+    mixed, exact = (runs / "two" / name for name in ("mixed", "fsdp-full-ppo"))
+    norms = [log_of(run, "metrics.jsonl", "warmup")[0]["grad_norm"] for run in (mixed, exact)]
+    assert 1e-5 < abs(norms[0] / norms[1] - 1) < 0.3
+    assert log_of(mixed, "metrics.jsonl", "train")[0]["ratio_gap"] < 0.3
+    weights = flat(sorted(mixed.glob("checkpoints/*"))[0] / "weights.safetensors")
+    assert not weights.bfloat16().float().equal(weights)
 
 
 def test_every_rank_gets_the_result_or_the_error(runs):

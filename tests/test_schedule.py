@@ -14,7 +14,7 @@ from tiny_models import load, make_tokenizer
 from mtrl import EnvFailure
 from mtrl.actions import call_text
 from mtrl.envs import ChatEnv, Task
-from mtrl.models import tree_decoder
+from mtrl.models import node_pool
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.chat import ChatEncoder
 from mtrl.rollouts.limits import Limits
@@ -108,7 +108,7 @@ def test_a_failure_in_a_thread_fails_its_episode_alone():
 
 
 def test_the_cache_forgets_ended_episodes_and_keeps_the_rest_right(tiny, monkeypatch):
-    monkeypatch.setattr(tree_decoder, "_LEAST_CAPACITY", 1)
+    monkeypatch.setattr(node_pool, "_LEAST_CAPACITY", 1)
     tree, flat = load(tiny).engine.decoder(), load(tiny, prefix_tree=False).engine.decoder()
     rng, contexts = np.random.default_rng(0), []
     for _ in range(60):
@@ -123,4 +123,4 @@ def test_the_cache_forgets_ended_episodes_and_keeps_the_rest_right(tiny, monkeyp
         torch.testing.assert_close(logits[[own[0] for own in rows]], expected, atol=1e-5, rtol=0)
         for context in present:
             context.ids += rng.integers(3, 6, rng.integers(1, 3)).tolist()
-    assert tree._cache.capacity < 400  # of the 1,600 nodes that have passed through
+    assert tree.cache.capacity < 400  # of the 1,600 nodes that have passed through

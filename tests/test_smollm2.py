@@ -21,7 +21,7 @@ MODEL = TrainConfig().model
 
 @pytest.fixture(scope="module")
 def policy():
-    return load(MODEL, lora_rank=4)
+    return load(MODEL, lora_rank=4, precision="fp32")
 
 
 def test_a_demonstration_is_the_templates_own_text(policy):
@@ -38,7 +38,7 @@ def test_a_demonstration_is_the_templates_own_text(policy):
 def test_greedy_rollouts_equal_transformers_generate(policy):
     rollouts = Rollouts(partial(gym.make, "mtrl/search-qa", max_turns=1), 2)
     episodes = rollouts.play(partial(policy.sampler, 0), policy.chat, Limits(10), [0, 1], 1, [0])
-    plain = load(MODEL, None, prefix_tree=False).model
+    plain = load(MODEL, None, prefix_tree=False, precision="fp32").model
     for [turn] in (episode.turns for episode in episodes):
         ids = plain.generate(torch.tensor([turn.prompt_ids]), max_new_tokens=10, do_sample=False)
         assert ids[0].tolist() == turn.prompt_ids + turn.ids

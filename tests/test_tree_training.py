@@ -1,6 +1,6 @@
 """What makes the training pass fast and small: trunks, checkpointing and the attention kernels."""
 
-from contextlib import nullcontext
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_engines import ARCHITECTURES, branching_rows, gradients, padded_batch
 from tiny_models import load, save_model
+from torch.nn.attention.flex_attention import flex_attention
 
 from mtrl.config import TrainConfig
 from mtrl.models import block_attention, lora, micro_batches
@@ -17,7 +18,7 @@ from mtrl.models.critic import Critic
 from mtrl.models.flex_attention import FlexAttention, flex_fits
 from mtrl.models.micro_batches import even_share, plain_batches
 from mtrl.models.policy import Policy
-from mtrl.models.tree import PrefixTree
+from mtrl.models.tree import PrefixTree, blocks_of
 from mtrl.types import Row
 
 sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=10), min_size=1, max_size=9)
@@ -90,7 +91,7 @@ def test_a_pass_keeps_no_copy_of_its_blocks_keys(tiny, monkeypatch):
         return -next(e.cpu_memory_usage for e in profile.events() if e.name == "backward")
 
     lean = bytes_that_backward_frees()
-    monkeypatch.setattr(block_attention, "_refetching", lambda *_: nullcontext())
+    monkeypatch.setattr(block_attention, "_has_own_backward", lambda *_: False)
     bytes_per_key = 2 * 2 * 16 * 4  # layers, key and value, width, float32
     assert bytes_that_backward_frees() - lean > len(branches) * len(opening) * bytes_per_key
 
@@ -105,12 +106,10 @@ def test_checkpointing_runs_layers_again_for_the_same_gradient(tiny, of, lora_ra
             network = Critic(policy)
             for weights in network.trainable.values():
                 weights.data += 0.02 * torch.randn(weights.shape)
-        runs = []
-        policy.model.model.layers[1].input_layernorm.register_forward_hook(
-            lambda *_: runs.append(1)
-        )
-        for _, outputs, _ in network.outputs(branching_rows(), 1, 230):
-            outputs.square().sum().backward()
+        with torch.profiler.profile() as profile:
+            for _, outputs, _ in network.outputs(branching_rows(), 1, 230):
+                outputs.square().sum().backward()
+        runs = [e for e in profile.events() if e.name.endswith("flash_attention_for_cpu")]
         grads = [w.grad.flatten() for w in network.trainable.values() if w.grad is not None]
         return torch.cat(grads), len(runs)
 
@@ -140,7 +139,11 @@ def test_the_lean_layers_give_the_gradient_of_pefts_and_the_models_own(tmp_path,
     assert 0 < (lean - plain).norm() < 1e-5 * plain.norm()
 
 
-def test_bf16_gradients_pass_through_trunks(tiny):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_bf16_gradients_pass_through_trunks(tiny, monkeypatch, as_on_a_gpu):
+    if as_on_a_gpu:  # the whole model is then in bf16, under autocast
+        monkeypatch.setattr("mtrl.models.policy.narrows_weights", lambda *_: False)
+
     def gradient(**keys):
         policy, rows = policy_of(tiny, **keys), branching_rows()
         return gradients(policy.model, policy.outputs(rows, 1, 230), rows)
@@ -155,10 +158,7 @@ def test_bf16_gradients_pass_through_trunks(tiny):
 @pytest.mark.parametrize("past", [0, 150])
 def test_flex_attention_sees_what_the_blocks_see(past, window):
     """Forward only: on a CPU it has no backward."""
-    tree, cpu = PrefixTree(), torch.device("cpu")
-    every = sorted(row.ids for row in branching_rows())
-    known = tree.insert(every[0][:past]).path
-    spans = [span for ids in every if len((span := tree.insert(ids, known)).nodes)]
+    (tree, spans), cpu = sorted_spans([r.ids for r in branching_rows()], past), torch.device("cpu")
     q, k, v = (
         torch.from_numpy(np.random.default_rng(n).normal(size=(len(tree), heads, 16))).float()
         for n, heads in enumerate((4, 2, 2))
@@ -168,6 +168,54 @@ def test_flex_attention_sees_what_the_blocks_see(past, window):
         for kernel in (FlexAttention(spans, cpu), BlockAttention(plan(spans, cpu), cpu))
     )
     torch.testing.assert_close(flex, blocks, atol=1e-5, rtol=0)
+
+
+def sorted_spans(batch, past=0):
+    tree, every = PrefixTree(), sorted(batch)
+    known = tree.insert(every[0][:past]).path
+    return tree, [span for ids in every if len((span := tree.insert(ids, known)).nodes)]
+
+
+@given(st.integers(0, 999), st.sampled_from([None, 5, 200]), st.sampled_from([0, 140]))
+def test_the_block_mask_skips_and_trusts_only_what_it_may(seed, window, past):
+    rng = np.random.default_rng(seed)
+    batch = [
+        [0] * 150 + np.repeat(rng.integers(2, size=3), rng.integers(1, 200)).tolist()
+        for _ in "abcd"
+    ]
+    _, spans = sorted_spans(batch, past)
+    mask = FlexAttention(spans, torch.device("cpu")).mask(window)
+    queries, keys = map(torch.arange, mask.seq_lengths)
+    sees = mask.mask_mod(0, 0, queries[:, None], keys)
+    [block] = blocks_of(spans, 10**12, max_queries=10**6)
+    assert (sees[: block.queries, block.keys].numpy() == block.visible(window)).all()
+    assert sees.any(1).all()  # or a row of padding would be NaN
+    by_block = sees.view(len(queries) // 128, 128, -1, 128)
+    for row, (some, every) in enumerate(
+        zip(by_block.any((1, 3)), by_block.all((1, 3)), strict=True)
+    ):
+        partial = mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist()
+        whole = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist()
+        assert whole == every.nonzero()[:, 0].tolist()
+        needed = (some & ~every).nonzero()[:, 0].tolist()
+        assert set(needed) <= set(partial) if window else needed == partial
+
+
+def test_flex_attention_compiles_one_graph_for_every_pass():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *given: [
+            next(t for t in given if getattr(t, "ndim", 0) == 4 and t.is_floating_point())
+        ]
+
+    compiled = torch.compile(flex_attention, backend=backend, fullgraph=True)
+    for length, past, window in product((3, 100, 127, 300, 900), (0, 1, 128), (None, 7)):
+        tree, spans = sorted_spans([[0] * 128 + [n] * length for n in (1, 2)], past)
+        q, k, v = (torch.zeros(len(tree), heads, 16) for heads in (4, 2, 2))
+        FlexAttention(spans, torch.device("cpu"), compiled).attend(q[past:], k, v, 0.3, window)
+    assert len(graphs) == 1
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")

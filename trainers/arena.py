@@ -14,7 +14,7 @@ from mtrl.models.policy import Policy
 from mtrl.rollouts.batch import Rollouts, unless_all_failed
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.player import Encoders
-from mtrl.rollouts.sampler import Sampler
+from mtrl.rollouts.sampler import TokenSampler
 from mtrl.types import Episode
 
 Files = dict[str, dict[str, Tensor]]
@@ -74,13 +74,13 @@ class Arena:
     def _encoders(self) -> Encoders:
         return self.policy.chat
 
-    def _sampler(self, temperature: float) -> AbstractContextManager[Sampler]:
+    def _sampler(self, temperature: float) -> AbstractContextManager[TokenSampler]:
         return self.policy.sampler(temperature)
 
     def _play(
         self,
         request: Request,
-        open_sampler: Callable[[], AbstractContextManager[Sampler]],
+        open_sampler: Callable[[], AbstractContextManager[TokenSampler]],
         share: slice | None,
         version: int | None,
     ) -> list[Episode]:

@@ -1,20 +1,26 @@
 """Optimiser steps on a policy or a critic, for any per-token loss."""
 
+import logging
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from mtrl.config import TrainConfig
-from mtrl.models.engine import Engine, Outputs
+from mtrl.errors import UsageError
+from mtrl.models.engine import Batch, Engine, Outputs
+from mtrl.models.memory import is_out_of_memory
 from mtrl.models.placement import Placement
 from mtrl.models.tensor_files import load_tensors
 from mtrl.types import Row
 
+_log = logging.getLogger("mtrl")
+_T = TypeVar("_T")
 TokenLoss = Callable[[list[Any], Tensor], Tensor]
 """Rows and the network's output for their trained tokens, to a loss for each of those tokens."""
 
@@ -41,6 +47,7 @@ class Learner:
 
     def __init__(self, network: Network, config: TrainConfig, momentum: float = 0.9):
         self._network, self._placement, self._config = network, network.placement, config
+        self.max_tokens = config.micro_batch_tokens
         self.optimizer = torch.optim.AdamW(
             network.trainable.values(), betas=(momentum, 0.99), weight_decay=0.0, fused=True
         )
@@ -73,11 +80,17 @@ class Learner:
         self, rows: Sequence[Row], token_loss: TokenLoss, tokens: int, temperature: float = 1.0
     ) -> Update:
         """It leaves this rank's part of the gradient, and returns the totals over all ranks."""
-        loss, computed = 0.0, 0
-        for batch_rows, outputs, count in self._own_outputs(rows, temperature):
-            own = token_loss(batch_rows, outputs).sum() / tokens
-            own.backward()
-            loss, computed = loss + own.item(), computed + count
+
+        def attempt() -> tuple[float, int]:
+            loss, computed = 0.0, 0
+            with closing(self._own_outputs(rows, temperature)) as batches:
+                for batch_rows, outputs, count in batches:
+                    own = token_loss(batch_rows, outputs).sum() / tokens
+                    own.backward()
+                    loss, computed = loss + own.item(), computed + count
+            return loss, computed
+
+        loss, computed = self._within_memory(attempt, rows)
         losses, counts = zip(*self._placement.ranks.gather((loss, computed)), strict=True)
         return Update(sum(losses), computed_tokens=sum(counts))
 
@@ -85,11 +98,17 @@ class Learner:
     def measure(self, rows: Sequence[Row], temperature: float = 1.0) -> list[list[float]]:
         """The network's outputs for each row, in the rows' order."""
         number_of = {id(row): number for number, row in enumerate(rows)}
-        own: dict[int, list[float]] = {}
-        for batch_rows, outputs, _ in self._own_outputs(rows, temperature):
-            pieces = outputs.split([len(row.positions) for row in batch_rows])
-            own |= {number_of[id(r)]: p.tolist() for r, p in zip(batch_rows, pieces, strict=True)}
-        found = ChainMap(*self._placement.ranks.gather(own))
+
+        def attempt() -> dict[int, list[float]]:
+            own: dict[int, list[float]] = {}
+            for batch_rows, outputs, _ in self._own_outputs(rows, temperature):
+                pieces = outputs.split([len(row.positions) for row in batch_rows])
+                own |= {
+                    number_of[id(r)]: p.tolist() for r, p in zip(batch_rows, pieces, strict=True)
+                }
+            return own
+
+        found = ChainMap(*self._placement.ranks.gather(self._within_memory(attempt, rows)))
         return [found[number_of[id(row)]] for row in rows]
 
     def forget(self) -> None:
@@ -112,8 +131,33 @@ class Learner:
             state[int(index)][key] = self._placement.own_part(names[int(index)], tensor)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state)})
 
-    def _own_outputs(self, rows: Sequence[Row], temperature: float) -> Outputs:
-        network, max_tokens = self._network, self._config.micro_batch_tokens
+    def _within_memory(self, attempt: Callable[[], _T], rows: Sequence[Row]) -> _T:
+        """If memory runs out, it starts again with half the micro-batch, and keeps that size."""
+        while True:
+            try:
+                return attempt()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only out here is the traceback gone, and with it the failed pass's tensors.
+            if torch.is_grad_enabled():
+                self.optimizer.zero_grad()
+            if self._placement.passes_in_step:
+                raise UsageError(
+                    f"memory ran out at micro_batch_tokens {self.max_tokens}. With fsdp one rank "
+                    "cannot try again alone; resume with half of that, or gradient_checkpointing"
+                )
+            longest = max(len(row.ids) for row in rows)
+            if self.max_tokens <= longest // 2:
+                raise UsageError(
+                    f"memory ran out on an episode of {longest} tokens, which cannot be divided; "
+                    "resume with gradient_checkpointing, or start with fewer max_context_tokens"
+                )
+            self.max_tokens = min(self.max_tokens, sum(len(row.ids) for row in rows)) // 2
+            _log.warning("Memory ran out, so micro_batch_tokens is now %d.", self.max_tokens)
+
+    def _own_outputs(self, rows: Sequence[Row], temperature: float) -> Generator[Batch, None, None]:
+        network, max_tokens = self._network, self.max_tokens
         for own in self._placement.own_rows(rows, network.engine, max_tokens):
             if own:
                 yield from network.outputs(own, temperature, max_tokens)

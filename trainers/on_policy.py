@@ -25,6 +25,8 @@ from mtrl.trainers.task_order import Order
 from mtrl.types import Episode, Row
 
 _T = TypeVar("_T")
+_Ratios = dict[int, Tensor]
+"""By the id of each row, so that a pass which is taken again does not count twice."""
 
 
 class OnPolicy(Trainer):
@@ -110,10 +112,11 @@ class OnPolicy(Trainer):
         updates, ratios = [], []
         for rows, divisor in shares * config.passes:
             if rows:
-                seen: list[list[float]] = []
+                seen: _Ratios = {}
                 loss, rate = partial(self._loss, seen), config.rate("learning_rate")
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
-                ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(seen)))))
+                own = [pair for pairs in seen.values() for pair in pairs.tolist()]
+                ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(own)))))
         if not updates:
             return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
         every, to_old = torch.cat(ratios).T
@@ -160,7 +163,7 @@ class OnPolicy(Trainer):
         sampled = torch.tensor([value for row in rows for value in row.sampled_logprobs])
         return k3(sampled, joined(measured, sampled)).mean().item()
 
-    def _loss(self, seen: list[list[float]], rows: list[Row], logprobs: Tensor) -> Tensor:
+    def _loss(self, seen: _Ratios, rows: list[Row], logprobs: Tensor) -> Tensor:
         """`seen` gets each token's ratio to the sampler's probability, and to the old one."""
         config = self.config
         sampled = joined((row.sampled_logprobs for row in rows), logprobs)
@@ -171,7 +174,8 @@ class OnPolicy(Trainer):
             measured = joined((row.old_logprobs for row in rows), logprobs)
             old = measured if len(measured) else logprobs.detach()
         ratio = importance_ratio(logprobs, old)
-        seen += torch.stack([importance_ratio(logprobs, sampled), ratio], dim=1).tolist()
+        pairs = torch.stack([importance_ratio(logprobs, sampled), ratio], dim=1).detach().cpu()
+        seen |= zip(map(id, rows), pairs.split([len(row.positions) for row in rows]), strict=True)
         losses = self.token_loss(ratio, advantages)
         losses = losses * truncated_weights(old, sampled, config.importance_cap)
         if config.kl_coef:

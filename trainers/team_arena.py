@@ -8,7 +8,7 @@ from mtrl.config import ModelConfig
 from mtrl.models.policy import Policy
 from mtrl.rollouts.by_role import ByRole
 from mtrl.rollouts.player import Encoders
-from mtrl.rollouts.sampler import Sampler
+from mtrl.rollouts.sampler import TokenSampler
 from mtrl.trainers.arena import Arena, token_limits
 
 
@@ -24,7 +24,7 @@ class TeamArena(Arena):
         return {role: policy.chat for role, policy in self.cast.items()}
 
     @contextmanager
-    def _sampler(self, temperature: float) -> Iterator[Sampler]:
+    def _sampler(self, temperature: float) -> Iterator[TokenSampler]:
         with ExitStack() as stack:
             policies = dict.fromkeys(self.cast.values())
             samplers = {

@@ -14,3 +14,9 @@ bundles:
     options: {max_turns: 1}
     rubric:
       variety: {score: benchmarks.speed.environments:variety, per: outcome}
+
+  speed/scripted:
+    env: benchmarks.speed.environments:scripted
+    options: {max_turns: 1, turns: 4}
+    rubric:
+      variety: {score: benchmarks.speed.environments:variety, per: outcome}

@@ -1,11 +1,13 @@
-"""The two workloads that are no bundle of mtrl's: many turns, and one turn that shares little."""
+"""The workloads that are no bundle of mtrl's: many turns, one turn, and scripted replies."""
 
+from functools import cache
 from itertools import product
 from typing import Any, cast
 
 import gymnasium as gym
+import numpy as np
 
-from mtrl.envs import ChatEnv, Task
+from mtrl.envs import ChatEnv, ChatOptions, Task
 from mtrl.envs.search.env import SearchQA
 from mtrl.rewards import Transcript
 from mtrl.types import Message
@@ -58,6 +60,41 @@ class Story(ChatEnv):
 
     def _system_prompt(self) -> str:
         return "You tell stories."
+
+
+class Filler(ChatEnv):
+    """Its messages are random words, each of which is one token of a random model's."""
+
+    class Options(ChatOptions):
+        vocabulary: int = 150_000
+        opening_words: int = 400
+        words: int = 150
+
+    options: Options
+
+    def load_tasks(self) -> list[Task]:
+        sizes = self.options.words, self.options.vocabulary
+        return [Task(str(n), _words(n + 1, *sizes), ("",)) for n in range(400)]
+
+    def _system_prompt(self) -> str:
+        return _words(0, self.options.opening_words, self.options.vocabulary)
+
+
+@cache
+def _words(seed: int, count: int, vocabulary: int) -> str:
+    numbers = np.random.default_rng(seed).integers(8, vocabulary, size=count)
+    return " ".join(f"w{number}" for number in numbers.tolist())
+
+
+class _TakesAnyTurn(Quiz):
+    def step(self, action: Any) -> _Step:
+        *result, info = super().step(action)
+        return cast(_Step, (*result, info | {"invalid": False}))
+
+
+def scripted(turns: int, **options: Any) -> Quiz:
+    """Whatever the model writes, and however it is cut off, the next message follows."""
+    return _TakesAnyTurn(Filler(**options), turns)
 
 
 def variety(transcript: Transcript) -> float:

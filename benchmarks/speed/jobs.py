@@ -15,7 +15,7 @@ Keys = dict[str, Any]
 Figures = dict[str, Any]
 
 _ROOT = Path(__file__).resolve().parents[2]
-_QUIET = {
+QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRL_EXPERIMENTAL_SILENCE": "1",
@@ -42,7 +42,7 @@ def take_step(env: str, keys: Keys, trl: Keys | None = None) -> Figures:
     job = json.dumps({"env": env, "keys": keys, "trl": trl})
     command = [sys.executable, "-m", "benchmarks.speed.side", job]
     done = subprocess.run(
-        command, cwd=_ROOT, env=os.environ | _QUIET, capture_output=True, text=True
+        command, cwd=_ROOT, env=os.environ | QUIET, capture_output=True, text=True
     )
     if done.returncode:
         raise StepFailed(f"{job} ended with status {done.returncode}:\n{done.stderr[-2000:]}")

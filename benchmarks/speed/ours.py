@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.work import clock, matmul_rate
 from mtrl.config import TrainConfig
+from mtrl.models.loading import suited_to_device
 from mtrl.models.policy import Policy
 from mtrl.trainers.demonstrations import Demonstrations
 from mtrl.trainers.grpo import MTGRPO
@@ -15,10 +16,14 @@ from mtrl.types import Row
 
 
 def step(env: str, config: TrainConfig) -> dict[str, Any]:
+    config = suited_to_device(config)
     with rollouts_of(env, config, "train") as rollouts:
         policy = Policy(config, config.lora_rank, config.seed)
         trainer = MTGRPO(config, policy, rollouts, Demonstrations(rollouts.env, (), None, 0))
-        meter = Meter(policy.model, policy.bf16)
+        if policy.device.type == "cuda":
+            with policy.sampler():  # the first one compiles and checks the kernels
+                pass
+        meter = Meter(policy.model, policy.bf16 or policy.narrow)
         meter.start()
         episodes = trainer.play(0)
         meter.sampled()
@@ -41,6 +46,8 @@ def _pass_again(policy: Policy, rows: list[Row], config: TrainConfig) -> dict[st
             batch[1].sum().backward()
         spent = clock(device) - started
         seconds += spent
-        possible_flops += spent * matmul_rate(device, policy.bf16, for_seconds=spent / 6)
+        possible_flops += spent * matmul_rate(
+            device, policy.bf16 or policy.narrow, for_seconds=spent / 6
+        )
         started = clock(device)
     return {"pass_seconds": seconds, "pass_possible_flops": possible_flops}

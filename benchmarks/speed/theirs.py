@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.speed.meter import Meter
 from mtrl.config import TrainConfig
-from mtrl.models.loading import pick_device, uses_bf16
+from mtrl.models.loading import narrows_weights, pick_device, uses_bf16
 from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
 from mtrl.rollouts.chat import ChatEncoder
@@ -45,7 +45,7 @@ class _WholeTurns:
 def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` are keys of `GRPOConfig` that change TRL's speed and not its result."""
     device = pick_device(config.device)
-    bf16 = uses_bf16(config.precision, device)
+    bf16 = uses_bf16(config.precision, device) or narrows_weights(config, device)
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)
@@ -54,6 +54,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
     )
     limits = Limits(config.max_turn_tokens, context=model.config.max_position_embeddings)
     count = config.tasks_per_step * config.group_size
+    micro_batches = count // settings["per_device_train_batch_size"]
     episodes: list[Episode] = []
 
     def play(prompts: list[str], trainer: Any) -> Columns:
@@ -71,10 +72,12 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
 
     class Timing(TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            meter.start()
+            if not episodes:
+                meter.start()
 
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            meter.stop()
+        def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+            if state.global_step == state.max_steps:
+                meter.stop()
 
     lora = lora_config(config.lora_rank) if config.lora_rank else None
     config = config.model_copy(update={"parallel_episodes": count})
@@ -84,11 +87,12 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
             seed=config.seed,
             use_cpu=device.type == "cpu",
             bf16=bf16,
-            max_steps=1,
+            max_steps=config.updates_per_step,
             temperature=config.temperature,
             learning_rate=config.rate("learning_rate"),
             num_generations=config.group_size,
-            gradient_accumulation_steps=count // settings["per_device_train_batch_size"],
+            steps_per_generation=micro_batches,
+            gradient_accumulation_steps=micro_batches // config.updates_per_step,
             max_completion_length=limits.context,
             generation_kwargs={"max_new_tokens": limits.turn},
             activation_checkpointing=False,

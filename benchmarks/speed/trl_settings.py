@@ -25,7 +25,7 @@ def generations(batch_tokens: int, on_cpu: bool) -> dict[str, Keys]:
 
 def fastest(env: str, keys: Keys, ways: dict[str, Keys], on_cpu: bool) -> Keys:
     """Generation and the update do not affect each other, so each trial tries a setting of both."""
-    episodes = keys["tasks_per_step"] * keys["group_size"]
+    episodes = keys["tasks_per_step"] * keys["group_size"] // keys.get("updates_per_step", 1)
     sizes = [rows for rows in _SIZES[: 3 if on_cpu else None] if episodes % rows == 0]
     rollouts, updates = [], []
     for way, rows in islice(zip(cycle(ways), cycle(sizes)), max(len(ways), len(sizes))):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mtrl.models.products import is_plain_linear
 from mtrl.models.tree import PrefixTree
 from mtrl.types import Row
 
@@ -38,7 +39,7 @@ class Work:
             weight: Any = layer.weight
             return int(2 * weight.numel() * (1 + backward * (1 + weight.requires_grad)))
 
-        body = sum(linear(m) for m in model.modules() if type(m) is nn.Linear and m is not head)
+        body = sum(linear(m) for m in model.modules() if is_plain_linear(m) and m is not head)
         width = config.num_attention_heads * config.head_dim
         attention = 4 * width * config.num_hidden_layers * (1 + 2 * backward)
         return float(self.tokens * body + self.pairs * attention + self.logits * linear(head))

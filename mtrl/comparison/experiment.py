@@ -16,7 +16,7 @@ from mtrl.comparison.trials import Trial
 from mtrl.comparison.workers import Job, default_workers, run_jobs
 from mtrl.config import RunKeys, TrainConfig
 from mtrl.errors import UsageError
-from mtrl.models.loading import pick_device
+from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.progress import Progress
 from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys
@@ -69,7 +69,7 @@ class _Experiment:
     def __init__(self, env: str, config: CompareConfig, folder: Path, progress: Progress):
         self._env, self._config, self._folder, self._progress = env, config, folder, progress
         self._device = pick_device(config.device)
-        self._shared = config.model_dump(include=set(RunKeys.model_fields))
+        self._shared = suited_to_device(config).model_dump(include=set(RunKeys.model_fields))
         self._variants = list(map(Variant.parse, config.trainers))
         self._rate_keys, self._rates = {}, {}
         for variant in self._variants:

@@ -9,7 +9,8 @@ from torch import Tensor
 from mtrl.rollouts.sampler import Context
 from mtrl.types import Row
 
-Outputs = Iterator[tuple[list[Row], Tensor, int]]
+Batch = tuple[list[Row], Tensor, int]
+Outputs = Iterator[Batch]
 """Micro-batches: their rows, an output for each trained token, and the tokens computed.
 
 Call backward on each before taking the next. The gradient is whole only after the last.
@@ -25,6 +26,7 @@ class Decoder(Protocol):
         """Logits [positions, vocabulary], and each context's rows in them.
 
         Its first row follows the context. Any further rows follow each token of its guess.
+        A context that must wait for room in the cache gets none; at least one does not wait.
         """
 
 
@@ -41,7 +43,11 @@ class Engine(Protocol):
         """The hidden state before each trained token."""
 
 
-def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
-    """The policy's distribution, in at least float32. Sampler and trainer share this line."""
+def scaled(logits: Tensor, temperature: float) -> Tensor:
+    """The policy is the softmax of this, in at least float32. Sampler and trainer share it."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    return logits if temperature == 1 else logits / temperature
+
+
+def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
+    return scaled(logits, temperature).log_softmax(-1)

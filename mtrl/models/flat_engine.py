@@ -13,6 +13,8 @@ from mtrl.models.engine import Outputs, log_probabilities
 from mtrl.rollouts.sampler import Context
 from mtrl.types import Row
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has the last two
+
 
 class FlatEngine:
     def __init__(self, model: Any):
@@ -46,6 +48,7 @@ class FlatDecoder:
     def __init__(self, model: Any):
         self._model = model
         self._caches: dict[Context, tuple[Any, int]] = {}
+        self._cache_name = ""
 
     def next_logits(
         self, contexts: Sequence[Context], guesses: Sequence[list[int]]
@@ -60,7 +63,10 @@ class FlatDecoder:
         if cache is None or len(context.ids) != length + 1:
             cache, length = None, 0
         ids = torch.tensor([context.ids[length:]], device=self._model.device)
-        output = self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-        self._caches[context] = (output.get("cache"), len(context.ids))
+        given = {} if cache is None else {self._cache_name: cache}
+        output = self._model(ids, **given, use_cache=True, logits_to_keep=1)
+        # The cache comes back under the name that the model takes it by.
+        self._cache_name = next((name for name in _CACHE_NAMES if name in output), "")
+        self._caches[context] = (output.get(self._cache_name), len(context.ids))
         logits: Tensor = output.logits[0, -1]
         return logits

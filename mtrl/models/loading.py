@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mtrl.config import ModelConfig
 from mtrl.errors import UsageError
+from mtrl.models.products import cpu_multiplies_bf16
 
 _Config = TypeVar("_Config", bound=ModelConfig)
+_LEAST_WIDTH_FOR_BF16 = 512  # a narrower model spends little of its time on products
 _EPISODES_ON_A_GPU = 256
 _BYTES_FOR_1024_TOKENS = 10**10  # a 7B model's activations then take a third of the GPU
 
@@ -32,7 +34,7 @@ def suited_to_device(config: _Config) -> _Config:
     memory = torch.cuda.get_device_properties().total_memory
     sizes = {
         "parallel_episodes": _EPISODES_ON_A_GPU,
-        "micro_batch_tokens": 1024 * max(1, memory // _BYTES_FOR_1024_TOKENS),
+        "micro_batch_tokens": 1024 * max(1, int(memory) // _BYTES_FOR_1024_TOKENS),
     }
     unset = type(config).model_fields.keys() - config.model_fields_set
     return config.model_copy(update={key: size for key, size in sizes.items() if key in unset})
@@ -44,7 +46,16 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def load(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
+def narrows_weights(config: ModelConfig, device: torch.device) -> bool:
+    """Whether a CPU is to hold this model's frozen linear layers in bf16."""
+    if device.type != "cpu" or config.precision != "auto" or not cpu_multiplies_bf16():
+        return device.type == "cpu" and config.precision == "bf16"
+    with loading(config.model):
+        own = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
+    return bool(getattr(own, "hidden_size", 0) >= _LEAST_WIDTH_FOR_BF16)
+
+
+def load(source: str, dtype: torch.dtype | Literal["auto"]) -> tuple[Any, Any]:
     """A tokenizer, and a model on the CPU."""
     with loading(source):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)

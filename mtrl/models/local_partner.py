@@ -1,14 +1,13 @@
 """A local model as an environment's fixed partner."""
 
 from threading import Lock
-from typing import cast
 
 import numpy as np
 
 from mtrl.config import ModelConfig
 from mtrl.models.policy import Policy
 from mtrl.rollouts.limits import Limits, Spent
-from mtrl.rollouts.sampler import Context, Draw
+from mtrl.rollouts.sampler import Context
 from mtrl.rollouts.speech import Speech
 from mtrl.types import Message, Turn
 
@@ -26,5 +25,5 @@ class LocalPartner:
             ended = not speech.has_room
             while not ended:
                 [draws] = sampler.draw([context])
-                ended = speech.take(cast(list[Draw], draws))
+                ended = speech.take(draws)
         return turn.text

@@ -1,6 +1,7 @@
 """A LoRA on every linear layer."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,9 @@ def add_lora(model: Any, rank: int, seed: int) -> Any:
     return wrapper
 
 
-def save_adapter(weights: Mapping[str, Tensor], rank: int, folder: Path) -> None:
-    """In peft's format, from the weights alone: a sharded model need not take part."""
-    config = lora_config(rank)
-    config.target_modules = {name.partition(".lora_")[0].rpartition(".")[2] for name in weights}
+def save_adapter(weights: Mapping[str, Tensor], wrapper: Any, folder: Path) -> None:
+    """In peft's format. Only the wrapper's config is read: a sharded model need not take part."""
+    config = deepcopy(wrapper.peft_config[ADAPTER])
     config.task_type = "CAUSAL_LM"
     config.save_pretrained(folder)
     named = {f"base_model.model.{n.replace(f'.{ADAPTER}.', '.')}": w for n, w in weights.items()}

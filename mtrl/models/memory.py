@@ -18,6 +18,22 @@ def reuse_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it would otherwise grow to
 
 
+def free_bytes(device: torch.device) -> int:
+    """What tensors could still take, with what torch has reserved and does not use."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return psutil.virtual_memory().available
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an error class for it."""
+    signs = ("MPS backend out of memory", "DefaultCPUAllocator")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
 def peak_mb(device: torch.device) -> float:
     """On CUDA that of its tensors; elsewhere the resident memory."""
     if device.type == "cuda":

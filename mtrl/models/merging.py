@@ -1,6 +1,6 @@
-"""Faster linear layers for sampling on a CPU."""
+"""Faster linear layers for sampling: copies with the LoRA merged in, made once for a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -9,73 +9,129 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from mtrl.models.fused_layer import FusedLayer
 from mtrl.models.lean_layers import ADAPTER
+from mtrl.models.products import is_plain_linear, packed, product
 
-_LEAST_PACKED_WEIGHTS = 1 << 16  # a smaller layer stays in the processor's cache anyway
-_TYPICAL_ROWS = 32
+_NOISE_ROWS = 61
 
 
 class _DecodingLinear(nn.Module):
-    """For the few rows of decoding, packing the weight is most of a matrix multiply's work."""
+    """Layers that share an input, as one. With `autocast`, weight and output are in bf16."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None):
+    def __init__(self, layers: Sequence[Any], autocast: bool, packs: bool = True):
         super().__init__()
-        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        self._packed = (
-            weight.dtype == torch.float32
-            and weight.numel() >= _LEAST_PACKED_WEIGHTS
-            and _can_pack()
-        )
-        if self._packed:
-            self.weight = _pack(self.weight)
+        self._autocast, first = autocast, layers[0].weight.detach()
+        self.widths = [len(layer.weight) for layer in layers]
+        self.out_features = sum(self.widths)
+        dtype = torch.bfloat16 if autocast else first.dtype
+        if len(layers) == 1 and not isinstance(layers[0], LoraLinear):
+            weight = first.to(dtype)
+        else:
+            weight = first.new_empty(self.out_features, first.shape[1], dtype=dtype)
+            for layer, part in zip(layers, weight.split(self.widths), strict=True):
+                _merge_into(part, layer)
+        self.weight, self.bias = packed(weight) if packs else weight, None
+        if any(layer.bias is not None for layer in layers):
+            biases = [
+                first.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach()
+                for layer in layers
+            ]
+            self.bias = torch.cat(biases).to(dtype) if autocast else torch.cat(biases)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (_packed_linear if self._packed else nn.functional.linear)(x, self.weight, self.bias)
+        if not x.is_cpu:
+            return nn.functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        result = product(x, self.weight)
+        result = result if self._autocast else result.to(x.dtype)
+        return result if self.bias is None else result.add_(self.bias)
 
 
 @contextmanager
-def merged_linears(model: Any) -> Iterator[None]:
-    """Swap each linear layer for a faster one with its LoRA merged in, and then swap back.
+def merged_linears(model: Any, autocast: bool) -> Iterator[None]:
+    """Swap the linear layers for merged copies, and then swap back.
 
     Merging into copies leaves the trained weights untouched, where unmerging would round them.
     """
-    swapped = list(_linears(model))
+    (layers, swapped), head = _to_merge(model), model.get_output_embeddings()
     try:
-        for parent, name, layer in swapped:
-            weight = layer.weight
-            if isinstance(layer, LoraLinear):
-                a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
-                weight = weight.addmm(b.to(weight), a.to(weight), alpha=layer.scaling[ADAPTER])
-            setattr(parent, name, _DecodingLinear(weight, layer.bias))
+        for layer in layers:
+            layer.merged = [_DecodingLinear(own, autocast) for own in layer.siblings]
+        for parent, name, own in swapped:
+            # Packing the head would save under 1% of the time, for a copy of the largest weight.
+            setattr(parent, name, _DecodingLinear([own], autocast, packs=own is not head))
         yield
     finally:
-        for parent, name, layer in swapped:
-            setattr(parent, name, layer)
+        for layer in layers:
+            layer.merged = ()
+        for parent, name, own in swapped:
+            setattr(parent, name, own)
+
+
+def merged_bytes(model: Any, autocast: bool) -> int:
+    """What `merged_linears` takes, at most."""
+    weights = (layer.weight for *_, layer in _linears(model))
+    return sum(w.numel() * (2 if autocast else w.element_size()) for w in weights)
+
+
+def _to_merge(model: Any) -> tuple[list[FusedLayer], list[tuple[nn.Module, str, Any]]]:
+    """The fused layers, and the linear layers outside them, each with its parent and name."""
+    linears = list(_linears(model))
+    mergeable = {id(layer) for *_, layer in linears}
+    fused = [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, FusedLayer)
+        and layer.enabled
+        and all(id(own) in mergeable for siblings in layer.siblings for own in siblings)
+    ]
+    stay = {id(own) for layer in fused for siblings in layer.siblings for own in siblings}
+    return fused, [entry for entry in linears if id(entry[2]) not in stay]
 
 
 def _linears(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
     for name, child in parent.named_children():
-        if type(child.base_layer if isinstance(child, LoraLinear) else child) is nn.Linear:
+        if not isinstance(child, LoraLinear):
+            yield from [(parent, name, child)] if is_plain_linear(child) else _linears(child)
+        elif is_plain_linear(child.base_layer) and _is_one_plain_lora(child):
             yield parent, name, child
-        elif not isinstance(child, LoraLinear):
-            yield from _linears(child)
 
 
-def _pack(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    return packed
+def _is_one_plain_lora(layer: Any) -> bool:
+    """A model that TRL's trainer hands over may have any kind of adapter."""
+    has_one = layer.active_adapters == [ADAPTER] and ADAPTER in layer.lora_A
+    return has_one and not layer.lora_variant and layer.lora_B[ADAPTER].bias is None
 
 
-def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return product
+def _merge_into(out: Tensor, layer: Any) -> None:
+    weight = layer.weight.detach()
+    if not isinstance(layer, LoraLinear):
+        out.copy_(weight)
+        return
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    a, b = (pair[ADAPTER].weight.detach().to(wide) for pair in (layer.lora_A, layer.lora_B))
+    merged = out if out.dtype == wide.dtype else torch.empty_like(wide)
+    torch.addmm(wide, b, a, alpha=layer.scaling[ADAPTER], out=merged)  # autocast leaves out= alone
+    if merged is not out:
+        out.copy_(_dithered(merged) if out.dtype == torch.bfloat16 else merged)
+
+
+def _dithered(weight: Tensor) -> Tensor:
+    """Rounded to bf16's steps, up or down with the odds that keep the mean, and in place.
+
+    Rounding to the nearest would drop every change under half a step of bf16, and so most of a
+    young LoRA.
+    """
+    bits = weight.contiguous().view(torch.int32)
+    noise = _noise(bits.shape[1], bits.device)
+    whole = len(bits) // _NOISE_ROWS * _NOISE_ROWS
+    bits[:whole].view(-1, *noise.shape).add_(noise)
+    bits[whole:].add_(noise[: len(bits) - whole])
+    return bits.bitwise_and_(-1 << 16).view(torch.float32)
 
 
 @cache
-def _can_pack() -> bool:
-    """These are the oneDNN operators of torch's own compiler, which not every build has."""
-    weight = torch.arange(64.0).view(8, 8)
-    try:
-        return _packed_linear(weight, _pack(weight), None).equal(weight @ weight.T)
-    except (AttributeError, RuntimeError):
-        return False
+def _noise(width: int, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(width)
+    size = (_NOISE_ROWS, width)
+    return torch.randint(1 << 16, size, generator=generator, dtype=torch.int32).to(device)

@@ -7,11 +7,13 @@ a *trunk*: a pass whose graph stays in memory while the passes that continue it 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from math import ceil
 
 from mtrl.models.tree import shared_length
 from mtrl.types import Row
 
-_LEAST_TRUNK = 48  # computing a shorter one again costs less than a pass of its own
+_SLACK = 1.2  # for subtrees that do not pack evenly
+_LEAST_TRUNK = 96  # computing fewer tokens again costs less than a pass of their own
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Trunk:
 def divide(rows: Sequence[Row], max_tokens: int) -> list[Trunk | list[Row]]:
     """Each row is in one list of rows. A row that is too long for any pass goes alone."""
     tree = _SortedRows(rows)
+    if (nodes := sum(tree.new)) > max_tokens:  # as many passes, but of one size, take less memory
+        max_tokens = min(max_tokens, int(_SLACK * nodes / ceil(nodes / max_tokens)))
     return tree.divide(range(len(rows)), 0, max_tokens) if rows else []
 
 
@@ -66,7 +70,8 @@ class _SortedRows:
         if self._is_one_pass(subtree, start, max_tokens):
             return [self._take([subtree])]
         fork = min(self._shared[row] for row in subtree[1:])
-        if fork - start >= _LEAST_TRUNK:
+        repeats = self._nodes(subtree, fork) // max(_room(start, max_tokens) - (fork - start), 1)
+        if (fork - start) * max(repeats, 1) >= _LEAST_TRUNK:
             return [Trunk(fork, self._take([subtree]), self.divide(subtree, fork, max_tokens))]
 
         edges = [subtree.start, *(n for n in subtree[1:] if self._shared[n] == fork), subtree.stop]

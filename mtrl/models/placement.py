@@ -21,6 +21,9 @@ Weights = Mapping[str, nn.Parameter]
 class Placement:
     """`trainable` is what this rank's optimiser updates."""
 
+    passes_in_step = False
+    """Whether the ranks exchange something in every pass, so that none can take one again."""
+
     def __init__(self, model: Any, device: torch.device, ranks: Ranks):
         self._model, self._device, self.ranks = model.to(device), device, ranks
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}

@@ -1,5 +1,6 @@
 """A language model with its tokenizer, on the best device, ready to sample and to learn."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -10,24 +11,28 @@ from torch import Tensor, nn
 
 from mtrl import launcher
 from mtrl.config import ModelConfig, RunKeys, TrainConfig
+from mtrl.models.cuda_graphs import CudaCapture
 from mtrl.models.engine import Engine, Outputs
 from mtrl.models.flat_engine import FlatEngine
 from mtrl.models.flex_attention import flex_fits
 from mtrl.models.layers import checkpoint_layers
-from mtrl.models.loading import load, pick_device, uses_bf16
+from mtrl.models.loading import load, narrows_weights, pick_device, uses_bf16
+from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.lora import add_lora, save_adapter
-from mtrl.models.memory import reuse_freed_memory
-from mtrl.models.merging import merged_linears
+from mtrl.models.memory import free_bytes, reuse_freed_memory
+from mtrl.models.merging import merged_bytes, merged_linears
 from mtrl.models.placement import Placement
-from mtrl.models.probe import takes_trees
+from mtrl.models.probe import fastest_decoding, takes_trees
+from mtrl.models.products import narrow_frozen_weights
 from mtrl.models.ranks import ALONE, Ranks
-from mtrl.models.sampling import ModelSampler
 from mtrl.models.sharding import Sharded
 from mtrl.models.tensor_files import as_os_error
+from mtrl.models.tree_decoder import Decoding
 from mtrl.models.tree_engine import TreeEngine
 from mtrl.rollouts.chat import ChatEncoder
-from mtrl.rollouts.sampler import Sampler
 from mtrl.types import Row
+
+_log = logging.getLogger("mtrl")
 
 
 class Policy:
@@ -46,10 +51,14 @@ class Policy:
         ranks: Ranks = ALONE,
     ):
         self.device, self.ranks, self.lora_rank = pick_device(config.device), ranks, lora_rank
-        self.bf16, self.source = uses_bf16(config.precision, self.device), config.model
+        self.source = config.model
+        self.narrow = not loaded and lora_rank != 0 and narrows_weights(config, self.device)
+        """On a CPU: the frozen linear layers are in bf16, and all else is in float32."""
+        self.bf16 = not self.narrow and uses_bf16(config.precision, self.device)
+        """The whole model runs under autocast."""
         # Weights that learn stay in float32, or small updates would round away.
         self._dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
-        self.tokenizer, self.model = loaded or load(config.model, self._dtype)
+        self.tokenizer, self.model = loaded or self._load()
         self.chat = ChatEncoder(
             self.tokenizer, self.model.generation_config.eos_token_id, config.max_observation_tokens
         )
@@ -65,8 +74,13 @@ class Policy:
         shards = asks and ranks.count > 1
         if not shards:  # else it may not fit there, and the engine is chosen on the CPU
             self.model.to(self.device)
-        self.engine = self._engine(config.prefix_tree, training)
-        self.placement = (Sharded if shards else Placement)(self.model, self.device, ranks)
+        self.engine = self._engine(config, training)
+        self.placement = (
+            Sharded(self.model, self.device, ranks, self.bf16)
+            if shards
+            else Placement(self.model, self.device, ranks)
+        )
+        self._has_sampled = False
         self.trainable = self.placement.trainable
         if training and self.device.type == "cpu":
             reuse_freed_memory()
@@ -76,15 +90,23 @@ class Policy:
         return torch.autocast(kind, torch.bfloat16) if self.bf16 else nullcontext()
 
     @contextmanager
-    def sampler(self, temperature: float) -> Iterator[Sampler]:
+    def sampler(self, temperature: float = 1, version: int | None = None) -> Iterator[LocalSampler]:
         """A sampler for the weights as they are now. Its cache ends with the block."""
+        first, self._has_sampled = not self._has_sampled, True
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(self.placement.gathered())
             stack.enter_context(self.autocast())
-            if self.device.type == "cpu" and not self.bf16:  # bf16 would round a merged LoRA
-                stack.enter_context(merged_linears(self.model))
-            yield ModelSampler(self.engine.decoder(), temperature, self.device.type == "cpu")
+            if merged_bytes(self.model, self.bf16) < free_bytes(self.device) / 2:
+                stack.enter_context(merged_linears(self.model, self.bf16))
+            elif first:
+                _log.warning("A merged copy of the model does not fit, so sampling is slower.")
+            engine = self.engine
+            if first and isinstance(engine, TreeEngine) and self.device.type == "cuda":
+                engine.decoding = fastest_decoding(self.model, engine.decoding, CudaCapture)
+            # Guessing costs the host more than it saves a GPU.
+            on_a_cpu, guesses = self.device.type == "cpu", self.device.type != "cuda"
+            yield LocalSampler(engine, temperature, on_a_cpu, guesses, version)
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         """The trained tokens' log-probs."""
@@ -112,7 +134,7 @@ class Policy:
     def publish(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write the whole trainable `weights` for a server: a LoRA as an adapter, else a model."""
         if self.lora_rank:
-            save_adapter(weights, self.lora_rank, folder)
+            save_adapter(weights, self._peft, folder)
         else:
             sent = {name: w.detach().bfloat16() if self.bf16 else w for name, w in weights.items()}
             with as_os_error():
@@ -123,12 +145,14 @@ class Policy:
         """Write a model that plain transformers loads. This merges the LoRA, and ends training."""
         model, peft = self.model, self._peft
         if isinstance(self.placement, Sharded):  # one rank exports, from a whole copy on the CPU
-            model = load(self.source, self._dtype)[1]
+            model = self._load()[1]
             peft = add_lora(model, self.lora_rank, 0) if self.lora_rank else None
             for name, tensor in weights.items():
                 model.get_parameter(name).copy_(tensor)
         for own in model.parameters() if self._shares_weights else ():
             own.data = own.data.clone()  # the merge is in place
+        if self.narrow:  # or the merge would round most of the LoRA away
+            model.float()
         if peft is not None:
             peft.merge_and_unload()
         self._peft, self.trainable = None, {}
@@ -136,14 +160,23 @@ class Policy:
             model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def _engine(self, prefix_tree: bool, training: RunKeys | None) -> Engine:
-        checkpointed = bool(training and training.gradient_checkpointing)
-        if checkpointed:
-            checkpoint_layers(self.model)
+    def _load(self) -> tuple[Any, Any]:
+        tokenizer, model = load(self.source, "auto" if self.narrow else self._dtype)
+        if self.narrow:
+            narrow_frozen_weights(model)
+        return tokenizer, model
+
+    def _engine(self, config: ModelConfig, training: RunKeys | None) -> Engine:
         with self.autocast():
-            if not (prefix_tree and takes_trees(self.model)):
-                return FlatEngine(self.model)
+            as_tree = config.prefix_tree and takes_trees(self.model)
+        if training and training.gradient_checkpointing:
+            checkpoint_layers(self.model)
+        if not as_tree:
+            if config.kv_cache_gb:
+                _log.warning("kv_cache_gb has no effect without the prefix tree.")
+            return FlatEngine(self.model)
         flex = bool(training and training.flex_attention and self.device.type == "cuda")
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         flex = flex and flex_fits(self.model.config.get_text_config(), self.device, dtype)
-        return TreeEngine(self.model, flex, checkpointed)
+        cache_bytes = config.kv_cache_gb and 1e9 * config.kv_cache_gb
+        return TreeEngine(self.model, flex, Decoding(cache_bytes=cache_bytes))

@@ -1,30 +1,101 @@
-"""Trying the prefix tree on the model in hand."""
+"""Trying each fast path on the model in hand. One that fails gives way, with a notice."""
 
 import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from mtrl.models.attention import TreePass, taking_trees
+from mtrl.models.attention import TreePass, taking_trees, tokens_and_depths
 from mtrl.models.block_attention import BlockAttention, plan
+from mtrl.models.cuda_graphs import Capture
+from mtrl.models.fused_layer import fuse_layers
+from mtrl.models.products import logits_of
 from mtrl.models.tree import PrefixTree
+from mtrl.models.tree_decoder import Decoding, TreeDecoder
+from mtrl.rollouts.sampler import Context
 
 _log = logging.getLogger("mtrl")
 _SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
+# Each is a step, with the tokens that each episode gains. Between them they need every version of
+# the kernel, and the last ones replay a graph on new inputs.
+_STEPS = ((300, 290, 3), (130, 120, 110), (1, 1, 1), (1, 1, 1), (2, 1, 4), (1, 1, 1))
 
 
 def takes_trees(model: Any) -> bool:
-    """Whether a tree reproduces the model's own logits. If not, say so."""
+    """Whether a tree reproduces the model's own logits. If so, its layers are fused if they can."""
+    notice = f"{type(model).__name__} cannot run as a prefix tree (%s), so it runs one sequence "
+    layers = fuse_layers(model)
+    for layer in layers:
+        layer.enabled = False
+    if not _works(lambda: _try_tree(model), notice + "at a time, more slowly."):
+        return False
+    for layer in layers:
+        layer.enabled = True
+    notice = "The fused layers are not used (%s), so the model's own run, more slowly."
+    if layers and not _works(lambda: _try_tree(model), notice):
+        for layer in layers:
+            layer.enabled = False
+    return True
+
+
+def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]) -> Decoding:
+    """The paged kernel and graphs, as far as they give the logits of attention by blocks."""
+    expected = trial_logits(model, Decoding())
+    paged, graphed = Decoding(paged=True), Decoding(paged=True, capture=capture)
+    notice = "The paged attention kernel is not used (%s), so sampling is many times slower."
+    if not _works(lambda: _compare(model, trial_logits(model, paged), expected), notice):
+        return plain
+
+    def try_graphs() -> None:
+        if model.device.type == "cuda":
+            _try_for_syncs(model)
+        _compare(model, trial_logits(model, graphed), expected)
+
+    works = _works(try_graphs, "CUDA graphs are not used (%s), so sampling is slower.")
+    return replace(plain, paged=True, capture=capture if works else None)
+
+
+def _works(trial: Callable[[], None], notice: str) -> bool:
     try:
-        _try_tree(model)
-    except Exception as error:  # an architecture can reject the hook in any way
-        _log.warning(
-            "%s cannot run as a prefix tree (%s), so it runs one sequence at a time, more slowly.",
-            type(model).__name__,
-            error,
-        )
+        trial()
+    except Exception as error:  # an architecture or a compiler can fail in any way
+        _log.warning(notice, str(error).strip().split("\n")[0] or type(error).__name__)
         return False
     return True
+
+
+def _compare(model: Any, actual: Tensor, expected: Tensor) -> None:
+    narrow = torch.is_autocast_enabled(model.device.type)
+    narrow = narrow or any(weights.element_size() == 2 for weights in model.parameters())
+    if not (actual - expected).norm() <= (5e-2 if narrow else 1e-4) * expected.norm():
+        raise NotImplementedError("it gives other logits than the plain path")
+
+
+@torch.no_grad()
+def trial_logits(model: Any, decoding: Decoding, steps: Sequence[Sequence[int]] = _STEPS) -> Tensor:
+    """Of a few made-up episodes, at each of their steps."""
+    decoder, rng = TreeDecoder(model, decoding), np.random.default_rng(0)
+    vocabulary = min(1000, model.get_input_embeddings().num_embeddings)
+    contexts, logits = [Context([5, 9, 7], rng) for _ in steps[0]], []
+    for gains in steps:
+        for context, gain in zip(contexts, gains, strict=True):
+            context.ids += rng.integers(vocabulary, size=gain).tolist()
+        logits.append(decoder.next_logits(contexts, [[]] * len(contexts))[0])
+    return torch.cat(logits)
+
+
+def _try_for_syncs(model: Any) -> None:
+    """A pass that waits for the GPU cannot be captured, and trying may leave CUDA unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trial_logits(model, Decoding(paged=True), _STEPS[-1:])
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @torch.no_grad()
@@ -41,16 +112,14 @@ def _try_tree(model: Any) -> None:
 
     tree = PrefixTree()
     spans = [tree.insert(ids) for ids in _SEQUENCES]
-    tree_pass = TreePass(tree, spans, BlockAttention(plan(spans, device), device))
+    tree_pass = TreePass(BlockAttention(plan(spans, device), device))
     with taking_trees(model.base_model):
-        logits = model.get_output_embeddings()(tree_pass.run(model.base_model, device))
+        hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
+    logits = logits_of(model.get_output_embeddings(), hidden)
     if not tree_pass.windows:
         raise NotImplementedError("it does not use the attention interface")
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if windowed and tree_pass.windows == {None}:
         raise NotImplementedError("its sliding window exists only in its mask")
 
-    actual = torch.stack([logits[span.path.tolist()] for span in spans]).float()
-    tolerance = 1e-4 if torch.finfo(logits.dtype).bits >= 32 else 5e-2
-    if not (actual - expected).norm() <= tolerance * expected.norm():
-        raise NotImplementedError("the tree gives other logits than its own forward")
+    _compare(model, torch.stack([logits[span.path.tolist()] for span in spans]).float(), expected)

@@ -1,90 +1,119 @@
 """Drawing tokens from a model. Temperature is the only setting; no generation config is read."""
 
 from collections.abc import Sequence
+from itertools import chain, compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.models.engine import Decoder, log_probabilities
+from mtrl.models.attention import upload
+from mtrl.models.engine import Decoder, scaled
 from mtrl.models.guessing import Guesser
+from mtrl.models.tree import Ints
 from mtrl.rollouts.sampler import Context, Draw
 
-_ROWS_PER_CHUNK = 32
+_LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1_600_000, 80_000_000  # at a time
 _TOKENS_PER_BIN = 256
+_BELOW_ONE = 1 - 2**-52
 
 
 class ModelSampler:
     """Temperature 0 takes the likeliest token, and reports its log-prob at temperature 1.
 
-    Predictable spans, such as the boilerplate of a tool call, are guessed and checked in one
-    pass. A token depends only on its logits and on its position's random number, so a guess
-    changes when a token is drawn, never which.
+    With `guesses`, predictable spans, such as the boilerplate of a tool call, are guessed and
+    checked in one pass. A token depends only on its logits and on its position's random number,
+    so a guess changes when a token is drawn, never which.
     """
 
-    def __init__(self, decoder: Decoder, temperature: float, repeatable: bool = True):
-        self._decoder, self._temperature, self.repeatable = decoder, temperature, repeatable
+    def __init__(
+        self, decoder: Decoder, temperature: float, repeatable: bool = True, guesses: bool = True
+    ):
+        self.decoder, self._temperature, self.repeatable = decoder, temperature, repeatable
+        self._guesses = guesses
         self._guesser: Guesser | None = None
 
     def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
-        self._guesser = self._guesser or Guesser([context.ids for context in contexts])
-        guesses = [self._guesser.guess(context.ids) for context in contexts]
-        logits, rows = self._decoder.next_logits(contexts, guesses)
+        if not self._guesses:
+            logits, rows = self.decoder.next_logits(contexts, [[]] * len(contexts))
+            served = contexts if all(rows) else list(compress(contexts, rows))
+            uniforms = [context.uniform(len(context.ids)) for context in served]
+            picked = iter(self._pick(logits, served, rows, uniforms))
+            return [[next(picked)] if own else [] for own in rows]
 
-        uniforms: list[list[float]] = [[] for _ in range(len(logits))]
-        for context, own_rows in zip(contexts, rows, strict=True):
-            for position, row in enumerate(own_rows, len(context.ids)):
-                uniforms[row].append(context.uniform(position))
-        picks = [
-            iter(row)
-            for start in range(0, len(logits), _ROWS_PER_CHUNK)
-            for row in self._pick(
-                logits[start : start + _ROWS_PER_CHUNK], uniforms[start : start + _ROWS_PER_CHUNK]
-            )
-        ]
-
-        drawn = []
+        guesser = self._guesser = self._guesser or Guesser([context.ids for context in contexts])
+        guesses = [guesser.guess(context.ids) for context in contexts]
+        logits, rows = self.decoder.next_logits(contexts, guesses)
+        pairs = [(c, n) for c, own in zip(contexts, rows, strict=True) for n in range(len(own))]
+        uniforms = [context.uniform(len(context.ids) + ahead) for context, ahead in pairs]
+        picks = self._pick(logits, [context for context, _ in pairs], rows, uniforms)
+        drawn, start = [], 0
         for context, guess, own_rows in zip(contexts, guesses, rows, strict=True):
-            draws = [next(picks[row]) for row in own_rows]
+            draws, start = picks[start : start + len(own_rows)], start + len(own_rows)
             wrong = (i for i, (token, _) in enumerate(draws[:-1]) if token != guess[i])
             drawn.append(draws[: next(wrong, len(draws)) + 1])
-            self._guesser.learn(context.ids, [token for token, _ in drawn[-1]])
+            guesser.learn(context.ids, [token for token, _ in drawn[-1]])
         return drawn
 
-    def _pick(self, logits: Tensor, uniforms: list[list[float]]) -> list[list[Draw]]:
-        """For each row of logits, a draw for each of its random numbers."""
-        logprobs = log_probabilities(logits, self._temperature or 1)
-        if logprobs[:, 0].isnan().any():
+    def _pick(
+        self,
+        logits: Tensor,
+        takers: Sequence[Context],
+        rows: list[list[int]],
+        uniforms: list[float],
+    ) -> list[Draw]:
+        """A draw for each number in `rows`. Fetching them is a step's only wait for a GPU."""
+        usual = self._temperature
+        temperatures = [usual if c.temperature is None else c.temperature for c in takers]
+        row = np.fromiter(chain.from_iterable(rows), np.int64, len(takers))
+        share, temperature = (np.fromiter(own, float, len(own)) for own in (uniforms, temperatures))
+
+        logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
+        size = max(1, (_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_ELSEWHERE) // logits.shape[1])
+        results, places = [], []
+        for heat in set(temperatures):
+            for first in range(0, len(logits), size):
+                chosen = np.flatnonzero((row // size == first // size) & (temperature == heat))
+                if len(chosen):
+                    chunk = logits[first : first + size]
+                    results.append(_draws(chunk, heat, row[chosen] - first, share[chosen]))
+                    places.append(chosen)
+        tokens, logprobs = torch.cat(results, 1).cpu().numpy()[:, np.concatenate(places).argsort()]
+        if not np.isfinite(logprobs).all():
             raise FloatingPointError("the model's logits are not finite: its weights have diverged")
-        width = max(map(len, uniforms))
-        if self._temperature == 0:
-            tokens = logprobs.argmax(-1, keepdim=True).expand(-1, width)
-        else:
-            logprobs = logprobs.cpu() if logprobs.is_mps else logprobs  # MPS has no float64
-            padded = [row + [0.0] * (width - len(row)) for row in uniforms]
-            shares = torch.tensor(padded, dtype=torch.float64, device=logprobs.device)
-            tokens = quantiles(logprobs.exp(), shares)
-        pairs = zip(tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True)
-        return [list(zip(*pair, strict=True)) for pair in pairs]
+        return list(zip(tokens.astype(int).tolist(), logprobs.tolist(), strict=True))
 
 
-def quantiles(probabilities: Tensor, shares: Tensor) -> Tensor:
-    """For each row, the tokens at which its running sum passes each of its `shares` in [0, 1).
+def _draws(logits: Tensor, temperature: float, rows: Ints, shares: np.ndarray) -> Tensor:
+    """[(token, log-prob), draws] in float64, which holds both exactly."""
+    probabilities = scaled(logits, temperature or 1).softmax(-1)
+    sent = upload(np.array([rows, shares]), logits.device)
+    own = sent[0].long()
+    tokens = quantiles(probabilities, own, sent[1]) if temperature else logits.argmax(-1)[own]
+    return torch.stack([tokens.double(), probabilities[own, tokens].log().double()])
+
+
+def quantiles(probabilities: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+    """For each of `rows`, the token at which its running sum passes that share, which is below 1.
 
     In float32 that sum would swallow the rarest tokens, and in float64 it is slow. So it runs
     over bins of tokens first, and then over one bin.
     """
-    if spare := -probabilities.shape[1] % _TOKENS_PER_BIN:
+    vocabulary = probabilities.shape[1]
+    width = min(_TOKENS_PER_BIN, vocabulary)
+    if spare := -vocabulary % width:
         probabilities = torch.nn.functional.pad(probabilities, (0, spare))
-    by_bin = probabilities.unflatten(1, (-1, _TOKENS_PER_BIN))
-    bins, within = _locate(by_bin.sum(2), shares)
-    rows = torch.arange(len(bins), device=bins.device)[:, None]
-    offsets, _ = _locate(by_bin[rows, bins], within[..., None])
-    return bins * _TOKENS_PER_BIN + offsets[..., 0]
+    by_bin = probabilities.unflatten(1, (-1, width))
+    sums = by_bin.sum(2)[rows]
+    bins, ends, points = _locate(sums, shares[:, None].clamp(max=_BELOW_ONE))
+    within = 1 - (ends.gather(1, bins) - points) / sums.gather(1, bins)
+    offsets, *_ = _locate(by_bin[rows, bins[:, 0]], within.clamp_(0, _BELOW_ONE))
+    return offsets.add_(bins, alpha=width)[:, 0].clamp_(max=vocabulary - 1)
 
 
-def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries that the shares of the total fall in, and how far into them."""
-    ends = weights.cumsum(-1, dtype=torch.float64)
-    points = shares.clamp(0, 1 - 2**-52) * ends[..., -1:]
+def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries that the shares of the total fall in, the running sums, and those points."""
+    ends = weights.cumsum(1, dtype=torch.float64)
+    points = shares * ends[:, -1:]
     found = torch.searchsorted(ends, points, right=True)
-    return found, 1 - (ends.gather(-1, found) - points) / weights.gather(-1, found)
+    return found.clamp_(max=weights.shape[1] - 1), ends, points  # with NaN it lies past the end

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mtrl.models.engine import Engine
@@ -23,7 +23,13 @@ from mtrl.types import Row
 class Sharded(Placement):
     """`trainable` holds this rank's slices as plain tensors, so nothing else meets a DTensor."""
 
-    def __init__(self, model: Any, device: torch.device, ranks: Ranks):
+    passes_in_step = True
+
+    def __init__(self, model: Any, device: torch.device, ranks: Ranks, bf16: bool = False):
+        """With `bf16`, layers are gathered in it. Slices and gradients' sums stay as they are."""
+        # The residual stream keeps the precision that it has without FSDP.
+        mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        precision = mixed if bf16 else MixedPrecisionPolicy()
         layers = decoder_layers(model, "fsdp")
         inside = [(name, p) for layer in layers for name, p in layer.named_parameters()]
         sliced = {p for name, p in inside if "lora_" not in name}
@@ -31,14 +37,21 @@ class Sharded(Placement):
         mesh = init_device_mesh(device.type, (ranks.count,))
         self._units: list[Any] = [*layers, model.base_model]
         for unit in self._units:
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+            fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=True,
+                mp_policy=precision,
+                ignored_params=whole,
+            )
             unit.set_gradient_divide_factor(1)  # the loss is divided by the size of the update
             unit.set_force_sum_reduction_for_comms(True)
         # By default FSDP goes by the order of past forwards, in which ranks that sampled differ.
         for unit, before in zip(self._units, [layers[0], *layers], strict=True):
             unit.set_modules_to_backward_prefetch([before])
         super().__init__(model, device, ranks)
-        with torch.no_grad():  # FSDP settles its storage in the first forward
+        # FSDP settles its storage in the first forward.
+        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             model.base_model(torch.zeros(1, 1, dtype=torch.int64, device=device), use_cache=False)
         self._sharded = {n: p for n, p in self.trainable.items() if isinstance(p, DTensor)}
         self.trainable |= {n: nn.Parameter(p.to_local().detach()) for n, p in self._sharded.items()}

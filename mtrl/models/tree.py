@@ -5,7 +5,7 @@ sequence's path is [0,1,5], and its span is that path's one new node. A node att
 that leads to it, and its position is its depth.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 ROOT = -1
-_MAX_BLOCK_QUERIES = 96
 _GATHER_COST = 10  # fetching a key costs about as much as scoring it against this many queries
 
 
@@ -55,16 +54,6 @@ class PrefixTree:
         path = np.concatenate([known, np.array(added, np.int64)])
         return Span(path, start=len(path) - (len(self) - size_before))
 
-    def keep_only(self, nodes: Ints) -> None:
-        """`nodes` are whole paths, in ascending order. They are numbered anew from 0."""
-        number = {old: new for new, old in enumerate(nodes.tolist())}
-        self.tokens = [self.tokens[old] for old in number]
-        self._child = {
-            (number.get(parent, ROOT), token): number[child]
-            for (parent, token), child in self._child.items()
-            if child in number
-        }
-
 
 @dataclass(frozen=True)
 class Block:
@@ -74,36 +63,40 @@ class Block:
     keys: Ints
     queries: int
 
-    @property
-    def cost(self) -> int:
-        return (self.queries + _GATHER_COST) * len(self.keys)
-
     def visible(self, window: int | None) -> NDArray[np.bool_]:
         """[queries, keys]: whether the key is the query or its ancestor, within the window."""
+        column_of = np.empty(self.keys.max() + 1, np.int64)
+        column_of[self.keys] = np.arange(len(self.keys))
         rows = []
         for span in self.spans:
             key_depths = np.full(len(self.keys), len(span.path))  # off the path: too deep to see
-            key_depths[np.searchsorted(self.keys, span.path)] = np.arange(len(span.path))
+            key_depths[column_of[span.path]] = np.arange(len(span.path))
             distance = span.depths[:, None] - key_depths
             rows.append((distance >= 0) & (distance < (window or len(span.path))))
         return np.concatenate(rows)
 
 
-def blocks_of(spans: Iterable[Span], call_cost: int) -> list[Block]:
+def blocks_of(spans: Sequence[Span], call_cost: int, max_queries: int = 96) -> list[Block]:
     """Group spans, in order. A merge must waste fewer query-key pairs than `call_cost`."""
     blocks: list[Block] = []
+    block_of = np.full(max(span.path.max() for span in spans) + 1, -1)  # the last that has the key
     for span in spans:
-        for start in range(span.start, len(span.path), _MAX_BLOCK_QUERIES):
-            piece = Span(span.path[: start + _MAX_BLOCK_QUERIES], start)
+        for start in range(span.start, len(span.path), max_queries):
+            piece = Span(span.path[: start + max_queries], start)
             block = Block((piece,), piece.path, len(piece.nodes))
-            if blocks and (queries := blocks[-1].queries + block.queries) <= _MAX_BLOCK_QUERIES:
-                last = blocks[-1]
-                merged = Block((*last.spans, piece), np.union1d(last.keys, block.keys), queries)
-                if merged.cost <= last.cost + block.cost + call_cost:
-                    blocks[-1] = merged
-                    continue
+            if blocks and (queries := blocks[-1].queries + block.queries) <= max_queries:
+                last, more = blocks[-1], piece.path[block_of[piece.path] != len(blocks) - 1]
+                merged = Block((*last.spans, piece), np.concatenate([last.keys, more]), queries)
+                if _cost(merged) <= _cost(last) + _cost(block) + call_cost:
+                    block = merged
+                    blocks.pop()
+            block_of[piece.path] = len(blocks)
             blocks.append(block)
     return blocks
+
+
+def _cost(block: Block) -> int:
+    return (block.queries + _GATHER_COST) * len(block.keys)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

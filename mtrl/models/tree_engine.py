@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtrl.models.attention import Kernel, Slot, TreePass, taking_trees
+from mtrl.models.attention import Kernel, Slot, TreePass, taking_trees, tokens_and_depths
 from mtrl.models.block_attention import BlockAttention, plan
 from mtrl.models.engine import Outputs
 from mtrl.models.flex_attention import FlexAttention
 from mtrl.models.head import target_logprobs
 from mtrl.models.micro_batches import Trunk, divide, plain_batches
 from mtrl.models.tree import PrefixTree, Span
-from mtrl.models.tree_decoder import TreeDecoder
+from mtrl.models.tree_decoder import Decoding, TreeDecoder
 from mtrl.types import Row
 
 _Readout = Callable[[Tensor, Tensor], Tensor]
@@ -43,11 +43,11 @@ class _Computed:
 
 
 class TreeEngine:
-    def __init__(self, model: Any, flex: bool = False, checkpointed: bool = False):
-        self._model, self.flex, self._checkpointed = model, flex, checkpointed
+    def __init__(self, model: Any, flex: bool, decoding: Decoding):
+        self._model, self.flex, self.decoding = model, flex, decoding
 
     def decoder(self) -> TreeDecoder:
-        return TreeDecoder(self._model)
+        return TreeDecoder(self._model, self.decoding)
 
     def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
         return plain_batches(rows, max_tokens)
@@ -119,11 +119,13 @@ class TreeEngine:
                 computed.states[slot] = whole
             return whole
 
-        tree_pass = TreePass(tree, spans, self._kernel(spans), with_past)
-        hidden = tree_pass.run(self._model.base_model, self._model.device)
-        if new := list(output_of)[len(past.output_of) :]:
-            parents, targets = self._indices(new).T
-            own = readout(hidden.index_select(0, parents - past.nodes), targets)
+        new = list(output_of)[len(past.output_of) :]
+        parents, targets = self._indices(new).view(-1, 2).T
+        inputs = tokens_and_depths(tree, spans, self._model.device)
+        tree_pass = TreePass(self._kernel(spans), with_past)
+        hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
+        if new:
+            own = readout(hidden, targets)
             computed.outputs = own if past.outputs is None else torch.cat([past.outputs, own])
         return computed, wanted
 
@@ -131,9 +133,7 @@ class TreeEngine:
         device = self._model.device
         if self.flex:
             return FlexAttention(spans, device)
-        # A checkpointed layer keeps nothing anyway, and has hooks of its own to that end.
-        regather = torch.is_grad_enabled() and not self._checkpointed
-        return BlockAttention(plan(spans, device), device, regather)
+        return BlockAttention(plan(spans, device), device)
 
     def _indices(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.device)

@@ -18,7 +18,7 @@ from mtrl.rollouts.branching import play_branching
 from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.player import Encoders, Player, Start
-from mtrl.rollouts.sampler import Sampler
+from mtrl.rollouts.sampler import TokenSampler
 from mtrl.rollouts.schedule import Schedule, Seat
 from mtrl.types import Episode
 
@@ -34,7 +34,7 @@ class Rollouts:
 
     def play(
         self,
-        open_sampler: Callable[[], AbstractContextManager[Sampler]],
+        open_sampler: Callable[[], AbstractContextManager[TokenSampler]],
         chat: Encoders,
         limits: Limits,
         tasks: Sequence[int],

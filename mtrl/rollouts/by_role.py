@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from mtrl.errors import EnvFailure
-from mtrl.rollouts.sampler import Context, Draw, Sampler
+from mtrl.rollouts.sampler import Context, Draw, TokenSampler
 
 
 class ByRole:
-    def __init__(self, samplers: Mapping[str, Sampler]):
+    def __init__(self, samplers: Mapping[str, TokenSampler]):
         self._samplers = samplers
         self.repeatable = all(sampler.repeatable for sampler in samplers.values())
 

@@ -7,7 +7,7 @@ template that rewrites earlier turns changes nothing.
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from mtrl.actions import END_THINK, TAGS, THINK, message_text
@@ -36,6 +36,8 @@ class ChatEncoder:
         # A group shares its opening, and often its tool results.
         self._opening = lru_cache(_REMEMBERED)(self._encode_opening)
         self._after_a_turn = lru_cache(_REMEMBERED)(self._encode_after_a_turn)
+        self.is_ordinary = cache(lambda t: t not in self.end_ids and ">" not in self.decode([t]))
+        """Whether a token can end neither a turn nor a tag."""
         controls = {_RESULT, _END_RESULT} | {
             token.content
             for token in tokenizer.added_tokens_decoder.values()

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl.rollouts.player import Player, Reply, Start
-from mtrl.rollouts.sampler import Sampler
+from mtrl.rollouts.sampler import TokenSampler
 
 _DRAWS_AWAY = 4
 
@@ -32,7 +32,7 @@ class Schedule:
     def __init__(
         self,
         seats: Sequence[Seat],
-        sampler: Sampler,
+        sampler: TokenSampler,
         submit: Callable[[Callable[[], Reply]], Future[Reply]] | None,
         patience: float | None = None,
     ):
@@ -58,9 +58,10 @@ class Schedule:
                 return players
             self._draw()
             # A seat that has just come free is refilled before any tool is waited for.
-            self._take_replies(
-                None, may_wait=len(self._playing()) == sum(bool(s.player) for s in self._seats)
-            )
+            if self._submit:
+                self._take_replies(
+                    None, may_wait=len(self._playing()) == sum(bool(s.player) for s in self._seats)
+                )
 
     def finish(self, enough: Callable[[], bool]) -> None:
         """Until the seated players are done. Once `enough`, it waits only `patience` in all."""
@@ -78,7 +79,7 @@ class Schedule:
         return [seat for seat in self._seats if seat.player and not seat.player.done]
 
     def _ready(self) -> list[tuple[Seat, Player]]:
-        return [(seat, seat.player) for seat in self._playing() if seat.player and not seat.reply]
+        return [(s, s.player) for s in self._seats if s.player and not (s.player.done or s.reply)]
 
     def _draw(self) -> bool:
         if not (ready := self._ready()):

@@ -12,7 +12,7 @@ from mtrl.errors import UsageError
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.player import Player, Start
-from mtrl.rollouts.sampler import Sampler
+from mtrl.rollouts.sampler import TokenSampler
 from mtrl.rollouts.schedule import Schedule, Seat
 from mtrl.types import Episode
 
@@ -53,7 +53,7 @@ class Segments:
         seats = ([Seat(rollouts.new_env()) for _ in range(shape[1])] for _ in range(shape[0]))
         self._groups = [_Group(-1, own) for own in seats]
 
-    def advance(self, sampler: Sampler, step: int) -> list[Episode]:
+    def advance(self, sampler: TokenSampler, step: int) -> list[Episode]:
         seats = [seat for group in self._groups for seat in group.seats]
         for seat in seats:
             cast(ChatEnv, seat.env.unwrapped).rubric.step = step

@@ -32,6 +32,9 @@ class Speech:
         self._thinking = limits.budgeted and chat.opens_thinking
         self._closed = False
         """Whether it has had an action's closing tag."""
+        self._counted = 0  # the tokens that have been taken off its room
+        self._is_plain = self._budget is None
+        """While it is plain, an ordinary token can end it only by filling its room."""
         self._said: list[int] = []
         self._enforce_the_budget()
 
@@ -45,14 +48,17 @@ class Speech:
 
     def take(self, draws: Sequence[Draw]) -> bool:
         """Up to the end of the turn, and whether that came."""
-        turn = self._turn
+        turn, context, said = self._turn, self._context, self._said
         for token, logprob in draws:
             turn.ids.append(token)
             turn.logprobs.append(logprob)
-            self._say([token])
+            said.append(token)
+            context.ids.append(token)
+            if self._is_plain and context.room > 1 and self._chat.is_ordinary(token):
+                context.room -= 1  # the usual case, for which a GPU waits at every step
+                continue
             turn.thinking_tokens += self._thinking
-            for limit in self._room:
-                self._room[limit] -= not (self._thinking and limit == "turn_tokens")
+            self._count_the_new_tokens()
             stop = self._stop_reason()
             forced = not stop and self._enforce_the_budget()
             if stop or not self.has_room:
@@ -62,15 +68,22 @@ class Speech:
                 break
         return False
 
+    def _count_the_new_tokens(self) -> None:
+        new, self._counted = len(self._turn.ids) - self._counted, len(self._turn.ids)
+        for limit in self._room:
+            self._room[limit] -= 0 if self._thinking and limit == "turn_tokens" else new
+
     def _stop_reason(self) -> TurnStop | None:
         chat, said = self._chat, self._said
         if said[-1] in chat.end_ids:
             return "end_of_turn"
-        # Reading the whole turn at every token would make a long thought quadratic.
-        tail = chat.decode(said[-_TAG_TOKENS:])
-        if self._budget is not None and "think>" in tail and ">" in chat.decode(said[-1:]):
-            self._thinking = is_thinking(chat.text(said))
-        self._closed = self._closed or closes_an_action(tail)
+        if not chat.is_ordinary(said[-1]):
+            # Reading the whole turn at every token would make a long thought quadratic.
+            tail = chat.decode(said[-_TAG_TOKENS:])
+            if self._budget is not None and "think>" in tail:
+                self._thinking = is_thinking(chat.text(said))
+            self._closed = self._closed or closes_an_action(tail)
+            self._is_plain = self._is_plain and not self._closed
         return "action_closed" if self._closed and has_overrun(chat.text(said)) else None
 
     def _enforce_the_budget(self) -> bool:

@@ -1,0 +1,132 @@
+"""Products with weights: the fastest kernels of a CPU, its bf16, and logits in float32."""
+
+import logging
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_log = logging.getLogger("mtrl")
+_LEAST_FOR_ONEDNN = 1 << 16  # a smaller weight is not worth the kernel that oneDNN builds for it
+_TYPICAL_ROWS = 32
+
+
+@cache
+def cpu_multiplies_bf16() -> bool:
+    """Whether it has instructions for that. Plain AVX-512 only emulates them, and gains nothing."""
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return native and torch.backends.mkldnn.is_available()
+
+
+def product(x: Tensor, w: Tensor) -> Tensor:
+    """x w' in w's precision. A CPU without bf16 gets the same roundings from its fast float32."""
+    x = x.to(w.dtype)
+    if w.is_cpu and w.dtype == torch.bfloat16 and not cpu_multiplies_bf16():
+        return product(x, w.float()).bfloat16()
+    learns = torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)
+    return _by_onednn(x, w) if _suits_onednn(w) and x.numel() and not learns else x @ w.T
+
+
+def add_product(out: Tensor, x: Tensor, w: Tensor) -> None:
+    """Add x w' to `out`. MKL does that in place, which under AVX2 outweighs oneDNN's lead."""
+    by_mkl = w.dtype != torch.bfloat16 and not torch.cpu._is_avx512_supported()
+    if w.dtype == out.dtype and (by_mkl or not w.is_cpu):
+        out.addmm_(x, w.T)
+    else:
+        out += product(x, w)
+
+
+def packed(w: Tensor) -> Tensor:
+    """For `product`: in the layout of its kernel, which for few rows is much of the work."""
+    return torch.ops.mkldnn._reorder_linear_weight(w, _TYPICAL_ROWS) if _suits_onednn(w) else w
+
+
+def _suits_onednn(w: Tensor) -> bool:
+    return w.is_cpu and w.numel() >= _LEAST_FOR_ONEDNN and _onednn_works(w.dtype)
+
+
+def _by_onednn(x: Tensor, w: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], "")
+    return result
+
+
+@cache
+def _onednn_works(dtype: torch.dtype) -> bool:
+    """These are the operators of torch's own compiler, which not every build has."""
+    if dtype != torch.float32 and not (dtype == torch.bfloat16 and cpu_multiplies_bf16()):
+        return False
+    whole = (torch.arange(64) % 5).view(8, 8)  # whose products are exact in bf16 too
+    w, expected = whole.to(dtype), (whole @ whole.T).to(dtype)
+    try:
+        layouts = w, w.T.contiguous().T, torch.ops.mkldnn._reorder_linear_weight(w, _TYPICAL_ROWS)
+        if all(_by_onednn(w, layout).equal(expected) for layout in layouts):
+            return True
+        reason = "it gives other results than plain products"
+    except (AttributeError, RuntimeError) as error:
+        reason = str(error).split("\n")[0]
+    if torch.backends.mkldnn.is_available():
+        _log.warning("oneDNN is not used (%s), so matrix products are slower.", reason)
+    return False
+
+
+class NarrowLinear(nn.Linear):
+    """Its weight is in bf16, while its input, bias and output are in float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = product(x, self.weight).to(x.dtype)
+        return result if self.bias is None else result + self.bias
+
+
+def narrow_frozen_weights(model: Any) -> None:
+    """Keep the linear layers' weights in bf16, and the rest, with the head, in float32."""
+    head = model.get_output_embeddings()
+    linears = [m for m in model.modules() if type(m) is nn.Linear and m is not head]
+    narrow = {id(layer.weight) for layer in linears}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.bfloat16 if id(tensor) in narrow else torch.float32)
+    for layer in linears:
+        layer.__class__ = NarrowLinear
+
+
+def is_plain_linear(layer: Any) -> bool:
+    return type(layer) in (nn.Linear, NarrowLinear)
+
+
+def logits_of(head: Any, hidden: Tensor) -> Tensor:
+    """In at least float32: bf16 would round a logit of 20 by up to 0.06."""
+    if not _is_narrow(hidden, head.weight):
+        exact: Tensor = head(hidden)
+        return exact
+    logits = wide_product(hidden, head.weight)
+    return logits if head.bias is None else logits + head.bias
+
+
+def wide_product(x: Tensor, w: Tensor) -> Tensor:
+    """x w', in float32 even where its factors are in bf16."""
+    if not _is_narrow(x, w):
+        return product(x, w)
+    with torch.autocast(x.device.type, enabled=False):
+        if not x.is_cuda:
+            return x.float() @ w.float().T
+        result: Tensor = _WideProduct.apply(x.bfloat16(), w.bfloat16())
+        return result
+
+
+def _is_narrow(x: Tensor, w: Tensor) -> bool:
+    return w.dtype == torch.bfloat16 or torch.is_autocast_enabled(x.device.type)
+
+
+class _WideProduct(torch.autograd.Function):
+    """x w' from bf16, with the float32 sums kept as they are. PyTorch gives this no backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
+        ctx.save_for_backward(x, w)
+        return torch.mm(x, w.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, w), by_row = ctx.saved_tensors, gradients[0].bfloat16()
+        return by_row @ w, by_row.T @ x if ctx.needs_input_grad[1] else None
