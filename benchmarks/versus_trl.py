@@ -29,7 +29,7 @@ class Workload:
     episode_tokens: int
     """Room enough for an episode, on average."""
     trl_on_a_cpu: tuple[str, int]
-    """Its fastest generation and micro-batch on the AVX2 machine of docs/speed.md."""
+    """Its fastest generation and micro-batch on an AMD EPYC with AVX2."""
     keys: Keys = field(default_factory=dict)
 
 
@@ -58,7 +58,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--tasks", type=_at_least_one, default=2, help="in a step, but for the workload default")
     add("--group-size", type=int, choices=range(2, 65, 2), default=8, metavar="EVEN")
     add("--model", default=ModelConfig().model, help="it is warmed up first")
-    add("--tune", action="store_true", help="find TRL's fastest settings anew even under AVX2")
+    tune = "find TRL's fastest settings first; by default unless the CPU has only AVX2"
+    add("--tune", action=argparse.BooleanOptionalAction, help=tune)
     arguments = parser.parse_args()
 
     if not find_spec("trl"):
@@ -84,7 +85,8 @@ def measure(name: str, arguments: argparse.Namespace, model: str, machine: str) 
     ways = generations(
         workload.episode_tokens * keys["tasks_per_step"] * keys["group_size"], on_cpu
     )
-    if arguments.tune or machine != _TUNED_ON:
+    tunes = machine != _TUNED_ON if arguments.tune is None else arguments.tune
+    if tunes or not on_cpu:
         settings = fastest(workload.env, keys | {"seed": arguments.repeats}, ways, on_cpu)
     else:
         way, rows = workload.trl_on_a_cpu

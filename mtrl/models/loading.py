@@ -50,8 +50,10 @@ def narrows_weights(config: ModelConfig, device: torch.device) -> bool:
     """Whether a CPU is to hold this model's frozen linear layers in bf16."""
     if device.type != "cpu" or config.precision != "auto" or not cpu_multiplies_bf16():
         return device.type == "cpu" and config.precision == "bf16"
-    with loading(config.model):
+    try:
         own = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError):  # an adapter's folder has no config, and `load` names other faults
+        return False
     return bool(getattr(own, "hidden_size", 0) >= _LEAST_WIDTH_FOR_BF16)
 
 

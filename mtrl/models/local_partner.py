@@ -14,7 +14,8 @@ from mtrl.types import Message, Turn
 
 class LocalPartner:
     def __init__(self, source: str, max_tokens: int):
-        self._policy, self._lock = Policy(ModelConfig(model=source)), Lock()
+        # A partner is part of the environment, so it plays alike on every CPU.
+        self._policy, self._lock = Policy(ModelConfig(model=source, precision="gpu-bf16")), Lock()
         self._limits = Limits(max_tokens, context=self._policy.max_positions)
 
     def __call__(self, chat: list[Message]) -> str:

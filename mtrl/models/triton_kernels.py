@@ -8,7 +8,10 @@ import triton.language as tl
 
 
 # Triton would otherwise compile anew whenever such an integer becomes 1, or a multiple of 16.
-@triton.jit(do_not_specialize=["window", "table_stride", "tiles_stride"])
+@triton.jit(
+    do_not_specialize=["window", "table_stride", "tiles_stride"],
+    do_not_specialize_on_alignment=["tiles"],
+)
 def attend_tiles(
     q, k, v, table, tiles, out, sums, scale, window, q_stride, table_stride, tiles_stride,
     SPLIT: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
