@@ -1,11 +1,8 @@
-"""JSON over HTTP, with the patience that a busy server needs."""
+"""Requests to chat, inference and retrieval servers, through the `openai` client."""
 
-import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
+from collections.abc import Callable, Iterator
 from threading import Event
-from time import monotonic, time
+from time import monotonic
 from typing import Any, TypeVar
 
 import httpx
@@ -15,8 +12,7 @@ from mtrl.text import shorten
 
 MISCONFIGURED = (401, 403, 404, 405)
 _T = TypeVar("_T")
-_WORTH_A_RETRY = {408, 429}
-_LONGEST_PAUSE_SECONDS = 300
+_RETRIED = (408, 409, 429)  # by the client, as is every status from 500
 _MAX_REPLY_BYTES = 1 << 26
 
 
@@ -47,7 +43,7 @@ def chat_address(url: str, option: str) -> httpx.URL:
 
 
 class Server:
-    """It may be used from many threads. A pause that it asks of one holds for all."""
+    """It may be used from many threads. Once `closed` is set, new requests are not retried."""
 
     def __init__(
         self,
@@ -57,78 +53,88 @@ class Server:
         key: str | None = None,
         use_proxy: bool = True,
     ):
+        from openai import OpenAI, omit  # slow to import
+
         self.name = f"{title} {address.copy_with(userinfo=b'', query=None)}"
         self.closed = Event()
-        self._address, self._seconds, self._paused_until = address, seconds, 0.0
-        self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(seconds, connect=min(seconds, 10)),
+        self._address, self._key = address, (key or "").strip()
+
+        def limit(reply: httpx.Response) -> None:
+            reply.stream = _LimitedStream(reply.stream, seconds)
+
+        http = httpx.Client(
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
             trust_env=use_proxy,
+            event_hooks={"response": [limit]},
         )
-        self._key = key
+        timeout = httpx.Timeout(seconds, connect=min(seconds, 10))
+        self._client = OpenAI(api_key="unused", base_url=address, timeout=timeout, http_client=http)
+        # The client fills its own headers from OPENAI_* variables, which are not for this server.
+        self._headers: dict[str, Any] = dict.fromkeys(self._client.default_headers, omit)
+        self._headers["Content-Type"] = "application/json"
+        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else omit
+
+    def chat(self, read: Callable[[Any], _T], retries: int = 4, **body: Any) -> _T:
+        """What `read` makes of one chat completion, as a plain dict."""
+        return self.send("/chat/completions", body, read, retries)
 
     def send(
         self,
         route: str,
         body: Any,
         read: Callable[[Any], _T] | None,
-        delays: Sequence[float],
+        retries: int,
         remedy: str = "",
         method: str = "POST",
     ) -> _T:
-        """What `read` makes of the reply. An outage that outlasts `delays` is an `EnvFailure`."""
-        for delay in (*delays, None):
-            self.closed.wait(self._paused_until - monotonic())
-            try:
-                reply, content = self._exchange(method, route, body)
-                if reply.is_success:
-                    return read(json.loads(content)) if read else None  # type: ignore[return-value]
-                said = shorten(self._without_the_key(content.decode(errors="replace").strip()), 300)
-                problem = f"HTTP {reply.status_code} {said}".strip() + remedy
-                if not reply.is_server_error and reply.status_code not in _WORTH_A_RETRY:
-                    raise Refusal(f"{self.name} refused {route}: {problem}", reply.status_code)
-                if (pause := _pause_asked(reply.headers)) > _LONGEST_PAUSE_SECONDS:
-                    problem += f"; it asks for a pause of {pause:.0f} s"
-                    break
-                self._paused_until = max(self._paused_until, monotonic() + pause)
-            except Refusal:
-                raise
-            except httpx.HTTPError as error:
-                problem = f"{type(error).__name__}: {error}"
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-                problem = f"its reply is not in the expected format ({error!r:.200})"
-            if delay is not None and self.closed.wait(delay):
-                break
+        """An outage that outlasts the retries is an `EnvFailure`, and so is a malformed reply."""
+        from openai import APIConnectionError, APIStatusError
+
+        try:
+            reply = self._request(method, route, body, 0 if self.closed.is_set() else retries)
+            return read(reply.json()) if read else None  # type: ignore[return-value]
+        except APIStatusError as error:
+            status, said = error.status_code, self._redacted(error.response.text.strip())
+            problem = f"HTTP {status} {said}".strip() + remedy
+            if status < 500 and status not in _RETRIED:
+                raise Refusal(f"{self.name} refused {route}: {problem}", status) from None
+        except APIConnectionError as error:
+            problem = self._redacted(f"{type(error.__cause__).__name__}: {error.__cause__}")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            problem = f"its reply is not in the expected format ({self._redacted(repr(error))})"
         raise EnvFailure(f"{self.name}{route and ', '}{route}: {problem}")
 
     def close(self) -> None:
         self.closed.set()
         self._client.close()
 
-    def _exchange(self, method: str, route: str, body: Any) -> tuple[httpx.Response, bytearray]:
-        """The client's own limit is on silence, which a trickle never reaches."""
+    def _request(self, method: str, route: str, body: Any, retries: int) -> httpx.Response:
         path, _, query = route.partition("?")
         url = self._address.copy_with(path=self._address.path.removesuffix(path[:1]) + path)
-        deadline, content = monotonic() + self._seconds, bytearray()
         url = url.copy_merge_params(query) if query else url
-        with self._client.stream(method, url, json=body) as reply:
-            for chunk in reply.iter_bytes():
-                content += chunk
-                if monotonic() > deadline or len(content) > _MAX_REPLY_BYTES:
-                    raise httpx.ReadTimeout("the reply did not end")
-        return reply, content
+        options: Any = {"headers": self._headers, "max_retries": retries}
+        if method == "GET":
+            return self._client.get(str(url), cast_to=httpx.Response, options=options)
+        return self._client.post(str(url), cast_to=httpx.Response, body=body, options=options)
 
-    def _without_the_key(self, text: str) -> str:
-        """An error may quote it, and errors are stored with a run."""
-        return text.replace(self._key, "[key]") if self._key else text
+    def _redacted(self, text: str) -> str:
+        """An error may quote the key, and errors are stored with a run."""
+        return shorten(text.replace(self._key, "[key]") if self._key else text, 300)
 
 
-def _pause_asked(headers: httpx.Headers) -> float:
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
-    with suppress(KeyError, ValueError):
-        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time()
-    return 0.0
+class _LimitedStream(httpx.SyncByteStream):
+    """Ends a reply that goes on for ever. The client's own timeout is only on silence."""
+
+    def __init__(self, stream: Any, seconds: float):
+        self._stream, self._deadline = stream, monotonic() + seconds
+
+    def __iter__(self) -> Iterator[bytes]:
+        size = 0
+        for chunk in self._stream:
+            size += len(chunk)
+            if monotonic() > self._deadline or size > _MAX_REPLY_BYTES:
+                raise httpx.ReadTimeout("the reply did not end")
+            yield chunk
+
+    def close(self) -> None:
+        self._stream.close()

@@ -65,6 +65,12 @@ def warmed(coin, tmp_path_factory):
 
 
 @pytest.fixture
+def no_backoff(monkeypatch):
+    """A failed request is retried at once, unless the server asks for a pause."""
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0)
+
+
+@pytest.fixture
 def llama_url(tmp_path):
     """Of SmolLM2 on a real OpenAI-compatible server."""
     from chat_servers import SMOLLM2, llama_cpp

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtrl import UsageError
-from mtrl.rewards.judges import served
 from mtrl.rewards.judges.judge import Judge
 from mtrl.rewards.judges.prompts import Prompt
 from mtrl.rewards.judges.settings import JudgeSettings
+from mtrl.servers import Server, chat_address
 from mtrl.types import Usage
 
 QUESTIONS = [{"ask": "Is the answer right?", "show": ["question", "answer"]}]
@@ -21,8 +21,7 @@ YES, NO = '{"verdict": "yes"}', '{"verdict": "no"}'
 
 
 @pytest.fixture(autouse=True)
-def quick_retries_and_an_empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(served, "FIRST_DELAY", 0)
+def quick_retries_and_an_empty_cache(no_backoff, monkeypatch, tmp_path):
     monkeypatch.setenv("MTRL_CACHE", str(tmp_path))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
@@ -93,21 +92,24 @@ def trickle():
         yield b" "
 
 
-TROUBLES = {
+OUTAGES = {
     "error": lambda: (503, {}, b"busy"),
+    "silence": lambda: time.sleep(2) or b"",
+    "trickle": trickle,
+}
+MALFORMED = {
     "html": lambda: b"<html>",
     "null": lambda: b"null",
     "no choices": lambda: {"choices": []},
     "deep": lambda: b"[" * 100_000,
     "bad log-probs": lambda: {"choices": [{"logprobs": {"content": [{"top_logprobs": [1]}]}}]},
-    "silence": lambda: time.sleep(2) or b"",
-    "trickle": trickle,
 }
 
 
-@pytest.mark.parametrize("trouble", TROUBLES)
-def test_trouble_is_retried_and_if_it_lasts_the_judgement_is_missing_and_not_cached(trouble):
-    replies = chain([TROUBLES[trouble]] * 3, repeat(lambda: chance(0.9)))
+@pytest.mark.parametrize("trouble", OUTAGES | MALFORMED)
+def test_only_an_outage_is_retried_and_a_missing_judgement_is_not_cached(trouble):
+    bad = [OUTAGES[trouble]] * 3 if trouble in OUTAGES else [MALFORMED[trouble]]
+    replies = chain(bad, repeat(lambda: chance(0.9)))
     with scripted_server(lambda _: next(replies)()) as server:
         judge = judge_at(server.url, retries=1, timeout=0.5)
         [missing], [found] = judge.score(cases(4)), judge.score(cases(4))
@@ -177,6 +179,18 @@ def test_a_refused_key_stops_at_once_and_is_never_shown(monkeypatch):
     with refusing as server, pytest.raises(UsageError, match=r"401 bad key: \[key\]"):
         judge_at(server.url, key_variable="JUDGE_KEY").score(cases(4))
     assert (len(server.requests), server.headers["Authorization"]) == (1, "Bearer sesame")
+
+
+@pytest.mark.parametrize("key", [None, "own"])
+def test_a_server_gets_its_own_key_and_nothing_that_is_meant_for_openai(monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "sesame")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: sesame\nauthorization: sesame")
+    with scripted_server(lambda _: completion("Hi")) as server:
+        client = Server("the server", chat_address(server.url, "url"), 5, key)
+        assert client.chat(dict, model="m", messages=[]) == completion("Hi")
+    assert "sesame" not in str(server.headers)
+    assert server.headers["Authorization"] == (key and "Bearer own")
 
 
 @given(

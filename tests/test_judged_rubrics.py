@@ -15,7 +15,6 @@ from training import log_of
 import mtrl
 from mtrl import EnvFailure, UsageError
 from mtrl.auditing.accuracy import auc, calibration, length_bias
-from mtrl.rewards.judges import served
 from mtrl.rewards.judges.judge import Judge
 from mtrl.rewards.judges.ranker import Ranker
 from mtrl.rewards.judges.settings import JudgeSettings
@@ -27,8 +26,7 @@ _numbers = count()
 
 
 @pytest.fixture(autouse=True)
-def quick_retries_and_an_empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(served, "FIRST_DELAY", 0)
+def quick_retries_and_an_empty_cache(no_backoff, monkeypatch, tmp_path):
     monkeypatch.setenv("MTRL_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 

@@ -92,7 +92,7 @@ def test_an_empty_corpus_is_refused(tmp_path, questions):
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(no_backoff, monkeypatch):
     """A retriever that, like a dense one, returns a hit for any query."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -106,7 +106,6 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as served:
         hit = {"document": {"id": "0", "contents": f'"Oslo"\n{OSLO.text}'}, "score": 1.0}
@@ -126,7 +125,7 @@ def test_a_remote_retriever_stands_in_and_is_retried(server, questions):
 
 
 @pytest.mark.parametrize(
-    ("statuses", "reply", "message"), [([500] * 3, {}, "HTTP 500"), ([], {"hits": []}, "format")]
+    ("statuses", "reply", "message"), [([500] * 4, {}, "HTTP 500"), ([], {"hits": []}, "format")]
 )
 def test_an_outage_is_a_failure_that_hides_the_password(server, statuses, reply, message):
     server.statuses, server.reply = statuses, reply

@@ -15,7 +15,6 @@ from training import log_of
 
 import mtrl
 from mtrl import EnvFailure, UsageError
-from mtrl.rollouts import chat_api
 from mtrl.stats import pass_at, sign_flip_test
 
 ENV = "mtrl/search-qa"
@@ -24,8 +23,7 @@ evaluate = partial(mtrl.evaluate, ENV, model="good", episodes=12)
 
 
 @pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(chat_api, "RETRY_DELAYS", (0, 0))
+def quick_retries(no_backoff, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 

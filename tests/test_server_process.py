@@ -50,7 +50,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def programs(tmp_path, monkeypatch):
     """They are first on the PATH. None of their processes may outlast a test."""
-    monkeypatch.setattr(inference, "RETRY_DELAYS", ())
+    monkeypatch.setattr(inference, "RETRIES", 0)
     with installed_in(tmp_path / "bin") as programs:
         monkeypatch.setenv("PATH", f"{programs.folder}{os.pathsep}{os.environ['PATH']}")
         yield programs

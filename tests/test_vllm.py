@@ -13,7 +13,7 @@ from vllm_server import stand_in
 
 import mtrl
 from mtrl import EnvFailure, UsageError
-from mtrl.rollouts import inference, vllm
+from mtrl.rollouts import vllm
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import truncated_weights
 from mtrl.trainers.served_weights import ServedWeights
@@ -33,9 +33,8 @@ KEYS = {
 
 
 @pytest.fixture(autouse=True)
-def loopback(monkeypatch):
+def loopback(no_backoff, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(inference, "RETRY_DELAYS", (0, 0))
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,8 @@ from mtrl.settings import import_callable
 from mtrl.types import Message
 
 SCRIPTED = "scripted"
-RETRY_DELAYS = (0.5, 2.0, 8.0)
 MAX_TOKENS = 256
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _LOCAL = "mtrl.models.local_partner:LocalPartner"  # by name, since it brings torch
 
 Partner = Callable[[list[Message]], str]
@@ -29,7 +28,7 @@ def partner(source: str) -> Partner:
     address = chat_address(url, "partner")
     if not model:
         raise UsageError("give a served partner as http://localhost:8000/v1#model")
-    server = Server("the partner", address, _PATIENCE_SECONDS, os.environ.get("OPENAI_API_KEY"))
+    server = Server("the partner", address, _TIMEOUT_SECONDS, os.environ.get("OPENAI_API_KEY"))
     return partial(_ask, server, model)
 
 
@@ -39,8 +38,9 @@ def _ask(server: Server, model: str, chat: list[Message]) -> str:
         {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}
         for m in chat
     ]
-    body = {"model": model, "messages": messages, "temperature": 0, "max_tokens": MAX_TOKENS}
-    return server.send("/chat/completions", body, _text_of, RETRY_DELAYS)
+    return server.chat(
+        _text_of, model=model, messages=messages, temperature=0, max_tokens=MAX_TOKENS
+    )
 
 
 def _text_of(reply: Any) -> str:

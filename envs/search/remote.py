@@ -9,7 +9,7 @@ from mtrl.files.records import Record
 from mtrl.servers import Refusal, Server, address_of
 from mtrl.types import Passage
 
-RETRY_DELAYS = (0.25, 1.0, 4.0)
+_RETRIES = 3
 _TIMEOUT_SECONDS = 30
 _MAX_QUERY_CHARS = 2000
 _OUTAGE_SECONDS = 10
@@ -28,7 +28,7 @@ class RemoteRetriever:
             raise EnvFailure(self._outage[1])
         request = {"queries": [query[:_MAX_QUERY_CHARS]], "topk": count, "return_scores": True}
         try:
-            return self._server.send("", request, _passages, RETRY_DELAYS)[:count]
+            return self._server.send("", request, _passages, _RETRIES)[:count]
         except (EnvFailure, Refusal) as failure:
             self._outage = (time.monotonic() + _OUTAGE_SECONDS, str(failure))
             raise EnvFailure(str(failure)) from None

@@ -23,7 +23,6 @@ from mtrl.rollouts.player import Start
 from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
 from mtrl.types import Ending, Episode, Message, Turn
 
-RETRY_DELAYS = (0.5, 2.0, 8.0, 30.0)
 _PATIENCE_SECONDS = 600
 _FAILURES_IN_A_ROW = 16
 
@@ -163,7 +162,7 @@ class ChatAPI:
             {"temperature": self._config.temperature} if key == "max_tokens" else {}
         )
         try:
-            reply = self._server.send("/chat/completions", request | sampling, _read, RETRY_DELAYS)
+            reply = self._server.chat(_read, **request, **sampling)
         except Refusal as refusal:
             if refusal.status in MISCONFIGURED:
                 raise SetupError(str(refusal)) from None

@@ -11,7 +11,7 @@ from mtrl.errors import EnvFailure
 from mtrl.rollouts.sampler import Draw
 from mtrl.servers import Server, address_of
 
-RETRY_DELAYS = (0.5, 2.0, 8.0)
+RETRIES = 3
 # Each is sent, or the server might fill it in from the model's generation config.
 NO_FILTERS = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 _TIMEOUT_SECONDS = 1800  # a long turn may queue behind a whole batch
@@ -128,10 +128,10 @@ class InferenceClient(ABC):
         """The user's keys for sampling and for changing the server."""
 
     def _ask(self, route: str, body: Any, read: Callable[[Any], Any], method: str = "POST") -> Any:
-        return self._send(self._server, route, body, read, RETRY_DELAYS, method)
+        return self._send(self._server, route, body, read, RETRIES, method)
 
     def _order(self, route: str, body: Any = None, retry: bool = True) -> None:
-        self._send(self._admin, route, body, None, RETRY_DELAYS if retry else (), "POST")
+        self._send(self._admin, route, body, None, RETRIES if retry else 0, "POST")
 
     def _send(
         self,
@@ -139,12 +139,12 @@ class InferenceClient(ABC):
         route: str,
         body: Any,
         read: Callable[[Any], Any] | None,
-        delays: Sequence[float],
+        retries: int,
         method: str,
     ) -> Any:
         remedy = f"; {self.remedies[route]}" if route in self.remedies else ""
         try:
-            return server.send(route, body, read, delays, remedy, method)
+            return server.send(route, body, read, retries, remedy, method)
         except EnvFailure:
             if self._on_outage and not self.closed.is_set():
                 self._on_outage()

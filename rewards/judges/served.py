@@ -19,7 +19,6 @@ from mtrl.rewards.judges.settings import BackendSettings
 from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
 from mtrl.types import Usage
 
-FIRST_DELAY = 0.5
 _IN_JSON = 'Reply with only {"verdict": "yes"} or {"verdict": "no"}.'
 _SCHEMA = {
     "type": "object",
@@ -85,14 +84,13 @@ class ServedJudge:
     def _ask(self, prompt: Prompt, spent: list[Usage]) -> float:
         self._budget.take_a_call()
         spent.append(Usage(calls=1))
-        delays = [FIRST_DELAY * 2 ** min(n, 6) for n in range(self._settings.retries)]
         problem, unable = "", True
         for way in range(self._way, len(_WAYS)):
             message = {"role": "user", "content": prompt.worded(_IN_JSON if way else YES_OR_NO)}
             body = {"model": self._settings.model, "messages": [message], **_WAYS[way]}
             read = partial(self._read, way, len(message["content"]), spent)
             try:
-                yes = self._server.send("/chat/completions", body, read, delays)
+                yes = self._server.chat(read, self._settings.retries, **body)
             except Refusal as refusal:
                 if refusal.status in MISCONFIGURED:
                     raise SetupError(str(refusal)) from None
