@@ -1,21 +1,20 @@
-"""95% intervals and tests, over tasks and over seeds."""
+"""95% intervals and tests, over tasks and over seeds. SciPy is slow to load, so it loads late."""
 
 from collections.abc import Sequence
-from math import comb, hypot, sqrt
+from math import comb, hypot
 
 import numpy as np
 from numpy.typing import NDArray
 
-_Z = 1.959964
 _RESAMPLES = 10_000
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
     """For a rate. Unlike the bootstrap, it stays honest at 0% and 100%."""
-    centre = (successes + _Z**2 / 2) / (trials + _Z**2)
-    spread = _Z * sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
-    return max(0.0, round(centre - spread, 12)), min(1.0, round(centre + spread, 12))
+    from scipy.stats import binomtest
+
+    low, high = binomtest(round(successes), trials).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
@@ -34,11 +33,14 @@ def pass_at(k: int, samples: int, successes: int) -> float:
 
 def sign_flip_test(differences: Sequence[float]) -> float:
     """Two-sided. Where every difference is 0 or ±1, it is McNemar's exact test."""
-    sizes, counts = np.unique(np.abs([d for d in differences if d]), return_counts=True)
-    seen, total = abs(sum(differences)) - 1e-9, int(counts.sum())
-    if len(sizes) <= 1:
-        far = (up for up in range(total + 1) if abs(2 * up - total) * sizes.sum() >= seen)
-        return float(sum(comb(total, up) for up in far) / 2**total)
+    from scipy.stats import binomtest
+
+    if not (changes := [d for d in differences if d]):
+        return 1.0
+    sizes, counts = np.unique(np.abs(changes), return_counts=True)
+    if len(sizes) == 1:
+        return float(binomtest(sum(d > 0 for d in changes), len(changes)).pvalue)
+    seen = abs(sum(changes)) - 1e-9
     ups = np.random.default_rng(0).binomial(counts, 0.5, (_RESAMPLES, len(counts)))
     return float((1 + (np.abs((2 * ups - counts) @ sizes) >= seen).sum()) / (1 + _RESAMPLES))
 
@@ -49,15 +51,10 @@ def seeds_and_tasks_interval(scores: NDArray[np.float64]) -> tuple[float, float]
     Seeds are few, and a bootstrap of few values is far too narrow. So each source of noise gets
     Student's interval, and the two add in quadrature.
     """
+    from scipy.stats import sem, t
+
     if min(scores.shape) < 2:
         return None
     means = scores.mean(axis=1), scores.mean(axis=0)
-    spread = hypot(*(_student(len(m) - 1) * m.std(ddof=1) / sqrt(len(m)) for m in means))
+    spread = hypot(*(t.ppf(0.975, len(m) - 1) * sem(m) for m in means))
     return float(scores.mean() - spread), float(scores.mean() + spread)
-
-
-def _student(degrees: int) -> float:
-    """The 97.5th percentile of Student's t; past the table, to within 0.001."""
-    if degrees <= len(_STUDENT):
-        return _STUDENT[degrees - 1]
-    return _Z + 2.372 / degrees + 3.05 / degrees**2

@@ -97,8 +97,9 @@ def length_bias(scores: _Floats, labels: _Floats, lengths: _Floats) -> float | N
 
 
 def _ranks(values: _Floats) -> _Floats:
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((counts.cumsum() - (counts - 1) / 2)[places])
+    from scipy.stats import rankdata  # slow to import
+
+    return np.asarray(rankdata(values))
 
 
 def _interval(scores: _Floats, labels: _Floats, tasks: NDArray[Any]) -> list[float] | None:
