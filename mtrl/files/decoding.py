@@ -1,10 +1,8 @@
 """Opening a text file, whatever its compression, encoding and line ends."""
 
-import codecs
 import gzip
 import io
 import logging
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +10,21 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
+import chardet
+
 from mtrl.errors import UsageError
 
 MAX_LINE_CHARS = 64_000_000
 _SNIFF_BYTES = 1 << 23
-_WHOLE_WORDS_NOT_ASCII = re.compile(rb"[\x80-\xff]{4}")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark begins the same way
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_UTF = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
 )
 
 
@@ -62,27 +65,16 @@ def _open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
 
 
 def _encoding(path: Path, head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path}: a workbook or an archive; export it as CSV or JSON Lines")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if _is_western(head):
+    found = chardet.detect(
+        head,
+        max_bytes=_SNIFF_BYTES,
+        include_encodings=(*_UTF, "ascii", "cp1252"),
+        compat_names=False,
+    )
+    if found["encoding"] == "cp1252":
         _say_western(path)
         return "cp1252"
-    return "utf-8-sig"
-
-
-def _is_western(head: bytes) -> bool:
-    """Stray accents, as Excel saves them, with no sign of UTF-8 or of another script."""
-    # The last bytes may be a UTF-8 character that the sniffing cut in two.
-    whole = head[:-3] if len(head) == _SNIFF_BYTES else head
-    if whole.isascii() or not head.decode(errors="ignore").isascii():
-        return False
-    return not _WHOLE_WORDS_NOT_ASCII.search(head)
+    return found["encoding"] if found["encoding"] in _UTF else "utf-8"
 
 
 @lru_cache(maxsize=64)  # a reader may open its file several times

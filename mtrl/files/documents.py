@@ -1,16 +1,21 @@
 """YAML and JSON documents, with errors that name the line."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from mtrl.errors import UsageError
-from mtrl.files.decoding import read_text
+from mtrl.files.decoding import MAX_LINE_CHARS, open_text, read_text
 
 MAX_YAML_CHARS = 1_000_000
+MAX_DOCUMENT_CHARS = 2_000_000_000
 _MAX_KEYS = 10_000
+_CHUNK_CHARS = 1 << 16
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined end to end keep their marks
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,11 +69,52 @@ def _size(value: Any, known: dict[int, int]) -> int:
     return known[id(value)]
 
 
-def parse_json(text: str, path: Path, first_line: int = 1, **options: Any) -> Any:
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
-        return json.loads(text, strict=False, **options)
-    except json.JSONDecodeError as error:
-        line = first_line + text.rstrip().count("\n", 0, error.pos)
-        raise UsageError(f"{path}, line {line}: not valid JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise UsageError(f"{path}, line {first_line}: JSON too deep or a number too long") from None
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise _invalid_json(error, path, first_line) from None
+
+
+def json_values(path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
+    """Stream a file's values with their lines. A document has one, and JSON Lines has many."""
+    decode = json.JSONDecoder(strict=False, **options).raw_decode
+    text, end, line, is_first = "", 0, 1, True
+    with open_text(path) as stream:
+        while True:
+            start = _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
+            line += text.count("\n", end, start)
+            try:
+                value, end = decode(text, start)
+            except (ValueError, RecursionError) as error:
+                text, end = text[start:], 0
+                limit = MAX_DOCUMENT_CHARS if is_first else MAX_LINE_CHARS
+                if len(text) > limit:
+                    raise UsageError(
+                        f"{path}, line {line}: longer than {limit:,} characters"
+                    ) from None
+                if _ran_out(error) and (more := stream.read(_CHUNK_CHARS + 4 * len(text))):
+                    text += more + stream.readline(limit)  # whole lines, so that no number is cut
+                    continue
+                if not text:
+                    return
+                # In JSON Lines, a broken line shows only in the next.
+                raise _invalid_json(error, path, line, start if is_first else None) from None
+            yield line, value
+            line, is_first = line + text.count("\n", start, end), False
+
+
+def _ran_out(error: Exception) -> bool:
+    """Whether more text might mend it."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.pos == len(error.doc) or error.msg.startswith("Unterminated string")
+    )
+
+
+def _invalid_json(error: Exception, path: Path, line: int, start: int | None = 0) -> UsageError:
+    """The value begins on `line`. With its `start` in the text, the error's own line is named."""
+    if not isinstance(error, json.JSONDecodeError):
+        return UsageError(f"{path}, line {line}: JSON too deep or a number too long")
+    if start is not None:
+        line += error.doc.rstrip().count("\n", start, error.pos)
+    return UsageError(f"{path}, line {line}: not valid JSON ({error.msg})")

@@ -1,6 +1,5 @@
 """Records from JSON, JSON Lines, CSV, TSV, Parquet or a hub dataset, each with its origin."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mtrl.errors import UsageError
-from mtrl.files.decoding import MAX_LINE_CHARS, numbered_lines, open_text, read_text
-from mtrl.files.documents import parse_json
+from mtrl.files.decoding import numbered_lines, open_text
+from mtrl.files.documents import json_values
 from mtrl.files.tables import IsHeader, field_name, table_rows
 from mtrl.text import encodable
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-MAX_DOCUMENT_CHARS = 2_000_000_000
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*))?(:(?P<split>.+))?")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "questions", "passages", "documents")
 _field_name = lru_cache(maxsize=1024)(field_name)
@@ -99,34 +97,19 @@ def read_records(source: str, is_header: IsHeader, expected: str) -> Iterator[Re
 
 
 def json_records(path: Path, **options: Any) -> Iterator[Record]:
-    """JSON Lines, streamed, or the items of one JSON document. The content says which."""
-    with open_text(path) as stream:
-        top = iter(lambda: stream.readline(MAX_LINE_CHARS), "")
-        first = list(islice((line for line in top if line.strip()), 2))
-        if _is_json_lines(path, first):
-            stream.seek(0)
-            for number, line in numbered_lines(path, stream):
-                if line.strip():
-                    value = parse_json(line, path, number, **options)
-                    yield Record(f"{path}, line {number}", value)
-            return
-    if first:
-        document = parse_json(read_text(path, MAX_DOCUMENT_CHARS), path, **options)
-        if isinstance(document, Mapping):
-            inner = Record(str(path), document).get(*_WRAPPERS)
-            document = inner if isinstance(inner, list) else [document]
-        for number, item in enumerate(document if isinstance(document, list) else [document], 1):
-            yield Record(f"{path}, record {number}", item)
-
-
-def _is_json_lines(path: Path, first_lines: list[str]) -> bool:
-    if len(first_lines) < 2 or not first_lines[0].endswith("\n"):
-        return False
-    try:
-        json.loads(first_lines[0], strict=False)
-    except (ValueError, RecursionError):
-        return format_of(path) != ".json" and first_lines[0].strip() not in ("[", "{")
-    return True
+    """The values of JSON Lines, streamed, or the items of a file's only value."""
+    values = json_values(path, **options)
+    first = list(islice(values, 2))
+    if len(first) != 1:
+        for number, value in chain(first, values):
+            yield Record(f"{path}, line {number}", value)
+        return
+    [(_, document)] = first
+    if isinstance(document, Mapping):
+        inner = Record(str(path), document).get(*_WRAPPERS)
+        document = inner if isinstance(inner, list) else [document]
+    for number, item in enumerate(document if isinstance(document, list) else [document], 1):
+        yield Record(f"{path}, record {number}", item)
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:

@@ -11,6 +11,7 @@ from mtrl.files.decoding import MAX_LINE_CHARS
 
 _DELIMITERS = "\t,;|"
 _MAX_LINES_ABOVE_HEADER = 30
+_MAX_HEADER_CHARS = 10_000
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 IsHeader = Callable[[list[str]], bool]
@@ -46,9 +47,13 @@ def table_rows(
 def _find_header(
     path: Path, top: list[str], is_header: IsHeader, expected: str
 ) -> tuple[int, str, list[str]]:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = []  # so the most frequent one wins, and not a comma in a column's name
     for number, line in enumerate(top, 1):
-        delimiter = max(_DELIMITERS, key=line.count)
-        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+        line = line[:_MAX_HEADER_CHARS].rstrip("\n")
+        # The added tab makes a lone column a TSV, whose cells may then hold commas.
+        delimiter = sniffer.sniff(line + "\t", _DELIMITERS).delimiter
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         names = list(map(field_name, cells))
         if is_header(names):
             if twice := [name for name in names if name and names.count(name) > 1]:
