@@ -9,9 +9,8 @@ from pydantic import Field, model_validator
 
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.rewards.classic import as_part
-from mtrl.rewards.judges.judge import Judge
-from mtrl.rewards.judges.ranker import Ranker
-from mtrl.rewards.judges.settings import BackendSettings, JudgeSettings
+from mtrl.rewards.judges.backend import BackendSettings
+from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
 from mtrl.settings import Settings, Weight, import_callable
 from mtrl.types import Transcript, Usage
 

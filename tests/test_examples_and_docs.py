@@ -24,8 +24,8 @@ from mtrl.envs.quest.env import QuestOptions
 from mtrl.envs.search.env import SearchOptions
 from mtrl.envs.tool_env import ToolOptions
 from mtrl.files.records import is_hub_name
+from mtrl.rewards.judges.judge import JudgeSettings
 from mtrl.rewards.judges.questions import Question
-from mtrl.rewards.judges.settings import JudgeSettings
 from mtrl.runs.folder import read_config
 from mtrl.runs.launch import settle
 

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtrl import UsageError
-from mtrl.rewards.judges.judge import Judge
-from mtrl.rewards.judges.prompts import Prompt
-from mtrl.rewards.judges.settings import JudgeSettings
+from mtrl.rewards.judges.backend import Prompt
+from mtrl.rewards.judges.judge import Judge, JudgeSettings
 from mtrl.servers import Server, chat_address
 from mtrl.types import Usage
 
@@ -171,6 +170,7 @@ def test_a_broken_cache_costs_only_a_warning(tmp_path, caplog):
 def test_past_the_budget_judgements_are_missing(cap):
     found, server = scores(lambda _: chance(0.5), range(5), concurrency=1, **cap)
     assert (found, len(server.requests)) == ([0.5] * 3 + [None] * 2, 3)
+    assert (judge_at(server.url, **cap).is_capped, judge_at(server.url).is_capped) == (True, False)
 
 
 def test_a_refused_key_stops_at_once_and_is_never_shown(monkeypatch):
@@ -210,7 +210,7 @@ def test_llama_cpp_gives_the_local_back_ends_scores_and_valid_structured_replies
     local = [j.score for j in judge_at(None, model=SMOLLM2, device="cpu").score(asked)]
     judge = judge_at(llama_url, cache=False, timeout=120)
     by_log_probs = judge.score(asked)
-    judge.bench.backend._way = 1
+    judge.client.backend._mode = 1
     [by_json] = judge.score(asked[:1])
     assert [j.score for j in by_log_probs] == pytest.approx(local, abs=0.01)
     assert max(local) - min(local) > 0.03

@@ -15,9 +15,7 @@ from training import log_of
 import mtrl
 from mtrl import EnvFailure, UsageError
 from mtrl.auditing.accuracy import auc, calibration, length_bias
-from mtrl.rewards.judges.judge import Judge
-from mtrl.rewards.judges.ranker import Ranker
-from mtrl.rewards.judges.settings import JudgeSettings
+from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
 
 JUDGED = "mtrl/search-qa-judged"
 TASK = gym.make("mtrl/search-qa").unwrapped.tasks[0]
@@ -206,7 +204,7 @@ def test_a_local_language_models_score_is_its_own_and_does_not_depend_on_the_bat
     cases = [{"question": ("?",), "conversation": (text,)} for text in ("a", "b " * 40, "c" * 3000)]
     together = [j.score for j in judge.score(cases)]
     assert together == pytest.approx([judge.score([case])[0].score for case in cases], abs=1e-5)
-    backend, [prompt] = judge.bench.backend, *judge._plan(cases[0]).values()
+    backend, [prompt] = judge.client.backend, *judge._plan(cases[0]).values()
     ids = torch.tensor([backend._encode(prompt)["input_ids"]])
     chances = AutoModelForCausalLM.from_pretrained(tiny)(ids).logits[0, -1].softmax(0)
     yes, no = (chances[tokens].sum().item() for tokens in backend._yes_and_no)

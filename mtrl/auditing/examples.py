@@ -13,7 +13,7 @@ from mtrl.auditing.scripts import Stage
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.files.records import read_records
-from mtrl.rewards.judges.cases import FIELDS, Case
+from mtrl.rewards.judges.questions import FIELDS, Case
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
 from mtrl.types import Transcript

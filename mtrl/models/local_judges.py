@@ -13,9 +13,7 @@ from torch import Tensor
 from mtrl.errors import EnvFailure, SetupError
 from mtrl.files.fingerprint import fingerprint
 from mtrl.models.loading import loading, pick_device, uses_bf16
-from mtrl.rewards.judges.budget import Budget
-from mtrl.rewards.judges.prompts import YES_OR_NO, Answer, Prompt
-from mtrl.rewards.judges.settings import BackendSettings
+from mtrl.rewards.judges.backend import YES_OR_NO, Answer, BackendSettings, Budget, Prompt
 from mtrl.types import Usage
 
 _BATCH_TOKENS = 2048

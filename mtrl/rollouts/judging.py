@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from mtrl.rewards.judges.asking import Judgement
+from mtrl.rewards.judges.judge import Judgement
 from mtrl.rewards.rubric import Rubric
 from mtrl.rollouts.player import Player
 from mtrl.types import Episode, Turn

@@ -1,23 +1,86 @@
-"""Scoring a turn or an outcome by questions about it."""
+"""Judges, which score a turn or an outcome by questions, and rankers, which compare episodes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from statistics import fmean
+from typing import Self
 
-from mtrl.errors import SetupError
-from mtrl.rewards.judges.asking import Asking, Judgement
-from mtrl.rewards.judges.cases import MAY_BE_EMPTY, Case
-from mtrl.rewards.judges.prompts import Answer, Prompt
-from mtrl.rewards.judges.questions import Question, question_set
-from mtrl.rewards.judges.settings import JudgeSettings
-from mtrl.types import Usage
+from pydantic import Field, model_validator
+
+from mtrl.errors import SetupError, UsageError
+from mtrl.rewards.judges.backend import Answer, BackendSettings, Prompt
+from mtrl.rewards.judges.client import client_for
+from mtrl.rewards.judges.questions import MAY_BE_EMPTY, Case, Question, case_of, question_set
+from mtrl.settings import PathText
+from mtrl.types import Transcript, Usage
 
 _COMBINE: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "product": prod, "min": min}
 _Plan = dict[Question, list[Prompt]]
+_OPPONENTS = 2
 
 
-class Judge(Asking):
+class JudgeSettings(BackendSettings):
+    questions: PathText | tuple[Question, ...] | None = None
+    """A shipped set's name, a YAML file, or a list."""
+    constitution: PathText | tuple[Question, ...] | None = None
+    rank: str | None = None
+    """What makes one episode better than another."""
+    show_thinking: bool = False
+    max_chars: int = Field(4000, ge=100)
+    """Of each field that the judge is shown. The middle of a longer one is left out."""
+
+    @model_validator(mode="after")
+    def _asks_in_one_way(self) -> Self:
+        if sum(bool(way) for way in (self.questions, self.constitution, self.rank)) != 1:
+            raise ValueError("a judge takes exactly one of questions, constitution and rank")
+        return self
+
+
+@dataclass(frozen=True)
+class Judgement:
+    score: float | None
+    """From 0 to 1. None if it is missing, and then `problem` says why."""
+    verdicts: dict[str, float] = field(default_factory=dict)
+    problem: str = ""
+    usage: Usage = field(default_factory=Usage)
+    """Of the calls that this case was the first to need."""
+    characters: int = 0
+    """That the model was shown."""
+
+
+class BaseJudge:
+    """What judges and rankers share: a model, and putting a batch of cases to it."""
+
+    def __init__(self, settings: JudgeSettings, default_model: str | None = None):
+        self._settings, self.model, self.usage = settings, settings.model or default_model, Usage()
+        if not self.model:
+            raise UsageError("this judge has no default model: give it one, as in model: NAME")
+        own = settings.model_dump(include=set(BackendSettings.model_fields))
+        self.client = client_for(BackendSettings(**own | {"model": self.model}))
+
+    @property
+    def is_capped(self) -> bool:
+        return self._settings.max_calls is not None or self._settings.max_cost is not None
+
+    def case(self, transcript: Transcript) -> Case:
+        return case_of(transcript, self._settings.show_thinking)
+
+    def _ask(self, asked: list[list[Prompt]]) -> tuple[dict[Prompt, Answer], list[Usage]]:
+        """Each case's prompts. With the answers comes each case's share of their cost."""
+        answers = self.client.answer([prompt for prompts in asked for prompt in prompts])
+        uncounted = {prompt: answer.usage for prompt, answer in answers.items()}
+        usages = [sum((uncounted.pop(p) for p in own if p in uncounted), Usage()) for own in asked]
+        self.usage = sum(usages, self.usage)
+        return answers, usages
+
+    def _clipped(self, text: str) -> str:
+        half = self._settings.max_chars // 2
+        return text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}"
+
+
+class Judge(BaseJudge):
     def __init__(self, settings: JudgeSettings):
         source = settings.questions or settings.constitution or ()
         self._set = question_set(source, as_principles=bool(settings.constitution))
@@ -25,8 +88,8 @@ class Judge(Asking):
 
     def score(self, cases: Sequence[Case]) -> list[Judgement]:
         plans = [self._plan(case) for case in cases]
-        answers, shares = self._ask([[p for own in plan.values() for p in own] for plan in plans])
-        return [self._judgement(*own, answers) for own in zip(plans, shares, strict=True)]
+        answers, usages = self._ask([[p for own in plan.values() for p in own] for plan in plans])
+        return [self._judgement(*own, answers) for own in zip(plans, usages, strict=True)]
 
     @property
     def needed_fields(self) -> set[str]:
@@ -45,7 +108,7 @@ class Judge(Asking):
 
     @property
     def _questions(self) -> list[Question]:
-        pairs_only = self.bench.backend.takes_pairs
+        pairs_only = self.client.backend.takes_pairs
         usable = [q for q in self._set.questions if not pairs_only or _has_pairs(q)]
         if not usable:
             raise SetupError(f"{self.model} is a classifier, so a question needs text and claim")
@@ -62,7 +125,7 @@ class Judge(Asking):
         return {empty[0]: []} if empty and self._set.combine != "mean" else plan
 
     def _fields_of(self, question: Question) -> list[str]:
-        as_pair = self.bench.backend.takes_pairs
+        as_pair = self.client.backend.takes_pairs
         return list(dict.fromkeys(question.fields_of_pair if as_pair else question.show))
 
     def _prompts(self, question: Question, case: Case) -> list[Prompt]:
@@ -71,7 +134,7 @@ class Judge(Asking):
         prompts = []
         for chosen in product(*values):
             data = dict(zip(names, map(self._clipped, chosen), strict=True))
-            if self.bench.backend.takes_pairs:
+            if self.client.backend.takes_pairs:
                 text, claim = ((t or "").format(**data) for t in (question.text, question.claim))
                 prompts.append(Prompt("", (), (text.strip(), claim.strip())))
             else:
@@ -87,3 +150,38 @@ def _met(question: Question, yes: dict[Question, float]) -> float:
     applies = yes[question.when] if question.when else 1.0
     applies = 1 - yes[question.unless] if question.unless else applies
     return 1 - applies * (1 - yes[question]) if applies < 1 else yes[question]
+
+
+class Ranker(BaseJudge):
+    def rank(self, groups: Sequence[Sequence[Case]]) -> list[Judgement]:
+        """A case's mean chance of beating its neighbours in a ring, so shuffle each group first.
+
+        It stands first as often as second, which cancels a judge's liking for either place.
+        """
+        if self.client.backend.takes_pairs:
+            raise SetupError(f"ranking needs a language model, and {self.model} is a classifier")
+        comparisons = [
+            self._comparisons(group, own) for group in groups for own in range(len(group))
+        ]
+        answers, usages = self._ask([[prompt for prompt, _ in own] for own in comparisons])
+        judgements = []
+        for own, usage in zip(comparisons, usages, strict=True):
+            chances = [(answers[prompt].yes, is_first) for prompt, is_first in own]
+            wins = [yes if is_first else 1 - yes for yes, is_first in chances if yes is not None]
+            problem = "" if wins else answers[own[0][0]].problem
+            judgements.append(Judgement(fmean(wins) if wins else None, {}, problem, usage))
+        return judgements
+
+    def _comparisons(self, group: Sequence[Case], own: int) -> list[tuple[Prompt, bool]]:
+        """Each with whether that case stands first in it."""
+        size = len(group)
+        return [
+            (self._comparison(group[a], group[b]), a == own)
+            for gap in range(1, min(_OPPONENTS, size - 1) + 1)
+            for a, b in ((own, (own + gap) % size), ((own - gap) % size, own))
+        ]
+
+    def _comparison(self, a: Case, b: Case) -> Prompt:
+        shown = {"question": a["question"], "A": a["conversation"], "B": b["conversation"]}
+        data = tuple((name, self._clipped("".join(text))) for name, text in shown.items())
+        return Prompt(f"{self._settings.rank} By that measure, is A better than B?", data)
