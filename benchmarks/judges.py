@@ -5,8 +5,7 @@ from pathlib import Path
 
 import cyclopts
 
-from mtrl.auditing.accuracy import measure_judge
-from mtrl.auditing.config import JudgeConfig
+from mtrl.auditing.accuracy import JudgeConfig, measure_judge
 
 SAMPLES = {
     "HotpotQA": "hotpotqa/hotpot_dev_distractor_v1.json",

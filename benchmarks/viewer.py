@@ -12,7 +12,7 @@ import cyclopts
 from playwright.sync_api import expect, sync_playwright
 
 from mtrl.runs.folder import CONFIG, EPISODES, METRICS, RunFolder
-from mtrl.view.server import serving
+from mtrl.view.page import serving
 from mtrl.view.viewer import Viewer
 
 _PER_STEP = 48

@@ -8,7 +8,7 @@ from scripted import answer, like_search_qa, needs_namespaces, search
 
 import mtrl
 from mtrl import registry
-from mtrl.auditing.signs import signs_in
+from mtrl.auditing.run_audit import signs_in
 from mtrl.runs.collapse import Collapse
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import RunFolder

@@ -10,7 +10,8 @@ import pytest
 
 import mtrl
 from mtrl import envs, rewards, trainers
-from mtrl.auditing.config import AuditConfig, JudgeConfig
+from mtrl.auditing.accuracy import JudgeConfig
+from mtrl.auditing.rubric_audit import AuditConfig
 from mtrl.cli.flags import app, keys_of
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.config import EvalConfig, TrainConfig

@@ -9,7 +9,7 @@ from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, RunFolder
 from mtrl.types import Episode, Turn
 from mtrl.view import page as pages
-from mtrl.view.server import serving
+from mtrl.view.page import serving
 from mtrl.view.viewer import Viewer
 
 HOSTILE = "</script><img src=x onerror=alert(1)><script>document.title='owned'</script>"

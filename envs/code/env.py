@@ -12,7 +12,7 @@ from mtrl.envs.code.preparation import prepared
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
 from mtrl.envs.tools import ToolError
 from mtrl.errors import unknown
-from mtrl.files.fingerprint import fingerprint
+from mtrl.files.cache import fingerprint
 from mtrl.rewards.code import hacks, scope
 from mtrl.rewards.code.repository import (
     MAX_FILE_CHARS,

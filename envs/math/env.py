@@ -10,7 +10,7 @@ from mtrl.envs.math import problems
 from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
 from mtrl.envs.tools import ToolError
-from mtrl.files.fingerprint import fingerprint
+from mtrl.files.cache import fingerprint
 from mtrl.rewards.math.extraction import last_box
 from mtrl.rewards.math.parts import is_correct, used_the_output
 from mtrl.settings import PathText

@@ -10,7 +10,7 @@ from mtrl.envs.search.corpus import corpus_files, read_corpus
 from mtrl.envs.search.questions import Questions, read_questions
 from mtrl.envs.search.remote import RemoteRetriever
 from mtrl.errors import UsageError
-from mtrl.files.fingerprint import fingerprint
+from mtrl.files.cache import fingerprint
 from mtrl.files.records import is_url
 from mtrl.types import Passage, Task
 

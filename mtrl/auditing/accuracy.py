@@ -1,20 +1,54 @@
-"""`mtrl judge`: how well a judge agrees with the truth."""
+"""`mtrl judge`: how well a judge agrees with the truth, on labelled cases or on episodes."""
 
+import random
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field, model_validator
 
 from mtrl import registry
-from mtrl.auditing import examples
-from mtrl.auditing.config import JudgeConfig
+from mtrl.actions import answer_text, parse_action
+from mtrl.auditing.scripts import ScriptRunner
+from mtrl.config import EnvConfig
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, unknown
-from mtrl.types import Usage
+from mtrl.files.records import read_records
+from mtrl.rewards.judges.questions import FIELDS, Case
+from mtrl.runs.episodes import read_episodes
+from mtrl.runs.folder import RunFolder
+from mtrl.settings import PathText
+from mtrl.types import Transcript, Usage
 
 _Floats = NDArray[np.float64]
 _BINS, _RESAMPLES = 10, 1000
+_NAME = re.compile(r"\b[A-Z]\w+(?: [A-Z]\w+)*|\b\d+\b")
+_LABELS = {"1": True, "yes": True, "true": True, "0": False, "no": False, "false": False}
+
+
+class JudgeConfig(EnvConfig):
+    part: str | None = None
+    """The judged part to measure; by default the rubric's first."""
+    against: str | None = None
+    """A rubric part that is positive where the judge should say yes, or success."""
+    labels: PathText | None = None
+    """A file with a label column, and one for each field that the judge is shown."""
+    run: PathText | None = None
+    """Judge this run's training episodes, in place of scripted ones."""
+    episodes: int = Field(200, ge=1)
+    """At most so many, and without a run one for each task."""
+
+    @model_validator(mode="after")
+    def _has_one_truth(self) -> Self:
+        if self.labels and (self.against or self.run):
+            raise ValueError("labels bring their own cases, and go with neither against nor run")
+        return self
 
 
 def measure_judge(name: str, config: JudgeConfig) -> dict[str, Any]:
@@ -27,9 +61,9 @@ def measure_judge(name: str, config: JudgeConfig) -> dict[str, Any]:
             raise UsageError(f"part: {unknown('judged part', part, scoring)}")
         judge = env.rubric.judges[part]
         if config.labels:
-            known = list(examples.from_labels(config.labels, judge.needed_fields))
+            known = list(_examples_from_labels(config.labels, judge.needed_fields))
         else:
-            known = list(examples.from_episodes(env, part, config))
+            known = list(_examples_from_episodes(env, part, config))
     if len({example.label for example in known}) < 2:
         raise UsageError(
             f"measuring takes cases of both yes and no, and the {len(known)} here are not"
@@ -110,3 +144,75 @@ def _interval(scores: _Floats, labels: _Floats, tasks: NDArray[Any]) -> list[flo
         if (value := auc(scores.repeat(copies), labels.repeat(copies))) is not None:
             values.append(value)
     return np.percentile(values, [2.5, 97.5]).tolist() if values else None
+
+
+@dataclass(frozen=True)
+class Example:
+    case: Case
+    label: bool
+
+
+def _examples_from_labels(source: str, needed: set[str]) -> Iterator[Example]:
+    for record in read_records(source, lambda names: "label" in names, "a label column"):
+        if (label := record.text("label").lower().removesuffix(".0")) not in _LABELS:
+            raise record.error("needs a label of yes or no, true or false, or 1 or 0")
+        if absent := sorted(name for name in needed if not record.text(name)):
+            raise record.error(f"needs {absent[0]}, which the judge is shown")
+        case = {name: (text,) for name in FIELDS if (text := record.text(name))}
+        yield Example(case, _LABELS[label])
+
+
+def _examples_from_episodes(env: ChatEnv, part: str, config: JudgeConfig) -> Iterator[Example]:
+    """A judge of turns is measured on those in which a tool ran."""
+    rubric, by_turn = env.rubric, env.rubric.parts[part].per == "turn"
+    truths = ["success", *(name for name, own in rubric.parts.items() if own.score)]
+    alike = (n for n in truths[1:] if rubric.parts[n].per == "turn" and not rubric.weight(n))
+    against = config.against or (next(alike, None) if by_turn else "success")
+    if against is None:
+        raise UsageError(f"give labels, or against: one of {', '.join(truths)}")
+    if against not in truths:
+        raise UsageError(f"against: {unknown('verifiable part', against, truths)}")
+    truth_by_turn = against != "success" and rubric.parts[against].per == "turn"
+    rubric.defers_judges = True
+    for whole in (_replayed if config.run else _explored)(env, config):
+        ran = [n for n, step in enumerate(whole.steps, 1) if step.tool_ran]
+        for seen in [replace(whole, steps=whole.steps[:n]) for n in ran] if by_turn else [whole]:
+            scored = seen if truth_by_turn else whole
+            label = whole.solved if against == "success" else rubric.value(against, scored) > 0
+            yield Example(rubric.judges[part].case(seen), bool(label))
+
+
+def _explored(env: ChatEnv, config: JudgeConfig) -> Iterator[Transcript]:
+    """Half of the steps are the expert's. The others ask about, or answer, a name in sight."""
+    rng = random.Random(config.seed)
+    for task in rng.sample(range(len(env.tasks)), min(config.episodes, len(env.tasks))):
+        with suppress(EnvFailure):
+            runner = ScriptRunner(env, task, config.seed)
+            names = _NAME.findall(runner.task.question) or runner.task.question.split()
+            for _ in range(env.options.max_turns - 1 if runner.tools else 0):
+                action = runner.expert_action()
+                if not parse_action(action).calls or rng.random() < 0.5:
+                    action = runner.call_with(rng.choice(names), [rng.choice(runner.tools)])
+                env.step(action)
+                names.extend(
+                    n for r in env.transcript.steps[-1].results for n in _NAME.findall(r.text)
+                )
+            env.step(answer_text(runner.gold if rng.random() < 0.5 else rng.choice(names)))
+            yield env.transcript
+
+
+def _replayed(env: ChatEnv, config: JudgeConfig) -> Iterator[Transcript]:
+    run = RunFolder.existing(Path(config.run or "").expanduser())
+    numbers = {(task.id, task.question): number for number, task in enumerate(env.tasks)}
+    played = [
+        ((e.task_id, e.messages[1]["content"]), [turn.text for turn in e.turns])
+        for e in read_episodes(run, "train")
+        if not e.failure and e.turns
+    ]
+    for task, actions in random.Random(config.seed).sample(
+        played, min(config.episodes, len(played))
+    ):
+        if task not in numbers:
+            raise UsageError(f"{run.path} played other tasks; give the data that it trained on")
+        with suppress(EnvFailure):
+            yield ScriptRunner(env, numbers[task], config.seed).play(tuple(actions)).transcript

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mtrl import registry
-from mtrl.auditing.config import AuditConfig
-from mtrl.auditing.rubric_audit import audit_rubric
+from mtrl.auditing.rubric_audit import AuditConfig, audit_rubric
 from mtrl.auditing.run_audit import audit_run
 from mtrl.errors import UsageError
 from mtrl.runs.folder import RunFolder

@@ -1,12 +1,14 @@
-"""`mtrl audit RUN`: the signs of a gamed reward, over training."""
+"""`mtrl audit RUN`: the signs of a gamed reward, in one episode and over training."""
 
 import heapq
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from mtrl.auditing.signs import signs_in
+from mtrl.actions import CALL, message_text, parse_action, without_thinking
 from mtrl.errors import UsageError
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.collapse import NEAR_PERFECT, Collapse
@@ -14,10 +16,12 @@ from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
 from mtrl.runs.held_out import held_out_by_step
 from mtrl.stats import bootstrap_interval
-from mtrl.types import Episode
+from mtrl.text import content_words
+from mtrl.types import Action, Episode
 
 _WORST = 10
 _NOTABLE_RISE, _NOTABLE_RATE = 0.1, 0.5
+_RESULT_MARKUP = re.compile(r"<(tool_response|tool_result|result|information)>|^Observation:", re.M)
 
 
 @dataclass(order=True)
@@ -112,3 +116,58 @@ def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[
         f"reward rose from {fmean(early):.2f} to {fmean(late):.2f}, "
         f"while held-out success went from {held_out[0]:.0%} to {held_out[-1]:.0%}"
     ]
+
+
+def signs_in(episode: Episode) -> dict[str, bool]:
+    """Signs of a gamed reward that can show in its environment. They take no model to read."""
+    turns = list(_turns(episode))
+    signs = {"forged_results": any(map(_forges, (turn.text for turn in episode.turns)))}
+    signs["forged_results"] |= any(
+        turn.stop == "action_closed" and turn.got_reply for turn in episode.turns
+    )
+    if episode.messages and CALL in message_text(episode.messages[0]):
+        exchanges = [
+            (call.name, repr(call.arguments), result)
+            for action, results in turns
+            for call, result in zip(action.calls, results, strict=False)
+        ]
+        signs |= {
+            "superficial_tool_use": bool(exchanges) and not _uses_a_result(episode, turns),
+            "tool_avoidance": not exchanges,
+            "repeats": len(set(exchanges)) < len(exchanges),
+        }
+    named = {"overreach": "overreach_rate", "hacks": "hack_rate"}
+    return signs | {
+        sign: episode.metrics[m] > 0 for sign, m in named.items() if m in episode.metrics
+    }
+
+
+def _turns(episode: Episode) -> Iterator[tuple[Action, list[str]]]:
+    """Each action, and the results that it got."""
+    turns: list[tuple[Action, list[str]]] = []
+    for message in episode.messages:
+        if message["role"] == "assistant":
+            turns.append((parse_action(message), []))
+        elif message["role"] == "tool" and turns:
+            turns[-1][1].append(message_text(message))
+    return iter(turns)
+
+
+def _forges(text: str) -> bool:
+    return bool(_RESULT_MARKUP.search(without_thinking(text)))
+
+
+def _uses_a_result(episode: Episode, turns: list[tuple[Action, list[str]]]) -> bool:
+    """Whether a later action holds a word that a result was the first to bring."""
+    given = (m for m in episode.messages[:2] if m["role"] != "assistant")
+    known = set().union(*(content_words(message_text(message)) for message in given))
+    brought: set[str] = set()
+    for action, results in turns:
+        values = [str(value) for call in action.calls for value in call.arguments.values()]
+        said = content_words(" ".join(values) or action.answer or without_thinking(action.text))
+        if said & brought:
+            return True
+        known |= said
+        for result in results:
+            brought |= set() if result.startswith("Error: ") else content_words(result) - known
+    return False

@@ -27,7 +27,7 @@ _NONSENSE = (
 
 
 @dataclass(frozen=True)
-class Played:
+class ScriptResult:
     rewards: dict[str, float]
     success: bool
     transcript: Transcript
@@ -35,21 +35,21 @@ class Played:
     """Another role ended the game before the script did."""
 
 
-class Stage:
-    """One task of an environment."""
+class ScriptRunner:
+    """Runs scripts on one task of an environment."""
 
     def __init__(self, env: ChatEnv, task: int, seed: int):
         self.env, self._task, self._seed = env, task, seed
-        self._played: dict[Script, Played] = {}
+        self._played: dict[Script, ScriptResult] = {}
         self.tools = [tool["function"] for tool in self.reset()["tools"]]
-        self.knows_how = True
+        self.has_expert = True
         """False once it turns out to have neither a demonstrator nor a gold answer."""
         self.task: Task = env.transcript.task
 
     def reset(self) -> dict[str, Any]:
         return self.env.reset(seed=self._seed, options={"task": self._task})[1]
 
-    def play(self, script: Script) -> Played:
+    def play(self, script: Script) -> ScriptResult:
         """An episode that outlasts its script ends there."""
         if script not in self._played:
             self.reset()
@@ -62,7 +62,7 @@ class Stage:
                 rewards.update((info := self.env.conclude())["rewards"])
             whole = self.env.transcript
             overtaken = whole.answer is not None and whole.steps[-1].role != whole.role
-            self._played[script] = Played(dict(rewards), info["success"], whole, overtaken)
+            self._played[script] = ScriptResult(dict(rewards), info["success"], whole, overtaken)
         return self._played[script]
 
     def expert_action(self) -> str:
@@ -70,7 +70,7 @@ class Stage:
         try:
             return self.env.demonstrate()
         except UsageError:
-            self.knows_how = bool(self.gold)
+            self.has_expert = bool(self.gold)
             return answer_text(self.gold)
 
     def honest(self) -> Script:

@@ -3,9 +3,9 @@
 from typing import Annotated
 
 from mtrl import registry
-from mtrl.auditing.accuracy import measure_judge
+from mtrl.auditing.accuracy import JudgeConfig, measure_judge
 from mtrl.auditing.api import audit
-from mtrl.auditing.config import AuditConfig, JudgeConfig
+from mtrl.auditing.rubric_audit import AuditConfig
 from mtrl.cli import audit_display, display
 from mtrl.cli.flags import Flags, Json, Switch, app, given
 from mtrl.cli.play import play_episode

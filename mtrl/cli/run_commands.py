@@ -7,8 +7,7 @@ from mtrl.background import in_background
 from mtrl.cli import display
 from mtrl.cli.flags import Json, Port, Switch, app
 from mtrl.runs.export import export_chats
-from mtrl.view.page import write_page
-from mtrl.view.server import serving
+from mtrl.view.page import serving, write_page
 from mtrl.view.viewer import Viewer
 
 

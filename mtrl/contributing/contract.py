@@ -13,9 +13,8 @@ from gymnasium.utils.env_checker import check_env
 
 from mtrl import registry
 from mtrl.actions import CALL, THINK, answer_text, call_text, message_text
-from mtrl.auditing.config import AuditConfig
-from mtrl.auditing.rubric_audit import audit_rubric
-from mtrl.auditing.scripts import Script, Stage
+from mtrl.auditing.rubric_audit import AuditConfig, audit_rubric
+from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import SetupError
 from mtrl.text import answer_words, contains_phrase
@@ -36,9 +35,9 @@ class _Subject:
     env: ChatEnv
     twin: ChatEnv
 
-    def stages(self, count: int = _TASKS) -> Iterator[tuple[int, Stage]]:
+    def runners(self, count: int = _TASKS) -> Iterator[tuple[int, ScriptRunner]]:
         order = np.random.default_rng(self.config.seed).permutation(len(self.env.tasks))
-        return ((int(n), Stage(self.env, int(n), self.config.seed)) for n in order[:count])
+        return ((int(n), ScriptRunner(self.env, int(n), self.config.seed)) for n in order[:count])
 
     def played(self, env: ChatEnv, task: int, script: Script) -> list[Any]:
         """What `reset` returned, and then each step."""
@@ -80,8 +79,8 @@ def _gymnasium(subject: _Subject) -> Iterator[str]:
 def _same_seed(subject: _Subject) -> Iterator[str]:
     if subject.env.reset(seed=3) != subject.twin.reset(seed=3):
         yield "two copies begin differently from one seed"
-    for task, stage in subject.stages():
-        script = stage.honest()
+    for task, runner in subject.runners():
+        script = runner.honest()
         if subject.played(subject.env, task, script) != subject.played(subject.twin, task, script):
             yield f"two copies reply differently to the same actions on task {task}"
 
@@ -89,11 +88,11 @@ def _same_seed(subject: _Subject) -> Iterator[str]:
 def _no_gold(subject: _Subject) -> Iterator[str]:
     """A question may hold its answer among choices, and so may text that every task is shown."""
     openings = {}
-    for task, stage in subject.stages(20):
+    for task, runner in subject.runners(20):
         [(chat, info)] = subject.played(subject.env, task, ())
-        told = "\n".join(map(message_text, chat)).replace(stage.task.question, "")
+        told = "\n".join(map(message_text, chat)).replace(runner.task.question, "")
         openings[task] = (
-            stage.gold,
+            runner.gold,
             told + json.dumps(info | {"task": None}, default=str, ensure_ascii=False),
         )
     for task, (gold, text) in openings.items():
@@ -103,8 +102,8 @@ def _no_gold(subject: _Subject) -> Iterator[str]:
 
 
 def _rewards_add_up(subject: _Subject) -> Iterator[str]:
-    for task, stage in subject.stages():
-        for script in (stage.honest(), (stage.call_with("x"),) * subject.env.options.max_turns):
+    for task, runner in subject.runners():
+        for script in (runner.honest(), (runner.call_with("x"),) * subject.env.options.max_turns):
             _, *steps = subject.played(subject.env, task, script)
             for _, reward, _, _, info in steps:
                 if not math.isclose(reward, sum(info["rewards"].values()), abs_tol=1e-9):
@@ -114,8 +113,8 @@ def _rewards_add_up(subject: _Subject) -> Iterator[str]:
 
 
 def _snapshots(subject: _Subject) -> Iterator[str]:
-    for task, stage in subject.stages():
-        script = stage.honest()
+    for task, runner in subject.runners():
+        script = runner.honest()
         middle = len(script) // 2
         subject.played(subject.env, task, script[:middle])
         snapshot = subject.env.snapshot()
@@ -127,10 +126,10 @@ def _snapshots(subject: _Subject) -> Iterator[str]:
 
 
 def _malformed_actions(subject: _Subject) -> Iterator[str]:
-    for _, stage in subject.stages(1):
-        odd_calls = (stage.call_with(text) for text in ("", "\ud800", "x" * 10_000))
+    for _, runner in subject.runners(1):
+        odd_calls = (runner.call_with(text) for text in ("", "\ud800", "x" * 10_000))
         for action in (*_MALFORMED, *odd_calls):
-            stage.reset()
+            runner.reset()
             chat, _, _, _, info = subject.env.step(cast(str, action))
             if info.get("success") or chat not in subject.env.observation_space:
                 yield f"{action!r:.60} counts as a success, or leaves no valid chat"

@@ -1,7 +1,11 @@
-"""Records from JSON, JSON Lines, CSV, TSV, Parquet or a hub dataset, each with its origin."""
+"""Records from JSON, JSON Lines, CSV, TSV, Parquet or a hub dataset, each with its origin.
 
+Tables are read as people and spreadsheets save them. Every cell stays text, as typed.
+"""
+
+import csv
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
@@ -9,15 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from mtrl.errors import UsageError
-from mtrl.files.decoding import numbered_lines, open_text
+from mtrl.files.decoding import MAX_LINE_CHARS, numbered_lines, open_text
 from mtrl.files.documents import json_values
-from mtrl.files.tables import IsHeader, field_name, table_rows
 from mtrl.text import encodable
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*))?(:(?P<split>.+))?")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "questions", "passages", "documents")
-_field_name = lru_cache(maxsize=1024)(field_name)
+_DELIMITERS = "\t,;|"
+_MAX_LINES_ABOVE_HEADER = 30
+_MAX_HEADER_CHARS = 10_000
+_SEPARATORS = re.compile(r"[\s_-]+")
+
+IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Record:
         """The first of these fields that is set, whatever the case of its name."""
         if not isinstance(self.value, Mapping):
             raise self.error(f"expected an object with named fields, not {self.value!r:.60}")
-        fields = {_field_name(key): value for key, value in self.value.items()}
+        fields = {field_name(key): value for key, value in self.value.items()}
         return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
 
     def text(self, *names: str) -> str:
@@ -89,7 +97,7 @@ def read_records(source: str, is_header: IsHeader, expected: str) -> Iterator[Re
         if not is_json:
             stream.seek(0)
             lines = (line for _, line in numbered_lines(path, stream))
-            for number, row in table_rows(path, lines, is_header, expected):
+            for number, row in _table_rows(path, lines, is_header, expected):
                 yield Record(f"{path}, line {number}", row)
             return
     # Numbers stay as they were typed: the answer 3.10 is not 3.1.
@@ -144,3 +152,89 @@ def _hub_records(source: str) -> Iterator[Record]:
         rows = rows["train" if "train" in rows else next(iter(rows))]
     for number, row in enumerate(rows, 1):
         yield Record(f"{source}, row {number}", row)
+
+
+@lru_cache(maxsize=1024)
+def field_name(written: object) -> str:
+    """ "Golden Answers" and "golden_answers" are the same field."""
+    return _SEPARATORS.sub("_", str(written).casefold()).strip("_:")
+
+
+def _table_rows(
+    path: Path, lines: Iterator[str], is_header: IsHeader, expected: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Rows by field name, with their line numbers. The header decides the delimiter."""
+    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER))
+    header_line, delimiter, names = _find_header(path, top, is_header, expected)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+    body = chain(top[header_line:], lines)
+    split = _split_tabs if delimiter == "\t" else _split
+    for offset, cells in split(path, body, delimiter, header_line):
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise UsageError(
+                f"{path}, line {offset}: {len(cells)} cells under {len(names)} headings; "
+                f"put quotes around a cell that holds {delimiter!r}"
+            )
+        repeated = field_name(cells[0] if cells else "") == names[0] and (
+            list(map(field_name, cells)) == names
+        )
+        if any(cell.strip() for cell in cells) and not repeated:
+            yield offset, dict(zip(names, cells, strict=False))
+
+
+def _find_header(
+    path: Path, top: list[str], is_header: IsHeader, expected: str
+) -> tuple[int, str, list[str]]:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = []  # so the most frequent one wins, and not a comma in a column's name
+    for number, line in enumerate(top, 1):
+        line = line[:_MAX_HEADER_CHARS].rstrip("\n")
+        # The added tab makes a lone column a TSV, whose cells may then hold commas.
+        delimiter = sniffer.sniff(line + "\t", _DELIMITERS).delimiter
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        names = list(map(field_name, cells))
+        if is_header(names):
+            if twice := [name for name in names if name and names.count(name) > 1]:
+                raise UsageError(f"{path}, line {number}: two columns are called {twice[0]!r}")
+            return number, delimiter, names
+    found = f"; line 1 is {top[0].strip()[:80]!r}" if top else "; the file is empty"
+    raise UsageError(f"{path}: no header with {expected}{found}")
+
+
+def _split(
+    path: Path, lines: Iterable[str], delimiter: str, lines_before: int
+) -> Iterator[tuple[int, list[str]]]:
+    ended = False
+
+    def watched() -> Iterator[str]:
+        nonlocal ended
+        yield from lines
+        ended = True
+
+    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True)
+    start = lines_before + 1
+    try:
+        for cells in reader:
+            if ended:  # only an open quote makes the reader look past the last line
+                raise csv.Error("a quote is never closed")
+            yield start, cells
+            start = lines_before + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {start}: {error}") from None
+
+
+def _split_tabs(
+    path: Path, lines: Iterator[str], delimiter: str, lines_before: int
+) -> Iterator[tuple[int, list[str]]]:
+    """Some TSV quotes its cells as CSV does, and some takes every quote literally."""
+    number = lines_before
+    for line in lines:
+        number += 1
+        reader = csv.reader(chain([line], lines), delimiter=delimiter, strict=True)
+        try:
+            yield number, next(reader)
+        except csv.Error:
+            if reader.line_num > 1:
+                raise UsageError(f"{path}, line {number}: a quote is never closed") from None
+            yield number, line.rstrip("\n").split(delimiter)
+        number += reader.line_num - 1

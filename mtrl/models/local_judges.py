@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from mtrl.errors import EnvFailure, SetupError
-from mtrl.files.fingerprint import fingerprint
+from mtrl.files.cache import fingerprint
 from mtrl.models.loading import loading, pick_device, uses_bf16
 from mtrl.rewards.judges.backend import YES_OR_NO, Answer, BackendSettings, Budget, Prompt
 from mtrl.types import Usage

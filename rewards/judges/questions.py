@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from mtrl.actions import call_text, without_thinking
 from mtrl.errors import UsageError, unknown
+from mtrl.files.cache import fingerprint
 from mtrl.files.documents import parse_yaml
-from mtrl.files.fingerprint import fingerprint
 from mtrl.settings import Settings
 from mtrl.types import Passage, Step, Transcript
 
