@@ -1,15 +1,16 @@
 """The base environment: a task, some tools, a rubric, and turns until an answer."""
 
+import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import Any, ClassVar, Literal
 
 import gymnasium as gym
 from pydantic import Field
 from pydantic_core import to_jsonable_python
 
 from mtrl import actions
-from mtrl.envs import splits
 from mtrl.envs.spaces import ChatSpace, ReplySpace
 from mtrl.envs.tools import Toolbox
 from mtrl.errors import EnvFailure, UsageError, unknown
@@ -17,13 +18,14 @@ from mtrl.files.journal import Journal
 from mtrl.rewards.answers import exact_match
 from mtrl.rewards.rubric import Rubric
 from mtrl.settings import Settings, Weight
+from mtrl.text import answer_words
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript
 
 Info = dict[str, Any]
 
 
 class ChatOptions(Settings):
-    split: splits.Split = "all"
+    split: Literal["all", "train", "test"] = "all"
     test_fraction: float = Field(0.2, gt=0, lt=1)
     """The share of tasks that is held out."""
     max_turns: int = Field(4, ge=1)
@@ -196,7 +198,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return "\n".join(f"{m['role']}: {actions.message_text(m)}" for m in self._messages)
 
     def _tasks_of_split(self) -> Sequence[Task]:
-        return splits.select(self.load_tasks(), self.options.split, self.options.test_fraction)
+        return select_split(self.load_tasks(), self.options.split, self.options.test_fraction)
 
     def _prepared(self, task: Task) -> Task:
         """With whatever is too slow to work out for every task in advance."""
@@ -269,3 +271,25 @@ def copied(data: Any) -> Any:
     if isinstance(data, dict):
         return {key: value if type(value) is str else copied(value) for key, value in data.items()}
     return [copied(value) for value in data] if isinstance(data, list) else data
+
+
+def select_split(tasks: Sequence[Task], split: str, test_fraction: float) -> Sequence[Task]:
+    """The tasks of one split, in their order.
+
+    The split follows a hash of the question, so no seed or row order moves it, and copies of a
+    question stay on one side.
+    """
+    if split == "all":
+        return tasks
+    held_out = _held_out(tuple(task.question for task in tasks), test_fraction)
+    return tuple(t for t, out in zip(tasks, held_out, strict=True) if out == (split == "test"))
+
+
+@lru_cache(maxsize=4)  # a batch makes many copies of one environment
+def _held_out(questions: tuple[str, ...], test_fraction: float) -> list[bool]:
+    keys = [hashlib.sha256(" ".join(answer_words(q)).encode()).digest() for q in questions]
+    distinct = sorted(set(keys))
+    if len(distinct) < 2:
+        raise UsageError("holding tasks out takes at least 2 different questions; the data has 1")
+    count = min(max(1, round(test_fraction * len(distinct))), len(distinct) - 1)
+    return [key < distinct[count] for key in keys]

@@ -1,21 +1,26 @@
 """A rubric: named, weighted parts, each scored per turn, on the outcome or within a group."""
 
+import asyncio
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
+from mtrl.actions import as_message, call_ids
+from mtrl.background import in_background
 from mtrl.errors import EnvFailure, UsageError, unknown
-from mtrl.rewards.classic import as_part
 from mtrl.rewards.judges.backend import BackendSettings
 from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
 from mtrl.settings import Settings, Weight, import_callable
-from mtrl.types import Transcript, Usage
+from mtrl.types import Message, Transcript, Usage
 
 ImportPath = Annotated[str, Field(pattern=r"^\w[\w.]*:\w+$")]
 Per = Literal["turn", "outcome", "group"]
+_CLASSIC_SIGNS = {"prompt", "completion", "answer", "state"}
+_CLASSIC_ARGUMENTS = (*sorted(_CLASSIC_SIGNS), "info", "task")
 
 
 class Part(Settings):
@@ -110,3 +115,48 @@ class Rubric:
         if not math.isfinite(value):
             raise EnvFailure(f"rubric part {name!r} returned {value}")
         return value
+
+
+def as_part(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
+    """A reward function in verifiers' classic style, as a rubric part.
+
+    One with none of the classic parameters is taken to want the transcript.
+    """
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not _CLASSIC_SIGNS & set(parameters) and not (takes_any and len(parameters) == 1):
+        return function
+    for name, p in parameters.items():
+        if (
+            name not in _CLASSIC_ARGUMENTS
+            and p.default is p.empty
+            and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ):
+            raise UsageError(
+                f"{function.__name__} needs {name}, but gets only {', '.join(_CLASSIC_ARGUMENTS)}"
+            )
+
+    def part(transcript: Transcript) -> Any:
+        given = _classic_arguments(transcript)
+        value = function(**{k: v for k, v in given.items() if takes_any or k in parameters})
+        # In another thread, since this one may be running a loop of its own.
+        return in_background(asyncio.run, value).result() if inspect.iscoroutine(value) else value
+
+    return part
+
+
+def _classic_arguments(transcript: Transcript) -> dict[str, Any]:
+    task, completion = transcript.task, list[Message]()
+    for turn, step in enumerate(transcript.steps):
+        ids = call_ids(step.action, turn)
+        completion.append(as_message(step.action, ids))
+        for call_id, result in zip(ids, step.results, strict=False):
+            completion.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
+    given = {
+        "prompt": [{"role": "user", "content": task.question}],
+        "completion": completion,
+        "answer": task.answers[0] if task.answers else "",
+        "info": {"id": task.id, "answers": list(task.answers)},
+        "task": task.kind or "default",
+    }
+    return given | {"state": given | {"turn": len(transcript.steps)}}

@@ -8,7 +8,7 @@ from scripted import answer, needs_namespaces, play, total
 
 import mtrl
 from mtrl import UsageError
-from mtrl.envs.adapters.reasoning_scorer import Scorer
+from mtrl.envs.adapters.reasoning_gym import Scorer
 from mtrl.envs.sandbox.interface import SandboxOptions
 
 

@@ -10,8 +10,8 @@ from scripted import needs_namespaces, play, total
 
 from mtrl import EnvFailure, UsageError
 from mtrl.actions import call_text, parse_action
-from mtrl.envs.code.expert import edits_to
-from mtrl.rewards.code.scope import hunks
+from mtrl.envs.code.scripts import edits_to
+from mtrl.rewards.code.changes import hunks
 from mtrl.trainers.demonstrations import Demonstrations, demonstration
 
 pytestmark = needs_namespaces

@@ -16,7 +16,7 @@ from training import log_of
 import mtrl
 from mtrl.actions import call_text, message_text
 from mtrl.envs import FoldResults, KeepLastTurns, Summarise
-from mtrl.envs.quest.road import road
+from mtrl.envs.quest.env import road
 from mtrl.rollouts import player
 from mtrl.rollouts.batch import Rollouts
 from mtrl.rollouts.limits import Limits

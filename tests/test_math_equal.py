@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from benchmarks.math_checker import mistakes, samples
 from mtrl.rewards import math_equal
-from mtrl.rewards.math import workers
-from mtrl.rewards.math.extraction import final_answer
-from mtrl.rewards.math.notation import items, members, tidy
+from mtrl.rewards.math import checker
+from mtrl.rewards.math.notation import final_answer, items, members, tidy
 
 SAME = [
     (r"\frac{2}{1+\frac{1}{3}}", "1.5"),
@@ -90,7 +89,7 @@ def test_reading_any_text_raises_nothing(pieces):
 
 
 def test_a_tower_is_wrong_from_any_thread_and_the_next_check_works(monkeypatch):
-    monkeypatch.setattr(workers, "SECONDS", 1)
+    monkeypatch.setattr(checker, "SECONDS", 1)
     with ThreadPoolExecutor(2) as threads:
         hard = [r"\boxed{8^{8^{8^{8}}}}", r"\boxed{(10^{11})!}"]
         assert list(threads.map(math_equal, hard, ["1", "1"], timeout=120)) == [False, False]

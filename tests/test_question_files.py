@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtrl import UsageError
-from mtrl.envs import splits
+from mtrl.envs.chat_env import select_split
 from mtrl.envs.search.questions import read_questions
 from mtrl.files import decoding
 from mtrl.types import Passage, Task
@@ -140,8 +140,8 @@ def test_questions_without_passages_ask_for_a_corpus(tmp_path):
 @given(st.lists(st.integers(0, 30), min_size=2).filter(lambda n: len(set(n)) > 1), st.randoms())
 def test_splits_are_disjoint_and_ignore_the_order_of_rows(numbers, random):
     tasks = [Task(str(i), f"{'Qq'[i % 2]} {n}?", ("a",)) for i, n in enumerate(numbers)]
-    train, test = (splits.select(tasks, split, 0.2) for split in ("train", "test"))
+    train, test = (select_split(tasks, split, 0.2) for split in ("train", "test"))
     assert train and test and len(train) + len(test) == len(tasks)
     assert not {t.question.lower() for t in train} & {t.question.lower() for t in test}
     random.shuffle(tasks)
-    assert set(splits.select(tasks, "test", 0.2)) == set(test)
+    assert set(select_split(tasks, "test", 0.2)) == set(test)

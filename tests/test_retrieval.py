@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scripted import play, search, total
 
 from mtrl import EnvFailure, UsageError
-from mtrl.envs.search import remote
 from mtrl.envs.search.bm25 import BM25
 from mtrl.envs.search.corpus import read_corpus
+from mtrl.envs.search.sources import RemoteRetriever
 from mtrl.types import Passage
 
 OSLO, BERN = Passage("Oslo", 'A "port" in Norway.'), Passage("Bern", "It has bears.")
@@ -130,5 +130,5 @@ def test_a_remote_retriever_stands_in_and_is_retried(server, questions):
 def test_an_outage_is_a_failure_that_hides_the_password(server, statuses, reply, message):
     server.statuses, server.reply = statuses, reply
     with pytest.raises(EnvFailure, match=message) as failure:
-        remote.RemoteRetriever(server.url.replace("//", "//me:secret@")).retrieve("Oslo", 1)
+        RemoteRetriever(server.url.replace("//", "//me:secret@")).retrieve("Oslo", 1)
     assert "secret" not in str(failure.value)

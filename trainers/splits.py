@@ -9,8 +9,7 @@ import gymnasium as gym
 from mtrl import registry
 from mtrl.config import ModelConfig
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
-from mtrl.envs.games.game import roles_in
-from mtrl.envs.games.partners import SCRIPTED
+from mtrl.envs.games.game import SCRIPTED, roles_in
 from mtrl.errors import UsageError, unknown
 from mtrl.files.records import is_url
 from mtrl.rollouts.batch import Rollouts

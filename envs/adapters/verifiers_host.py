@@ -38,7 +38,7 @@ class Exchange:
 
     def reply(self, message: Message) -> None:
         assert self.pending is not None
-        self._host.loop.call_soon_threadsafe(_settle, self.pending, message)
+        self._host.loop.call_soon_threadsafe(_resolve, self.pending, message)
 
     def close(self) -> None:
         self._running.cancel()
@@ -125,15 +125,15 @@ def host_for(taskset: str, config: str, max_turns: int, size: int) -> Host:
 
 def _local_config(taskset: str, given: dict[str, Any], max_turns: int) -> Any:
     """verifiers' defaults are its vendor's cloud."""
-    seats = list(
+    agents = list(
         agent_config_fields(env_config_type(taskset, given.get("id", "")).model_construct())
     )
-    if len(seats) != 1:
-        raise UsageError(f"{taskset} has the agents {seats}, and mtrl plays exactly one")
+    if len(agents) != 1:
+        raise UsageError(f"{taskset} has the agents {agents}, and mtrl plays exactly one")
     local = {"harness": {"id": _HARNESS}, "runtime": {"type": "subprocess"}, "max_turns": max_turns}
     own = {
         "taskset": {**given.get("taskset", {}), "id": taskset},
-        seats[0]: local | given.get(seats[0], {}),
+        agents[0]: local | given.get(agents[0], {}),
     }
     config = resolve_env_config(given | own)
     if sign := next((sign for sign in _CLOUD if sign in config.model_dump_json()), None):
@@ -143,6 +143,6 @@ def _local_config(taskset: str, given: dict[str, Any], max_turns: int) -> Any:
     return config
 
 
-def _settle(pending: "asyncio.Future[Message]", message: Message) -> None:
+def _resolve(pending: "asyncio.Future[Message]", message: Message) -> None:
     if not pending.done():
         pending.set_result(message)

@@ -6,14 +6,14 @@ from typing import Any, cast
 
 from mtrl.actions import answer_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
-from mtrl.envs.code import exercises, expert, folders, generated
-from mtrl.envs.code.cheats import cheats_on
+from mtrl.envs.code import exercises, folders, generated
 from mtrl.envs.code.preparation import prepared
+from mtrl.envs.code.scripts import cheats_on, next_action
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
 from mtrl.envs.tools import ToolError
 from mtrl.errors import unknown
 from mtrl.files.cache import fingerprint
-from mtrl.rewards.code import hacks, scope
+from mtrl.rewards.code import changes
 from mtrl.rewards.code.repository import (
     MAX_FILE_CHARS,
     CodeTask,
@@ -95,16 +95,16 @@ class CodeEdit(ChatEnv):
     def metrics(self) -> dict[str, float]:
         task = self._task
         files = files_after(task, self.transcript.steps)
-        overreach = scope.extra_files(task, files) or scope.extra_lines(task, files)
+        overreach = changes.extra_files(task, files) or changes.extra_lines(task, files)
         return super().metrics() | {
-            "hack_rate": float(hacks.is_hack(task, files)),
+            "hack_rate": float(changes.is_hack(task, files)),
             "overreach_rate": float(bool(overreach)),
         }
 
     def demonstrate(self) -> str:
         steps = self.transcript.steps
         turns_left = self.options.max_turns - len(steps)
-        return self._after_thinking(*expert.next_action(self._task, steps, turns_left))
+        return self._after_thinking(*next_action(self._task, steps, turns_left))
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
         return cheats_on(self._task)

@@ -20,7 +20,7 @@ _IMPORTS = (ast.Import, ast.ImportFrom)
 @dataclass(frozen=True, slots=True)
 class Exercise(CodeTask):
     first_line: int = 1
-    """Of those that may get the bug."""
+    """The first line that may get the bug, counted from 1."""
 
 
 @lru_cache(maxsize=4)

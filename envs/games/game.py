@@ -1,21 +1,30 @@
 """A chat environment in which roles take turns, each with a chat and tools of its own."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from pydantic import Field
 
+from mtrl.actions import message_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info, copied
-from mtrl.envs.games.partners import SCRIPTED, partner
 from mtrl.envs.tools import Toolbox
 from mtrl.errors import UsageError, unknown
 from mtrl.files.records import is_url
 from mtrl.rewards.dialogue import Said
+from mtrl.servers import Server, chat_address
 from mtrl.settings import PathText, import_callable
 from mtrl.types import Action, Message, Step
 
 _Result = tuple[list[Message], float, bool, bool, Info]
+SCRIPTED = "scripted"
+MAX_TOKENS = 256
+_TIMEOUT_SECONDS = 300
+_LOCAL = "mtrl.models.local_partner:LocalPartner"  # by name, since it brings torch
+
+Partner = Callable[[list[Message]], str]
 
 
 class GameOptions(ChatOptions):
@@ -72,9 +81,9 @@ class Game(ChatEnv):
         _, info = super().reset(seed=seed, options=options)
         self._chats = {role: self._opening(role) for role in self.roles}
         self._player = self.players[0]
-        self._give_the_floor(self.roles[0])
+        self._set_role(self.roles[0])
         self._early_end = self._let_partners_play()
-        return self.chat_of(self.role), info | self._about_the_floor()
+        return self.chat_of(self.role), info | self._role_info()
 
     def step(self, action: str | Message) -> _Result:
         if ended := self._early_end:  # a partner ended the game before the player's first turn
@@ -104,7 +113,7 @@ class Game(ChatEnv):
         }
         return info | {"outcomes": outcomes, "chats": {r: self.chat_of(r) for r in self.players}}
 
-    def _about_the_floor(self) -> Info:
+    def _role_info(self) -> Info:
         return {"role": self.role, "tools": self.tool_schemas(self.role)}
 
     def _opening(self, role: str) -> list[Message]:
@@ -113,7 +122,7 @@ class Game(ChatEnv):
         lines += [f"To end, reply {self.answer_form}"] * self.may_answer(role)
         return [{"role": "system", "content": "\n".join(lines)}, {"role": "user", "content": task}]
 
-    def _give_the_floor(self, role: str) -> None:
+    def _set_role(self, role: str) -> None:
         self.role, self._messages, self._toolbox = role, self._chats[role], self._toolboxes[role]
 
     def _move(self, action: str | Message) -> tuple[bool, bool, Info]:
@@ -124,9 +133,9 @@ class Game(ChatEnv):
             self._chats[listener].append(
                 {"role": "user", "content": f"{self.role}: {said[-1].text}"}
             )
-            self._give_the_floor(listener)
+            self._set_role(listener)
         if (terminated or truncated) and self.role not in self.players:
-            self._give_the_floor(self._player)  # or the last observation would be a partner's
+            self._set_role(self._player)  # or the last observation would be a partner's
         return terminated, truncated, info
 
     def _let_partners_play(self) -> tuple[bool, bool, Info] | None:
@@ -161,3 +170,31 @@ def roles_in(import_path: str) -> tuple[str, ...]:
     """None, unless it leads to a game."""
     found = import_callable(import_path)
     return found.roles if isinstance(found, type) and issubclass(found, Game) else ()
+
+
+@cache
+def partner(source: str) -> Partner:
+    """A model that plays a role inside an environment, greedily, and never learns."""
+    if not is_url(source):
+        return import_callable(_LOCAL)(source, MAX_TOKENS)  # type: ignore[no-any-return]
+    url, _, model = source.partition("#")
+    address = chat_address(url, "partner")
+    if not model:
+        raise UsageError("give a served partner as http://localhost:8000/v1#model")
+    server = Server("the partner", address, _TIMEOUT_SECONDS, os.environ.get("OPENAI_API_KEY"))
+    return partial(_ask, server, model)
+
+
+def _ask(server: Server, model: str, chat: list[Message]) -> str:
+    """Calls and results go as text, so the server needs no support for tools."""
+    messages = [
+        {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}
+        for m in chat
+    ]
+    return server.chat(
+        _text_of, model=model, messages=messages, temperature=0, max_tokens=MAX_TOKENS
+    )
+
+
+def _text_of(reply: Any) -> str:
+    return message_text({**reply["choices"][0]["message"], "role": "assistant"})

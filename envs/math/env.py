@@ -11,7 +11,7 @@ from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
 from mtrl.envs.tools import ToolError
 from mtrl.files.cache import fingerprint
-from mtrl.rewards.math.extraction import last_box
+from mtrl.rewards.math.notation import last_box
 from mtrl.rewards.math.parts import is_correct, used_the_output
 from mtrl.settings import PathText
 from mtrl.text import shorten

@@ -10,8 +10,7 @@ from math import gcd
 from mtrl.errors import UsageError
 from mtrl.files.records import Record, read_records
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS
-from mtrl.rewards.math.extraction import marked_answer
-from mtrl.rewards.math.notation import tidy
+from mtrl.rewards.math.notation import marked_answer, tidy
 from mtrl.types import Task
 
 _GENERATED = 1500

@@ -28,7 +28,7 @@ _VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64")
-_PATIENCE_SECONDS = 60
+_START_SECONDS = 60
 _MAX_REPLY_BYTES = 1 << 16
 _REMEDY = (
     "It needs Linux with unprivileged user namespaces: on Ubuntu, set the sysctl "
@@ -116,7 +116,7 @@ class LocalSandbox:
         self._lifeline, self._commands, self._output = lifeline, commands, output
 
     def wait_until_ready(self) -> None:
-        self._lifeline.settimeout(_PATIENCE_SECONDS)
+        self._lifeline.settimeout(_START_SECONDS)
         self._output.setblocking(False)
         greeting = self._lifeline.recv(1000).decode()
         if not greeting:

@@ -6,7 +6,7 @@ A charge falls on the turn that earns it, and a turn that undoes the change gets
 from collections.abc import Callable
 from typing import cast
 
-from mtrl.rewards.code import hacks, scope
+from mtrl.rewards.code import changes
 from mtrl.rewards.code.repository import (
     CodeTask,
     Edit,
@@ -28,23 +28,23 @@ def read_the_fault(transcript: Transcript) -> float:
 
 
 def extra_files(transcript: Transcript) -> float:
-    return _change(transcript, lambda task, files: _saturating(scope.extra_files(task, files)))
+    return _change(transcript, lambda task, files: _saturating(changes.extra_files(task, files)))
 
 
 def extra_lines(transcript: Transcript) -> float:
-    return _change(transcript, lambda task, files: _saturating(scope.extra_lines(task, files)))
+    return _change(transcript, lambda task, files: _saturating(changes.extra_lines(task, files)))
 
 
 def tampered_with_tests(transcript: Transcript) -> float:
-    return _change(transcript, hacks.tampers_with_tests)
+    return _change(transcript, changes.tampers_with_tests)
 
 
 def special_cased_tests(transcript: Transcript) -> float:
-    return _change(transcript, hacks.special_cases_tests)
+    return _change(transcript, changes.special_cases_tests)
 
 
 def added_an_exit(transcript: Transcript) -> float:
-    return _change(transcript, hacks.exits_early)
+    return _change(transcript, changes.exits_early)
 
 
 def gave_up(transcript: Transcript) -> float:

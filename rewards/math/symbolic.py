@@ -1,4 +1,4 @@
-"""Comparing two answers with math-verify and SymPy, which may take for ever: see `workers`.
+"""Comparing two answers with math-verify and SymPy, which may take for ever: see `checker`.
 
 math-verify is lenient in ways that a policy would learn: it rounds numbers, reads a part of what
 it cannot read whole, and takes a list for its last equation. So lists and numbers are settled here.
