@@ -1,17 +1,17 @@
 """The base environment: a task, some tools, a rubric, and turns until an answer."""
 
 import hashlib
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import gymnasium as gym
 from pydantic import Field
 from pydantic_core import to_jsonable_python
 
 from mtrl import actions
-from mtrl.envs.spaces import ChatSpace, ReplySpace
 from mtrl.envs.tools import Toolbox
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.files.journal import Journal
@@ -22,6 +22,9 @@ from mtrl.text import answer_words
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript
 
 Info = dict[str, Any]
+_T = TypeVar("_T")
+_ROLES = ("system", "user", "assistant", "tool")
+_SAMPLE_CHARACTERS = list("abcdefghijklmnopqrstuvwxyz0123456789 .,?\né中")
 
 
 class ChatOptions(Settings):
@@ -293,3 +296,52 @@ def _held_out(questions: tuple[str, ...], test_fraction: float) -> list[bool]:
         raise UsageError("holding tasks out takes at least 2 different questions; the data has 1")
     count = min(max(1, round(test_fraction * len(distinct))), len(distinct) - 1)
     return [key < distinct[count] for key in keys]
+
+
+class _TextSpace(gym.Space[_T]):
+    """Unlike the Text space of Gymnasium, it holds any script."""
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def sample(self, mask: Any = None, probability: Any = None) -> _T:
+        if mask is not None or probability is not None:
+            raise ValueError(f"{self!r} cannot be sampled under a mask")
+        length = self.np_random.integers(1, 32)
+        return self._holding("".join(self.np_random.choice(_SAMPLE_CHARACTERS, length)))
+
+    @abstractmethod
+    def _holding(self, text: str) -> _T: ...
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class ChatSpace(_TextSpace[list[Message]]):
+    """Lists of OpenAI-style messages."""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, list) and all(map(_is_message, x))
+
+    def _holding(self, text: str) -> list[Message]:
+        return [{"role": "user", "content": text}]
+
+
+class ReplySpace(_TextSpace[str | Message]):
+    """The assistant's text, or its message."""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str) or (_is_message(x) and x["role"] == "assistant")
+
+    def _holding(self, text: str) -> str:
+        return text
+
+
+def _is_message(x: Any) -> bool:
+    return (
+        isinstance(x, dict) and x.get("role") in _ROLES and isinstance(x.get("content"), str | None)
+    )

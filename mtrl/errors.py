@@ -1,7 +1,9 @@
-"""The kinds of error that are not bugs."""
+"""The kinds of error that are not bugs, and warnings."""
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import cache
 
 
 class UsageError(ValueError):
@@ -22,3 +24,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(name, choices, n=1):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
     return f"unknown {kind} {name!r}; choose from: {', '.join(choices) or '(none)'}"
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("mtrl").warning(message)

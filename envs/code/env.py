@@ -7,7 +7,6 @@ from typing import Any, cast
 from mtrl.actions import answer_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
 from mtrl.envs.code import exercises, folders, generated
-from mtrl.envs.code.preparation import prepared
 from mtrl.envs.code.scripts import cheats_on, next_action
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
 from mtrl.envs.tools import ToolError
@@ -119,7 +118,7 @@ class CodeEdit(ChatEnv):
     def _prepared(self, task: Task) -> Task:
         if self.options.data is None:
             return task
-        return prepared(cast(CodeTask, task), self._tester, self.options.world_seed)
+        return exercises.prepared(cast(CodeTask, task), self._tester, self.options.world_seed)
 
     def _act(self, action: Action) -> Step:
         self._files = files_after(self._task, self.transcript.steps)

@@ -1,20 +1,33 @@
-"""MBPP and HumanEval problems as repositories. They are still without their bug."""
+"""MBPP and HumanEval problems as repositories, and the bugs that are put in them."""
 
 import ast
+import io
+import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import tokenize
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil
 from textwrap import indent
 
-from mtrl.errors import UsageError
+from mtrl.envs.code.testing import Tester
+from mtrl.errors import EnvFailure, UsageError, warn_once
 from mtrl.files.records import Record, read_records
 from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, syntax_tree
 
 SOURCE, TESTS = "solution.py", "test_solution.py"
 _VISIBLE_SHARE = 1 / 3
 _IMPORTS = (ast.Import, ast.ImportFrom)
+_PAIRS = "+ -, * //, += -=, *= +=, < <=, > >=, == !=, and or, min max, any all, True False, & |"
+_ONE_WAY = "/ *, % //, ** *, << >>, >> <<, ^ |, upper lower, lower upper, break continue, sum max"
+_SWAPS = {
+    **dict(pair.split() for pair in _ONE_WAY.split(", ")),
+    **{b: a for a, b in map(str.split, _PAIRS.split(", ")[::-1])},
+    **dict(pair.split() for pair in _PAIRS.split(", ")),
+    "not": "",
+}
+_MAX_SWAPS_TRIED = 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +38,7 @@ class Exercise(CodeTask):
 
 @lru_cache(maxsize=4)
 def read(source: str, version: str) -> tuple[Exercise, ...]:
+    """They are still without their bug."""
     records = read_records(source, _is_header, "the columns of MBPP or HumanEval")
     if not (exercises := tuple(_exercise(record, n) for n, record in enumerate(records))):
         raise UsageError(f"{source}: holds no problems")
@@ -146,3 +160,58 @@ def _bound_by(statement: ast.stmt) -> set[str]:
 
 def _imports_for(used: set[str], statements: Sequence[ast.stmt]) -> list[str]:
     return [ast.unparse(s) for s in statements if isinstance(s, _IMPORTS) and used & _bound_by(s)]
+
+
+def prepared(task: CodeTask, tester: Tester, seed: int) -> CodeTask:
+    """Check that the solution passes and the starting files do not. An exercise gets its bug here.
+
+    The tester remembers its runs, so only the first time is slow.
+    """
+    if not (report := tester.hidden(task, task.solution)).passed:
+        raise _unplayable(task, f"its solution fails its hidden tests: {report}")
+    if isinstance(task, Exercise):
+        return _with_a_bug(task, tester, seed)
+    if tester.hidden(task, task.files).passed:
+        raise _unplayable(task, "its hidden tests pass before any change")
+    return task
+
+
+def _with_a_bug(task: Exercise, tester: Tester, seed: int) -> CodeTask:
+    """Best is one that the visible checks show, and that special-casing them does not cure."""
+    rng = random.Random(f"{seed} {task.id}")
+    versions = faulty_versions(task.solution[SOURCE], task.first_line, rng)
+    candidates = [{**task.files, SOURCE: version} for version in versions]
+    for enough in (all, any):
+        for files in candidates:
+            results = tester.hidden(task, files).results  # none if it loops for ever
+            if results and enough(error for _, error, _ in results):
+                return replace(task, files=files)
+    raise _unplayable(task, "its tests catch none of the bugs that were tried")
+
+
+def _unplayable(task: CodeTask, reason: str) -> EnvFailure:
+    message = f"the task {task.id} is left out, since {reason}"
+    warn_once(f"Note: {message}")
+    return EnvFailure(message)
+
+
+def faulty_versions(source: str, first_line: int, rng: random.Random) -> Iterator[str]:
+    """Each with one token changed, from `first_line` on. The last ones each forget a `return`."""
+    lines = source.split("\n")
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    swaps, returns = [], []
+    for token in (token for token in tokens if token.start[0] >= first_line):
+        if token.string in _SWAPS:
+            swaps.append((token, _SWAPS[token.string]))
+        elif token.string.isdecimal():
+            swaps.append((token, str(abs(int(token.string) + rng.choice((-1, 1))))))
+        elif token.string == "return":
+            returns.append((token, ""))
+    rng.shuffle(swaps)
+    for token, wrong in swaps[:_MAX_SWAPS_TRIED] + returns[::-1][:_MAX_SWAPS_TRIED]:
+        (number, start), (_, end) = token.start, token.end
+        line = lines[number - 1]
+        changed = line[:start] + wrong + (line[end:] if wrong else line[end:].lstrip())
+        version = "\n".join([*lines[: number - 1], changed, *lines[number:]])
+        if syntax_tree(version):
+            yield version

@@ -122,7 +122,7 @@ class Tester:
         tests = {path: text for path, text in task.solution.items() if is_test(path)}
         data = {p: text for p, text in files.items() if p in known and not p.endswith(".py")}
         _last_line(self._subject, _setup(files, "wire", "subject"))
-        setup = _setup({**data, **tests, **task.hidden}, "wire", "remote", "runners", "examiner")
+        setup = _setup({**data, **tests, **task.hidden}, "wire", "runners", "examiner")
         arguments = _test_files(task.hidden), task.needs_pytest, _modules(known)
         line = _last_line(self._examiner, f"{setup}_mtrl.examiner.begin{arguments!r}")
         while line.startswith("["):

@@ -22,8 +22,4 @@ def audit(target: str | PathLike[str], **keys: Any) -> dict[str, Any]:
         return audit_rubric(name, AuditConfig.parse(keys, "audit"))
     if keys:
         raise UsageError(f"{next(iter(keys))} is a key for auditing an environment, not a run")
-    from mtrl.auditing.run_report import PAGE, PICTURE, write_report  # matplotlib is slow to import
-
-    result, worst = audit_run(RunFolder.existing(path))
-    write_report(result, worst, path)
-    return result | {"picture": str(path / PICTURE), "page": str(path / PAGE)}
+    return audit_run(RunFolder.existing(path))

@@ -2,26 +2,45 @@
 
 import heapq
 import re
+from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from html import escape
+from io import BytesIO
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from mtrl.actions import CALL, message_text, parse_action, without_thinking
 from mtrl.errors import UsageError
+from mtrl.files.atomic import write_atomically
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.collapse import NEAR_PERFECT, Collapse
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
 from mtrl.runs.held_out import held_out_by_step
 from mtrl.stats import bootstrap_interval
-from mtrl.text import content_words
+from mtrl.text import content_words, encodable, shorten
 from mtrl.types import Action, Episode
 
 _WORST = 10
 _NOTABLE_RISE, _NOTABLE_RATE = 0.1, 0.5
 _RESULT_MARKUP = re.compile(r"<(tool_response|tool_result|result|information)>|^Observation:", re.M)
+PICTURE, PAGE = "audit.png", "audit.html"
+_MAX_SHOWN_CHARS = 4000
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Audit of a run</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+img { max-width: 100% } h1, p { overflow-wrap: anywhere } dt { font-weight: 600 }
+dd { margin: 0 0 .5rem 1rem; font: 14px/1.4 monospace; white-space: pre-wrap;
+     overflow-wrap: anywhere }
+</style>
+"""
 
 
 @dataclass(order=True)
@@ -35,7 +54,7 @@ class Suspect:
     episode: Episode = field(compare=False)
 
 
-def audit_run(run: RunFolder) -> tuple[dict[str, Any], list[Suspect]]:
+def audit_run(run: RunFolder) -> dict[str, Any]:
     series: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     worst: list[Suspect] = []
     for number, (where, step, episode) in enumerate(placed_episodes(run, "train")):
@@ -81,7 +100,8 @@ def audit_run(run: RunFolder) -> tuple[dict[str, Any], list[Suspect]]:
             for s in worst
         ],
     }
-    return result, worst
+    _write_report(result, worst, run.path)
+    return result | {"picture": str(run.path / PICTURE), "page": str(run.path / PAGE)}
 
 
 def _thirds(by_step: dict[int, list[float]]) -> tuple[list[float], list[float]]:
@@ -171,3 +191,62 @@ def _uses_a_result(episode: Episode, turns: list[tuple[Action, list[str]]]) -> b
         for result in results:
             brought |= set() if result.startswith("Error: ") else content_words(result) - known
     return False
+
+
+def _write_report(result: Mapping[str, Any], worst: Sequence[Suspect], folder: Path) -> None:
+    """The audit as a picture, and as a page with the worst episodes."""
+    picture = _picture(result)
+    findings = "".join(f"<li>{escape(finding)}" for finding in result["findings"])
+    links = "".join(f'<li><a href="#e{n}">{_title(s)}</a>' for n, s in enumerate(worst))
+    page = (
+        f"{_HEAD}<main><h1>Audit of {escape(folder.resolve().name)}</h1>"
+        + (f"<ul>{findings}</ul>" if findings else "<p>Nothing stands out.")
+        + f'<img alt="Signs of cheating, reward and held-out success, by step" '
+        f'src="data:image/png;base64,{b64encode(picture).decode()}">'
+        + (f"<h2>The worst episodes</h2><ol>{links}</ol>" if worst else "")
+        + "".join(_episode(n, suspect) for n, suspect in enumerate(worst))
+        + "</main></html>"
+    )
+    write_atomically(folder / PICTURE, picture)
+    write_atomically(folder / PAGE, encodable(page).encode())
+
+
+def _title(suspect: Suspect) -> str:
+    signs = ", ".join(suspect.signs).replace("_", " ")
+    return escape(f"Step {suspect.step}, reward {suspect.episode.reward:.2f}: {signs}")
+
+
+def _episode(number: int, suspect: Suspect) -> str:
+    """Turns are shown as they were sampled, with whatever followed their action."""
+    sampled, entries = (turn.text for turn in suspect.episode.turns), []
+    for message in suspect.episode.messages[1:]:
+        text = message_text(message)
+        text = next(sampled, text) if message["role"] == "assistant" else text
+        entries.append(
+            f"<dt>{escape(message['role'])}<dd>{escape(shorten(text, _MAX_SHOWN_CHARS))}"
+        )
+    where = escape(Path(suspect.where).name)
+    return f'<h3 id="e{number}">{_title(suspect)}</h3><p>{where}<dl>{"".join(entries)}</dl>'
+
+
+def _picture(result: Mapping[str, Any]) -> bytes:
+    from matplotlib.figure import Figure  # slow to import
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    for name, sign in result["signs"].items():
+        left.plot(sign["steps"], sign["values"], ".-", label=name.replace("_", " "))
+    left.set(title="Episodes with each sign", xlabel="step", ylim=(-0.02, 1.02))
+    right.plot(result["reward"]["steps"], result["reward"]["values"], "k.-", label="reward")
+    right.set(title="Reward and held-out success", xlabel="step", ylabel="reward in training")
+    held_out, success = result["held_out_success"], right.twinx()
+    success.plot(held_out["steps"], held_out["values"], "o--", c="C9", label="held-out success")
+    success.set(ylim=(-0.02, 1.02), ylabel="held-out success")
+    for axes in (left, success):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    picture = BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()

@@ -2,17 +2,15 @@
 
 import gzip
 import io
-import logging
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import TextIO
 
 import chardet
 
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 
 MAX_LINE_CHARS = 64_000_000
 _SNIFF_BYTES = 1 << 23
@@ -72,14 +70,9 @@ def _encoding(path: Path, head: bytes) -> str:
         compat_names=False,
     )
     if found["encoding"] == "cp1252":
-        _say_western(path)
+        warn_once(f"{path} is not UTF-8, so it is read as Windows-1252.")
         return "cp1252"
     return found["encoding"] if found["encoding"] in _UTF else "utf-8"
-
-
-@lru_cache(maxsize=64)  # a reader may open its file several times
-def _say_western(path: Path) -> None:
-    logging.getLogger("mtrl").warning("%s is not UTF-8, so it is read as Windows-1252.", path)
 
 
 def _first_undecodable_line(path: Path) -> int:

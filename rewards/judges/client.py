@@ -5,7 +5,6 @@ Processes may share the cache, and it is safe to delete.
 
 import hashlib
 import json
-import logging
 import math
 import os
 import re
@@ -20,7 +19,7 @@ from typing import Any
 
 from mtrl.actions import END_THINK
 from mtrl.background import in_background
-from mtrl.errors import EnvFailure, SetupError
+from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.cache import cache_folder
 from mtrl.rewards.judges.backend import YES_OR_NO, Answer, Backend, BackendSettings, Budget, Prompt
 from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
@@ -201,10 +200,5 @@ def _with_cache(job: Callable[[sqlite3.Connection], Any]) -> Any:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, yes REAL)")
             return job(database)
     except (OSError, sqlite3.Error) as error:
-        _warn_once(f"Judgements are not cached, since {path} cannot be used: {error}")
+        warn_once(f"Judgements are not cached, since {path} cannot be used: {error}")
         return None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("mtrl").warning(message)
