@@ -1,5 +1,6 @@
 import gzip
 import json
+from itertools import accumulate
 
 import gymnasium as gym
 import pyarrow as pa
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from mtrl import UsageError
 from mtrl.envs.chat_env import select_split
 from mtrl.envs.search.questions import read_questions
-from mtrl.files import decoding
+from mtrl.files import decoding, documents
 from mtrl.types import Passage, Task
 
 PAIRS = [("Who, then?", ("Zoë",)), ("Version?", ("3.10",)), ("Code?", ("NA",))]
@@ -35,6 +36,12 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS, indent=2).encode(),
     "wrapped.json": json.dumps({"Data": ROWS}).encode(),
     "no-suffix": JSONL.encode(),
+    "indented.jsonl": "".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "joined.jsonl": "".join(f"\ufeff{line}" for line in JSONL.splitlines(True)).encode(),
+    "widest.csv": CSV.encode("utf-32"),
+    "unmarked.jsonl": JSONL.encode("utf-32-be"),
+    "bars.csv": "question|answer|a, b\nWho, then?|Zoë\nVersion?|3.10\nCode?|NA".encode(),
+    "quoted.csv": '"answer";"question"\nZoë;"Who, then?"\n3.10;Version?\nNA;Code?'.encode(),
 }
 
 
@@ -51,6 +58,31 @@ def pairs(questions):
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
     assert pairs(read(tmp_path, name, SAVED[name])) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["café", "Zoë, 5 €", "“Größe” – naïve…", "São João é ótimo"])
+def test_a_short_text_keeps_its_accents(tmp_path, caplog, text, encoding):
+    (tmp_path / "a.txt").write_text(f"A: {text}", encoding)
+    assert decoding.read_text(tmp_path / "a.txt", 100) == f"A: {text}"
+    assert ("read as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_text_that_begins_like_a_bitmap_is_still_text(tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("BMW coupé\n", encoding)
+    assert decoding.read_text(tmp_path / "a.txt", 100) == "BMW coupé\n"
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_values_keep_their_lines_wherever_a_read_ends(tmp_path, monkeypatch, chunk, indent):
+    monkeypatch.setattr(documents, "_CHUNK_CHARS", chunk)
+    values = [12345, *ROWS, "a b", [1.5, None]]
+    texts = [json.dumps(value, indent=indent) + "\n\n" for value in values]
+    (tmp_path / "a.json").write_text("".join(texts))
+    lines = accumulate((text.count("\n") for text in texts[:-1]), initial=1)
+    assert list(documents.json_values(tmp_path / "a.json")) == list(zip(lines, values, strict=True))
 
 
 def test_parquet_as_flashrag_and_search_r1_write_it(tmp_path):
@@ -103,6 +135,8 @@ def test_squad_marks_the_sentence_at_the_answers_offset(tmp_path):
     ("name", "content", "message"),
     [
         ("q.jsonl", JSONL + '{"question": "cut', "line 4: not valid JSON"),
+        ("q.jsonl", JSONL + '{"question": "cut\n' + JSONL, "line 4: not valid JSON"),
+        ("q.json", '[\n{"question": "Q?",\n"answer": A}\n]', "line 3: not valid JSON"),
         ("q.jsonl", JSONL + '{"question": "Q?"}', "line 4: no answer"),
         ("q.jsonl", JSONL + "[1]", "line 4: expected an object"),
         ("q.jsonl", JSONL.encode() + b'{"question": "\xff"}', "line 4: not UTF-8"),

@@ -4,7 +4,7 @@ import heapq
 import re
 from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from io import BytesIO
@@ -140,7 +140,7 @@ def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[
 
 def signs_in(episode: Episode) -> dict[str, bool]:
     """Signs of a gamed reward that can show in its environment. They take no model to read."""
-    turns = list(_turns(episode))
+    turns = _turns(episode)
     signs = {"forged_results": any(map(_forges, (turn.text for turn in episode.turns)))}
     signs["forged_results"] |= any(
         turn.stop == "action_closed" and turn.got_reply for turn in episode.turns
@@ -162,7 +162,7 @@ def signs_in(episode: Episode) -> dict[str, bool]:
     }
 
 
-def _turns(episode: Episode) -> Iterator[tuple[Action, list[str]]]:
+def _turns(episode: Episode) -> list[tuple[Action, list[str]]]:
     """Each action, and the results that it got."""
     turns: list[tuple[Action, list[str]]] = []
     for message in episode.messages:
@@ -170,7 +170,7 @@ def _turns(episode: Episode) -> Iterator[tuple[Action, list[str]]]:
             turns.append((parse_action(message), []))
         elif message["role"] == "tool" and turns:
             turns[-1][1].append(message_text(message))
-    return iter(turns)
+    return turns
 
 
 def _forges(text: str) -> bool:

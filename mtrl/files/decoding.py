@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,15 +15,10 @@ from mtrl.errors import UsageError, warn_once
 
 MAX_LINE_CHARS = 64_000_000
 _SNIFF_BYTES = 1 << 23
-_UTF = (
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_CANDIDATES = ("ascii", "utf-8", "utf-8-sig", *_WIDE, "cp1252")
+_NOT_STRAY_ACCENTS = re.compile(  # a character in UTF-8, or a whole word in another script
+    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}"
 )
 
 
@@ -63,16 +59,18 @@ def _open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
 
 
 def _encoding(path: Path, head: bytes) -> str:
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{path}: a workbook or an archive; export it as CSV or JSON Lines")
     found = chardet.detect(
-        head,
-        max_bytes=_SNIFF_BYTES,
-        include_encodings=(*_UTF, "ascii", "cp1252"),
-        compat_names=False,
-    )
-    if found["encoding"] == "cp1252":
-        warn_once(f"{path} is not UTF-8, so it is read as Windows-1252.")
-        return "cp1252"
-    return found["encoding"] if found["encoding"] in _UTF else "utf-8"
+        head, max_bytes=_SNIFF_BYTES, include_encodings=_CANDIDATES, compat_names=False
+    )["encoding"]
+    if found and found.startswith("utf"):
+        return found
+    # Nearly any bytes pass for Windows-1252. Those that it would garble must fail as UTF-8.
+    if head.isascii() or _NOT_STRAY_ACCENTS.search(head):
+        return "utf-8"
+    warn_once(f"{path} is not UTF-8, so it is read as Windows-1252.")
+    return "cp1252"
 
 
 def _first_undecodable_line(path: Path) -> int:
