@@ -11,9 +11,8 @@ import torch
 
 from mtrl import registry
 from mtrl.envs import ChatEnv
-from mtrl.trainers.demonstrations import demonstration
-from mtrl.trainers.tiny.network import Size
-from mtrl.trainers.tiny.pretraining import Pretraining
+from mtrl.models.tiny.pretraining import Pretraining, Size
+from mtrl.rollouts.demonstrations import demonstration
 from mtrl.types import Message
 
 SIZES = ["64,2,128", "48,2,128", "32,2,128", "16,2,128", "48,1,128", "48,2,32", "48,2,0"]

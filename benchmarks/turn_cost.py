@@ -18,13 +18,18 @@ from mtrl import registry
 from mtrl.actions import call_text, parse_action
 from mtrl.config import ModelConfig
 from mtrl.envs import KeepLastTurns
-from mtrl.rollouts.batch import Rollouts
+from mtrl.models.inference import LocalInference
+from mtrl.models.policy import Policy
+from mtrl.models.sources import load_policy
+from mtrl.rollouts.collector import play
+from mtrl.rollouts.environments import EnvPool
+from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.limits import Limits
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import to_json
-from mtrl.trainers.arena import Arena, Request
-from mtrl.trainers.model_sources import load_policy
 
 ENV, TURNS = "mtrl/long-quest", 2
+CONFIG = ModelConfig(model="tiny", keep_turns=TURNS)
 
 
 class _ToTheEnd(KeepLastTurns):
@@ -36,14 +41,14 @@ def _quest(length: int) -> _ToTheEnd:
     return _ToTheEnd(registry.make(ENV, length=length, split="test"), TURNS)
 
 
-def _per_turn(arena: Arena, length: int, traced: bool) -> tuple[float, float, float]:
-    rollouts = Rollouts(partial(_quest, length), 4)
+def _per_turn(policy: Policy, length: int, traced: bool) -> tuple[float, float, float]:
+    envs, limits = EnvPool(partial(_quest, length), 4), Limits.of(CONFIG, policy.max_positions)
     with tempfile.TemporaryDirectory() as folder:
-        arena.journals = Path(folder)
+        batch = Batch(envs, range(4), 1, [0], limits, temperature=0, journals=Path(folder, "score"))
         if traced:
             tracemalloc.start()
         started = process_time()
-        episodes = arena.play(Request(rollouts, range(4), 1, [0], temperature=0))
+        episodes = play(batch, LocalInference({"": policy}))
         seconds, peak = process_time() - started, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         disk = sum(path.stat().st_size for path in Path(folder).iterdir())
@@ -54,11 +59,10 @@ def _per_turn(arena: Arena, length: int, traced: bool) -> tuple[float, float, fl
 
 
 def main(repeats: int = 3) -> None:
-    config = ModelConfig(model="tiny", keep_turns=TURNS)
-    arena = Arena(config, load_policy(ENV, config))
-    _per_turn(arena, 100, traced=False)
-    timed = [[_per_turn(arena, n, traced=False)[0] for n in (100, 1000)] for _ in range(repeats)]
-    _, memory, disk = zip(*(_per_turn(arena, n, traced=True) for n in (100, 1000)), strict=True)
+    policy = load_policy(ENV, CONFIG)
+    _per_turn(policy, 100, traced=False)
+    timed = [[_per_turn(policy, n, traced=False)[0] for n in (100, 1000)] for _ in range(repeats)]
+    _, memory, disk = zip(*(_per_turn(policy, n, traced=True) for n in (100, 1000)), strict=True)
     time = [median(own) for own in zip(*timed, strict=True)]
     print("| For each turn | 100 turns | 1,000 turns | Ratio |")
     rows = {"CPU time, ms": time, "Peak Python memory, kB": memory, "Disk, kB": disk}

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from mtrl.auditing.api import audit
     from mtrl.comparison.experiment import compare
     from mtrl.contributing.contract import check
-    from mtrl.trainers.api import evaluate, train
+    from mtrl.evaluation.api import evaluate
+    from mtrl.trainers.api import train
 
 __all__ = ["EnvFailure", "UsageError", "audit", "check", "compare", "evaluate", "register", "train"]
 
@@ -28,7 +29,7 @@ _ON_FIRST_USE = {  # most import torch, which takes seconds
     "audit": "mtrl.auditing.api",
     "check": "mtrl.contributing.contract",
     "compare": "mtrl.comparison.experiment",
-    "evaluate": "mtrl.trainers.api",
+    "evaluate": "mtrl.evaluation.api",
     "train": "mtrl.trainers.api",
 }
 

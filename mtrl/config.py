@@ -1,4 +1,4 @@
-"""The keys of `train` and `eval`: the same in Python, in YAML and as flags."""
+"""The settings of `train` and `eval`: the same in Python, in YAML and as flags."""
 
 import shlex
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from mtrl.servers import chat_address
 from mtrl.settings import Commas, PathText, Settings, Weight
+from mtrl.trainer_settings import TrainerSettings
 
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
 """Options of an environment that a config holds as keys of their own."""
@@ -76,7 +77,7 @@ class ModelConfig(EnvConfig):
     models: dict[str, PathText] = Field(default_factory=dict)
     """In a game, who plays a role in place of model: another model, scripted, or URL#model."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
-    """By default the first of these that the machine has."""
+    """Where the model runs; by default the first of these that the machine has."""
     precision: Literal["auto", "fp32", "bf16", "gpu-bf16"] = "auto"
     """By default bf16 where the hardware multiplies in it. gpu-bf16 keeps a CPU in fp32."""
     prefix_tree: bool = True
@@ -106,15 +107,15 @@ class ModelConfig(EnvConfig):
     summarise_every: int | None = Field(None, ge=0)
     """After so many turns, have the policy write a summary that replaces them."""
     max_episode_seconds: float | None = Field(None, gt=0)
-    """By the clock. It is checked between turns, as is the cost."""
+    """How long an episode may take. It is checked between turns, as is the cost."""
     max_episode_cost: float | None = Field(None, gt=0)
-    """At the prices below."""
+    """What an episode may cost, at input_price, output_price and call_price."""
     input_price: float = Field(0.0, ge=0)
-    """Of a million tokens that the model reads."""
+    """The price of a million tokens that the model reads."""
     output_price: float = Field(0.0, ge=0)
-    """Of a million that it writes."""
+    """The price of a million tokens that the model writes."""
     call_price: float = Field(0.0, ge=0)
-    """Of a tool call."""
+    """The price of one tool call, counted towards max_episode_cost."""
 
     @model_validator(mode="after")
     def _has_a_price(self) -> Self:
@@ -166,7 +167,7 @@ class EvalConfig(SamplerKeys, ModelConfig):
     within: float | None = Field(None, gt=0, lt=1)
     """Stop once success, or with --against its difference, is known to within this much."""
     base_url: str | None = None
-    """Of an OpenAI-compatible server. Then model is its name there."""
+    """The URL of an OpenAI-compatible server. Then model is its name there."""
     key_variable: str = "OPENAI_API_KEY"
     """The environment variable that holds the server's key."""
     max_cost: float | None = Field(None, ge=0)
@@ -177,9 +178,9 @@ class EvalConfig(SamplerKeys, ModelConfig):
     """Its server. By default it is where the first model is."""
 
     def rival(self) -> Self:
-        return self.model_copy(
-            update={"model": self.against, "base_url": self.against_url or self.base_url}
-        )
+        """One with a server of its own takes none of the first model's."""
+        own = SamplerKeys().model_dump() | {"base_url": self.against_url}
+        return self.model_copy(update={"model": self.against, **(own if self.against_url else {})})
 
     @model_validator(mode="after")
     def _can_be_played(self) -> Self:
@@ -187,17 +188,8 @@ class EvalConfig(SamplerKeys, ModelConfig):
         served = [chat_address(url, key) for key, url in urls.items() if url]
         if self.base_url and "model" not in self.model_fields_set:
             raise ValueError("base_url needs model: its name on that server")
-        if self.base_url and (
-            self.sampler in ("vllm", "sglang")
-            or (self.server_program, self.server_args, self.server_gpus) != (None, None, None)
-        ):
-            raise ValueError("base_url names a running server, so mtrl cannot also start one")
-        if (self.against_url and not self.against) or (self.against and self.sweep):
-            raise ValueError("against names the other model, and does not go with a sweep")
-        if served and (
-            self.sweep or self.thinking_budget or self.episode_thinking_budget or self.length_cost
-        ):
-            raise ValueError("thinking budgets and length_cost need a local model")
+        if self.against_url and not self.against:
+            raise ValueError("against_url needs against: the other model's name on that server")
         if self.max_cost is not None and not (served and (self.input_price or self.output_price)):
             raise ValueError("max_cost needs a served model, with input_price and output_price")
         if self.samples > 1 and not self.temperature:
@@ -213,47 +205,7 @@ class EvalConfig(SamplerKeys, ModelConfig):
         return self
 
 
-class CreditKeys(Settings):
-    """How RL gives credit and what it minimises. `compare` takes none of these from a bundle."""
-
-    turn_coef: float = Field(1.0, ge=0)
-    """The weight of a turn's own reward beside the outcome."""
-    scale_rewards: bool = True
-    """Divide centred rewards by their group's standard deviation."""
-    leave_one_out: bool = False
-    """Centre a reward on the mean of the others in its group (RLOO)."""
-    discount: float = Field(1.0, gt=0, le=1)
-    """What a reward counts for a turn earlier; with GAE by token, a token earlier."""
-    branching: bool = False
-    """For mt-grpo: branch at turn boundaries, and compare each turn with its siblings."""
-    entropy_bonus: float = Field(0.0, ge=0)
-    """This times a token's surprise is added to its advantage, which keeps rare choices alive."""
-    clip: float = Field(0.2, gt=0, lt=1)
-    """Importance ratios are clipped to 1 ± this."""
-    clip_high: float | None = Field(None, gt=0)
-    """A wider upper clip, such as DAPO's 0.28."""
-    normalise: Literal["token", "sequence", "constant"] = "token"
-    """Average the loss over tokens, within and then over episodes, or by a constant length."""
-    kl_coef: float = Field(0.0, ge=0)
-    """The weight of the KL divergence from the warmed-up model."""
-    skip_invalid_episodes: bool = False
-    """Leave out episodes with a turn that neither runs a tool nor answers."""
-    average_weights: bool = False
-    """End on an average of the late steps' weights, which evens out their swings."""
-
-    gae: Literal["token", "turn"] = "token"
-    """For PPO: what counts as a step."""
-    gae_lambda: float = Field(1.0, ge=0, le=1)
-    """For PPO: 1 trusts the rewards that followed, and 0 the critic."""
-    bootstrap: bool = True
-    """For PPO: a truncated episode ends on the critic's value, in place of its outcome."""
-    value_clip: float = Field(0.5, gt=0)
-    """For PPO: how far a value may move in a step."""
-    critic_learning_rate: float | None = Field(None, gt=0)
-    """For PPO: by default the policy's."""
-
-
-class RunKeys(CreditKeys, ModelConfig):
+class RunKeys(TrainerSettings, ModelConfig):
     """What `train` and `compare` share."""
 
     steps: int | None = Field(None, ge=0)
@@ -263,7 +215,7 @@ class RunKeys(CreditKeys, ModelConfig):
     eval_episodes: int = Field(120, ge=1)
     """Held-out tasks scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)
-    """0 trains every weight."""
+    """The rank of the LoRA on every linear layer; 0 trains every weight."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(1152, ge=1)
@@ -284,22 +236,10 @@ class RunKeys(CreditKeys, ModelConfig):
     sft_batch_size: int = Field(2, ge=1)
     """Demonstrations per supervised step."""
     sft_learning_rate: float | None = Field(None, gt=0)
-    """By default 1e-3 with LoRA, else 5e-5."""
+    """The learning rate of the warm-up and of sft: by default 1e-3 with LoRA, else 5e-5."""
 
-    learning_rate: float | None = Field(None, gt=0)
-    """Of RL: by default 1.5e-4 with LoRA, else 5e-6."""
-    tasks_per_step: int = Field(12, ge=1)
-    """Groups in a batch."""
-    group_size: int = Field(4, ge=2)
-    """Episodes of each task."""
-    updates_per_step: int = Field(4, ge=1)
-    """Optimiser steps per pass, each on its share of the groups; fewer if the groups are."""
-    passes: int = Field(1, ge=1)
-    """Passes over each batch."""
-    temperature: float = Field(1.0, gt=0)
-    """Of training rollouts. Held-out scores are greedy."""
-    random_budgets: bool = False
-    """Draw each training group's thinking budgets evenly from 0 to those that are set."""
+    average_weights: bool = False
+    """End on an average of the late steps' weights, which evens out their swings."""
 
     @model_validator(mode="after")
     def _a_budget_to_draw_from(self) -> Self:
@@ -307,17 +247,11 @@ class RunKeys(CreditKeys, ModelConfig):
             raise ValueError("random_budgets needs thinking_budget or episode_thinking_budget")
         return self
 
-    @model_validator(mode="after")
-    def _room_for_a_branch(self) -> Self:
-        if self.branching and self.group_size < 3:
-            raise ValueError("branching needs a group_size of at least 3: two trunks and a branch")
-        return self
-
     @property
     def step_limit(self) -> int | None:
         return _DEFAULT_STEPS if self.steps is None and not self.token_budget else self.steps
 
-    def rate(self, key: str) -> float:
+    def learning_rate_of(self, key: str) -> float:
         """A learning rate, or its default."""
         with_lora, without = _DEFAULT_RATES[key]
         return getattr(self, key) or (with_lora if self.lora_rank else without)
@@ -344,10 +278,6 @@ class TrainConfig(SamplerKeys, RunKeys):
 
     journal: bool | None = None
     """Record each turn as it is played, to resume there. By default, past 32 turns an episode."""
-    segment_turns: int | None = Field(None, ge=1)
-    """Train on so many turns of each episode at a step. It goes on in the next."""
-    straggler_seconds: float | None = Field(None, ge=0)
-    """With segments: the wait for slow tools, after which their groups join a later step."""
 
     fsdp: bool = False
     """With several ranks, give each a slice of the model's layers instead of a copy."""
@@ -357,8 +287,6 @@ class TrainConfig(SamplerKeys, RunKeys):
     """Sample on this SGLang server, which must be able to read the run's folder."""
     max_staleness: int = Field(1, ge=0)
     """With a server: the steps by which sampling may run ahead of training."""
-    importance_cap: float = Field(2.0, ge=1)
-    """With stale turns: the most that a token weighs for being likelier here than there."""
 
     @property
     def running_server(self) -> tuple[str, str] | None:
@@ -371,12 +299,4 @@ class TrainConfig(SamplerKeys, RunKeys):
             raise ValueError("give vllm_url or sglang_url, not both")
         if (server := self.running_server) and self.sampler not in ("auto", server[0]):
             raise ValueError(f"{server[0]}_url does not go with the sampler {self.sampler}")
-        return self
-
-    @model_validator(mode="after")
-    def _can_play_segments(self) -> Self:
-        if self.straggler_seconds is not None and not self.segment_turns:
-            raise ValueError("straggler_seconds needs segment_turns")
-        if self.segment_turns and (self.branching or self.vllm_url or self.journal is False):
-            raise ValueError("segment_turns needs the journal, and neither branching nor vllm_url")
         return self

@@ -1,6 +1,37 @@
-"""What `torchrun` or `accelerate launch` told this process, known before torch is imported."""
+"""The processes that `torchrun` or `accelerate launch` started, known before torch is imported."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order. This class is for a single one."""
+
+    number: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.number == 0
+
+    @property
+    def share(self) -> slice:
+        return slice(self.number, None, self.count)
+
+    def gather(self, own: _T) -> list[_T]:
+        return [own]
+
+    def once(self, action: Callable[[], _T]) -> _T:
+        """Only the first rank acts. All get its result, or its error."""
+        return action()
+
+
+ALONE = Ranks()
 
 
 def rank_count() -> int:

@@ -1,7 +1,8 @@
 """The vocabulary that environments, rubrics, rollouts and trainers share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -159,9 +160,6 @@ class Turn:
     version: int | None = None
     """The training steps that the weights which sampled it had had."""
 
-    def unplayed(self) -> "Turn":
-        return Turn(self.prompt_ids, new_context=self.new_context)
-
     @property
     def spoken(self) -> list[int]:
         """The turn as it stands in the context: `ids`, with the forced tokens among them."""
@@ -204,6 +202,8 @@ class Episode:
     """For a segment: the turns before it."""
     role: str = ""
     """In a game, each role has a record of its own."""
+    member: int = 0
+    """Its number within its group, which its roles and segments share."""
 
     @property
     def outcome_reward(self) -> float:
@@ -233,6 +233,17 @@ def contexts_of(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
         yield run
 
 
+def context_ids(earlier: Sequence[Turn], turn: Turn) -> list[int]:
+    """The tokens that a turn is sampled after."""
+    pieces = [turn.prompt_ids]
+    for before in reversed(earlier):
+        if turn.new_context:
+            break
+        pieces += before.spoken, before.prompt_ids
+        turn = before
+    return list(chain.from_iterable(reversed(pieces)))
+
+
 @dataclass(slots=True)
 class Row:
     """A token sequence to train on. The lists after `ids` have an entry per trained token."""
@@ -241,8 +252,36 @@ class Row:
     positions: list[int]
     advantages: list[float] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
     old_logprobs: list[float] = field(default_factory=list)
     """The trainer's own at the start of the step, where another engine sampled."""
     reference_logprobs: list[float] = field(default_factory=list)
     weight: float = 1.0
     """Of each of its tokens' losses."""
+
+
+def row_of(turns: Sequence[Turn], trained: Callable[[Turn], bool] = lambda _: True) -> Row:
+    """The tokens of turns that share a context, up to the last trained one. Others are context."""
+    row = Row([], [])
+    for turn in turns:
+        row.ids += turn.prompt_ids
+        if trained(turn):
+            row.positions += turn.positions(len(row.ids))
+            row.sampled_logprobs += turn.logprobs
+            row.versions += [turn.version or 0] * len(turn.ids)
+            if turn.advantage is not None:
+                row.advantages += turn.token_advantages or [turn.advantage] * len(turn.ids)
+        row.ids += turn.spoken
+    del row.ids[row.positions[-1] + 1 if row.positions else 0 :]
+    return row
+
+
+def rows_of(episodes: Iterable[Episode], every_turn: bool = False) -> list[Row]:
+    """A turn whose advantage is 0 has no policy gradient, and is left out unless `every_turn`."""
+
+    def trained(turn: Turn) -> bool:
+        teaches = turn.advantage != 0 or any(turn.token_advantages or ())
+        return not turn.copied and (teaches or every_turn)
+
+    rows = (row_of(turns, trained) for episode in episodes for turns in episode.contexts())
+    return [row for row in rows if row.positions]

@@ -44,7 +44,7 @@ def coin():
     """The name of a registered two-turn environment that a small model can learn."""
     import mtrl
 
-    mtrl.register(Path(__file__).parent / "coin.yaml")
+    mtrl.register(Path(__file__).parent / "helpers" / "coin.yaml")
     return "test/coin"
 
 

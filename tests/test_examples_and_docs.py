@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -6,7 +7,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
+from safetensors.torch import load_file
+from scripted import ROOT
+from training import log_of, settled
 
 import mtrl
 from mtrl import envs, rewards, trainers
@@ -28,9 +33,7 @@ from mtrl.files.records import is_hub_name
 from mtrl.rewards.judges.judge import JudgeSettings
 from mtrl.rewards.judges.questions import Question
 from mtrl.runs.folder import read_config
-from mtrl.runs.launch import settle
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCS = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 
@@ -44,12 +47,23 @@ README_BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGES[0].read_text(encoding="u
 SMALL = {"warmup": 2, "steps": 1, "tasks_per_step": 1, "eval_episodes": 2, "max_turn_tokens": 4}
 
 
+def assert_trained(run, start, steps):
+    """It returns the final held-out score."""
+    result = json.loads((run / "result.json").read_text())
+    assert (result["steps"], list(result["scores"])) == (steps, ["base", "warmup", "final"])
+    assert result["tokens"] == log_of(run, "metrics.jsonl", "train")[-1]["total_tokens"] > 0
+    before, after = (load_file(Path(own, "model.safetensors")) for own in (start, run / "model"))
+    assert any(not after[name].equal(weights) for name, weights in before.items())
+    return result["scores"]["final"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), README_BLOCKS, ids=lambda text: text[:24])
 def test_the_readmes_code_runs(mtrl_, tiny, monkeypatch, language, code):
     if language == "python":
         monkeypatch.setattr(mtrl, "train", partial(mtrl.train, model=tiny, **SMALL), raising=False)
         exec(code, {})
-        assert Path("runs/first/model/config.json").exists()
+        assert_trained(Path("runs/first"), tiny, steps=1)
         return
     line = code.strip().removeprefix("python3 run.py ")
     if line == "test":
@@ -59,16 +73,35 @@ def test_the_readmes_code_runs(mtrl_, tiny, monkeypatch, language, code):
     for key, value in {"model": tiny, **small}.items():
         flag = f" --{key.replace('_', '-')} "
         line = re.sub(rf"{flag}\S+", "", line) + f"{flag}{value}"
-    assert mtrl_(line)[0] == 0
+    status, out, err = mtrl_(line)
+    [folder] = Path("runs").iterdir()
+    assert status == 0
+    if line.startswith("compare"):
+        result = json.loads((folder / "results.json").read_text())
+        assert list(result["trainers"]) == ["mt-grpo", "grpo", "mt-ppo"]
+        assert all(name in out for name in result["trainers"])
+        assert "value_loss" in log_of(folder / "runs" / "mt-ppo-seed-0", "metrics.jsonl")[-1]
+    else:
+        assert all(text in err for text in ("sample episode", "reward", "advantage"))
+        assert f"{assert_trained(folder, tiny, steps=1)['reward']:.2f} [" in out
 
 
 def test_the_search_agent_solves_its_task(tmp_path):
     assert "final reward 1.30, success True" in output_of("search_agent.py", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_multiply_example_trains(tmp_path, tiny):
-    assert "final: 0% solved" in output_of("multiply.py", tiny, cwd=tmp_path)
-    assert (tmp_path / "runs" / "multiply-mt-grpo-1" / "model" / "config.json").exists()
+    """A random model solves nothing in so few steps, but it must be learning the expert's turns."""
+    out, run = output_of("multiply.py", tiny, cwd=tmp_path), tmp_path / "runs/multiply-mt-grpo-1"
+    assert f"final: {assert_trained(run, tiny, steps=3)['success']:.0%} solved" in out
+    losses = [step["loss"] for step in log_of(run, "metrics.jsonl", "warmup")]
+    assert max(losses[-2:]) < min(losses[:2]) - 0.05
+    mtrl.register(ROOT / "examples" / "multiply.yaml")
+    with gym.make("examples/multiply") as env:
+        env.reset(seed=0)
+        first, last = (env.step(env.unwrapped.demonstrate()) for _ in range(2))
+    assert (first[1] > 0, last[-1]["success"]) == (True, True)
 
 
 def test_the_constitution_example_trains(tmp_path, tiny):
@@ -82,7 +115,7 @@ def test_the_trl_example_trains(tmp_path, tiny):
 def test_the_papers_config_validates(tmp_path):
     keys = read_config(ROOT / "examples" / "paper.yaml")
     env = keys.pop("env")
-    _, config = settle(env, keys, tmp_path, resume=False)
+    _, config = settled(env, keys, tmp_path, resume=False)
     SearchOptions.parse(config.env_options(), "options")
     assert is_hub_name(config.data)
     assert (env, config.group_size, config.steps * config.passes) == (
@@ -107,8 +140,8 @@ def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, 
     subprocess.run(command, env={"PATH": f"{tmp_path}:{os.defpath}", **slurm}, check=True)
     arguments = (tmp_path / "arguments").read_text().splitlines()
     _, given, _ = app.parse_args(arguments[arguments.index("train") :], exit_on_error=False)
-    keys = keys_of(*given.args, given.kwargs["config"], given.kwargs.get("flags"))
-    _, config = settle(*given.args, keys, tmp_path / "run", resume=False)
+    keys = keys_of(*given.args, given.kwargs["job"].config, given.kwargs.get("flags"))
+    _, config = settled(*given.args, keys, tmp_path / "run", resume=False)
     assert (config.fsdp, config.sampler) == ("slurm" in script, "vllm")
 
 

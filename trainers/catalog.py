@@ -1,13 +1,19 @@
 """Trainers by name. They load on use, so that listing them imports no torch."""
 
+import logging
 import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.metadata import entry_points
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
+from mtrl.config import TrainConfig, with_defaults
 from mtrl.errors import UsageError, unknown
+from mtrl.registry import require
 from mtrl.settings import import_callable, require_extra
+from mtrl.trainer_settings import RLSettings, TrainerSettings
 
 _ENTRY_POINTS = "mtrl.trainers"
 
@@ -18,26 +24,25 @@ class Entry(NamedTuple):
     extra: str | None = None
 
 
+_GRPO, _PPO = "mtrl.trainers.algorithms.grpo", "mtrl.trainers.algorithms.ppo"
+_SFT, _TRL = "mtrl.trainers.algorithms.sft", "mtrl.trainers.trl.algorithms"
 _BUILT_IN = {
     "mt-grpo": Entry(
-        "mtrl.trainers.grpo:MTGRPO",
+        f"{_GRPO}:MTGRPO",
         "GRPO with an advantage for each turn, from its own reward and the outcome.",
     ),
-    "grpo": Entry("mtrl.trainers.grpo:GRPO", "GRPO on the outcome reward alone."),
-    "grpo-merged": Entry("mtrl.trainers.grpo:MergedGRPO", "GRPO on the sum of all rewards."),
-    "mt-ppo": Entry("mtrl.trainers.ppo:MTPPO", "PPO with a critic, each reward at its own turn."),
-    "ppo": Entry("mtrl.trainers.ppo:PPO", "PPO with a critic, on the outcome reward alone."),
+    "grpo": Entry(f"{_GRPO}:GRPO", "GRPO on the outcome reward alone."),
+    "grpo-merged": Entry(f"{_GRPO}:MergedGRPO", "GRPO on the sum of all rewards."),
+    "mt-ppo": Entry(f"{_PPO}:MTPPO", "PPO with a critic, each reward at its own turn."),
+    "ppo": Entry(f"{_PPO}:PPO", "PPO with a critic, on the outcome reward alone."),
     "sft": Entry(
-        "mtrl.trainers.sft:SFT",
-        "Imitate an environment's expert, a file of chats, or a run's best episodes.",
+        f"{_SFT}:SFT", "Imitate an environment's expert, a file of chats, or a run's best episodes."
     ),
     "trl-mt-grpo": Entry(
-        "mtrl.trainers.trl.grpo:TRLMTGRPO", "TRL's GRPOTrainer, with mt-grpo's advantages.", "trl"
+        f"{_TRL}:TRLMTGRPO", "TRL's GRPOTrainer, with mt-grpo's advantages.", "trl"
     ),
-    "trl-grpo": Entry(
-        "mtrl.trainers.trl.grpo:TRLGRPO", "TRL's GRPOTrainer, on the outcome reward alone.", "trl"
-    ),
-    "trl-sft": Entry("mtrl.trainers.trl.sft:TRLSFT", "TRL's SFTTrainer, on sft's data.", "trl"),
+    "trl-grpo": Entry(f"{_TRL}:TRLGRPO", "TRL's GRPOTrainer, on the outcome reward alone.", "trl"),
+    "trl-sft": Entry(f"{_TRL}:TRLSFT", "TRL's SFTTrainer, on sft's data.", "trl"),
 }
 
 
@@ -63,29 +68,62 @@ def entry_of(name: str) -> Entry:
 
 
 def trainer_class(name: str) -> Any:
-    from mtrl.trainers.base import Trainer
-    from mtrl.trainers.grpo import with_credit
+    from mtrl.trainers.algorithms.base import Algorithm
+    from mtrl.trainers.algorithms.grpo import with_credit
 
     path = entry_of(name).path
     source, _, attribute = path.rpartition(":")
     found = _from_file(Path(source), attribute) if source.endswith(".py") else import_callable(path)
-    if isinstance(found, type) and issubclass(found, Trainer):
+    if isinstance(found, type) and issubclass(found, Algorithm):
         return found
     if isinstance(found, type) or not callable(found):
         raise UsageError(f"{name} is neither a function nor a subclass of mtrl.trainers.GRPO")
     return with_credit(found)
 
 
+def config_class(name: str) -> type[TrainConfig]:
+    """The settings of a run with this trainer. A user's own may add to ours."""
+    if entry_of(name) in _BUILT_IN.values():
+        return TrainConfig
+    own = trainer_class(name).Settings
+    if not (isinstance(own, type) and issubclass(own, RLSettings)):
+        raise UsageError(f"the Settings of {name} must be a subclass of GRPO.Settings")
+    if issubclass(TrainConfig, own):
+        return TrainConfig
+    return type("TrainConfig", (own, TrainConfig), {})
+
+
+def note_ignored(env: str, keys: Mapping[str, Any], names: Sequence[str]) -> None:
+    """Tell the user of each setting that they have changed, and that none of the trainers owns."""
+    kinds = [trainer_class(name) for name in names]
+    # A user's subclass that declares no settings of its own may read any of ours.
+    if any(not k.__module__.startswith("mtrl.") and "Settings" not in vars(k) for k in kinds):
+        return
+    owned = {key for kind in kinds for key in kind.Settings.model_fields}
+    # A stored config names every setting, those of the bundle included.
+    usual = with_defaults(require(env).train, {"model": keys.get("model")})
+    for key, field in TrainerSettings.model_fields.items():
+        if key not in owned and keys.get(key, field.default) not in (field.default, usual.get(key)):
+            notice = "Note: %s has no effect, because it is not a setting of %s."
+            logging.getLogger("mtrl").warning(notice, key, " or ".join(names))
+
+
 def _from_file(path: Path, attribute: str) -> Any:
-    spec = spec_from_file_location(f"mtrl_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file():
         raise UsageError(f"trainer: {path}: no such file")
-    module = sys.modules[spec.name] = module_from_spec(spec)
+    names = _run_once(path.resolve(), path.read_bytes())
+    if attribute not in names:
+        own = (key for key, value in names.items() if callable(value))
+        raise UsageError(f"{path}: {unknown('name', attribute, own)}")
+    return names[attribute]
+
+
+@cache
+def _run_once(path: Path, source: bytes) -> dict[str, Any]:
+    module = sys.modules[f"mtrl_user_{path.stem}"] = ModuleType(f"mtrl_user_{path.stem}")
+    module.__file__ = str(path)
     try:
-        spec.loader.exec_module(module)
+        exec(compile(source, path, "exec"), vars(module))
     except (SyntaxError, ImportError) as error:
         raise UsageError(f"cannot import {path}: {error}") from error
-    if not hasattr(module, attribute):
-        own = (key for key, value in vars(module).items() if callable(value))
-        raise UsageError(f"{path}: {unknown('name', attribute, own)}")
-    return getattr(module, attribute)
+    return vars(module)

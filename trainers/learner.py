@@ -1,8 +1,8 @@
-"""Optimiser steps on a policy or a critic, for any per-token loss."""
+"""Optimiser steps on a policy or a critic, for any per-token loss; and their average."""
 
 import logging
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from mtrl.config import TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.engine import Batch, Engine, Outputs
+from mtrl.models.loading import load_tensors
 from mtrl.models.memory import is_out_of_memory
 from mtrl.models.placement import Placement
-from mtrl.models.tensor_files import load_tensors
 from mtrl.types import Row
 
 _log = logging.getLogger("mtrl")
 _T = TypeVar("_T")
 TokenLoss = Callable[[list[Any], Tensor], Tensor]
 """Rows and the network's output for their trained tokens, to a loss for each of those tokens."""
+_POWER = 4
 
 
 class Network(Protocol):
@@ -31,6 +32,10 @@ class Network(Protocol):
     placement: Placement
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs: ...
+
+
+def joined(lists: Iterable[Sequence[float]], like: Tensor) -> Tensor:
+    return like.new_tensor([value for values in lists for value in values])
 
 
 @dataclass
@@ -111,10 +116,6 @@ class Learner:
         found = ChainMap(*self._placement.ranks.gather(self._within_memory(attempt, rows)))
         return [found[number_of[id(row)]] for row in rows]
 
-    def forget(self) -> None:
-        """Free the optimiser's state."""
-        self.optimizer.state.clear()
-
     def state(self) -> dict[str, Tensor]:
         names, state = list(self._network.trainable), self.optimizer.state_dict()["state"]
         return {
@@ -165,3 +166,34 @@ class Learner:
             for _, outputs, _ in network.outputs([Row([0, 0], [1])], temperature, max_tokens):
                 if outputs.requires_grad:  # a pass that adds nothing, to keep in step
                     (outputs.sum() * 0).backward()
+
+
+class WeightAverage:
+    """Step t counts about as t to the fourth, so the average leans on the last third of any run.
+
+    It needs no horizon, and so a run that is given more steps equals one that had them at once.
+    """
+
+    def __init__(self, placement: Placement):
+        self._placement, self._weights = placement, placement.trainable
+        self._mean: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def add(self, step: int) -> None:
+        """Take in the weights after `step`, counted from 1."""
+        self._mean = self._mean or {name: w.clone() for name, w in self._weights.items()}
+        for name, mean in self._mean.items():
+            mean.lerp_(self._weights[name], (_POWER + 1) / (step + _POWER))
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """Replace the weights by their average, if any step was added."""
+        for name, mean in self._mean.items():
+            self._weights[name].copy_(mean)
+
+    def state(self) -> dict[str, Tensor]:
+        return self._placement.all_whole(self._mean)
+
+    def load(self, path: Path) -> None:
+        self._mean = {name: torch.empty_like(w) for name, w in self._weights.items()}
+        self._placement.load_into(self._mean, path)

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -10,22 +12,29 @@ from typing import Any
 from torch import Tensor
 
 from mtrl.errors import UsageError
+from mtrl.evaluation.scores import (
+    Scores,
+    held_out_tasks,
+    judge_usage,
+    leading,
+    paired_gain,
+    scores_of,
+)
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
+from mtrl.models.loading import save_tensors
 from mtrl.models.memory import peak_mb
-from mtrl.models.tensor_files import save_tensors
 from mtrl.progress import Progress
-from mtrl.rollouts.batch import Rollouts
-from mtrl.runs.checkpoints import Checkpoints, RunState, read_state
-from mtrl.runs.collapse import COLLAPSE_LOG, Collapse
-from mtrl.runs.curve import draw_curve
+from mtrl.rollouts.environments import EnvPool
+from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.tasks import Stream
+from mtrl.runs.checkpoints import OPEN_EPISODES, Checkpoints, RunState, read_state
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
+from mtrl.runs.plots import draw_curve
 from mtrl.runs.trackers import tracking
-from mtrl.trainers.base import Trainer
-from mtrl.trainers.batch_metrics import judge_usage
-from mtrl.trainers.evaluation import paired_gain
-from mtrl.trainers.member import Member
-from mtrl.trainers.scoring import Scoring
+from mtrl.runs.trends import COLLAPSE_LOG, Collapse
+from mtrl.trainers.trainer import Trainer
+from mtrl.types import Episode
 
 _RECENT_STEPS = 3
 
@@ -33,49 +42,51 @@ _RECENT_STEPS = 3
 class Loop:
     """Picks up from the folder's latest checkpoint, if it has one. Making it changes no file."""
 
-    def __init__(self, run: RunFolder, trainer: Trainer, held_out: Rollouts, progress: Progress):
+    def __init__(self, run: RunFolder, trainer: Trainer, held_out: EnvPool, progress: Progress):
         self._run, self._trainer, self._held_out, self._progress = run, trainer, held_out, progress
-        self._config, self._policy = trainer.config, trainer.policy
-        self._members = [Member(folder, own) for folder, own in trainer.members.items()]
-        pairs = zip(self._members, trainer.members.values(), strict=True)
-        self._warmups = [member.warmup for member, own in pairs if trainer.warms_up(own)]
-        self._checkpoints = Checkpoints(run)
-        self._last_save = perf_counter()
+        self._config, self._policy = trainer.config, trainer.trainees[0].policy
+        self._checkpoints, self._last_save = Checkpoints(run), perf_counter()
         self._state = RunState(tasks_digest=self._tasks_digest())
         if latest := self._checkpoints.latest():
             self._restore(latest)
         seen = set(self._policy.ranks.gather(self._state.model_dump_json()))
         if len(seen) > 1:
             raise UsageError(f"{run.path}: the ranks must all see this folder, and the same tasks")
-        self.scoring = Scoring(run, self._state, trainer, held_out)
 
     def run(self, export: bool = True) -> dict[str, Any]:
-        state = self._state
+        state, trainees = self._state, self._trainer.trainees
         self._run.rewind_logs(state.log_sizes)
-        earlier = [self.scoring.record("warmup")] if "warmup" in state.scores else []
+        earlier = [_held_out(0, 0, state.scores["warmup"])] if "warmup" in state.scores else []
         log_to = None if self._run.read_only else self._config.log_to
         with tracking(self._run, log_to, earlier) as self._track:
             self._score("base", same_weights_as=None)
             self._warm_up()
             self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
-            for member in self._members:
-                member.end_the_warmup()
+            for trainee in trainees:
+                trainee.end_the_warmup()
             self._train()
-            for member in self._members:
-                member.average.apply()  # the last checkpoint keeps the weights to go on from
+            for trainee in trainees:
+                trainee.average.apply()  # the last checkpoint keeps the weights to go on from
             self._score("final", same_weights_as=None if state.steps else "warmup")
-            self._track(self.scoring.record("final"))
+            self._track(_held_out(state.steps, state.tokens, state.scores["final"]))
+        # After the last checkpoint, so that a run which is given more steps takes them back.
+        self._run.append(EPISODES, _training_records(self._trainer.unlogged))
 
-        policies = (member.policy for member in self._members if export)
+        policies = (trainee.policy for trainee in trainees if export)
         weights = [policy.placement.all_whole(policy.trainable) for policy in policies]
         return self._policy.ranks.once(partial(self._write_results, weights))
+
+    def adopt_score(self, stage: str, score: Scores, solved: list[bool | None]) -> None:
+        """It may have been measured elsewhere, on the same weights."""
+        self._state.scores.setdefault(stage, score)
+        self._state.solved.setdefault(stage, solved)
 
     def _write_results(self, weights: list[dict[str, Tensor]]) -> dict[str, Any]:
         state = self._state
         if weights:
             with atomic_folder(self._run.path / MODEL) as draft:
-                for member, own in zip(self._members, weights, strict=True):
-                    member.policy.export(own, draft / member.folder)
+                for trainee, own in zip(self._trainer.trainees, weights, strict=True):
+                    trainee.policy.export(own, draft / trainee.folder)
         result = {
             "trainer": self._config.trainer,
             "out": str(self._run.path),
@@ -91,13 +102,11 @@ class Loop:
         return result
 
     def _warm_up(self) -> None:
-        state, steps = self._state, self._warmups[0].steps
+        state, steps = self._state, self._trainer.warmup_steps
         if state.warmup_steps < steps:
             with self._progress.bar("warm-up", steps, state.warmup_steps) as advance:
                 while state.warmup_steps < steps:
-                    for another in self._warmups[1:]:
-                        another.step(state.warmup_steps)
-                    self._step("warmup", self._warmups[0], state.warmup_steps + 1)
+                    self._step("warmup", state.warmup_steps + 1)
                     state.warmup_steps += 1
                     self._save_if_due(is_last=state.warmup_steps == steps)
                     advance()
@@ -116,11 +125,11 @@ class Loop:
         )
         with self._progress.bar(config.trainer, total or 0, done) as advance:
             while not self._finished:
-                self.scoring.score_midway_if_due(self._log)
-                tokens = self._step("train", self._trainer, state.steps + 1)
+                self._score_midway_if_due()
+                tokens = self._step("train", state.steps + 1)
                 state.steps, state.tokens = state.steps + 1, state.tokens + tokens
-                for member in self._members if config.average_weights else ():
-                    member.average.add(state.steps)
+                for trainee in self._trainer.trainees if config.average_weights else ():
+                    trainee.average.add(state.steps)
                 self._save_if_due(is_last=self._finished)
                 advance(tokens if by_tokens else 1)
 
@@ -132,11 +141,11 @@ class Loop:
         )
         return any(limit is not None and used >= limit for limit, used in limits)
 
-    def _step(self, phase: str, trainer: Trainer, step: int) -> int:
+    def _step(self, phase: str, step: int) -> int:
         """Take and log a step, and return the tokens that it spent."""
-        started, state = perf_counter(), self._state
+        started, state, trainer = perf_counter(), self._state, self._trainer
         with state.timing(phase):
-            result = trainer.step(step - 1)
+            result = (trainer.step if phase == "train" else trainer.warm_up)(step - 1)
         if self._config.token_budget and not result.tokens and result.episodes:
             raise UsageError(
                 "no token was sampled, so token_budget is out of reach; see the token limits"
@@ -152,7 +161,7 @@ class Loop:
             state.judging += judge_usage(result.episodes)
             for warning in self._collapse.warnings(metrics):
                 COLLAPSE_LOG.warning("Warning: %s.", warning)
-        self._run.append(EPISODES, (episode_record(e, phase, step) for e in result.episodes))
+        self._run.append(EPISODES, _training_records(trainer.take_credited()))
         self._log(metrics)
         if (success := result.metrics.get("success")) is not None:
             state.recent_success = [*state.recent_success, success][-_RECENT_STEPS:]
@@ -164,11 +173,39 @@ class Loop:
         self._track(metrics)
 
     def _score(self, stage: str, same_weights_as: str | None) -> None:
-        if stage not in self._state.scores:
-            self.scoring.score(stage, same_weights_as, self._progress)
-            self._save()
-            if stage == "warmup":
-                self._track(self.scoring.record(stage))
+        state = self._state
+        if stage in state.scores:
+            return
+        if same_weights_as:
+            self.adopt_score(stage, state.scores[same_weights_as], state.solved[same_weights_as])
+        else:
+            episodes = self._play_held_out(f"score {stage}", self._progress)
+            self._run.append(EPISODES, (episode_record(e, stage, None) for e in episodes))
+            solved = [None if episode.failure else episode.success for episode in leading(episodes)]
+            self.adopt_score(stage, scores_of(episodes), solved)
+        self._save()
+        if stage == "warmup":
+            self._track(_held_out(0, 0, state.scores[stage]))
+
+    def _score_midway_if_due(self) -> None:
+        state, every = self._state, self._config.eval_every_tokens
+        if every and state.tokens // every > state.scored_at // every:
+            score = scores_of(self._play_held_out("score", Progress()))
+            self._log(_held_out(state.steps, state.tokens, score))
+            state.scored_at = state.tokens
+
+    def _play_held_out(self, title: str, progress: Progress) -> list[Episode]:
+        config, state, collector = self._config, self._state, self._trainer.collector
+        tasks = held_out_tasks(self._held_out.env.tasks, config.eval_episodes)
+        name = f"score-{state.warmup_steps}-{state.steps}-{title.replace(' ', '_')}"
+        journals, seed = collector.journals, [config.seed, Stream.EVALUATION]
+        batch = Batch(self._held_out, tasks, 1, seed, collector.limits, temperature=0)
+        bar = progress.bar(title, len(tasks), at_once=config.parallel_episodes)
+        with state.timing("scoring"), bar as advance:
+            batch = replace(batch, journals=journals and journals / name, on_finished=advance)
+            episodes = collector.play(batch)
+        state.judging += judge_usage(episodes)
+        return episodes
 
     def _save_if_due(self, is_last: bool) -> None:
         def is_due() -> bool:
@@ -186,22 +223,20 @@ class Loop:
             remove_folder(self._run.path / MODEL)
 
     def _save(self) -> None:
-        state, policy = self._state, self._policy
-        files = {
-            name: t for member in self._members for name, t in member.files(state.steps).items()
-        }
-        if state.steps and self._trainer not in self._trainer.members.values():
-            files |= self._trainer.state()
+        state, policy, trainer = self._state, self._policy, self._trainer
+        files = trainer.state(state.steps)
 
-        def write_tensors(folder: Path) -> None:
+        def write_files(folder: Path) -> None:
             for name, tensors in files.items():
                 (folder / name).parent.mkdir(exist_ok=True)
                 save_tensors(tensors, folder / name)
+            if trainer.unlogged:
+                RunFolder(folder).append(OPEN_EPISODES, _training_records(trainer.unlogged))
 
         def write() -> None:
-            self._checkpoints.save(state, write_tensors)
+            self._checkpoints.save(state, write_files)
             for journal in (self._run.path / JOURNALS).glob("*.jsonl"):
-                if not self._trainer.arena.still_needs(journal.name, state.steps):
+                if not trainer.collector.still_needs(journal.name, state.steps):
                     journal.unlink()
             draw_curve(self._run, state.scores)
 
@@ -216,14 +251,19 @@ class Loop:
             raise UsageError(f"{self._run.path}: its tasks have changed since the run began")
         if self._trainer.steps is not None and state.steps > self._trainer.steps:
             raise UsageError(f"{self._run.path} has taken {state.steps} steps; ask for no fewer")
-        for member in self._members:
-            member.load(checkpoint, state.steps)
-        if state.steps and self._trainer not in self._trainer.members.values():
-            self._trainer.load(checkpoint)
+        self._trainer.load(checkpoint, state.steps)
         self._state = state
 
     def _tasks_digest(self) -> str:
         digest = hashlib.sha256()
-        for task in (*self._trainer.rollouts.env.tasks, *self._held_out.env.tasks):
+        for task in (*self._trainer.collector.envs.env.tasks, *self._held_out.env.tasks):
             digest.update(json.dumps([task.question, task.answers]).encode())
         return digest.hexdigest()
+
+
+def _held_out(step: int, tokens: int, score: Scores) -> dict[str, Any]:
+    return {"phase": "held_out", "step": step, "total_tokens": tokens, **score}
+
+
+def _training_records(played: Iterable[tuple[int, Episode]]) -> Iterable[dict[str, Any]]:
+    return (episode_record(episode, "train", step) for step, episode in played)

@@ -1,28 +1,26 @@
 """Earlier versions of a game's learners, to train against."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtrl.models.loading import load_tensors
 from mtrl.models.policy import Policy
-from mtrl.models.tensor_files import load_tensors
 
 
 class PartnerPool:
-    def __init__(
-        self, learners: Mapping[str, Policy], size: int, understudy: Callable[[str], Policy]
-    ):
-        """An understudy is another copy of a role's model, which takes on the earlier weights."""
-        self._learners, self._size = learners, size
-        self._understudies = {role: understudy(role) for role in learners}
-        self._past: list[dict[str, Tensor]] = []
+    def __init__(self, learners: Mapping[str, Policy], snapshots: Mapping[str, Policy], size: int):
+        """A snapshot is another copy of a role's model, which takes on the earlier weights."""
+        self._learners, self._snapshots, self._size = learners, snapshots, size
+        self._past: list[dict[tuple[str, str], Tensor]] = []
 
     def add(self) -> None:
         now = {
-            f"{role}/{name}": weights.detach().to("cpu", copy=True)
+            (role, name): weights.detach().to("cpu", copy=True)
             for role, policy in self._learners.items()
             for name, weights in policy.trainable.items()
         }
@@ -34,18 +32,26 @@ class PartnerPool:
         if not self._past or rng.random() < 0.5:
             return {}
         past = self._past[rng.integers(len(self._past))]
-        partners = {role: p for role, p in self._understudies.items() if role != learner}
+        partners = {role: p for role, p in self._snapshots.items() if role != learner}
         for role, policy in partners.items():
             for name, weights in policy.trainable.items():
-                weights.copy_(past[f"{role}/{name}"])
+                weights.copy_(past[role, name])
         return partners
 
     def state(self) -> dict[str, Tensor]:
-        return {f"{n}/{key}": t for n, past in enumerate(self._past) for key, t in past.items()}
+        tensors = {}
+        for number, past in enumerate(self._past):
+            for (role, name), own in past.items():
+                policy = self._learners[role]
+                whole = policy.placement.whole(name, own.to(policy.device))
+                tensors[f"{number}/{role}/{name}"] = whole.cpu()
+        return tensors
 
     def load(self, path: Path) -> None:
-        by_number: dict[int, dict[str, Tensor]] = {}
-        for name, tensor in load_tensors(path).items():
-            number, _, key = name.partition("/")
-            by_number.setdefault(int(number), {})[key] = tensor
+        by_number: dict[int, dict[tuple[str, str], Tensor]] = defaultdict(dict)
+        for key, tensor in load_tensors(path).items():
+            number, role, name = key.split("/")
+            by_number[int(number)][role, name] = self._learners[role].placement.own_part(
+                name, tensor
+            )
         self._past = [by_number[number] for number in sorted(by_number)]

@@ -7,20 +7,22 @@ critic is `tiny`, and is first trained on other tasks.
 import argparse
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from benchmarks.credit_study.world import TARGETS, KnownSampler, State, Truth
+from benchmarks.credit_study.world import TARGETS, KnownPolicy, State, Truth
+from benchmarks.scripted_inference import OneSampler, WholeTurns
 from mtrl.config import TINY, TrainConfig, with_defaults
+from mtrl.models.sources import load_policy
+from mtrl.rollouts.collector import play
+from mtrl.rollouts.environments import pool_of
+from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
 from mtrl.stats import bootstrap_interval
 from mtrl.trainers.catalog import trainer_class
-from mtrl.trainers.model_sources import load_policy
-from mtrl.trainers.splits import rollouts_of
 from mtrl.types import Episode
 
 ENV, GROUP_SIZE, CRITIC_TASKS_PER_STEP = "mtrl/search-qa", 8, 6
@@ -31,9 +33,9 @@ RULES: dict[str, dict[str, Any]] = {
     "mt-grpo": {"trainer": "mt-grpo"},
     "mt-grpo+branching": {"trainer": "mt-grpo", "branching": True},
     "gigpo (the example)": {"trainer": GIGPO},
-    # The policy is scripted by the turn, so the turn is the step. Truth ends at the turn limit.
-    "ppo": {"trainer": "ppo", "gae": "turn", "bootstrap": False},
-    "mt-ppo": {"trainer": "mt-ppo", "gae": "turn", "bootstrap": False},
+    # The policy is scripted by the turn, so the turn is the step.
+    "ppo": {"trainer": "ppo", "gae": "turn"},
+    "mt-ppo": {"trainer": "mt-ppo", "gae": "turn"},
 }
 
 Group = list[Episode]
@@ -44,17 +46,18 @@ class Study:
         self._keys = with_defaults({}, {"model": TINY, "options": {"hops": 3}})
         config = TrainConfig(**self._keys)
         self._policy = load_policy(ENV, config, lora_rank=0)
-        self._rollouts = rollouts_of(ENV, config, "train").__enter__()
-        self._sampler = KnownSampler(self._policy, self._rollouts.env.tasks)
+        self._envs = pool_of(ENV, config, "train").__enter__()
+        sampler = WholeTurns(KnownPolicy(self._policy, self._envs.env.tasks))
+        self._inference = OneSampler(self._policy.renderer, sampler)
         self._tasks, self._critic_steps = list(range(tasks)) * draws, critic_steps
-        self._truths = [Truth.of(self._rollouts.env, task) for task in range(tasks)]
+        self._truths = [Truth.of(self._envs.env, task) for task in range(tasks)]
 
     def measure(self, keys: dict[str, Any]) -> dict[str, Any]:
         config = TrainConfig(**self._keys | keys)
-        trainer = trainer_class(config.trainer)(config, self._policy, self._rollouts, None)
+        trainer = trainer_class(config.trainer)(config, self._policy)
         step_size, others = (
             CRITIC_TASKS_PER_STEP,
-            range(len(self._truths), len(self._rollouts.env.tasks)),
+            range(len(self._truths), len(self._envs.env.tasks)),
         )
         for step in range(self._critic_steps if "ppo" in config.trainer else 0):
             tasks = others[step * step_size : (step + 1) * step_size]
@@ -81,10 +84,8 @@ class Study:
         return size
 
     def _play(self, tasks: Sequence[int], size: int, branching: bool, seed: int) -> list[Group]:
-        episodes = self._rollouts.play(
-            lambda: nullcontext(self._sampler), self._policy.chat, Limits(99), tasks, size, [seed],
-            branching=branching,
-        )  # fmt: skip
+        batch = Batch(self._envs, tasks, size, [seed], Limits(99), branching=branching)
+        episodes = play(batch, self._inference)
         return [episodes[first : first + size] for first in range(0, len(episodes), size)]
 
 

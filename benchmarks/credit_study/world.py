@@ -9,13 +9,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import log
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from benchmarks.scripted_inference import Request
 from mtrl.actions import answer_text, call_text
 from mtrl.envs import ChatEnv, Task
 from mtrl.models.policy import Policy
-from mtrl.rollouts.sampler import Context, Draw
+from mtrl.rollouts.sampler import Draw
 
 SKILL = 0.6
 TARGETS = ("all rewards", "outcome")
@@ -43,22 +46,22 @@ def _search(name: str) -> str:
     return call_text("search", {"query": name})
 
 
-class KnownSampler:
+class KnownPolicy:
     """That policy, in tiny's tokens."""
-
-    repeatable = True
 
     def __init__(self, policy: Policy, tasks: Sequence[Task]):
         self._tokenizer, self._tasks = policy.tokenizer, {task.question: task for task in tasks}
+        self._streams: WeakKeyDictionary[Any, np.random.Generator] = WeakKeyDictionary()
 
-    def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
+    def __call__(self, requests: list[Request]) -> list[list[Draw]]:
         drawn = []
-        for context in contexts:
+        for prompt, params in requests:
             _, question, *rest = filter(
-                None, re.split(r"<\|\w+\|>", self._tokenizer.decode(context.ids))
+                None, re.split(r"<\|\w+\|>", self._tokenizer.decode(prompt))
             )
             choices = chances(self._tasks[question], rest[-1] if rest else question)
-            action = str(context.rng.choice(list(choices), p=list(choices.values())))
+            rng = self._streams.setdefault(params.cache_key, np.random.default_rng(params.seed))
+            action = str(rng.choice(list(choices), p=list(choices.values())))
             ids = [*self._tokenizer.encode(action), self._tokenizer.eos_token_id]
             drawn.append([(token, log(choices[action]) / len(ids)) for token in ids])
         return drawn

@@ -6,7 +6,7 @@ and the vocabulary is 16, since a GPU would do the arithmetic on the logits.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from statistics import fmean
 from time import perf_counter
@@ -18,13 +18,17 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from benchmarks.gpu_parts.models import CONTROLS, word_tokenizer
+from benchmarks.scripted_inference import OneSampler
 from benchmarks.speed.environments import scripted
-from mtrl.models.sampling import ModelSampler
-from mtrl.models.tree_decoder import Decoding, TreeDecoder
-from mtrl.rollouts.batch import Rollouts
-from mtrl.rollouts.chat import ChatEncoder
+from mtrl.models.engine import Context
+from mtrl.models.sampling import LocalSampler
+from mtrl.models.tree.decoder import Decoding, TreeDecoder
+from mtrl.rollouts.collector import play
+from mtrl.rollouts.environments import EnvPool
+from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.sampler import Context, Draw
+from mtrl.rollouts.renderer import Renderer
+from mtrl.rollouts.sampler import Draw
 
 SHAPES = ((48, 500), (64, 2000), (256, 2000))
 _VOCABULARY, _STEPS, _OPENING = 16, 200, 100
@@ -52,10 +56,10 @@ def _replay_nothing(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return lambda: output
 
 
-class _Clocked(ModelSampler):
+class _Clocked(LocalSampler):
     def __init__(self) -> None:
         decoding = Decoding(paged=True, capture=lambda: _replay_nothing, cache_bytes=1e15)
-        super().__init__(TreeDecoder(_NoModel(), decoding), 1, repeatable=False, guesses=False)
+        super().__init__(TreeDecoder(_NoModel(), decoding), guesses=False)
         self.times: list[float] = []
 
     def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
@@ -66,12 +70,12 @@ class _Clocked(ModelSampler):
 def ms_per_step() -> dict[str, float]:
     """Means over 200 steps, after the one that reads the prompts. Episodes share 100 tokens."""
     torch.set_num_threads(1)
-    chat, figures = ChatEncoder(word_tokenizer(_VOCABULARY), None, 2048), {}
+    renderer, figures = Renderer(word_tokenizer(_VOCABULARY), None, 2048), {}
     for episodes, length in SHAPES:
         sizes = {"vocabulary": _VOCABULARY, "opening_words": _OPENING, "words": length - _OPENING}
         make, sampler = partial(scripted, 1, rubric=_RUBRIC, max_turns=1, **sizes), _Clocked()
-        with closing(Rollouts(make, episodes)) as rollouts:
-            opened = partial(nullcontext, sampler)
-            rollouts.play(opened, chat, Limits(_STEPS + 2), range(episodes), 1, [0])
+        with closing(EnvPool(make, episodes)) as envs:
+            batch = Batch(envs, range(episodes), 1, [0], Limits(_STEPS + 2))
+            play(batch, OneSampler(renderer, sampler, repeatable=False))
         figures[f"{episodes}x{length}"] = 1e3 * fmean(np.diff(sampler.times[1:]))
     return figures

@@ -11,12 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.gpu_parts.models import DEVICE, ON_A_GPU, default_config, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
 from benchmarks.speed.work import Work, clock, matmul_rate
+from mtrl.models.engine import Context
 from mtrl.models.head import target_logprobs
 from mtrl.models.memory import peak_mb
 from mtrl.models.policy import Policy
 from mtrl.models.products import is_plain_linear
-from mtrl.models.tree_decoder import TreeDecoder
-from mtrl.rollouts.sampler import Context
+from mtrl.models.tree.decoder import TreeDecoder
 from mtrl.types import Row
 
 _EPISODES, _LENGTH, _UNIT = (64, 2000, 100) if ON_A_GPU else (8, 200, 10)

@@ -1,6 +1,5 @@
 """Each fast path against its plain twin. A check that is off by more than its limit fails."""
 
-import asyncio
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, cast
@@ -10,15 +9,14 @@ from torch import Tensor
 
 from benchmarks.gpu_parts.models import ON_A_GPU, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
-from mtrl.models.cuda_graphs import CudaCapture
-from mtrl.models.engine import Engine
-from mtrl.models.flat_engine import FlatEngine
+from mtrl.models.engine import Engine, FlatEngine
 from mtrl.models.policy import Policy
-from mtrl.models.probe import trial_logits
 from mtrl.models.products import logits_of
-from mtrl.models.tree_decoder import Decoding, TreeDecoder
-from mtrl.models.tree_engine import TreeEngine
+from mtrl.models.tree.decoder import CudaCapture, Decoding, TreeDecoder
+from mtrl.models.tree.engine import TreeEngine
+from mtrl.models.tree.probe import trial_logits
 from mtrl.rollouts.sampler import Sampler, SamplingParams
+from mtrl.rollouts.scheduler import run_together
 from mtrl.types import Row
 
 _UNIT = 100 if ON_A_GPU else 10
@@ -51,7 +49,7 @@ def cuda_graphs(policy: Policy) -> Figures:
 def sampled_logprobs(policy: Policy) -> Figures:
     """The whole sampler, with its merged LoRA, against the model's own forward pass."""
     with policy.sampler() as sampler:
-        rows = asyncio.run(_episodes(sampler))
+        rows = _episodes(sampler)
     return _against_the_model(policy, rows)
 
 
@@ -63,7 +61,7 @@ def small_kv_cache(policy: Policy) -> Figures:
     engine.decoding = replace(usual, cache_bytes=12 * _UNIT * width * (2 if policy.bf16 else 4))
     try:
         with policy.sampler() as sampler:
-            rows = asyncio.run(_episodes(sampler))
+            rows = _episodes(sampler)
             evictions = cast(TreeDecoder, sampler.decoder).pool.evictions
     finally:
         engine.decoding = usual
@@ -106,18 +104,19 @@ CHECKS = (
 )
 
 
-async def _episodes(sampler: Sampler) -> list[Row]:
+def _episodes(sampler: Sampler) -> list[Row]:
     async def episode(number: int) -> Row:
         row = Row(tokens(2 * _UNIT, 0), [])
         for turn in range(3):
             row.ids += tokens(_UNIT + number, 1, number, turn)
-            sampled = await sampler.sample(row.ids, SamplingParams(8 + number, seed=[number, turn]))
+            params = SamplingParams(8 + number, seed=number, cache_key=f"episode {number}")
+            sampled = await sampler.sample(row.ids, params)
             row.positions += range(len(row.ids), len(row.ids) + len(sampled.ids))
             row.ids += sampled.ids
             row.sampled_logprobs += sampled.logprobs
         return row
 
-    return await asyncio.gather(*map(episode, range(8)))
+    return run_together(map(episode, range(8)))
 
 
 @torch.no_grad()

@@ -7,8 +7,7 @@ import torch
 
 from benchmarks.speed.work import Work, clock, matmul_rate
 from mtrl.models.memory import peak_mb
-from mtrl.trainers.rows import row_of
-from mtrl.types import Episode, Row
+from mtrl.types import Episode, Row, row_of
 
 
 class Meter:

@@ -6,28 +6,31 @@ from typing import Any
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.work import clock, matmul_rate
 from mtrl.config import TrainConfig
+from mtrl.models.inference import LocalInference
 from mtrl.models.loading import suited_to_device
 from mtrl.models.policy import Policy
-from mtrl.trainers.demonstrations import Demonstrations
-from mtrl.trainers.grpo import MTGRPO
-from mtrl.trainers.rows import rows_of
-from mtrl.trainers.splits import rollouts_of
-from mtrl.types import Row
+from mtrl.rollouts.collector import Collector
+from mtrl.rollouts.environments import pool_of
+from mtrl.trainers.algorithms.grpo import MTGRPO
+from mtrl.trainers.credit.groups import scored_groups
+from mtrl.types import Row, rows_of
 
 
 def step(env: str, config: TrainConfig) -> dict[str, Any]:
     config = suited_to_device(config)
-    with rollouts_of(env, config, "train") as rollouts:
+    with pool_of(env, config, "train") as envs:
         policy = Policy(config, config.lora_rank, config.seed)
-        trainer = MTGRPO(config, policy, rollouts, Demonstrations(rollouts.env, (), None, 0))
+        collector = Collector(config, envs, LocalInference({"": policy}))
+        algorithm = MTGRPO(config, policy)
         if policy.device.type == "cuda":
             with policy.sampler():  # the first one compiles and checks the kernels
                 pass
         meter = Meter(policy.model, policy.bf16 or policy.narrow)
         meter.start()
-        episodes = trainer.play(0)
+        episodes = collector.batch(0)
         meter.sampled()
-        metrics = trainer.learn(episodes)
+        algorithm.give_credit(scored_groups(episodes))
+        metrics = algorithm.update(episodes)
         meter.stop()
     report = meter.report(episodes, rows := rows_of(episodes))
     return report | {"ratio_gap": metrics["ratio_gap"]} | _pass_again(policy, rows, config)

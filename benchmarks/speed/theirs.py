@@ -5,8 +5,7 @@ these environments. The `rollout_func` here does what that loop does: for each t
 the trainer's own generation on the token ids so far, for the episodes that have not ended.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -15,31 +14,26 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.scripted_inference import OneSampler, Request, WholeTurns
 from benchmarks.speed.meter import Meter
 from mtrl.config import TrainConfig
 from mtrl.models.loading import narrows_weights, pick_device, uses_bf16
 from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
-from mtrl.rollouts.chat import ChatEncoder
+from mtrl.rollouts.collector import play
+from mtrl.rollouts.environments import pool_of
+from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.sampler import Context, Draw
-from mtrl.trainers.seeds import Stream
-from mtrl.trainers.splits import rollouts_of
-from mtrl.trainers.task_order import Order
+from mtrl.rollouts.renderer import Renderer
+from mtrl.rollouts.sampler import Draw
+from mtrl.rollouts.tasks import Order, Stream
 from mtrl.trainers.trl.inputs import Columns, columns_of, reward_column
 from mtrl.types import Episode
 
 
-class _WholeTurns:
-    repeatable = True
-
-    def __init__(self, trainer: Any):
-        self._trainer = trainer
-
-    def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
-        prompts = [list(context.ids) for context in contexts]
-        turns, _, _ = self._trainer._generate_single_turn(prompts, None, {}, 1)
-        return [[(token, 0.0) for token in turn] for turn in turns]
+def _generate(trainer: Any, requests: list[Request]) -> list[list[Draw]]:
+    turns, _, _ = trainer._generate_single_turn([list(ids) for ids, _ in requests], None, {}, 1)
+    return [[(token, 0.0) for token in turn] for turn in turns]
 
 
 def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +43,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)
-    chat = ChatEncoder(
+    renderer = Renderer(
         tokenizer, model.generation_config.eos_token_id, config.max_observation_tokens
     )
     limits = Limits(config.max_turn_tokens, context=model.config.max_position_embeddings)
@@ -57,16 +51,11 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
     micro_batches = count // settings["per_device_train_batch_size"]
     episodes: list[Episode] = []
 
-    def play(prompts: list[str], trainer: Any) -> Columns:
-        order = Order([task.kind for task in rollouts.env.tasks], [config.seed, Stream.TASKS])
-        episodes[:] = rollouts.play(
-            lambda: nullcontext(_WholeTurns(trainer)),
-            chat,
-            limits,
-            order.take(0, config.tasks_per_step),
-            config.group_size,
-            [config.seed, Stream.ROLLOUTS, 0],
-        )
+    def roll_out(prompts: list[str], trainer: Any) -> Columns:
+        order = Order([task.kind for task in envs.env.tasks], [config.seed, Stream.TASKS])
+        tasks, seed = order.take(0, config.tasks_per_step), [config.seed, Stream.ROLLOUTS, 0]
+        inference = OneSampler(renderer, WholeTurns(partial(_generate, trainer)))
+        episodes[:] = play(Batch(envs, tasks, config.group_size, seed, limits), inference)
         meter.sampled()
         return columns_of(episodes, tokenizer.eos_token_id)
 
@@ -81,7 +70,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
 
     lora = lora_config(config.lora_rank) if config.lora_rank else None
     config = config.model_copy(update={"parallel_episodes": count})
-    with rollouts_of(env, config, "train") as rollouts, TemporaryDirectory() as scratch:
+    with pool_of(env, config, "train") as envs, TemporaryDirectory() as scratch:
         arguments = GRPOConfig(
             output_dir=scratch,
             seed=config.seed,
@@ -89,7 +78,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
             bf16=bf16,
             max_steps=config.updates_per_step,
             temperature=config.temperature,
-            learning_rate=config.rate("learning_rate"),
+            learning_rate=config.learning_rate_of("learning_rate"),
             num_generations=config.group_size,
             steps_per_generation=micro_batches,
             gradient_accumulation_steps=micro_batches // config.updates_per_step,
@@ -109,7 +98,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
             args=arguments,
             peft_config=lora,
             train_dataset=Dataset.from_dict({"prompt": ["-"] * config.tasks_per_step}),
-            rollout_func=play,
+            rollout_func=roll_out,
             reward_funcs=[reward_column("outcome"), reward_column("turn_rewards")],
             callbacks=[Timing()],
         )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from mtrl.models.products import is_plain_linear
-from mtrl.models.tree import PrefixTree
+from mtrl.models.tree.nodes import PrefixTree
 from mtrl.types import Row
 
 

@@ -22,7 +22,7 @@ _Result = tuple[list[Message], float, bool, bool, Info]
 SCRIPTED = "scripted"
 MAX_TOKENS = 256
 _TIMEOUT_SECONDS = 300
-_LOCAL = "mtrl.models.local_partner:LocalPartner"  # by name, since it brings torch
+_LOCAL = "mtrl.models.inference:LocalPartner"  # by name, since it brings torch
 
 Partner = Callable[[list[Message]], str]
 

@@ -16,10 +16,9 @@ from mtrl.actions import CALL, message_text, parse_action, without_thinking
 from mtrl.errors import UsageError
 from mtrl.files.atomic import write_atomically
 from mtrl.runs.checkpoints import Checkpoints
-from mtrl.runs.collapse import NEAR_PERFECT, Collapse
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
-from mtrl.runs.held_out import held_out_by_step
+from mtrl.runs.trends import NEAR_PERFECT, Collapse, held_out_by_step
 from mtrl.stats import bootstrap_interval
 from mtrl.text import content_words, encodable, shorten
 from mtrl.types import Action, Episode

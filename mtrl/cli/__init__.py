@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NoReturn
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, MissingArgumentError
 from pydantic import ValidationError
 
 from mtrl import launcher, plugins
-from mtrl.cli import env_commands, model_commands, run_commands  # noqa: F401 (they add to app)
+from mtrl.cli import commands  # noqa: F401 (it adds them to app)
 from mtrl.cli.display import printable, stdout_kept_for_json
-from mtrl.cli.flags import app
+from mtrl.cli.flags import GroupedHelp, app, unknown_flag
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import describe
 
@@ -35,24 +35,33 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log, notices = logging.getLogger("mtrl"), logging.StreamHandler(sys.stderr)
     log.setLevel(logging.INFO if launcher.is_first_rank() else logging.ERROR)
     log.addHandler(notices)
-    as_json = "--json" in (sys.argv if arguments is None else arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app["train"].help_formatter = GroupedHelp(show_all="--help-all" in arguments)
+    arguments = ["--help" if word == "--help-all" else word for word in arguments]
     try:
-        with stdout_kept_for_json() if as_json else nullcontext():
+        with stdout_kept_for_json() if "--json" in arguments else nullcontext():
             plugins.register_working_folder()
             app(arguments, exit_on_error=False, print_error=False)
     except UsageError as error:
         _exit(2, f"error: {error}", error)
     except CycloptsError as error:
-        cause = error.__cause__
-        _exit(
-            2, f"error: {describe(cause) if isinstance(cause, ValidationError) else error}", error
-        )
+        _exit(2, f"error: {_explained(error)}", error)
     except (EnvFailure, OSError, FloatingPointError) as error:
         _exit(1, f"error: {error}", error)
     except KeyboardInterrupt as interrupt:
         _exit(130, "interrupted", interrupt)
     finally:
         log.removeHandler(notices)
+
+
+def _explained(error: CycloptsError) -> str:
+    if isinstance(error.__cause__, ValidationError):
+        return describe(error.__cause__)
+    if isinstance(error, MissingArgumentError) and error.keyword and error.argument:
+        field = error.argument.field_info
+        if field.kind is field.VAR_KEYWORD:
+            return f"{unknown_flag(error.keyword)} (A trainer's own flag needs a value.)"
+    return str(error)
 
 
 def _exit(status: int, message: str, cause: BaseException) -> NoReturn:

@@ -1,5 +1,6 @@
 """The command, the flags that its subcommands share, and how they become keys."""
 
+from collections import defaultdict
 from contextlib import suppress
 from importlib.metadata import version
 from json import dumps, loads
@@ -7,11 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import App, Parameter, validators
+from cyclopts.help import DefaultFormatter, HelpEntry, HelpPanel
+from rich.console import Console, ConsoleOptions
 
-from mtrl import registry
+from mtrl import config, registry, trainer_settings
 from mtrl.config import EnvConfig, merge_keys
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, unknown
 from mtrl.runs.folder import read_config
+from mtrl.settings import Settings
 
 app = App(
     name="mtrl",
@@ -24,7 +28,22 @@ Flags = Parameter(name="*")
 Json = Annotated[bool, Parameter(negative=(), help="Print the result as JSON.")]
 Switch = Annotated[bool, Parameter(negative=())]
 Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
-ConfigFile = Annotated[Path | None, Parameter(help="A YAML file of these keys. Flags win over it.")]
+Env = Annotated[str, Parameter(help="An environment's name, from mtrl list.")]
+_COMMON = {
+    "Model and data": ("model", "data", "lora_rank", "max_turn_tokens", "sampler"),
+    "Training": ("trainer", "warmup", "steps", "learning_rate", "tasks_per_step", "group_size"),
+    "The run": ("out", "resume", "config", "json", "seed", "help_all"),
+}
+_OWNERS: dict[str, type[Settings]] = {
+    "The environment": config.EnvConfig,
+    "The model, and an episode's limits": config.ModelConfig,
+    "Inference servers": config.SamplerKeys,
+    "Every RL trainer": trainer_settings.RLSettings,
+    "The GRPO trainers": trainer_settings.MTGRPOSettings,
+    "The PPO trainers": trainer_settings.PPOSettings,
+    "The warm-up, memory and logs": config.RunKeys,
+    "Scoring, games and clusters": config.TrainConfig,
+}
 
 
 def keys_of(env: str, file: Path | None, flags: EnvConfig | None) -> dict[str, Any]:
@@ -51,3 +70,29 @@ def _typed(value: Any) -> Any:
         if dumps(parsed := loads(value)) == value:
             return parsed
     return value
+
+
+class GroupedHelp(DefaultFormatter):
+    """For `mtrl train`: the common settings, or with `--help-all` every one."""
+
+    def __init__(self, show_all: bool):
+        super().__init__()
+        every = {title: tuple(owner.model_fields) for title, owner in _OWNERS.items()}
+        self._groups = _COMMON | (every if show_all else {})
+
+    def __call__(self, console: Console, options: ConsoleOptions, panel: HelpPanel) -> None:
+        if panel.title != "Parameters":
+            return super().__call__(console, options, panel)
+        entries: dict[str, list[HelpEntry]] = defaultdict(list)
+        for entry in panel.entries:
+            name = entry.names[0].removeprefix("--").partition(".")[0].replace("-", "_")
+            entries[next((t for t, own in self._groups.items() if name in own), "")].append(entry)
+        for title in self._groups:
+            super().__call__(console, options, panel.copy(title=title, entries=entries[title]))
+        return None
+
+
+def unknown_flag(flag: str) -> str:
+    """`mtrl train` lets any flag through the parser, since a user's trainer may add its own."""
+    names = (*config.TrainConfig.model_fields, *_COMMON["The run"])
+    return unknown("flag", flag, (f"--{name.replace('_', '-')}" for name in names))

@@ -10,21 +10,21 @@ import yaml
 from pydantic import Field
 
 from mtrl import launcher, registry
-from mtrl.config import TINY, CreditKeys, EvalConfig, RunKeys, with_defaults
+from mtrl.config import TINY, EvalConfig, RunKeys, TrainConfig, with_defaults
 from mtrl.errors import UsageError, unknown
+from mtrl.rollouts.conflicts import COMPARE, RANKS, refuse_conflicts
 from mtrl.runs.folder import require_empty
 from mtrl.runs.launch import MACHINE_KEYS, absolute_trainer, default_folder, parse_keys, resumed
 from mtrl.settings import Commas, PathText
-from mtrl.trainers.catalog import entry_of
+from mtrl.trainer_settings import BatchSettings, TrainerSettings
+from mtrl.trainers.catalog import config_class
 
 CONFIG = "compare.yaml"
 _MAY_CHANGE_ON_RESUME = MACHINE_KEYS | {"trainers", "seeds", "threshold", "workers"}
-_NEUTRAL_KEYS = set(RunKeys.model_fields) - set(CreditKeys.model_fields)
-_VARIANT_KEYS = {
-    *CreditKeys.model_fields,
-    *("tasks_per_step", "group_size", "updates_per_step", "passes", "temperature"),
-    *("learning_rate", "max_grad_norm", "sft_batch_size"),
-}
+_CREDIT_KEYS = {*TrainerSettings.model_fields, "average_weights"} - {*BatchSettings.model_fields}
+_SHARED_KEYS = {*TrainConfig.model_fields} - {*TrainerSettings.model_fields}
+_SHARED_KEYS -= {"average_weights", "max_grad_norm", "sft_batch_size"}
+"""Those that no trainer of a comparison may set for itself."""
 
 
 class CompareConfig(RunKeys):
@@ -82,11 +82,12 @@ class Variant:
 
     def keys(self) -> dict[str, Any]:
         keys: dict[str, Any] = {"trainer": self.trainer}
+        own = config_class(self.trainer).model_fields.keys() - _SHARED_KEYS
         for setting in self.settings:
             name, equals, value = setting.partition("=")
             name = name.replace("-", "_")
-            if name not in _VARIANT_KEYS:
-                raise UsageError(f"{self.title}: {unknown('trainer key', name, _VARIANT_KEYS)}")
+            if name not in own:
+                raise UsageError(f"{self.title}: {unknown('trainer key', name, own)}")
             try:
                 keys[name] = yaml.safe_load(value) if equals else True
             except yaml.YAMLError:
@@ -94,13 +95,13 @@ class Variant:
         return keys
 
 
-def settle(
+def resolve_comparison(
     env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
 ) -> tuple[Path, CompareConfig]:
     """A bundle's credit keys were chosen with one trainer in mind, so none of them applies."""
-    if launcher.rank_count() > 1:
-        raise UsageError("compare starts its own workers; run it without torchrun or accelerate")
-    neutral = {k: v for k, v in registry.require(env).train.items() if k in _NEUTRAL_KEYS}
+    refuse_conflicts({COMPARE: "compare", RANKS: RANKS} if launcher.rank_count() > 1 else {})
+    neutral_keys = RunKeys.model_fields.keys() - _CREDIT_KEYS
+    neutral = {k: v for k, v in registry.require(env).train.items() if k in neutral_keys}
     folder = out.expanduser() if out else default_folder(env, "compare", resume)
     if resume and (folder / CONFIG).is_file():
         config = resumed(CompareConfig, folder / CONFIG, env, keys, _MAY_CHANGE_ON_RESUME)
@@ -112,7 +113,6 @@ def settle(
     variants = list(map(Variant.parse, config.trainers))
     names = [variant.folder_name for variant in variants]
     for variant in variants:
-        entry_of(variant.trainer)
         variant.keys()
         if names.count(variant.folder_name) > 1:
             raise UsageError(f"trainers: {variant.title} is there twice")

@@ -10,11 +10,11 @@ from typing import Any
 from mtrl.comparison.config import CrossplayConfig
 from mtrl.config import EvalConfig
 from mtrl.errors import UsageError
+from mtrl.evaluation.api import run_evaluation
 from mtrl.progress import Progress
+from mtrl.rollouts.environments import roles_of
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.folder import RunFolder
-from mtrl.trainers.eval_run import run_evaluation
-from mtrl.trainers.splits import roles_of
 
 
 def run_crossplay(env: str, config: CrossplayConfig, progress: Progress) -> dict[str, Any]:

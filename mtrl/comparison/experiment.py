@@ -9,21 +9,20 @@ from typing import Any
 
 import gymnasium as gym
 
-from mtrl.comparison.config import CONFIG, CompareConfig, Variant, settle
+from mtrl.comparison.config import CONFIG, CompareConfig, Variant, resolve_comparison
 from mtrl.comparison.report import write_report
-from mtrl.comparison.summary import Entrant, summarise
-from mtrl.comparison.trials import Trial
+from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, default_workers, run_jobs
-from mtrl.config import RunKeys, TrainConfig
+from mtrl.config import RunKeys
 from mtrl.errors import UsageError
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.progress import Progress
+from mtrl.rollouts.environments import is_fixed, name_and_keys, pool_of, roles_of
 from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys
 from mtrl.runs.trackers import check_tracker
-from mtrl.trainers.api import name_and_keys
-from mtrl.trainers.catalog import trainer_class
-from mtrl.trainers.splits import is_fixed, roles_of, rollouts_of
+from mtrl.trainers.api import check_combination
+from mtrl.trainers.catalog import config_class, note_ignored, trainer_class
 
 _WARM_START = "warm-start"
 _RATE_STEP = 3
@@ -48,7 +47,8 @@ def compare(
 def run_comparison(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
 ) -> dict[str, Any]:
-    folder, config = settle(env, keys, out, resume)
+    folder, config = resolve_comparison(env, keys, out, resume)
+    note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
     experiment = _Experiment(env, config, folder.resolve(), progress)
     with locked(folder):
         write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
@@ -73,13 +73,13 @@ class _Experiment:
         self._variants = list(map(Variant.parse, config.trainers))
         self._rate_keys, self._rates = {}, {}
         for variant in self._variants:
-            own = TrainConfig.parse(self._shared | variant.keys(), variant.title)
-            trainer = trainer_class(variant.trainer)
-            trainer.check(own)
-            self._rate_keys[variant] = trainer.rate_key
-            self._rates[variant] = _rates_around(own.rate(trainer.rate_key), config.rates)
+            own = config_class(variant.trainer).parse(self._shared | variant.keys(), variant.title)
+            check_combination(env, own)
+            note_ignored(env, variant.keys(), [variant.trainer])
+            key = self._rate_keys[variant] = trainer_class(variant.trainer).learning_rate_key
+            self._rates[variant] = _rates_around(own.learning_rate_of(key), config.rates)
         check_tracker(config.log_to)
-        with rollouts_of(env, config, "train"):
+        with pool_of(env, config, "train"):
             pass
 
     def run(self) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class _Experiment:
 
     def _warm_up(self) -> Trial:
         keys = self._shared | {
-            "trainer": "grpo" if roles_of(self._env) else "sft",  # sft takes only one role
+            "trainer": "grpo" if roles_of(self._env) else "sft",  # as stored comparisons have it
             "steps": 0,
             "token_budget": None,
             "branching": False,

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Mapping
-from io import BytesIO, StringIO
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter
 from mtrl.comparison.summary import CURVES
 from mtrl.files.atomic import write_atomically
 from mtrl.runs.folder import to_json
+from mtrl.runs.plots import save_figure
 
 TABLE, CSV, JSON, PICTURE = "results.md", "results.csv", "results.json", "curves.png"
 _CSV_FIGURES = ("learning_rate", "tool_use", "tokens_to_threshold", "seconds", "peak_memory_mb")
@@ -24,7 +25,7 @@ def write_report(folder: Path, result: Result) -> None:
     write_atomically(folder / JSON, to_json(result, indent=2))
     write_atomically(folder / TABLE, _markdown(result).encode())
     write_atomically(folder / CSV, _csv(result).encode())
-    write_atomically(folder / PICTURE, _picture(result))
+    save_figure(_curves(result), folder / PICTURE)
 
 
 def table(result: Result) -> list[list[str]]:
@@ -128,7 +129,7 @@ def _csv(result: Result) -> str:
     return text.getvalue()
 
 
-def _picture(result: Result) -> bytes:
+def _curves(result: Result) -> Figure:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 2, width_ratios=(3, 2)), CURVES, strict=True):
         for name, figures in result["trainers"].items():
@@ -143,6 +144,4 @@ def _picture(result: Result) -> bytes:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.axes[0].axhline(result["threshold"], color="grey", ls=":", lw=1)
     figure.legend(loc="outside right upper", frameon=False, title="95% bands, over seeds")
-    picture = BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()
+    return figure

@@ -18,11 +18,11 @@ import torch
 
 from mtrl import registry
 from mtrl.errors import EnvFailure, UsageError
+from mtrl.evaluation.scores import Scores
 from mtrl.progress import Progress
-from mtrl.runs.collapse import COLLAPSE_LOG
 from mtrl.runs.folder import RESULT
+from mtrl.runs.trends import COLLAPSE_LOG
 from mtrl.trainers.api import open_run
-from mtrl.trainers.evaluation import Scores
 
 _EXPECTED_ERRORS = (UsageError, EnvFailure, OSError, FloatingPointError)
 _MEMORY_OVER_WARM_START = 2
@@ -117,7 +117,7 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
         registry.add({job.env: place.bundle}, "compare")
         with open_run(job.env, job.keys, job.out, True, Progress()) as loop:
             if job.base_score:
-                loop.scoring.adopt("base", *job.base_score)
+                loop.adopt_score("base", *job.base_score)
             loop.run(job.export)
         report.send(None)
     except _EXPECTED_ERRORS as error:

@@ -29,6 +29,11 @@ class Journal:
                 )
             self._earlier.append(entry)
 
+    @property
+    def next_kind(self) -> str | None:
+        """Of the entry that is to be recalled next; None if the episode has caught up."""
+        return next(iter(self._earlier[0].keys() - {"version"}), None) if self._earlier else None
+
     def recall(self, kind: str) -> Any:
         """None if the episode has caught up."""
         if not self._earlier:

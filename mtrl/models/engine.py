@@ -1,12 +1,13 @@
-"""What sampling and training need from a model. The tree and flat engines both provide it."""
+"""What sampling and training need from a model. The flat engine here and the tree provide it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.rollouts.sampler import Context
 from mtrl.types import Row
 
 Batch = tuple[list[Row], Tensor, int]
@@ -15,6 +16,25 @@ Outputs = Iterator[Batch]
 
 Call backward on each before taking the next. The gradient is whole only after the last.
 """
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has the last two
+
+
+@dataclass(eq=False)
+class Context:
+    """The tokens that an episode has seen. `ids` only grows; a rewritten past is a new context."""
+
+    ids: list[int]
+    rng: np.random.Generator
+    temperature: float = 1.0
+    in_use: bool = True
+    """Once it is not, a decoder may forget it."""
+    _uniforms: list[float] = field(default_factory=list)
+
+    def uniform(self, position: int) -> float:
+        """The random number that picks the token at `position`, whenever it is asked for."""
+        while len(self._uniforms) <= position:
+            self._uniforms += self.rng.random(256).tolist()
+        return self._uniforms[position]
 
 
 class Decoder(Protocol):
@@ -51,3 +71,64 @@ def scaled(logits: Tensor, temperature: float) -> Tensor:
 
 def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
     return scaled(logits, temperature).log_softmax(-1)
+
+
+class FlatEngine:
+    """One sequence at a time, through the model's own forward.
+
+    It serves models that cannot take a tree, and is the reference that the tree is tested against.
+    """
+
+    def __init__(self, model: Any):
+        self._model = model
+
+    def decoder(self) -> "FlatDecoder":
+        return FlatDecoder(self._model)
+
+    def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+        return [[row] for row in rows]
+
+    def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
+        for row in rows:
+            ids = torch.tensor(row.ids, device=self._model.device)
+            positions = torch.tensor(row.positions, device=ids.device)
+            output = self._model(ids[None], use_cache=False, logits_to_keep=positions - 1)
+            logits = output.logits[0]
+            if len(logits) == len(ids):  # the model ignores logits_to_keep
+                logits = logits[positions - 1]
+            logprobs = log_probabilities(logits, temperature).gather(1, ids[positions, None])
+            yield [row], logprobs[:, 0], len(ids)
+
+    def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
+        for row in rows:
+            ids = torch.tensor(row.ids[:-1], device=self._model.device)
+            hidden = self._model.base_model(ids[None], use_cache=False).last_hidden_state[0]
+            yield [row], hidden[[position - 1 for position in row.positions]], len(ids)
+
+
+class FlatDecoder:
+    def __init__(self, model: Any):
+        self._model = model
+        self._caches: dict[Context, tuple[Any, int]] = {}
+        self._cache_name = ""
+
+    def next_logits(
+        self, contexts: Sequence[Context], guesses: Sequence[list[int]]
+    ) -> tuple[Tensor, list[list[int]]]:
+        logits = torch.stack([self._advance(context) for context in contexts])
+        self._caches = {context: self._caches[context] for context in contexts}
+        return logits, [[row] for row in range(len(contexts))]
+
+    def _advance(self, context: Context) -> Tensor:
+        cache, length = self._caches.get(context, (None, 0))
+        # Recurrent layers continue a cache by single tokens only, so a new turn starts afresh.
+        if cache is None or len(context.ids) != length + 1:
+            cache, length = None, 0
+        ids = torch.tensor([context.ids[length:]], device=self._model.device)
+        given = {} if cache is None else {self._cache_name: cache}
+        output = self._model(ids, **given, use_cache=True, logits_to_keep=1)
+        # The cache comes back under the name that the model takes it by.
+        self._cache_name = next((name for name in _CACHE_NAMES if name in output), "")
+        self._caches[context] = (output.get(self._cache_name), len(context.ids))
+        logits: Tensor = output.logits[0, -1]
+        return logits

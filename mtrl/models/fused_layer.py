@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from mtrl.models.attention import TreePass
-from mtrl.models.lean_layers import LeanLinear, lora_products, normalised, rms_norm
+from mtrl.models.lora import LeanLinear, lora_products, normalised, rms_norm
+from mtrl.models.tree.attention import TreePass
 
 _FAMILIES = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
 

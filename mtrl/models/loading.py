@@ -1,11 +1,14 @@
-"""Choosing a device and a precision, and loading a model."""
+"""Choosing a device and a precision, loading a model, and named tensors on disk."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mtrl.config import ModelConfig
@@ -52,7 +55,7 @@ def narrows_weights(config: ModelConfig, device: torch.device) -> bool:
         return device.type == "cpu" and config.precision == "bf16"
     try:
         own = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError):  # an adapter's folder has no config, and `load` names other faults
+    except (OSError, ValueError):  # an adapter has no config, and `load` names other faults
         return False
     return bool(getattr(own, "hidden_size", 0) >= _LEAST_WIDTH_FOR_BF16)
 
@@ -74,3 +77,24 @@ def loading(source: str) -> Iterator[None]:
         raise UsageError(
             f"cannot load the model {source!r} as a hub name, a folder or a run: {reason}"
         ) from error
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    with as_os_error():
+        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path)
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(path)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise UsageError(f"{path} is damaged ({error}); remove that checkpoint's folder") from None
+
+
+@contextmanager
+def as_os_error() -> Iterator[None]:
+    """safetensors reports a full disk with an error class of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from error

@@ -1,16 +1,161 @@
-"""A LoRA on every linear layer."""
+"""A LoRA on every linear layer.
 
-from collections.abc import Mapping
+With their own weights frozen, common layers get a backward of their own: the same sums, in less
+memory and fewer passes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import cache
+from inspect import signature
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from torch import Tensor
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.nn.functional import silu
 
-from mtrl.models.lean_layers import ADAPTER, make_lean
-from mtrl.models.tensor_files import save_tensors
+from mtrl.models.loading import save_tensors
+from mtrl.models.products import add_product, is_plain_linear, product
+
+ADAPTER = "default"
+_GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+def make_lean(model: nn.Module) -> None:
+    layer: Any
+    for layer in model.modules():  # parents come first, and so are tried with peft's own layers
+        if type(layer) is LoraLinear and is_plain_linear(layer.base_layer):
+            layer.__class__ = LeanLinear
+        elif type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):
+            # In bf16 the squares need the model's own care. Some norms have no weight.
+            if getattr(getattr(layer, "weight", None), "dtype", None) == torch.float32:
+                _adopt_if_equal(layer, _norm_forward, layer.weight)
+        elif set(dict(layer.named_children())) == _GATED_PARTS:
+            _adopt_if_equal(layer, _gated_forward, layer.up_proj.weight)
+
+
+@torch.no_grad()
+def _adopt_if_equal(layer: Any, forward: Callable[..., Tensor], weight: Tensor) -> None:
+    """Every architecture has classes of its own, and the like-named may differ; so try it."""
+    if len(signature(layer.forward).parameters) == 1:
+        x = torch.linspace(-30, 60, weight.shape[-1]).to(weight)[None, None]
+        if torch.allclose(layer(x), forward(layer, x)):
+            layer.__class__ = _subclass(layer.__class__, forward)
+
+
+@cache
+def _subclass(own: type, forward: Callable[..., Tensor]) -> type:
+    return type(own.__name__, (own,), {"forward": forward})
+
+
+class LeanLinear(LoraLinear):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        return lora_products([self], x)[0]
+
+
+def lora_products(
+    layers: Sequence[Any], x: Tensor, gate: Tensor | None = None, gain: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """The outputs of layers that share an input: x, times silu(`gate`) or a frozen `gain`."""
+    frozen = [(layer.base_layer.weight, layer.base_layer.bias) for layer in layers]
+    x = x if x.is_cpu else x.to(frozen[0][0].dtype)  # a CPU keeps all but the product in float32
+    a = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers]).to(x.dtype)
+    bs = [layer.lora_B[ADAPTER].weight.to(x.dtype) for layer in layers]
+    scale = layers[0].scaling[ADAPTER]
+    outputs: tuple[Tensor, ...] = _LoraProducts.apply(x, gate, gain, scale, a, *bs, *chain(*frozen))
+    return outputs
+
+
+class _LoraProducts(torch.autograd.Function):
+    """h W' + bias + scale h A' B' for each layer. `a` holds every A, and `rest` each B, and then
+    each W with its bias.
+
+    h is computed again in backward, which saves half of the memory.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gate: Any, gain: Any, scale: float, a: Tensor, *rest: Any
+    ) -> tuple[Tensor, ...]:
+        count = len(rest) // 3
+        bs, ws, biases = rest[:count], rest[count::2], rest[count + 1 :: 2]
+        h = x if gate is None else silu(gate).mul_(x)
+        h = h if gain is None else h * gain
+        thin, narrow = (h.flatten(0, -2) @ a.T).mul_(scale), h.to(ws[0].dtype)
+        ctx.save_for_backward(x, gate, gain, a, thin, *bs, *ws)
+        ctx.scale, outputs = scale, []
+        for w, bias, own, b in zip(ws, biases, thin.chunk(count, 1), bs, strict=True):
+            outputs.append(out := product(narrow, w).to(x.dtype))
+            out.view(-1, len(w)).addmm_(own, b.T)
+            if bias is not None:
+                out += bias
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, gain, a, thin, *rest = ctx.saved_tensors
+        parts, count = [gradient.flatten(0, -2) for gradient in gradients], len(gradients)
+        bs, ws = rest[:count], rest[count:]
+        of_bs = [part.T @ own for part, own in zip(parts, thin.chunk(count, 1), strict=True)]
+        of_thin = torch.cat([part @ b for part, b in zip(parts, bs, strict=True)], 1)
+        of_thin *= ctx.scale
+        h, of_x, of_gate = x, None, None
+        if gate is not None or ctx.needs_input_grad[0]:
+            of_h = of_thin @ a
+            for part, w in zip(parts, ws, strict=True):
+                add_product(of_h, part, w.T)
+            of_x = of_h = (of_h if gain is None else of_h.mul_(gain)).view(x.shape)
+            if gate is not None:
+                opened = silu(gate)
+                of_x, h = of_h * opened, opened.mul_(x)
+                of_gate = torch.ops.aten.silu_backward(of_h.mul_(x), gate)
+        of_a = of_thin.T @ h.flatten(0, -2)
+        of_a = of_a if gain is None else of_a.mul_(gain)
+        return of_x, of_gate, None, None, of_a, *of_bs, *[None] * (2 * count)
+
+
+def _gated_forward(self: Any, x: Tensor) -> Any:
+    if all(isinstance(part, LeanLinear) for part in (self.gate_proj, self.up_proj, self.down_proj)):
+        gate, up = lora_products([self.gate_proj, self.up_proj], x)
+        return lora_products([self.down_proj], up, gate)[0]
+    return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))  # as while they are merged
+
+
+def normalised(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A Llama norm's output, and its weight where that has yet to be multiplied in."""
+    if x.is_cpu and x.dtype != torch.bfloat16:  # where there is no fused kernel for it
+        return _RMSNorm.apply(x, norm.variance_epsilon), norm.weight
+    return torch.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon), None
+
+
+def rms_norm(norm: Any, x: Tensor) -> Tensor:
+    unit, gain = normalised(norm, x)
+    return unit if gain is None else unit * gain
+
+
+def _norm_forward(self: Any, x: Tensor) -> Any:
+    return rms_norm(self, x.to(self.weight.dtype))
+
+
+class _RMSNorm(torch.autograd.Function):
+    """x r, where r is 1 over the root of x's mean square. Backward needs only its output and r."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
+        squares: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+        r = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(unit := x * r, r)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        unit, r = ctx.saved_tensors
+        along = (gradients[0] * unit).mean(-1, keepdim=True)
+        return torch.addcmul(gradients[0], unit, along, value=-1).mul_(r), None
 
 
 def add_lora(model: Any, rank: int, seed: int) -> Any:

@@ -10,7 +10,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from mtrl.models.fused_layer import FusedLayer
-from mtrl.models.lean_layers import ADAPTER
+from mtrl.models.lora import ADAPTER
 from mtrl.models.products import is_plain_linear, packed, product
 
 _NOISE_ROWS = 61

@@ -1,21 +1,72 @@
 """Where a model's weights live. Here every rank holds them all, as in DDP."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import atexit
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
-from mtrl.errors import UsageError
+from mtrl import launcher
+from mtrl.errors import EnvFailure, UsageError
+from mtrl.launcher import ALONE, Ranks
 from mtrl.models.engine import Engine
-from mtrl.models.micro_batches import even_share
-from mtrl.models.ranks import Ranks
-from mtrl.models.tensor_files import load_tensors
+from mtrl.models.loading import load_tensors
+from mtrl.models.tree.micro_batches import even_share
 from mtrl.types import Row
 
+_T = TypeVar("_T")
+_PATIENCE = timedelta(hours=6)  # a rank may wait out another's slowest episode
 Weights = Mapping[str, nn.Parameter]
+
+
+class _Distributed(Ranks):
+    def gather(self, own: _T) -> list[_T]:
+        every: list[Any] = [own] * self.count
+        distributed.all_gather_object(every, own)
+        return every
+
+    def once(self, action: Callable[[], _T]) -> _T:
+        outcome: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                outcome[0] = action()
+            except (UsageError, EnvFailure, OSError) as error:
+                outcome[1] = error
+        distributed.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        result: _T = outcome[0]
+        return result
+
+
+def join(device: torch.device) -> Ranks:
+    """Meet the other ranks, if a launcher started any, and take this rank's GPU."""
+    if launcher.rank_count() == 1:
+        return ALONE
+    if device.type == "mps":
+        raise UsageError("device: several ranks cannot share mps; use --device cpu, or one process")
+    if device.type == "cuda":
+        gpu, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if gpu >= gpus:
+            raise UsageError(f"this machine has {gpus} GPUs; start no more processes on it")
+        torch.cuda.set_device(gpu)
+    if not distributed.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=_PATIENCE)
+        atexit.register(_leave)
+    # With this, which accelerate sets, transformers would load weights on the first rank alone.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+    return _Distributed(distributed.get_rank(), distributed.get_world_size())
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 class Placement:
@@ -62,7 +113,7 @@ class Placement:
         yield
 
     @contextmanager
-    def wearing(self, weights: Weights) -> Iterator[None]:
+    def swapped_in(self, weights: Weights) -> Iterator[None]:
         """Run with other trainable weights. So a critic or a reference shares the frozen ones."""
         stand_ins = {id(own): weights[name] for name, own in self.trainable.items()}
         places = [
@@ -87,5 +138,7 @@ class Placement:
         for own in (own for name, own in weights.items() if name in used):
             own.grad = torch.zeros_like(own) if own.grad is None else own.grad
             gradients.append(own.grad)
-        self.ranks.add_up(gradients)
+        if self.ranks.count > 1:
+            for pending in [distributed.all_reduce(own, async_op=True) for own in gradients]:
+                pending.wait()
         return gradients

@@ -11,28 +11,25 @@ from torch import Tensor, nn
 
 from mtrl import launcher
 from mtrl.config import ModelConfig, RunKeys, TrainConfig
-from mtrl.models.cuda_graphs import CudaCapture
-from mtrl.models.engine import Engine, Outputs
-from mtrl.models.flat_engine import FlatEngine
-from mtrl.models.flex_attention import flex_fits
-from mtrl.models.layers import checkpoint_layers
-from mtrl.models.loading import load, narrows_weights, pick_device, uses_bf16
-from mtrl.models.local_sampler import LocalSampler
+from mtrl.launcher import ALONE, Ranks
+from mtrl.models.engine import Engine, FlatEngine, Outputs
+from mtrl.models.loading import as_os_error, load, narrows_weights, pick_device, uses_bf16
 from mtrl.models.lora import add_lora, save_adapter
 from mtrl.models.memory import free_bytes, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears
 from mtrl.models.placement import Placement
-from mtrl.models.probe import fastest_decoding, takes_trees
 from mtrl.models.products import narrow_frozen_weights
-from mtrl.models.ranks import ALONE, Ranks
-from mtrl.models.sharding import Sharded
-from mtrl.models.tensor_files import as_os_error
-from mtrl.models.tree_decoder import Decoding
-from mtrl.models.tree_engine import TreeEngine
-from mtrl.rollouts.chat import ChatEncoder
+from mtrl.models.sampling import LocalSampler
+from mtrl.models.sharding import Sharded, checkpoint_layers
+from mtrl.models.tree.decoder import CudaCapture, Decoding
+from mtrl.models.tree.engine import TreeEngine
+from mtrl.models.tree.flex_attention import flex_fits
+from mtrl.models.tree.probe import fastest_decoding, takes_trees
+from mtrl.rollouts.renderer import Renderer
 from mtrl.types import Row
 
 _log = logging.getLogger("mtrl")
+_HEAD, _BIAS = "value_head.weight", "value_head.bias"
 
 
 class Policy:
@@ -59,7 +56,7 @@ class Policy:
         # Weights that learn stay in float32, or small updates would round away.
         self._dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
         self.tokenizer, self.model = loaded or self._load()
-        self.chat = ChatEncoder(
+        self.renderer = Renderer(
             self.tokenizer, self.model.generation_config.eos_token_id, config.max_observation_tokens
         )
         self.max_positions: int | None = getattr(
@@ -90,7 +87,7 @@ class Policy:
         return torch.autocast(kind, torch.bfloat16) if self.bf16 else nullcontext()
 
     @contextmanager
-    def sampler(self, temperature: float = 1, version: int | None = None) -> Iterator[LocalSampler]:
+    def sampler(self, version: int | None = None) -> Iterator[LocalSampler]:
         """A sampler for the weights as they are now. Its cache ends with the block."""
         first, self._has_sampled = not self._has_sampled, True
         with ExitStack() as stack:
@@ -105,8 +102,7 @@ class Policy:
             if first and isinstance(engine, TreeEngine) and self.device.type == "cuda":
                 engine.decoding = fastest_decoding(self.model, engine.decoding, CudaCapture)
             # Guessing costs the host more than it saves a GPU.
-            on_a_cpu, guesses = self.device.type == "cpu", self.device.type != "cuda"
-            yield LocalSampler(engine, temperature, on_a_cpu, guesses, version)
+            yield LocalSampler(engine.decoder(), self.device.type != "cuda", version)
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         """The trained tokens' log-probs."""
@@ -122,7 +118,10 @@ class Policy:
             yield batch
 
     def share_frozen_weights(self, other: "Policy") -> None:
-        """Both were loaded from one source, and differ only in their LoRA."""
+        """It shares them if both were loaded from one source, and differ only in their LoRA."""
+        is_alike = (self.source, self.lora_rank) == (other.source, other.lora_rank)
+        if not (self.lora_rank and is_alike) or isinstance(self.placement, Sharded):
+            return
         self._shares_weights = other._shares_weights = True
         for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
             if not own.requires_grad:
@@ -180,3 +179,23 @@ class Policy:
         flex = flex and flex_fits(self.model.config.get_text_config(), self.device, dtype)
         cache_bytes = config.kv_cache_gb and 1e9 * config.kv_cache_gb
         return TreeEngine(self.model, flex, Decoding(cache_bytes=cache_bytes))
+
+
+class Critic:
+    """A value model: a copy of the policy's trainable weights, and a linear head."""
+
+    def __init__(self, policy: Policy):
+        self._policy, self.engine, self.placement = policy, policy.engine, policy.placement
+        width = policy.model.get_output_embeddings().weight.shape[1]
+        self.trainable = policy.copy_of_trainable() | {
+            _HEAD: nn.Parameter(torch.zeros(width, device=policy.device)),
+            _BIAS: nn.Parameter(torch.zeros(1, device=policy.device)),
+        }
+
+    def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
+        """The value before each trained token."""
+        batches = self._policy.autocasting(self.engine.states(rows, max_tokens))
+        with self.placement.swapped_in(self.trainable):
+            for batch_rows, states, computed in batches:
+                values = states.float() @ self.trainable[_HEAD] + self.trainable[_BIAS]
+                yield batch_rows, values, computed

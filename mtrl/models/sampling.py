@@ -1,39 +1,64 @@
-"""Drawing tokens from a model. Temperature is the only setting; no generation config is read."""
+"""The built-in sampler. Temperature is its only setting; no generation config is read."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from itertools import chain, compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.models.attention import upload
-from mtrl.models.engine import Decoder, scaled
-from mtrl.models.guessing import Guesser
-from mtrl.models.tree import Ints
-from mtrl.rollouts.sampler import Context, Draw
+from mtrl.models.engine import Context, Decoder, scaled
+from mtrl.models.tree.attention import upload
+from mtrl.models.tree.nodes import Ints, shared_length
+from mtrl.rollouts.sampler import Completion, Draw, SamplingParams
+from mtrl.rollouts.scheduler import Pending
 
 _LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1_600_000, 80_000_000  # at a time
 _TOKENS_PER_BIN = 256
 _BELOW_ONE = 1 - 2**-52
+_ORDERS = (6, 4, 2, 1)
+_MAX_GUESS = 18
+_CONFIDENCE = 0.85
+_MIN_COUNT_OF_ONE_TOKEN = 8
 
 
-class ModelSampler:
-    """Temperature 0 takes the likeliest token, and reports its log-prob at temperature 1.
+class LocalSampler:
+    """Turns join and leave its batch at every step.
 
     With `guesses`, predictable spans, such as the boilerplate of a tool call, are guessed and
     checked in one pass. A token depends only on its logits and on its position's random number,
     so a guess changes when a token is drawn, never which.
     """
 
-    def __init__(
-        self, decoder: Decoder, temperature: float, repeatable: bool = True, guesses: bool = True
-    ):
-        self.decoder, self._temperature, self.repeatable = decoder, temperature, repeatable
-        self._guesses = guesses
-        self._guesser: Guesser | None = None
+    def __init__(self, decoder: Decoder, guesses: bool = True, version: int | None = None):
+        self.decoder, self._guesses, self._version = decoder, guesses, version
+        self._drafter: NGramDrafter | None = None
+        self._cached: dict[Hashable, Context] = {}
+        self._running: dict[Context, tuple[SamplingParams, Completion, Future[None]]] = {}
+
+    async def sample(self, ids: Sequence[int], params: SamplingParams) -> Completion:
+        if not ids or params.max_tokens < 1:
+            raise ValueError("sampling needs a prompt, and max_tokens of at least 1")
+        key = params.cache_key or object()
+        if key not in self._cached:
+            self._cached[key] = Context([], np.random.default_rng(params.seed))
+        context, completion = self._cached[key], Completion(self._version)
+        context.ids += ids[len(context.ids) :]
+        context.temperature, ended = params.temperature, Pending[None](decoded=self._step)
+        self._running[context] = params, completion, ended.future
+        await ended
+        if key is not params.cache_key:
+            self.release(key)
+        return completion
+
+    def release(self, cache_key: Hashable) -> None:
+        if context := self._cached.pop(cache_key, None):
+            context.in_use = False
 
     def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
+        """One decoding step. A context gets no token while it waits for room in the KV cache."""
         if not self._guesses:
             logits, rows = self.decoder.next_logits(contexts, [[]] * len(contexts))
             served = contexts if all(rows) else list(compress(contexts, rows))
@@ -41,8 +66,10 @@ class ModelSampler:
             picked = iter(self._pick(logits, served, rows, uniforms))
             return [[next(picked)] if own else [] for own in rows]
 
-        guesser = self._guesser = self._guesser or Guesser([context.ids for context in contexts])
-        guesses = [guesser.guess(context.ids) for context in contexts]
+        drafter = self._drafter = self._drafter or NGramDrafter(
+            [context.ids for context in contexts]
+        )
+        guesses = [drafter.guess(context.ids) for context in contexts]
         logits, rows = self.decoder.next_logits(contexts, guesses)
         pairs = [(c, n) for c, own in zip(contexts, rows, strict=True) for n in range(len(own))]
         uniforms = [context.uniform(len(context.ids) + ahead) for context, ahead in pairs]
@@ -52,8 +79,20 @@ class ModelSampler:
             draws, start = picks[start : start + len(own_rows)], start + len(own_rows)
             wrong = (i for i, (token, _) in enumerate(draws[:-1]) if token != guess[i])
             drawn.append(draws[: next(wrong, len(draws)) + 1])
-            guesser.learn(context.ids, [token for token, _ in drawn[-1]])
+            drafter.learn(context.ids, [token for token, _ in drawn[-1]])
         return drawn
+
+    def _step(self) -> bool:
+        running = list(self._running.items())
+        drawn = self.draw(list(self._running))
+        for (context, (params, completion, ended)), draws in zip(running, drawn, strict=True):
+            known = len(completion.ids)
+            completion.extend(draws, params)
+            context.ids += completion.ids[known:]
+            if completion.stop_reason:
+                del self._running[context]
+                ended.set_result(None)
+        return bool(self._running)
 
     def _pick(
         self,
@@ -63,8 +102,7 @@ class ModelSampler:
         uniforms: list[float],
     ) -> list[Draw]:
         """A draw for each number in `rows`. Fetching them is a step's only wait for a GPU."""
-        usual = self._temperature
-        temperatures = [usual if c.temperature is None else c.temperature for c in takers]
+        temperatures = [context.temperature for context in takers]
         row = np.fromiter(chain.from_iterable(rows), np.int64, len(takers))
         share, temperature = (np.fromiter(own, float, len(own)) for own in (uniforms, temperatures))
 
@@ -117,3 +155,34 @@ def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     points = shares * ends[:, -1:]
     found = torch.searchsorted(ends, points, right=True)
     return found.clamp_(max=weights.shape[1] - 1), ends, points  # with NaN it lies past the end
+
+
+class NGramDrafter:
+    """Guesses the next tokens from what the batch has sampled, and from its prompts' opening."""
+
+    def __init__(self, prompts: Sequence[list[int]]):
+        self._followers: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
+        first, last = min(prompts), max(prompts)
+        self.learn([], first[: shared_length(first, last)])
+
+    def learn(self, before: list[int], tokens: list[int]) -> None:
+        recent = before[-_ORDERS[0] :]
+        for token in tokens:
+            for order in _ORDERS:
+                if order <= len(recent):
+                    self._followers[tuple(recent[-order:])][token] += 1
+            recent.append(token)
+
+    def guess(self, ids: list[int]) -> list[int]:
+        recent, guessed = ids[-_ORDERS[0] :], list[int]()
+        while len(guessed) < _MAX_GUESS and (token := self._next(recent + guessed)) is not None:
+            guessed.append(token)
+        return guessed
+
+    def _next(self, recent: list[int]) -> int | None:
+        for order in _ORDERS:
+            if followers := self._followers.get(tuple(recent[-order:])):
+                [(token, count)] = followers.most_common(1)
+                enough = order > 1 or count >= _MIN_COUNT_OF_ONE_TOKEN
+                return token if enough and count >= _CONFIDENCE * followers.total() else None
+        return None

@@ -1,10 +1,8 @@
-"""FSDP: each rank holds a slice of every decoder layer, and gathers a layer only to run it.
-
-A LoRA, the embeddings and the head stay whole on every rank.
-"""
+"""Fitting a large model: gradient checkpointing, and FSDP."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +10,41 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
 
+from mtrl.errors import UsageError
+from mtrl.launcher import Ranks
 from mtrl.models.engine import Engine
-from mtrl.models.layers import decoder_layers
 from mtrl.models.placement import Placement, Weights
-from mtrl.models.ranks import Ranks
 from mtrl.types import Row
 
 
+def decoder_layers(model: Any, needed_for: str) -> list[nn.Module]:
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    if not layers:
+        raise UsageError(f"{needed_for}: {type(model).__name__} does not mark its layers")
+    return layers
+
+
+def checkpoint_layers(model: Any) -> None:
+    """transformers does this only in train mode, which would switch dropout on too."""
+    for layer in decoder_layers(model, "gradient_checkpointing"):
+        vars(layer)["forward"] = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Any, *args: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **keywords)
+    return checkpoint(partial(forward, **keywords), *args, use_reentrant=False)
+
+
 class Sharded(Placement):
-    """`trainable` holds this rank's slices as plain tensors, so nothing else meets a DTensor."""
+    """Each rank holds a slice of every decoder layer, and gathers a layer only to run it.
+
+    A LoRA, the embeddings and the head stay whole on every rank. `trainable` holds this rank's
+    slices as plain tensors, so nothing else meets a DTensor.
+    """
 
     passes_in_step = True
 
@@ -68,7 +91,7 @@ class Sharded(Placement):
                 slices.append(sharded.grad.to_local())
                 weights[name].grad, sharded.grad = slices[-1], None
         square = torch.nn.utils.get_total_norm(slices).to(self._device).square()
-        self.ranks.add_up([square])
+        distributed.all_reduce(square)
         whole = {name: own for name, own in weights.items() if name not in self._sharded}
         return (square + super().sum_gradients(whole).square()).sqrt()
 
@@ -101,10 +124,10 @@ class Sharded(Placement):
                 unit.reshard()
 
     @contextmanager
-    def wearing(self, weights: Weights) -> Iterator[None]:
+    def swapped_in(self, weights: Weights) -> Iterator[None]:
         self._exchange(weights)
         try:
-            with super().wearing(weights):
+            with super().swapped_in(weights):
                 yield
         finally:
             self._exchange(weights)

@@ -1,1 +1,1 @@
-"""Playing episodes, tokens in and tokens out."""
+"""Rolling out episodes: from a batch of tasks, through sessions, down to a sampler."""

@@ -1,168 +1,97 @@
-"""Playing episodes with a model behind an OpenAI-compatible server, by its own tool calls."""
+"""A model behind an OpenAI-compatible server, which acts through its own tool calls."""
 
+import logging
 import os
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import as_completed
-from pathlib import Path
-from threading import Lock
-from time import monotonic
-from typing import Any, cast
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
 
-import gymnasium as gym
+import numpy as np
 
 from mtrl.actions import message_text
 from mtrl.background import in_background
 from mtrl.config import EvalConfig
-from mtrl.envs.chat_env import ChatEnv, Info
 from mtrl.errors import EnvFailure, SetupError
 from mtrl.files.journal import Journal
-from mtrl.rollouts.batch import Rollouts, starts_of_group
-from mtrl.rollouts.limits import Limits, Spent
-from mtrl.rollouts.player import Start
+from mtrl.launcher import Ranks
+from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
+from mtrl.rollouts.limits import Limits, Room, Spent
+from mtrl.rollouts.scheduler import Pending
 from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
-from mtrl.types import Ending, Episode, Message, Turn
+from mtrl.text import shorten
+from mtrl.types import Message, Turn
 
+RETRIES = 4
 _PATIENCE_SECONDS = 600
 _FAILURES_IN_A_ROW = 16
+_COUNTED_LIMITS = ("max_episode_tokens", "max_context_tokens", "max_episode_cost", "length_cost")
+_CHARS_PER_TOKEN = 4  # the server's tokenizer is not at hand
 
 
-class ChatAPI:
-    """Such episodes have no token ids, and so are for scoring only."""
+class ChatAPI(Inference, Actor):
+    """Its turns have no token ids, and so are for scoring only."""
 
-    def __init__(self, config: EvalConfig, rollouts: Rollouts, limits: Limits):
+    is_remote = always_threads = True
+
+    def __init__(self, config: EvalConfig, role: str, ranks: Ranks):
+        address = chat_address(config.base_url or "", "base_url")
         key = os.environ.get(config.key_variable)
-        self._server = Server(
-            "the server", chat_address(config.base_url or "", "base_url"), _PATIENCE_SECONDS, key
-        )
-        self._config, self._rollouts, self._limits = config, rollouts, limits
-        self._envs: list[gym.Env[Any, Any]] = []
-        self._lock, self._failures = Lock(), list[str]()
+        self._server = Server("the server", address, _PATIENCE_SECONDS, key)
+        self._config, self._limits, self._role = config, Limits.of(config), role
+        self.ranks = ranks
+        self._failures: list[str] = []
         self._limit_key = "max_tokens"
         self.cost = 0.0
         """Of every reply so far, those from journals included."""
 
-    def play(
-        self,
-        tasks: Sequence[int],
-        samples: int,
-        seed: Sequence[int],
-        journals: Path | None,
-        on_finished: Callable[[], None],
-    ) -> list[Episode]:
-        starts = [
-            s
-            for n, task in enumerate(tasks)
-            for s in starts_of_group(task, n, samples, seed, journals)
-        ]
-        self._envs += [
-            self._rollouts.new_env(defers_judges=False)
-            for _ in range(len(self._envs), min(len(starts), self._config.parallel_episodes))
-        ]
-        waiting, episodes = deque(enumerate(starts)), dict[int, Episode]()
+    def actors(self, temperature: float) -> AbstractContextManager[Mapping[str, Actor]]:
+        return nullcontext({self._role: self})
 
-        def play_in(env: gym.Env[Any, Any]) -> None:
-            while True:
-                try:
-                    number, start = waiting.popleft()
-                except IndexError:
-                    return
-                episodes[number] = self._episode(env, start)
-                on_finished()
+    def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
+        return Turn([], new_context=chat.replies_in(messages) is None)
 
-        try:
-            for seat in as_completed([in_background(play_in, env) for env in self._envs]):
-                seat.result()
-        finally:
-            waiting.clear()
-        return [episodes[number] for number in range(len(starts))]
+    async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
+        if (reply := journal.recall("reply") if journal else None) is None:
+            asked = in_background(self._ask, self._request(chat), room.left)
+            reply = await Pending(asked, outside="server")
+            if journal:
+                journal.write("reply", reply)
+        read, written = reply.get("read", 0), reply.get("written", 0)
+        self.cost += self._limits.cost_of(Spent(sampled=written, read=read))
+        for name, count in (("tokens", written), ("tokens_read", read)):
+            chat.episode.metrics[name] = chat.episode.metrics.get(name, 0) + count
+        # Only the server can count a prompt, so a turn that overran the context is dropped now.
+        if not reply or read + written > (self._limits.context or np.inf):
+            return Reply(None, read, written)
+        chat.context_tokens, turn.text = read, message_text(reply["message"])
+        turn.stop = "token_limit" if reply["cut_short"] else "end_of_turn"
+        return Reply(reply["message"], read, written)
 
     def close(self) -> None:
         self._server.close()
 
-    def _episode(self, env: gym.Env[Any, Any], start: Start) -> Episode:
-        core = cast(ChatEnv, env.unwrapped)
-        task, judged = core.tasks[start.task], core.rubric.usage()
-        episode = Episode(task.id, start.group, task.kind)
-        core.journal = Journal(start.journal) if start.journal else None
-        try:
-            episode.ending, info = self._converse(env, start, episode)
-            info = info if "success" in info else core.conclude()
-            episode.outcome = core.rubric.of_the(info["rewards"], outcome=True)
-            episode.success, episode.metrics = (
-                bool(info["success"]),
-                info["metrics"] | episode.metrics,
-            )
-        except EnvFailure as failure:
-            episode.ending, episode.failure = "failed", str(failure)
-        episode.judging = core.rubric.usage() - judged
-        return episode
+    def _request(self, chat: Chat) -> dict[str, Any]:
+        most = self._config.max_observation_tokens * _CHARS_PER_TOKEN
+        messages = [
+            m | {"content": shorten(message_text(m), most)} if m["role"] == "tool" else m
+            for m in chat.messages
+        ]
+        seeds = np.random.default_rng(chat.seed).integers(2**31, size=len(chat.episode.turns) + 1)
+        request = {"model": self._config.model, "messages": messages, "seed": int(seeds[-1])}
+        return request | ({"tools": chat.tools} if chat.tools else {})
 
-    def _converse(
-        self, env: gym.Env[Any, Any], start: Start, episode: Episode
-    ) -> tuple[Ending, Info]:
-        core, spent, began = cast(ChatEnv, env.unwrapped), Spent(), monotonic()
-        chat, info = env.reset(seed=start.env_seed, options={"task": start.task})
-        tools, episode.messages = info["tools"], chat
-        while not (ending := self._limits.exceeded(spent)):
-            if (room := self._limits.room(spent)) <= 0:
-                return "episode_tokens", info
-            seed = int(start.rng.integers(2**31))
-            if (reply := self._reply(chat, tools, room, seed, core.journal)) is None:
-                return "context_tokens", info
-            chat, _, terminated, truncated, info = env.step(reply["message"])
-            turn = Turn([], text=message_text(reply["message"]), invalid=info["invalid"])
-            turn.rewards, turn.got_reply = (
-                core.rubric.of_the(info["rewards"], outcome=False),
-                not terminated,
-            )
-            episode.turns.append(turn)
-            episode.messages = (
-                episode.messages + info["new_messages"] if "new_messages" in info else chat
-            )
-            calls = sum(len(step.results) for step in core.transcript.steps[spent.steps :])
-            spent = Spent(
-                steps=len(core.transcript.steps),
-                sampled=spent.sampled + reply["written"],
-                read=spent.read + reply["read"],
-                calls=spent.calls + calls,
-                seconds=monotonic() - began,
-            )
-            episode.metrics = {"tokens": spent.sampled, "tokens_read": spent.read}
-            if terminated or truncated:
-                return "terminated" if terminated else "turn_limit", info
-            if reply["cut_short"] and turn.invalid:
-                return "turn_tokens", info
-        return ending, info
-
-    def _reply(
-        self, chat: list[Message], tools: list[Any], room: int, seed: int, journal: Journal | None
-    ) -> dict[str, Any] | None:
-        """None if the chat is too long for the server."""
-        if (reply := journal and journal.recall("reply")) is None:
-            request = {"model": self._config.model, "messages": chat, "seed": seed}
-            reply = self._ask(request | ({"tools": tools} if tools else {}), room)
-            if journal:
-                journal.write("reply", reply)
-        if reply:
-            with self._lock:
-                self.cost += self._limits.cost_of(
-                    Spent(sampled=reply["written"], read=reply["read"])
-                )
-        return reply or None
-
-    def _ask(self, request: dict[str, Any], room: int) -> dict[str, Any]:
-        cap, key = self._config.max_cost, self._limit_key
-        if cap is not None and self.cost >= cap:
-            raise EnvFailure(f"the evaluation has spent its max_cost of {cap:g}")
+    def _ask(self, request: dict[str, Any], max_tokens: int) -> dict[str, Any]:
+        """The reply is empty if the chat is too long for the server."""
+        config, key = self._config, self._limit_key
+        if config.max_cost is not None and self.cost >= config.max_cost:
+            raise EnvFailure(f"the evaluation has spent its max_cost of {config.max_cost:g}")
         if len(self._failures) >= _FAILURES_IN_A_ROW:
             raise EnvFailure(self._failures[-1])
         # A server that refuses max_tokens has a reasoning model, which takes no temperature either.
-        sampling = {key: room} | (
-            {"temperature": self._config.temperature} if key == "max_tokens" else {}
-        )
+        temperature = {"temperature": config.temperature} if key == "max_tokens" else {}
         try:
-            reply = self._server.chat(_read, **request, **sampling)
+            reply = self._server.chat(_read, RETRIES, **request, **{key: max_tokens}, **temperature)
         except Refusal as refusal:
             if refusal.status in MISCONFIGURED:
                 raise SetupError(str(refusal)) from None
@@ -170,15 +99,24 @@ class ChatAPI:
                 return {}
             if key == "max_tokens" and "max_completion_tokens" in str(refusal):
                 self._limit_key = "max_completion_tokens"
-                return self._ask(request, room)
+                return self._ask(request, max_tokens)
             raise EnvFailure(str(refusal)) from None
         except EnvFailure as failure:
             self._failures.append(str(failure))
             raise
         self._failures.clear()
-        if cap is not None and not reply["read"]:
+        if not reply["read"] and config.max_cost is not None:
             raise SetupError(f"{self._server.name} reports no usage, so max_cost cannot be kept")
+        if not reply["read"] and any(getattr(config, key) for key in _COUNTED_LIMITS):
+            _note_missing_usage(self._server.name)
         return reply
+
+
+@cache
+def _note_missing_usage(server: str) -> None:
+    logging.getLogger("mtrl").warning(
+        "Note: %s reports no usage, so limits and costs that count tokens have no effect.", server
+    )
 
 
 def _read(reply: Any) -> dict[str, Any]:

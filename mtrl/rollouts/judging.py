@@ -3,27 +3,46 @@
 So calls are as few and as batched as they can be, and no timing changes a score.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
+import numpy as np
+
+from mtrl.launcher import ALONE, Ranks
 from mtrl.rewards.judges.judge import Judgement
 from mtrl.rewards.rubric import Rubric
-from mtrl.rollouts.player import Player
-from mtrl.types import Episode, Turn
-
-_Place = tuple[Episode, Turn | None]
-"""A turn, or with None the outcome."""
+from mtrl.types import Episode, Transcript, Turn
 
 
-def ask_the_judges(rubric: Rubric, players: Sequence[Player]) -> None:
-    """An episode with a missing judgement is left unscored."""
-    for name in (*rubric.judges, *rubric.rankers):
-        if rubric.weight(name):
-            scored = [player for player in players if not player.episode.failure]
-            ask = _rank if name in rubric.rankers else _score
-            for (episode, turn), judgement in zip(*ask(rubric, name, scored), strict=True):
-                episode.judging += judgement.usage
+@dataclass
+class Played:
+    """An episode, or one segment of it, with a record for each role."""
+
+    transcript: Transcript
+    seed: np.random.SeedSequence
+    episodes: list[Episode] = field(default_factory=list)
+    steps: list[list[int | None]] = field(default_factory=list)
+    """For each turn of each record, the transcript's steps up to it."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.episodes[0].ending != "segment"
+
+
+_Place = tuple[Played, Turn | None]
+"""A turn, or with None the outcome, which every role gets."""
+
+
+def ask_the_judges(rubric: Rubric, batch: Sequence[Played], ranks: Ranks) -> None:
+    """An episode with a missing judgement is left unscored. Every rank calls it."""
+    for name in filter(rubric.weight, (*rubric.judges, *rubric.rankers)):
+        scored = [played for played in batch if not played.episodes[0].failure]
+        ask = _rank if name in rubric.rankers else _score
+        for (played, turn), judgement in zip(*ask(rubric, name, scored, ranks), strict=True):
+            played.episodes[0].judging += judgement.usage
+            for episode in played.episodes:
                 rewards = turn.rewards if turn else episode.outcome
                 if judgement.score is None:
                     rewards.pop(name, None)
@@ -35,29 +54,42 @@ def ask_the_judges(rubric: Rubric, players: Sequence[Player]) -> None:
 
 
 def _score(
-    rubric: Rubric, name: str, players: Sequence[Player]
+    rubric: Rubric, name: str, batch: Sequence[Played], ranks: Ranks
 ) -> tuple[list[_Place], list[Judgement]]:
     judge, places, cases = rubric.judges[name], list[_Place](), []
-    for whole, voice in ((p.transcript, voice) for p in players for voice in p.voices.values()):
-        episode = voice.episode
+    for played in batch:
+        whole = played.transcript
         if rubric.parts[name].per == "turn":
-            for turn, count in zip(episode.turns, voice.steps, strict=True):
-                if count:
-                    places.append((episode, turn))
-                    cases.append(judge.case(replace(whole, steps=whole.steps[:count])))
-        elif episode.ending != "segment":
-            places.append((episode, None))
+            for episode, steps in zip(played.episodes, played.steps, strict=True):
+                for turn, count in zip(episode.turns, steps, strict=True):
+                    if count:
+                        places.append((played, turn))
+                        cases.append(judge.case(replace(whole, steps=whole.steps[:count])))
+        elif played.has_ended:
+            places.append((played, None))
             cases.append(judge.case(whole))
-    return places, judge.score(cases)
+    return places, _on_the_first_rank(judge.score, cases, ranks if judge.is_capped else ALONE)
 
 
 def _rank(
-    rubric: Rubric, name: str, players: Sequence[Player]
+    rubric: Rubric, name: str, batch: Sequence[Played], ranks: Ranks
 ) -> tuple[list[_Place], list[Judgement]]:
     """A lone episode has no rank, and needs none: it has no advantage either."""
-    judge = rubric.rankers[name]
-    ended = (player for player in players if not player.paused)
-    groups = [list(own) for _, own in groupby(ended, lambda player: player.episode.group)]
-    groups = [sorted(group, key=Player.draw_a_lot) for group in groups if len(group) > 1]
-    cases = [[judge.case(player.transcript) for player in group] for group in groups]
-    return [(player.episode, None) for group in groups for player in group], judge.rank(cases)
+    judge, ended = rubric.rankers[name], (played for played in batch if played.has_ended)
+    groups = [list(own) for _, own in groupby(ended, lambda played: played.episodes[0].group)]
+    groups = [sorted(group, key=_seeded_lot) for group in groups if len(group) > 1]
+    cases = [[judge.case(played.transcript) for played in group] for group in groups]
+    judgements = _on_the_first_rank(judge.rank, cases, ranks if judge.is_capped else ALONE)
+    return [(played, None) for group in groups for played in group], judgements
+
+
+def _seeded_lot(played: Played) -> float:
+    return np.random.default_rng(played.seed).random()
+
+
+def _on_the_first_rank(
+    ask: Callable[[list[Any]], list[Judgement]], cases: list[Any], ranks: Ranks
+) -> list[Judgement]:
+    """A judge counts its spending in one process, so a cap holds only if one process asks."""
+    by_rank = ranks.gather(cases)
+    return ranks.once(lambda: [ask(own) for own in by_rank])[ranks.number]

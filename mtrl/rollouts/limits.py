@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mtrl.config import ModelConfig
-from mtrl.types import Ending, Turn
+from mtrl.types import Ending
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spent:
     """By an episode so far, over all its segments and roles."""
 
@@ -18,18 +18,23 @@ class Spent:
     read: int = 0
     calls: int = 0
     seconds: float = 0.0
-    was_cut_off: bool = False
 
-    def after(self, turn: Turn, calls: int, steps: int, seconds: float) -> "Spent":
-        return Spent(
-            steps,
-            self.sampled + len(turn.ids),
-            self.thinking + turn.thinking_tokens,
-            self.read + len(turn.prompt_ids),
-            self.calls + calls,
-            self.seconds + seconds,
-            self.was_cut_off or bool(turn.forced),
-        )
+
+@dataclass
+class Room:
+    """What one turn may sample."""
+
+    tokens: dict[Ending, int]
+    """Under each limit, which is named by the ending that it would cause."""
+    thinking: int | None
+
+    @property
+    def left(self) -> int:
+        return min(self.tokens.values())
+
+    @property
+    def tightest(self) -> Ending:
+        return min(self.tokens, key=self.tokens.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,12 @@ class Limits:
     """Turns, after which the episode pauses."""
 
     @classmethod
-    def of(cls, config: ModelConfig, model_context: int | None = None) -> "Limits":
+    def of(cls, config: ModelConfig, *contexts: int | None) -> "Limits":
+        """`contexts` are the most tokens that the models, or their server, take."""
         return cls(
             turn=config.max_turn_tokens,
             episode=config.max_episode_tokens,
-            context=min(filter(None, (config.max_context_tokens, model_context)), default=None),
+            context=min(filter(None, (config.max_context_tokens, *contexts)), default=None),
             turn_thinking=config.thinking_budget,
             episode_thinking=config.episode_thinking_budget,
             length_cost=config.length_cost,
@@ -74,19 +80,25 @@ class Limits:
     def budgeted(self) -> bool:
         return self.turn_thinking is not None or self.episode_thinking is not None
 
-    def room(self, spent: Spent) -> int:
-        """For the next turn, where its thinking is not counted apart."""
-        return self.turn if self.episode is None else min(self.turn, self.episode - spent.sampled)
+    def room(self, spent: Spent, context_tokens: int) -> Room:
+        tokens: dict[Ending, int] = {"turn_tokens": self.turn}
+        if self.episode is not None:
+            tokens["episode_tokens"] = self.episode - spent.sampled
+        if self.context is not None:
+            tokens["context_tokens"] = self.context - context_tokens
+        return Room(tokens, self._thinking_left(spent.thinking))
 
     def cost_of(self, spent: Spent) -> float:
         tokens = spent.read * self.input_price + spent.sampled * self.output_price
         return tokens / 1e6 + spent.calls * self.call_price
 
-    def exceeded(self, spent: Spent) -> Ending | None:
-        """These two are checked between turns."""
+    def exceeded(self, spent: Spent, room: Room) -> Ending | None:
+        """The limit that forbids another turn, if any."""
         if self.cost is not None and self.cost_of(spent) >= self.cost:
             return "cost"
-        return "seconds" if self.seconds is not None and spent.seconds >= self.seconds else None
+        if self.seconds is not None and spent.seconds >= self.seconds:
+            return "seconds"
+        return room.tightest if room.left <= 0 else None
 
     def for_group(self, seed: int) -> "Limits":
         """A group's episodes are compared with each other, and so share their random budgets."""
@@ -99,11 +111,10 @@ class Limits:
         )
         return replace(self, turn_thinking=turn, episode_thinking=episode, random_budgets=False)
 
-    def thinking_left(self, spent: int) -> int | None:
-        """For the next turn, after an episode's earlier turns have `spent` so much."""
+    def longest_episode(self, turns: int) -> int:
+        thinking = min(turns * (self._thinking_left(0) or 0), self.episode_thinking or np.inf)
+        return int(min(turns * self.turn + thinking, self.episode or np.inf))
+
+    def _thinking_left(self, spent: int) -> int | None:
         in_episode = None if self.episode_thinking is None else self.episode_thinking - spent
         return min((n for n in (self.turn_thinking, in_episode) if n is not None), default=None)
-
-    def longest_episode(self, turns: int) -> int:
-        thinking = min(turns * (self.thinking_left(0) or 0), self.episode_thinking or np.inf)
-        return int(min(turns * self.turn + thinking, self.episode or np.inf))

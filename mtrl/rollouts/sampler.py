@@ -1,12 +1,10 @@
-"""The seam between episodes and whatever draws their tokens."""
+"""What draws tokens: the built-in sampler, or an inference server."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
-
-from mtrl.errors import EnvFailure
 
 Draw = tuple[int, float]
 """A token and its log-prob."""
@@ -18,19 +16,33 @@ class SamplingParams:
     temperature: float = 1.0
     """0 takes the likeliest token, and reports its log-prob at temperature 1."""
     stop_ids: Collection[int] = ()
-    """Such a token ends the turn, and is its last."""
-    stop: Callable[[list[int]], bool] | None = None
-    """It sees the turn so far after each token, and may end it there."""
-    seed: int | Sequence[int] = 0
+    """Such a token ends the completion, and is its last."""
+    stop: Callable[[int], bool] | None = None
+    """It is called once with each new token, and may end the completion there."""
+    seed: int | np.random.SeedSequence = 0
+    cache_key: Hashable = None
+    """Prompts with one key each extend the last. Their KV cache is kept until `release`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Completion:
-    ids: list[int]
-    logprobs: list[float]
-    stop_reason: Literal["stop_id", "stop", "max_tokens"]
-    version: int | None
+    version: int | None = None
     """The training steps that the sampling weights had had."""
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stop_reason: Literal["stop", "max_tokens"] | None = None
+
+    def extend(self, draws: Iterable[Draw], params: SamplingParams) -> None:
+        """Take the draws up to the one that ends it, and drop the rest."""
+        for token, logprob in draws:
+            self.ids.append(token)
+            self.logprobs.append(logprob)
+            if (params.stop and params.stop(token)) or token in params.stop_ids:
+                self.stop_reason = "stop"
+            elif len(self.ids) >= params.max_tokens:
+                self.stop_reason = "max_tokens"
+            if self.stop_reason:
+                return
 
 
 class Sampler(Protocol):
@@ -38,40 +50,4 @@ class Sampler(Protocol):
 
     async def sample(self, ids: Sequence[int], params: SamplingParams) -> Completion: ...
 
-    async def logprobs(self, ids: Sequence[int]) -> list[float]:
-        """Of each token after the first, at temperature 1."""
-
-
-@dataclass(eq=False)
-class Context:
-    """The tokens that an episode has seen. `ids` only grows; a rewritten past is a new context."""
-
-    ids: list[int]
-    rng: np.random.Generator
-    room: int = 0
-    """The tokens that its turn may still take."""
-    in_use: bool = True
-    """Once it is not, a sampler may forget it."""
-    role: str = ""
-    temperature: float | None = None
-    """In place of the sampler's own."""
-    _uniforms: list[float] = field(default_factory=list)
-
-    def uniform(self, position: int) -> float:
-        """The random number that picks the token at `position`, whenever it is asked for."""
-        while len(self._uniforms) <= position:
-            self._uniforms += self.rng.random(256).tolist()
-        return self._uniforms[position]
-
-
-class TokenSampler(Protocol):
-    """One decoding step at a time, for a caller that keeps the batch itself."""
-
-    repeatable: bool
-    """The same calls give the same bits, and so the calls must not depend on timing."""
-
-    def draw(self, contexts: Sequence[Context]) -> Sequence[list[Draw] | EnvFailure]:
-        """The next tokens of each context. The caller may stop after any.
-
-        A context gets none while it waits for a server, or for room in the KV cache.
-        """
+    def release(self, cache_key: Hashable) -> None: ...

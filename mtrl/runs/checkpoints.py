@@ -1,6 +1,6 @@
 """Checkpoints: folders that appear whole, and that hold no pickles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from time import perf_counter
@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from mtrl.config import ModelConfig
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
-from mtrl.runs.folder import CHECKPOINTS, RunFolder, read_record, to_json
+from mtrl.runs.folder import CHECKPOINTS, MODEL, RunFolder, read_record, to_json
 from mtrl.settings import describe
 from mtrl.types import Usage
 
@@ -18,6 +19,7 @@ WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "sta
 AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
 CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
 SEGMENTS, POOL = "segments.safetensors", "partner-pool.safetensors"
+OPEN_EPISODES = "open-episodes.jsonl"
 _KEEP_LATEST = 2
 
 
@@ -68,14 +70,14 @@ class Checkpoints:
         """Before the first checkpoint, one with no steps and no scores."""
         return read_state(latest) if (latest := self.latest()) else RunState(tasks_digest="")
 
-    def save(self, state: RunState, write_tensors: Callable[[Path], None]) -> None:
+    def save(self, state: RunState, write_files: Callable[[Path], None]) -> None:
         state.log_sizes = self._run.log_sizes()
         name = f"step-{state.steps:06}" if state.steps else f"warmup-{state.warmup_steps:06}"
         if (self._folder / name).exists():  # the same weights: only scores can be new
             write_atomically(self._folder / name / STATE, to_json(state.model_dump()))
             return
         with atomic_folder(self._folder / name) as draft:
-            write_tensors(draft)
+            write_files(draft)
             (draft / STATE).write_bytes(to_json(state.model_dump()))
         self._prune()
 
@@ -94,6 +96,25 @@ class Checkpoints:
         for path in every:
             if path not in keep:
                 remove_folder(path)
+
+
+def needs_own_models(config: ModelConfig, roles: Iterable[str]) -> bool:
+    """Whether the roles start from different weights."""
+    return len({folders_of(config.models.get(role, config.model), role)[1] for role in roles}) > 1
+
+
+def folders_of(model: str, role: str) -> tuple[Path, Path]:
+    """A model's folder, and the role's own: a game's later roles have one within it.
+
+    A finished run gives its `model/`, and an unfinished one its latest checkpoint.
+    """
+    path = Path(model).expanduser()
+    if (run := RunFolder(path)).is_run:
+        found = path / MODEL if (path / MODEL).is_dir() else Checkpoints(run).latest()
+        if found is None:
+            raise UsageError(f"the run {path} has no checkpoint yet")
+        path = found
+    return path, path / role if (path / role).is_dir() else path
 
 
 def _natural(path: Path) -> tuple[int, str]:

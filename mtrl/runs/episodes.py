@@ -1,12 +1,15 @@
-"""Episodes as JSON Lines."""
+"""Episodes as JSON Lines: a run's own, and chats for `datasets` and TRL's `SFTTrainer`."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from mtrl.actions import message_text
 from mtrl.errors import UsageError
+from mtrl.files.atomic import atomic_file
 from mtrl.runs.folder import EPISODES, RunFolder
 from mtrl.settings import describe
 from mtrl.types import Episode
@@ -23,9 +26,11 @@ def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
     return (episode for _, _, episode in placed_episodes(run, phase))
 
 
-def placed_episodes(run: RunFolder, phase: str) -> Iterator[tuple[str, int, Episode]]:
+def placed_episodes(
+    run: RunFolder, phase: str, log: str = EPISODES
+) -> Iterator[tuple[str, int, Episode]]:
     """Each with its file and line, and its step."""
-    for where, record in run.read_log(EPISODES):
+    for where, record in run.read_log(log):
         if record.get("phase") == phase:
             try:
                 yield where, record.get("step") or 0, _EPISODE.validate_python(record)
@@ -47,3 +52,29 @@ def best_episodes(path: Path) -> list[Episode]:
 
 def _merit(episode: Episode) -> tuple[float, int]:
     return round(episode.reward, 9), -episode.sampled_tokens
+
+
+def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> int:
+    """Calls are spelled out as the policy writes them, so that any chat template keeps them."""
+    if not (source / EPISODES).is_file():
+        raise UsageError(f"{source} is neither a run nor an evaluation: it has no {EPISODES}")
+    if out.exists() or not out.parent.is_dir():
+        raise UsageError(f"{out} exists already, or its folder does not")
+    phase = phase or ("train" if RunFolder(source).is_run else "score")
+    count = 0
+    with atomic_file(out) as file:
+        for episode in read_episodes(RunFolder(source), phase):
+            if episode.turns and not episode.failure and (episode.success or not solved):
+                messages = [
+                    {"role": m["role"], "content": message_text(m)} for m in episode.messages
+                ]
+                about = {
+                    "task": episode.task_id,
+                    "reward": float(episode.reward),
+                    "success": episode.success,
+                }
+                file.write(json.dumps({"messages": messages, **about}).encode() + b"\n")
+                count += 1
+        if not count:
+            raise UsageError(f"{source} has no {'solved ' * solved}episode of the phase {phase!r}")
+    return count

@@ -19,7 +19,7 @@ CONFIG_VERSION = 2
 GPU_BF16 = "gpu-bf16"
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
-JOURNALS = "journals"
+JOURNALS, EVAL_CONFIG = "journals", "eval.yaml"
 SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
 

@@ -1,7 +1,7 @@
-"""Settling where a run goes and what its config is, before any model loads."""
+"""Deciding where a run goes and what its config is, before any model loads."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
@@ -34,18 +34,31 @@ MACHINE_KEYS = {
 """They change how a result is computed, not what is trained, and so may differ on resuming."""
 
 
-def settle(
-    env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
+def resolve_config(
+    env: str,
+    keys: Mapping[str, Any],
+    out: Path | None,
+    resume: bool,
+    config_class: Callable[[str], type[TrainConfig]],
 ) -> tuple[RunFolder, TrainConfig]:
-    """Resuming keeps the saved config, and refuses keys that would make it another run."""
-    config = parse_keys(TrainConfig, with_defaults(registry.require(env).train, keys), "train")
-    run = RunFolder(out.expanduser() if out else default_folder(env, config.trainer, resume))
+    """Resuming keeps the saved config, and refuses settings that would make it another run.
+
+    `config_class` takes the name of a trainer, which may have settings of its own.
+    """
+    given = with_defaults(registry.require(env).train, keys)
+    trainer = absolute_trainer(
+        str(given.get("trainer", TrainConfig.model_fields["trainer"].default))
+    )
+    run = RunFolder(out.expanduser() if out else default_folder(env, trainer, resume))
     if not (resume and run.is_run):
+        config = parse_keys(config_class(trainer), given, "train")
         run.require_unused()
         return run, config
 
-    may_change = MACHINE_KEYS | {"steps", "token_budget"}
-    return run, resumed(TrainConfig, run.path / CONFIG, env, keys, may_change)
+    kind = config_class(str(run.read_config().get("trainer", trainer)))
+    return run, resumed(
+        kind, run.path / CONFIG, env, keys, MACHINE_KEYS | {"steps", "token_budget"}
+    )
 
 
 def resumed(

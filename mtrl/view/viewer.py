@@ -12,10 +12,17 @@ from pydantic import TypeAdapter
 from mtrl.actions import message_text
 from mtrl.auditing.run_audit import signs_in
 from mtrl.errors import UsageError
-from mtrl.runs import eval_folder
 from mtrl.runs.checkpoints import Checkpoints, RunState
-from mtrl.runs.folder import CONFIG, EPISODES, METRICS, RunFolder, read_config, without_version
-from mtrl.runs.held_out import held_out_by_step
+from mtrl.runs.folder import (
+    CONFIG,
+    EPISODES,
+    EVAL_CONFIG,
+    METRICS,
+    RunFolder,
+    read_config,
+    without_version,
+)
+from mtrl.runs.trends import held_out_by_step
 from mtrl.text import shorten
 from mtrl.types import Episode
 
@@ -181,8 +188,8 @@ class Viewer:
 
 
 def _config_of(folder: Path) -> Path | None:
-    if (folder / eval_folder.CONFIG).is_file():
-        return folder / eval_folder.CONFIG
+    if (folder / EVAL_CONFIG).is_file():
+        return folder / EVAL_CONFIG
     return folder / CONFIG if RunFolder(folder).is_run else None
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from mtrl.types import Episode
@@ -78,12 +78,6 @@ def mt_grpo(group: Sequence[Episode], options: Options) -> Advantages:
             elif k < len(episode.turns):
                 advantages[i][k] = by_both[i]
     return advantages
-
-
-def with_milestones(segment: Episode) -> Episode:
-    """Its turns' rewards count as an outcome too, in place of the one that is still to come."""
-    reached = sum(turn.reward for turn in segment.turns)
-    return replace(segment, outcome={**segment.outcome, "milestones of the segment": reached})
 
 
 def scored_groups(episodes: Iterable[Episode], skip_invalid: bool = False) -> list[list[Episode]]:

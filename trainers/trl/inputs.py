@@ -1,7 +1,6 @@
 """An environment as what TRL's `GRPOTrainer` takes: a dataset, a rollout function and rewards."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from math import gcd
 from typing import Any
 
@@ -9,11 +8,13 @@ import gymnasium as gym
 
 from mtrl.config import ModelConfig
 from mtrl.errors import UsageError
+from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
+from mtrl.rollouts.collector import play, unless_all_failed
+from mtrl.rollouts.environments import name_and_keys, pool_of
+from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.limits import Limits
 from mtrl.settings import require_extra
-from mtrl.trainers.api import name_and_keys
-from mtrl.trainers.arena import token_limits
-from mtrl.trainers.splits import rollouts_of
 from mtrl.types import Episode
 
 Columns = dict[str, list[Any]]
@@ -29,10 +30,10 @@ def for_trl(env: str | gym.Env[Any, Any], **keys: Any) -> dict[str, Any]:
     from datasets import Dataset
 
     name, keys = name_and_keys(env, keys)
-    play = _LiveRollouts(name, ModelConfig.parse(keys, "for_trl"))
+    rollouts = _LiveRollouts(name, ModelConfig.parse(keys, "for_trl"))
     return {
-        "train_dataset": Dataset.from_dict({"prompt": list(play.task_of)}),
-        "rollout_func": play,
+        "train_dataset": Dataset.from_dict({"prompt": list(rollouts.task_of)}),
+        "rollout_func": rollouts,
         "reward_funcs": [reward_column("outcome"), reward_column("turn_rewards")],
     }
 
@@ -97,9 +98,9 @@ class _LiveRollouts:
     """Plays TRL's prompts with TRL's model, through our sampler."""
 
     def __init__(self, env: str, config: ModelConfig):
-        self._config, self._rollouts = config, rollouts_of(env, config, "train").__enter__()
+        self._config, self._envs = config, pool_of(env, config, "train").__enter__()
         # TRL passes on the prompt alone, and two tasks may ask the same question.
-        self.task_of = {f"{n}: {t.question}": n for n, t in enumerate(self._rollouts.env.tasks)}
+        self.task_of = {f"{n}: {t.question}": n for n, t in enumerate(self._envs.env.tasks)}
         self._policy: Policy | None = None
         self._calls = 0
 
@@ -118,15 +119,13 @@ class _LiveRollouts:
         ]
         try:
             policy = self._policy_of(model.eval(), trainer)
-            episodes = self._rollouts.play(
-                partial(policy.sampler, trainer.args.temperature),
-                policy.chat,
-                token_limits(self._config, policy),
-                [self.task_of[prompt] for prompt in prompts[::size]],
-                size,
-                seed,
-                step=trainer.state.global_step if was_training else None,
+            tasks = [self.task_of[prompt] for prompt in prompts[::size]]
+            limits = Limits.of(self._config, policy.max_positions)
+            step = trainer.state.global_step if was_training else None
+            batch = Batch(
+                self._envs, tasks, size, seed, limits, trainer.args.temperature, step=step
             )
+            episodes = unless_all_failed(play(batch, LocalInference({"": policy})))
         finally:
             model.train(was_training)
         return columns_of(episodes, policy.tokenizer.eos_token_id)

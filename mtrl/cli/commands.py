@@ -1,0 +1,245 @@
+"""The commands. Those that need a model import torch only when they run."""
+
+import webbrowser
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from mtrl import launcher, registry
+from mtrl.auditing.accuracy import JudgeConfig, measure_judge
+from mtrl.auditing.api import audit
+from mtrl.auditing.rubric_audit import AuditConfig
+from mtrl.background import in_background
+from mtrl.cli import display
+from mtrl.cli.flags import Env, Flags, Json, Port, Switch, app, given, keys_of, unknown_flag
+from mtrl.cli.play import play_episode
+from mtrl.cli.watch import TerminalProgress
+from mtrl.comparison.config import CompareConfig, CrossplayConfig, resolve_comparison
+from mtrl.comparison.crossplay import run_crossplay
+from mtrl.config import EnvConfig, EvalConfig, TrainConfig
+from mtrl.contributing.contract import check
+from mtrl.contributing.scaffold import write_into_the_repository, write_package
+from mtrl.errors import UsageError
+from mtrl.evaluation.api import run_evaluation
+from mtrl.progress import Progress
+from mtrl.runs.episodes import export_chats
+from mtrl.runs.launch import resolve_config
+from mtrl.trainers.catalog import config_class, trainers
+from mtrl.view.page import serving, write_page
+from mtrl.view.viewer import Viewer
+
+Keys = dict[str, Any]
+Work = Callable[[str, Keys, Path | None, bool, Progress], Keys]
+Show = Callable[[Keys], None]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class Job:
+    """The flags that `train`, `compare` and `eval` share.
+
+    Args:
+        out: The folder to write to. For train and compare, it is by default a new one under runs/.
+        resume: Continue from what that folder holds.
+        config: A YAML file of settings. Flags win over it.
+    """
+
+    out: Path | None = None
+    resume: Switch = False
+    config: Path | None = None
+    json: Json = False
+
+    def run(self, command: str, env: str, keys: Keys, work: Work, show: Show) -> None:
+        progress = TerminalProgress()
+        try:
+            is_first = launcher.is_first_rank()
+            result = work(env, keys, self.out, self.resume, progress if is_first else Progress())
+        except BaseException as error:
+            if progress.run is not None and not isinstance(error, UsageError):
+                error.add_note(f"To continue: mtrl {command} {env} --resume --out {progress.run}")
+            raise
+        if is_first:
+            (display.show_json if self.json else show)(result)
+
+
+_NO_FLAGS = Job()
+
+
+@app.command
+def train(
+    env: Env,
+    /,
+    *,
+    job: Job = _NO_FLAGS,
+    help_all: Annotated[Switch, Parameter(help="Show every setting.")] = False,
+    flags: Annotated[TrainConfig | None, Flags] = None,
+    **own_settings: str,
+) -> None:
+    """Warm up, train, and score on held-out tasks before and after."""
+    own = {name.replace("-", "_"): value for name, value in own_settings.items()}
+    keys = keys_of(env, job.config, flags) | own
+    if own and not job.resume and config_class(keys.get("trainer", "grpo")) is TrainConfig:
+        raise UsageError(unknown_flag(f"--{next(iter(own_settings))}"))
+    resolve_config(env, keys, job.out, job.resume, config_class)  # before torch's slow import
+    from mtrl.trainers.api import run_training
+
+    job.run("train", env, keys, run_training, display.show_training)
+
+
+@app.command
+def compare(
+    env: Env, /, *, job: Job = _NO_FLAGS, flags: Annotated[CompareConfig | None, Flags] = None
+) -> None:
+    """Compare trainers from one warm start, on one budget of tokens, over several seeds."""
+    keys = keys_of(env, job.config, flags)
+    resolve_comparison(env, keys, job.out, job.resume)
+    from mtrl.comparison.experiment import run_comparison
+
+    job.run("compare", env, keys, run_comparison, display.show_comparison)
+
+
+@app.command(name="eval")
+def eval_(
+    env: Env, /, *, job: Job = _NO_FLAGS, flags: Annotated[EvalConfig | None, Flags] = None
+) -> None:
+    """Score a model on held-out tasks. With --out, episodes are journalled there turn by turn."""
+    job.run("eval", env, keys_of(env, job.config, flags), run_evaluation, display.show_evaluation)
+
+
+@app.command
+def crossplay(
+    env: Env, /, *, json: Json = False, flags: Annotated[CrossplayConfig | None, Flags] = None
+) -> None:
+    """Score each run's first role of a game with each run's second."""
+    config = CrossplayConfig.parse(keys_of(env, None, flags), "crossplay")
+    result = run_crossplay(env, config, Progress())
+    (display.show_json if json else display.show_crossplay)(result)
+
+
+@app.command(name="list")
+def list_(*, json: Json = False) -> None:
+    """List the environments and trainers."""
+    listing = {
+        "environments": {name: bundle.description for name, bundle in registry.BUNDLES.items()},
+        "trainers": {name: entry.description for name, entry in trainers().items()},
+    }
+    (display.show_json if json else display.show_listing)(listing)
+
+
+@app.command
+def new(name: str, /, *, here: Switch = False, json: Json = False) -> None:
+    """Write ./NAME: a package with a working environment, which it registers as mtrl/NAME.
+
+    Args:
+        name: Lower-case letters, digits and hyphens.
+        here: In a clone of mtrl, write it as one of mtrl's own bundles.
+    """
+    files = list(map(str, (write_into_the_repository if here else write_package)(name)))
+    if json:
+        display.show_json({"env": f"mtrl/{name}", "files": files})
+    else:
+        install = "" if here else f"pip install -e ./{name} && "
+        print(
+            *(f"Wrote {file}" for file in files), f"Next: {install}mtrl check mtrl/{name}", sep="\n"
+        )
+
+
+@app.command(name="check")
+def check_(
+    env: Env, /, *, json: Json = False, flags: Annotated[AuditConfig | None, Flags] = None
+) -> None:
+    """Test an environment against the contract, and exit with 1 if it fails."""
+    result = check(env, **given(flags))
+    (display.show_json if json else display.show_checks)(result)
+    if not result["passed"]:
+        raise SystemExit(1)
+
+
+@app.command(name="audit")
+def audit_(
+    target: str, /, *, json: Json = False, flags: Annotated[AuditConfig | None, Flags] = None
+) -> None:
+    """Play cheats against a rubric, and exit with 1 if one pays; or look for cheating in a run.
+
+    Args:
+        target: An environment's name, or a run's folder.
+    """
+    result = audit(target, **given(flags))
+    show = display.show_run_audit if "run" in result else display.show_rubric_audit
+    (display.show_json if json else show)(result)
+    if not result.get("passed", True):
+        raise SystemExit(1)
+
+
+@app.command
+def judge(
+    env: Env, /, *, json: Json = False, flags: Annotated[JudgeConfig | None, Flags] = None
+) -> None:
+    """Measure a rubric's judge against labels, or against a verifiable reward."""
+    result = measure_judge(env, JudgeConfig.parse(given(flags), "judge"))
+    (display.show_json if json else display.show_accuracy)(result)
+
+
+@app.command
+def play(
+    env: Env,
+    /,
+    *,
+    task: int | None = None,
+    json: Json = False,
+    flags: Annotated[EnvConfig | None, Flags] = None,
+) -> None:
+    """Be the agent for one episode.
+
+    Args:
+        task: The task's number; by default the seed picks one.
+    """
+    config = EnvConfig.parse(given(flags), "play")
+    with registry.make(env, **config.env_options()) as made:
+        result = play_episode(made, config.seed, task, to_stderr=json)
+    if json:
+        display.show_json(result)
+
+
+@app.command
+def view(*runs: Path, out: Path | None = None, port: Port = 0, browser: bool = True) -> None:
+    """Read runs in the browser, as they go on.
+
+    Args:
+        runs: Folders of runs, evaluations or comparisons.
+        out: Write one self-contained HTML file instead.
+        port: On 127.0.0.1; by default a free one.
+        browser: Open the page.
+    """
+    viewer = Viewer([run.expanduser() for run in runs])
+    if out:
+        write_page(viewer, out.expanduser())
+        print(f"Wrote {out}.")
+        return
+    with serving(viewer, port) as (server, url):
+        print(f"{url}  (Ctrl-C stops)", flush=True)
+        if browser:
+            in_background(webbrowser.open, url)
+        server.serve_forever()
+
+
+@app.command
+def export(
+    run: Path, /, *, out: Path, phase: str | None = None, solved: Switch = False, json: Json = False
+) -> None:
+    """Write episodes as chat JSON Lines.
+
+    Args:
+        run: The folder of a run or an evaluation.
+        out: The new file.
+        phase: By default those of training; else base, warmup or final.
+        solved: Only the successes.
+    """
+    count = export_chats(run.expanduser(), out.expanduser(), phase, solved)
+    if json:
+        display.show_json({"out": str(out), "episodes": count})
+    else:
+        print(f"Wrote {count:,} episodes to {out}.")

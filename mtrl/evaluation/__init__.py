@@ -1,0 +1,1 @@
+"""Held-out scoring, for `train` and `eval` alike."""

@@ -1,0 +1,241 @@
+"""`mtrl eval`: scoring a model, local or served; beside another, or over thinking budgets."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import gymnasium as gym
+
+from mtrl import launcher, registry
+from mtrl.config import EvalConfig
+from mtrl.errors import UsageError
+from mtrl.evaluation.scores import held_out_tasks, judge_usage, paired_scores, scores_of
+from mtrl.files.atomic import write_atomically
+from mtrl.progress import Progress
+from mtrl.rollouts.actors import Inference
+from mtrl.rollouts.chat_api import ChatAPI
+from mtrl.rollouts.collector import play, unless_all_failed
+from mtrl.rollouts.conflicts import SERVER, conflict_in, features_of, refuse_conflicts
+from mtrl.rollouts.environments import (
+    CONTEXT_WRAPPERS,
+    EnvPool,
+    is_fixed,
+    name_and_keys,
+    pool_of,
+    roles_with_a_policy,
+)
+from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.tasks import Stream
+from mtrl.runs.checkpoints import needs_own_models
+from mtrl.runs.episodes import episode_record
+from mtrl.runs.folder import (
+    EPISODES,
+    EVAL_CONFIG,
+    JOURNALS,
+    RESULT,
+    RunFolder,
+    locked,
+    require_empty,
+    to_json,
+    write_config,
+)
+from mtrl.runs.launch import MACHINE_KEYS, parse_keys, resumed, stored_keys
+from mtrl.types import Episode
+
+_SERVED_TURN_TOKENS = 2048
+_LEAST_BEFORE_STOPPING = 30
+
+
+def evaluate(
+    env: str | gym.Env[Any, Any],
+    *,
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Score a model on held-out tasks. `keys` and the result are those of `mtrl eval --json`."""
+    return run_evaluation(*name_and_keys(env, keys), Path(out) if out else None, resume, Progress())
+
+
+def run_evaluation(
+    env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
+) -> dict[str, Any]:
+    out = out and out.expanduser()
+    config = _resolve_config(env, keys, _usual_keys(env, keys), out, resume)
+    if not config.base_url:
+        from mtrl.models.loading import suited_to_device  # a served model needs no torch
+
+        config = suited_to_device(config)
+    plot = Path(config.plot).expanduser() if config.plot else None
+    if plot and (plot.is_dir() or not plot.parent.is_dir()):
+        raise UsageError(f"plot: cannot write to {plot}")
+    sides = {"score": config} | ({"against": config.rival()} if config.against else {})
+    roles = roles_with_a_policy(env, config)
+    features = {
+        n: features_of(own, roles, needs_own_models(own, roles)) for n, own in sides.items()
+    }
+    for used in features.values():
+        refuse_conflicts(used)
+    with ExitStack() as stack:
+        envs, inferences = stack.enter_context(pool_of(env, config, config.split)), {}
+        for name, own in sides.items():
+            suits_a_server = not conflict_in({SERVER: SERVER, **features[name]})
+            inferences[name] = stack.enter_context(_inference(env, own, roles, suits_a_server))
+        apis = [own for own in inferences.values() if isinstance(own, ChatAPI)]
+        if out and launcher.is_first_rank():
+            stack.enter_context(_claimed(out, env, config))
+            progress.started(out)
+        if out:  # the first rank may not have got so far
+            (out / JOURNALS).mkdir(parents=True, exist_ok=True)
+        if budgets := sorted(set(config.sweep)):
+            sides = {
+                f"budget {n}": config.model_copy(update={"thinking_budget": n}) for n in budgets
+            }
+            inferences = dict.fromkeys(sides, inferences["score"])
+        played = _play_in_rounds(config, envs, sides, inferences, out, progress)
+
+        episodes = [episode for own in played.values() for episode in own]
+        result = {"env": env, "model": config.model, **_results(config, sides, played)}
+        result |= judge_usage(episodes).figures()
+        if apis:
+            result["cost"] = apis[0].ranks.once(lambda: sum(api.cost for api in apis))
+        if plot and launcher.is_first_rank():
+            from mtrl.runs.plots import draw_sweep  # matplotlib is slow to import
+
+            draw_sweep(result["sweep"], plot)
+        if out and launcher.is_first_rank():
+            _write_results(out, played, result)
+    return result
+
+
+def _play_in_rounds(
+    config: EvalConfig,
+    envs: EnvPool,
+    sides: dict[str, EvalConfig],
+    inferences: dict[str, Inference],
+    out: Path | None,
+    progress: Progress,
+) -> dict[str, list[Episode]]:
+    """There is one round, unless it may stop once an interval is tight enough."""
+    tasks = held_out_tasks(envs.env.tasks, config.episodes)
+    size = max(_LEAST_BEFORE_STOPPING, config.parallel_episodes) if config.within else len(tasks)
+    played: dict[str, list[Episode]] = {name: [] for name in sides}
+    total = len(tasks) * config.samples * len(sides)
+    with progress.bar("score", total, at_once=config.parallel_episodes) as advance:
+        for first in range(0, len(tasks), size):
+            seed = [config.seed, Stream.EVALUATION, *([first] if first else [])]
+            for name, own in sides.items():
+                journals = out and out / JOURNALS / f"{name.replace(' ', '-')}-{first}"
+                limits, some = (
+                    Limits.of(own, *inferences[name].contexts),
+                    tasks[first : first + size],
+                )
+                batch = Batch(envs, some, own.samples, seed, limits, own.temperature)
+                batch = replace(batch, journals=journals, on_finished=advance)
+                for episode in play(batch, inferences[name]):
+                    episode.group += first
+                    played[name].append(episode)
+                unless_all_failed(played[name])
+            if config.within:
+                result = _results(config, sides, played)
+                low, high = (result.get("difference") or {}).get(
+                    "interval", result["intervals"]["success"]
+                )
+                if high - low <= 2 * config.within:
+                    break
+    return played
+
+
+def _results(
+    config: EvalConfig, sides: dict[str, EvalConfig], played: dict[str, list[Episode]]
+) -> dict[str, Any]:
+    scores = {name: scores_of(episodes) for name, episodes in played.items()}
+    if config.sweep:
+        sweep = [{"thinking_budget": sides[n].thinking_budget, **own} for n, own in scores.items()]
+        return [*scores.values()][-1] | {"sweep": sweep}
+    if config.against:
+        rival = {"model": config.against, **scores["against"]}
+        difference = paired_scores(played["against"], played["score"])
+        return scores["score"] | {"against": rival, "difference": difference}
+    return scores["score"]
+
+
+@contextmanager
+def _inference(
+    env: str, config: EvalConfig, roles: list[str], suits_a_server: bool
+) -> Iterator[Inference]:
+    ranks = launcher.ALONE
+    if not config.base_url or launcher.rank_count() > 1:  # else it needs no torch
+        from mtrl.models.loading import pick_device
+        from mtrl.models.placement import join
+
+        ranks = join(pick_device(config.device))
+    if config.base_url:
+        with closing(ChatAPI(config, roles[0], ranks)) as api:
+            yield api
+        return
+    from mtrl.models.serving.inference import SERVER_LOG, open_inference, server_for
+    from mtrl.models.sources import load_policies
+
+    server = server_for(config, ranks, suits_a_server)
+    policies = load_policies(env, config, ranks=ranks)
+    folder = Path(ranks.once(lambda: mkdtemp(prefix="mtrl-")) if server else "")
+    with open_inference(server, config, policies, folder / "weights", folder / SERVER_LOG) as own:
+        yield own
+    if own.is_remote and ranks.is_first:  # after a failure the log stays: the message names it
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _usual_keys(env: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The bundle's context policy; or for a run on it, that run's, and its fixed partners."""
+    keys = registry.require(env).train
+    run = RunFolder(Path(str(given.get("model"))).expanduser())
+    if run.is_run and (saved := run.read_config()).get("env") == env:
+        keys = saved
+    partners = {role: player for role, player in keys.get("models", {}).items() if is_fixed(player)}
+    usual = {key: keys[key] for key in CONTEXT_WRAPPERS if key in keys} | {"models": partners}
+    served = {"max_turn_tokens": _SERVED_TURN_TOKENS, "parallel_episodes": 8}
+    return usual | (served if given.get("base_url") or given.get("against_url") else {})
+
+
+def _resolve_config(
+    env: str, keys: Mapping[str, Any], usual: Mapping[str, Any], out: Path | None, resume: bool
+) -> EvalConfig:
+    if out is None:
+        if resume:
+            raise UsageError("resume needs out: the folder of the evaluation to go on with")
+        return EvalConfig.parse({**usual, **keys}, "eval")
+    if not (out / EVAL_CONFIG).is_file():
+        require_empty(out)
+        return parse_keys(EvalConfig, {**usual, **keys}, "eval")
+    if not resume:
+        raise UsageError(f"{out} already holds an evaluation; go on with --resume, or change --out")
+    return resumed(
+        EvalConfig,
+        out / EVAL_CONFIG,
+        env,
+        keys,
+        MACHINE_KEYS | {"plot", "max_cost", "key_variable"},
+    )
+
+
+@contextmanager
+def _claimed(out: Path, env: str, config: EvalConfig) -> Iterator[None]:
+    with locked(out):
+        write_config(out / EVAL_CONFIG, {"env": env, **stored_keys(config)})
+        (out / JOURNALS).mkdir(exist_ok=True)
+        yield
+
+
+def _write_results(
+    out: Path, played: Mapping[str, Sequence[Episode]], result: Mapping[str, Any]
+) -> None:
+    records = (to_json(episode_record(e, name, None)) for name, own in played.items() for e in own)
+    write_atomically(out / EPISODES, b"".join(records))
+    write_atomically(out / RESULT, to_json(result, indent=2))

@@ -1,0 +1,134 @@
+"""Held-out scores."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from mtrl.rollouts.tasks import Order, Stream
+from mtrl.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
+from mtrl.types import Episode, Task, Usage
+
+Scores = dict[str, Any]
+_NOT_RATES = ("reward", "turns", "tokens", "thinking_tokens", "tokens_read")
+
+
+def measures(episode: Episode) -> dict[str, float]:
+    """The numbers that are averaged over episodes, in training and held-out scores alike."""
+    return {
+        **({} if episode.ending == "segment" else {"success": float(episode.success)}),
+        **episode.metrics,
+        "reward": episode.reward,
+        "turns": len(episode.turns),
+        "tokens": episode.metrics.get("tokens", episode.sampled_tokens),  # a server counts its own
+    }
+
+
+def leading(episodes: Sequence[Episode]) -> list[Episode]:
+    """One record for each episode. In a game it is that of the role which begins."""
+    return [episode for episode in episodes if episode.role == episodes[0].role]
+
+
+def judge_usage(episodes: Iterable[Episode]) -> Usage:
+    return sum((episode.judging for episode in episodes), Usage())
+
+
+def by_name(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
+    columns: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            columns.setdefault(name, []).append(value)
+    return columns
+
+
+def held_out_tasks(tasks: Sequence[Task], count: int) -> list[int]:
+    """Each kind in proportion, and the same for every seed."""
+    kinds = [task.kind for task in tasks]
+    return Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
+
+
+def scores_of(episodes: Sequence[Episode]) -> Scores:
+    """The mean of each measure, with its 95% interval over tasks. Failures are only counted."""
+    games = leading(episodes)
+    scored = [episode for episode in games if not episode.failure]
+    by_task = list(_by_task(scored).values())
+    columns = by_name(
+        {n: fmean(v) for n, v in by_name(map(measures, own)).items()} for own in by_task
+    )
+    by_kind = by_name({episode.kind: float(episode.success)} for episode in scored if episode.kind)
+    return {
+        **{name: fmean(values) for name, values in columns.items()},
+        **judge_usage(episodes).figures(),
+        "episodes": len(scored),
+        "failed_episodes": len(games) - len(scored),
+        **({"roles": _by_role(episodes)} if episodes[0].role else {}),
+        "truncated": fmean(episode.ending != "terminated" for episode in scored),
+        **_pass_rates(by_task),
+        "endings": dict(Counter(episode.ending for episode in scored)),
+        "success_by_kind": {kind: fmean(by_kind[kind]) for kind in sorted(by_kind)},
+        "intervals": {name: _interval(name, values) for name, values in columns.items()},
+    }
+
+
+def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> Scores | None:
+    """The change in success over the tasks that were scored both times."""
+    pairs = zip(before, after, strict=True)
+    return _gain([float(b - a) for a, b in pairs if a is not None and b is not None])
+
+
+def paired_scores(before: Sequence[Episode], after: Sequence[Episode]) -> Scores | None:
+    """The gain in success, with the p-value of a paired test."""
+    first, second = (
+        {group: fmean(e.success for e in own) for group, own in _by_task(leading(side)).items()}
+        for side in (before, after)
+    )
+    return _gain([second[group] - first[group] for group in first if group in second])
+
+
+def _gain(changes: list[float]) -> Scores | None:
+    if not changes:
+        return None
+    # With no change on any task the bootstrap has no width, though a rare one is still possible.
+    bound = wilson_interval(0, len(changes))[1]
+    interval = list(bootstrap_interval(changes)) if any(changes) else [-bound, bound]
+    return {
+        "success": fmean(changes),
+        "interval": interval,
+        "p": sign_flip_test(changes),
+        "tasks": len(changes),
+    }
+
+
+def _by_task(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
+    by_task: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        if not episode.failure:
+            by_task.setdefault(episode.group, []).append(episode)
+    return by_task
+
+
+def _pass_rates(by_task: list[list[Episode]]) -> Scores:
+    """For powers of two, and for all the samples."""
+    most = max(map(len, by_task))
+    rates = {
+        str(k): fmean(
+            pass_at(k, len(own), sum(e.success for e in own)) for own in by_task if len(own) >= k
+        )
+        for k in range(1, most + 1)
+        if k.bit_count() == 1 or k == most
+    }
+    return {"tasks": len(by_task), "pass_at": rates}
+
+
+def _by_role(episodes: Sequence[Episode]) -> Scores:
+    scores = {}
+    for role in dict.fromkeys(episode.role for episode in episodes if not episode.failure):
+        columns = by_name(measures(e) for e in episodes if e.role == role and not e.failure)
+        scores[role] = {name: fmean(columns[name]) for name in ("reward", "turns", "tokens")}
+    return scores
+
+
+def _interval(name: str, values: list[float]) -> list[float]:
+    if set(values) <= {0, 1} and name not in _NOT_RATES:
+        return list(wilson_interval(sum(values), len(values)))
+    return list(bootstrap_interval(values))

@@ -1,0 +1,52 @@
+"""Sampling policies in this process, with the built-in sampler."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from threading import Lock
+
+import numpy as np
+
+from mtrl.config import ModelConfig
+from mtrl.models.policy import Policy
+from mtrl.rollouts.actors import Actor, Chat, Inference, TokenActor
+from mtrl.rollouts.limits import Limits, Spent
+from mtrl.rollouts.scheduler import run_together
+from mtrl.types import Episode, Message
+
+
+class LocalInference(Inference):
+    def __init__(self, policies: Mapping[str, Policy]):
+        """`policies` holds one for each role. It may be replaced between batches."""
+        self.policies, first = policies, next(iter(policies.values()))
+        self.ranks, self.repeatable = first.ranks, first.device.type == "cpu"
+        self.contexts = tuple(policy.max_positions for policy in policies.values())
+        self._version: int | None = None
+
+    def sync(self, version: int | None) -> None:
+        self._version = version
+
+    @contextmanager
+    def actors(self, temperature: float) -> Iterator[Mapping[str, Actor]]:
+        with ExitStack() as stack:
+            actors = {}
+            for policy in dict.fromkeys(self.policies.values()):
+                sampler = stack.enter_context(policy.sampler(self._version))
+                actors[policy] = TokenActor(policy.renderer, sampler, temperature)
+            yield {role: actors[policy] for role, policy in self.policies.items()}
+
+
+class LocalPartner:
+    """A model that plays a role inside an environment, greedily and alike on every CPU."""
+
+    def __init__(self, source: str, max_tokens: int):
+        self._policy, self._lock = Policy(ModelConfig(model=source, precision="gpu-bf16")), Lock()
+        self._limits = Limits(max_tokens, context=self._policy.max_positions)
+
+    def __call__(self, messages: list[Message]) -> str:
+        with self._lock, self._policy.sampler() as sampler:
+            actor = TokenActor(self._policy.renderer, sampler, temperature=0)
+            chat = Chat(Episode("", 0), np.random.SeedSequence(0))
+            turn = actor.prompt(chat, messages)
+            room = self._limits.room(Spent(), len(turn.prompt_ids))
+            run_together([actor.write(chat, turn, room, journal=None)])
+        return turn.text

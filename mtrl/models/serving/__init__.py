@@ -1,0 +1,1 @@
+"""Sampling a policy on an inference server."""

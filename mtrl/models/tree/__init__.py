@@ -1,0 +1,1 @@
+"""The prefix tree: its engine, its KV cache and its attention kernels."""

@@ -1,0 +1,234 @@
+"""Sampling through a prefix tree, with one KV cache across turns, and CUDA graphs of its passes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mtrl.models.engine import Context
+from mtrl.models.memory import free_bytes
+from mtrl.models.products import logits_of
+from mtrl.models.tree.attention import Kernel, Slot, TreePass, head_sizes, taking_trees, upload
+from mtrl.models.tree.block_attention import BlockAttention, plan
+from mtrl.models.tree.node_pool import NodePool, Plan
+from mtrl.models.tree.nodes import Ints, Span
+from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
+
+BUCKETS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+"""A pass is padded to one of these numbers of tokens. A longer one keeps a GPU busy as it is."""
+Replay = Callable[[], Tensor]
+Capture = Callable[[Callable[[], Tensor]], Replay]
+_PASS_ON_A_CPU, _PASS_ELSEWHERE = 768, 8192
+_SHARE_OF_FREE_MEMORY = 0.7
+_NODES_ON_A_CPU = 49_152  # a CPU gains little from a larger batch, and its memory is shared
+_PADDING = np.tile([0, 0, 1], (max(BUCKETS), 1))
+_LEAST_TABLE = 64, 4096
+
+
+def bucket_of(tokens: int) -> int | None:
+    return next((size for size in BUCKETS if size >= tokens), None)
+
+
+class CudaCapture:
+    """Its graphs share their memory, so an output is good only until the next replay of any."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, run: Callable[[], Tensor]) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        # Tools' threads may use the GPU meanwhile.
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            output = run()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+@dataclass
+class _Graph:
+    inputs: Tensor
+    replay: Replay | None = None
+
+
+class Graphs:
+    """One graph for each shape of input. They hold the addresses of all that the pass reads."""
+
+    def __init__(self, capture: Capture, device: torch.device):
+        self._capture, self._device = capture, device
+        self._graphs: dict[tuple[int, ...], _Graph] = {}
+
+    def run(self, forward: Callable[[Tensor], Tensor], inputs: Ints) -> Tensor:
+        """A shape's first pass runs plainly, which compiles its kernels. The second is captured."""
+        if (graph := self._graphs.get(inputs.shape)) is None:
+            graph = self._graphs[inputs.shape] = _Graph(upload(inputs, self._device))
+            return forward(graph.inputs)
+        graph.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+        graph.replay = graph.replay or self._capture(lambda: forward(graph.inputs))
+        return graph.replay()
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a decoder works. The defaults suit a CPU."""
+
+    paged: bool = False
+    """Attend through the Triton kernel, and not block by block."""
+    capture: Callable[[], Capture] | None = None
+    """With `paged`: pad passes to a few sizes, and replay each as a graph."""
+    cache_bytes: float | None = None
+    """The KV cache's ceiling. By default it is a share of the free memory."""
+
+
+class KVCache:
+    """The keys and values of every layer, by node: a shared prefix is stored once."""
+
+    def __init__(self) -> None:
+        self._stores: dict[Slot, Tensor] = {}
+        self.capacity = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.nbytes for store in self._stores.values())
+
+    def grow(self, capacity: int) -> None:
+        """One layer at a time, so that there never are two whole caches."""
+        self.capacity = capacity
+        for slot, store in self._stores.items():
+            self._stores[slot] = store.new_empty(capacity, *store.shape[1:])
+            self._stores[slot][: len(store)] = store
+
+    def write(self, nodes: Tensor, slot: Slot, new: Tensor) -> Tensor:
+        if slot not in self._stores:
+            self._stores[slot] = new.new_empty(self.capacity, *new.shape[1:])
+        return self._stores[slot].index_copy_(0, nodes, new)
+
+
+class TreeDecoder:
+    def __init__(self, model: Any, decoding: Decoding):
+        self._body, self._head = model.base_model, model.get_output_embeddings()
+        self._decoding, self._device = decoding, model.device
+        config = model.config.get_text_config()
+        heads, kv_heads, dim = head_sizes(config)
+        self._group = heads // kv_heads
+        narrow = torch.is_autocast_enabled(self._device.type)
+        item = 2 if narrow else model.get_input_embeddings().weight.element_size()
+        node_bytes = 2 * config.num_hidden_layers * kv_heads * dim * item
+        ceiling = partial(_ceiling, decoding.cache_bytes, node_bytes, self._device)
+        # A graph does not outlive a move of the cache, and so there it moves less often.
+        self.pool = NodePool(ceiling, growth=3 if decoding.capture else 1.5)
+        self.cache = KVCache()
+        self._table = torch.zeros(0, 0, dtype=torch.int32, device=self._device)
+        self._graphs: Graphs | None = None
+
+    def next_logits(
+        self, contexts: Sequence[Context], guesses: Sequence[list[int]]
+    ) -> tuple[Tensor, list[list[int]]]:
+        step = self.pool.plan(contexts, guesses)
+        if self.cache.capacity < self.pool.capacity:
+            self._graphs = None
+            self.cache.grow(self.pool.capacity)
+        if self._decoding.paged:
+            self._update_table(step)
+        return logits_of(self._head, self._hidden(step)), [step.rows.get(c, []) for c in contexts]
+
+    def _hidden(self, step: Plan) -> Tensor:
+        """The states whose logits are wanted, in the order of their rows."""
+        nodes = np.fromiter(step.query_of, np.int64, len(step.query_of))
+        wanted = np.fromiter(step.logits_of, np.int64, len(step.logits_of))
+        stretches = _as_table(step.stretches)
+        run = self._paged_pass if self._decoding.paged else self._block_pass
+        limit = _PASS_ON_A_CPU if self._device.type == "cpu" else _PASS_ELSEWHERE
+        if len(nodes) <= limit:
+            return run(stretches, nodes, wanted)
+        size = -(-len(nodes) // -(-len(nodes) // limit))  # passes of one size
+        states, places = [], []
+        for start in range(0, len(nodes), size):
+            places.append(np.flatnonzero(wanted // size == start // size))
+            own = _cut(stretches, start, start + size)
+            states.append(run(own, nodes[start : start + size], wanted[places[-1]] - start))
+        return torch.cat(states)[upload(np.concatenate(places).argsort(), self._device)]
+
+    def _block_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
+        paths = self.pool.paths_by_row()
+        own = [Span(np.array(paths[row].nodes[:end]), at) for row, at, end in stretches.tolist()]
+        depths = np.concatenate([span.depths for span in own])
+        inputs = upload(np.stack([self.pool.tokens(nodes), depths, nodes]), self._device)
+        kernel = BlockAttention(plan(own, self._device), self._device)
+        return self._forward(kernel, inputs, upload(wanted, self._device))
+
+    def _paged_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
+        capture, count = self._decoding.capture, len(nodes)
+        size = bucket_of(count) if capture else None
+        # Each token of padding attends to itself, in the root's slot.
+        stretches = np.concatenate([stretches, _PADDING[: (size or count) - count]])
+        tiles = tiles_of(stretches, size or count, self._group)
+        inputs = np.zeros((7, size or count), np.int64)
+        inputs[0, :count], inputs[2, :count] = self.pool.tokens(nodes), nodes
+        inputs[1], inputs[3:, : tiles.shape[1]] = _expand(stretches)[1], tiles
+        rows = upload(wanted, self._device)
+        if not (capture and size):
+            sent = upload(inputs, self._device)
+            kernel = PagedAttention(self._table, sent[3:, : tiles.shape[1]])
+            return self._forward(kernel, sent, rows)
+        self._graphs = self._graphs or Graphs(capture(), self._device)
+        hidden = self._graphs.run(
+            lambda sent: self._forward(PagedAttention(self._table, sent[3:]), sent), inputs
+        )
+        return hidden.index_select(0, rows)
+
+    def _forward(self, kernel: Kernel, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """The first rows of `inputs` are the queries' tokens, depths and nodes."""
+        tree_pass = TreePass(kernel, partial(self.cache.write, inputs[2]))
+        with taking_trees(self._body):
+            return tree_pass.run(self._body, inputs[0], inputs[1], wanted)
+
+    def _update_table(self, step: Plan) -> None:
+        """The device keeps each episode's nodes, and is sent only the new ones."""
+        rows, depths = _expand(_as_table(step.changed))
+        needed, old = (self.pool.table_rows, int(depths.max()) + 1), self._table
+        if needed[0] > old.shape[0] or needed[1] > old.shape[1]:
+            sizes = zip(needed, old.shape, _LEAST_TABLE, strict=True)
+            shape = [has if n <= has else max(2 * n, least) for n, has, least in sizes]
+            self._table, self._graphs = old.new_zeros(shape), None
+            self._table[: old.shape[0], : old.shape[1]] = old
+        places = rows * self._table.shape[1] + depths
+        sent = upload(np.array([places, np.fromiter(step.changed_nodes, np.int64)]), self._device)
+        self._table.view(-1).index_copy_(0, sent[0], sent[1].int())
+
+
+def _ceiling(given: float | None, node_bytes: int, device: torch.device, nodes: int) -> int:
+    """The most nodes, now that there are so many. Other samplers may have grown meanwhile."""
+    most = int(_SHARE_OF_FREE_MEMORY * (free_bytes(device) // node_bytes + nodes))
+    most = min(most, _NODES_ON_A_CPU) if device.type == "cpu" else most
+    return max(1, int(given // node_bytes) if given else most)
+
+
+def _expand(stretches: Ints) -> tuple[Ints, Ints]:
+    """From [stretches, (row, depth, end)] to the row and the depth of each of their nodes."""
+    rows, starts, ends = stretches.T
+    lengths = ends - starts
+    if lengths.max() == 1:
+        return rows, starts
+    shift = np.repeat(ends - np.cumsum(lengths), lengths)
+    return np.repeat(rows, lengths), np.arange(len(shift)) + shift
+
+
+def _as_table(stretches: list[int]) -> Ints:
+    return np.fromiter(stretches, np.int64, len(stretches)).reshape(-1, 3)
+
+
+def _cut(stretches: Ints, first: int, stop: int) -> Ints:
+    """The stretches of the queries from `first` up to `stop`."""
+    rows, starts, ends = stretches.T
+    shift = ends - np.cumsum(ends - starts)  # from a query's number to its depth
+    starts, ends = np.maximum(starts, first + shift), np.minimum(ends, stop + shift)
+    cut: Ints = np.stack([rows, starts, ends], 1)[starts < ends]
+    return cut

@@ -1,0 +1,143 @@
+"""The fast engine: each distinct prefix goes through the model once, forward and backward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtrl.models.engine import Outputs
+from mtrl.models.head import target_logprobs
+from mtrl.models.tree.attention import Kernel, Slot, TreePass, taking_trees, tokens_and_depths
+from mtrl.models.tree.block_attention import BlockAttention, plan
+from mtrl.models.tree.decoder import Decoding, TreeDecoder
+from mtrl.models.tree.flex_attention import FlexAttention
+from mtrl.models.tree.micro_batches import Trunk, divide, plain_batches
+from mtrl.models.tree.nodes import PrefixTree, Span
+from mtrl.types import Row
+
+_Readout = Callable[[Tensor, Tensor], Tensor]
+"""From hidden states, and the token that follows each, to an output for each."""
+
+
+@dataclass
+class _Computed:
+    """What passes have made of a tree so far. A trunk's nodes are numbered by their depth."""
+
+    nodes: int = 0
+    states: dict[Slot, Tensor] = field(default_factory=dict)
+    outputs: Tensor | None = None
+    output_of: dict[tuple[int, int], int] = field(default_factory=dict)
+    """From a node and the token after it, to its row of `outputs`."""
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.states.values(), *([] if self.outputs is None else [self.outputs])]
+
+    def as_leaves(self) -> "_Computed":
+        """A twin at which backward stops, and in which the gradients add up."""
+        states = {slot: _leaf(tensor) for slot, tensor in self.states.items()}
+        outputs = None if self.outputs is None else _leaf(self.outputs)
+        return _Computed(self.nodes, states, outputs, self.output_of)
+
+
+class TreeEngine:
+    def __init__(self, model: Any, flex: bool, decoding: Decoding):
+        self._model, self.flex, self.decoding = model, flex, decoding
+
+    def decoder(self) -> TreeDecoder:
+        return TreeDecoder(self._model, self.decoding)
+
+    def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+        return plain_batches(rows, max_tokens)
+
+    def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
+        readout = partial(target_logprobs, self._model.get_output_embeddings(), temperature)
+        return self._outputs(rows, readout, max_tokens)
+
+    def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
+        return self._outputs(rows, lambda hidden, _: hidden, max_tokens)
+
+    def _outputs(self, rows: Sequence[Row], readout: _Readout, max_tokens: int) -> Outputs:
+        with taking_trees(self._model.base_model):  # checkpointed layers run in backward too
+            yield from self._walk(divide(rows, max_tokens), _Computed(), readout, 0)
+
+    def _walk(
+        self, parts: list[Trunk | list[Row]], past: _Computed, readout: _Readout, uncounted: int
+    ) -> Outputs:
+        """`uncounted` are the trunks' tokens, which are reported with the first rows after them."""
+        for part in parts:
+            if isinstance(part, Trunk):
+                yield from self._through(part, past, readout, uncounted)
+            else:
+                yield self._finish(part, past, readout, uncounted)
+            uncounted = 0
+
+    def _through(self, trunk: Trunk, past: _Computed, readout: _Readout, uncounted: int) -> Outputs:
+        computed, _ = self._extend(past, trunk.rows, trunk.length, readout)
+        leaves = computed.as_leaves()
+        yield from self._walk(trunk.parts, leaves, readout, uncounted + computed.nodes - past.nodes)
+        pairs = zip(computed.tensors(), leaves.tensors(), strict=True)
+        if gradients := {own: leaf.grad for own, leaf in pairs if leaf.grad is not None}:
+            with torch.autocast(self._model.device.type, enabled=False):
+                torch.autograd.backward(list(gradients), list(gradients.values()))
+
+    def _finish(
+        self, rows: list[Row], past: _Computed, readout: _Readout, uncounted: int
+    ) -> tuple[list[Row], Tensor, int]:
+        computed, wanted = self._extend(past, rows, None, readout)
+        assert computed.outputs is not None
+        # Each row keeps its own entry for a shared token: clipping depends on its advantage.
+        by_row = computed.outputs.index_select(0, self._indices(wanted))
+        return rows, by_row, uncounted + computed.nodes - past.nodes
+
+    def _extend(
+        self, past: _Computed, rows: list[Row], length: int | None, readout: _Readout
+    ) -> tuple[_Computed, list[int]]:
+        """One pass over the rows, or over the `length` tokens that they share.
+
+        It also gives, for each trained token that it reaches, its row of the outputs.
+        """
+        tree, output_of = PrefixTree(), dict(past.output_of)
+        known = tree.insert(rows[0].ids[: past.nodes]).path
+        # A last token predicts nothing.
+        spans = [tree.insert(row.ids[: length or -1], known) for row in rows]
+        wanted = [
+            output_of.setdefault((int(span.path[at - 1]), row.ids[at]), len(output_of))
+            for row, span in zip(rows, spans, strict=True)
+            for at in row.positions
+            if at <= len(span.path)
+        ]
+        computed = _Computed(len(tree), {}, past.outputs, output_of)
+        if not (spans := [span for span in spans if len(span.nodes)]):
+            return computed, wanted
+
+        def with_past(slot: Slot, own: Tensor) -> Tensor:
+            whole = torch.cat([past.states[slot], own]) if past.nodes else own
+            if length and slot not in computed.states:  # a checkpointed layer comes by twice
+                computed.states[slot] = whole
+            return whole
+
+        new = list(output_of)[len(past.output_of) :]
+        parents, targets = self._indices(new).view(-1, 2).T
+        inputs = tokens_and_depths(tree, spans, self._model.device)
+        tree_pass = TreePass(self._kernel(spans), with_past)
+        hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
+        if new:
+            own = readout(hidden, targets)
+            computed.outputs = own if past.outputs is None else torch.cat([past.outputs, own])
+        return computed, wanted
+
+    def _kernel(self, spans: Sequence[Span]) -> Kernel:
+        device = self._model.device
+        if self.flex:
+            return FlexAttention(spans, device)
+        return BlockAttention(plan(spans, device), device)
+
+    def _indices(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._model.device)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,105 @@
+"""Cutting a batch's prefix tree into passes of bounded size, without computing a prefix twice.
+
+A subtree that fits is one pass. Of one that does not, the opening that all its rows share becomes
+a *trunk*: a pass whose graph stays in memory while the passes that continue it come and go.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil
+
+from mtrl.models.tree.nodes import shared_length
+from mtrl.types import Row
+
+_SLACK = 1.2  # for subtrees that do not pack evenly
+_LEAST_TRUNK = 96  # computing fewer tokens again costs less than a pass of their own
+
+
+@dataclass(frozen=True)
+class Trunk:
+    length: int
+    """From the start of its rows, so with any trunks before it."""
+    rows: list[Row]
+    parts: "list[Trunk | list[Row]]"
+
+
+def divide(rows: Sequence[Row], max_tokens: int) -> list[Trunk | list[Row]]:
+    """Each row is in one list of rows. A row that is too long for any pass goes alone."""
+    tree = _SortedRows(rows)
+    if (nodes := sum(tree.new)) > max_tokens:  # as many passes, but of one size, take less memory
+        max_tokens = min(max_tokens, int(_SLACK * nodes / ceil(nodes / max_tokens)))
+    return tree.divide(range(len(rows)), 0, max_tokens) if rows else []
+
+
+def plain_batches(rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+    """Passes with no trunks, which therefore can run in any order and anywhere."""
+    tree, batches, nodes = _SortedRows(rows), list[list[Row]](), 0
+    for row, length, new in zip(tree.rows, tree.lengths, tree.new, strict=True):
+        if not batches or (new and nodes + new > max_tokens):
+            batches.append([])
+            nodes = length - new
+        batches[-1].append(row)
+        nodes += new
+    return batches
+
+
+def even_share(rows: Sequence[Row], number: int, shares: int) -> list[Row]:
+    """One of `shares` parts of about equally many nodes, which keep related rows together."""
+    tree, own, before = _SortedRows(rows), [], 0
+    total = sum(tree.new)
+    for row, new in zip(tree.rows, tree.new, strict=True):
+        if min((2 * before + new) * shares // (2 * total), shares - 1) == number:
+            own.append(row)
+        before += new
+    return own
+
+
+class _SortedRows:
+    """In sorted order a subtree is a range, and a row shares the most with the one before it."""
+
+    def __init__(self, rows: Sequence[Row]):
+        self.rows = sorted(rows, key=lambda row: row.ids[:-1])
+        inputs = [row.ids[:-1] for row in self.rows]  # a last token predicts nothing
+        self.lengths = list(map(len, inputs))
+        self._shared = [shared_length(*pair) for pair in pairwise([[], *inputs])]
+        self.new = [n - shared for n, shared in zip(self.lengths, self._shared, strict=True)]
+
+    def divide(self, subtree: range, start: int, max_tokens: int) -> list[Trunk | list[Row]]:
+        """The first `start` tokens of its rows are in trunks already."""
+        if self._is_one_pass(subtree, start, max_tokens):
+            return [self._take([subtree])]
+        fork = min(self._shared[row] for row in subtree[1:])
+        repeats = self._nodes(subtree, fork) // max(_room(start, max_tokens) - (fork - start), 1)
+        if (fork - start) * max(repeats, 1) >= _LEAST_TRUNK:
+            return [Trunk(fork, self._take([subtree]), self.divide(subtree, fork, max_tokens))]
+
+        edges = [subtree.start, *(n for n in subtree[1:] if self._shared[n] == fork), subtree.stop]
+        parts, bins, free = list[Trunk | list[Row]](), list[list[range]](), list[int]()
+        for child in (range(*pair) for pair in pairwise(edges)):
+            if not self._is_one_pass(child, start, max_tokens):
+                parts += self.divide(child, start, max_tokens)
+                continue
+            nodes = self._nodes(child, fork)
+            at = next((n for n, room in enumerate(free) if nodes <= max(room, 0)), len(bins))
+            if at == len(bins):
+                bins.append([])
+                free.append(_room(start, max_tokens) - (fork - start))
+            bins[at].append(child)
+            free[at] -= nodes
+        return parts + [self._take(children) for children in bins]
+
+    def _is_one_pass(self, subtree: range, start: int, max_tokens: int) -> bool:
+        longest = max(self.lengths[row] for row in subtree) - start
+        return self._nodes(subtree, start) <= max(longest, _room(start, max_tokens))
+
+    def _nodes(self, subtree: range, start: int) -> int:
+        return self.lengths[subtree[0]] - start + sum(self.new[row] for row in subtree[1:])
+
+    def _take(self, subtrees: Sequence[range]) -> list[Row]:
+        return [self.rows[row] for subtree in subtrees for row in subtree]
+
+
+def _room(held: int, max_tokens: int) -> int:
+    """Trunks count against the limit, but leave enough for a pass to be worth its while."""
+    return max(max_tokens - held, max_tokens // 3)

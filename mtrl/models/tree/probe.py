@@ -1,0 +1,124 @@
+"""Trying each fast path on the model in hand. One that fails gives way, with a notice."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mtrl.models.engine import Context
+from mtrl.models.fused_layer import fuse_layers
+from mtrl.models.products import logits_of
+from mtrl.models.tree.attention import TreePass, taking_trees, tokens_and_depths
+from mtrl.models.tree.block_attention import BlockAttention, plan
+from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
+from mtrl.models.tree.nodes import PrefixTree
+
+_log = logging.getLogger("mtrl")
+_SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
+# Each is a step, with the tokens that each episode gains. Between them they need every version of
+# the kernel, and the last ones replay a graph on new inputs.
+_STEPS = ((300, 290, 3), (130, 120, 110), (1, 1, 1), (1, 1, 1), (2, 1, 4), (1, 1, 1))
+
+
+def takes_trees(model: Any) -> bool:
+    """Whether a tree reproduces the model's own logits. If so, its layers are fused if they can."""
+    notice = f"{type(model).__name__} cannot run as a prefix tree (%s), so it runs one sequence "
+    layers = fuse_layers(model)
+    for layer in layers:
+        layer.enabled = False
+    if not _works(lambda: _try_tree(model), notice + "at a time, more slowly."):
+        return False
+    for layer in layers:
+        layer.enabled = True
+    notice = "The fused layers are not used (%s), so the model's own run, more slowly."
+    if layers and not _works(lambda: _try_tree(model), notice):
+        for layer in layers:
+            layer.enabled = False
+    return True
+
+
+def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]) -> Decoding:
+    """The paged kernel and graphs, as far as they give the logits of attention by blocks."""
+    expected = trial_logits(model, Decoding())
+    paged, graphed = Decoding(paged=True), Decoding(paged=True, capture=capture)
+    notice = "The paged attention kernel is not used (%s), so sampling is many times slower."
+    if not _works(lambda: _compare(model, trial_logits(model, paged), expected), notice):
+        return plain
+
+    def try_graphs() -> None:
+        if model.device.type == "cuda":
+            _try_for_syncs(model)
+        _compare(model, trial_logits(model, graphed), expected)
+
+    works = _works(try_graphs, "CUDA graphs are not used (%s), so sampling is slower.")
+    return replace(plain, paged=True, capture=capture if works else None)
+
+
+def _works(trial: Callable[[], None], notice: str) -> bool:
+    try:
+        trial()
+    except Exception as error:  # an architecture or a compiler can fail in any way
+        _log.warning(notice, str(error).strip().split("\n")[0] or type(error).__name__)
+        return False
+    return True
+
+
+def _compare(model: Any, actual: Tensor, expected: Tensor) -> None:
+    narrow = torch.is_autocast_enabled(model.device.type)
+    narrow = narrow or any(weights.element_size() == 2 for weights in model.parameters())
+    if not (actual - expected).norm() <= (5e-2 if narrow else 1e-4) * expected.norm():
+        raise NotImplementedError("it gives other logits than the plain path")
+
+
+@torch.no_grad()
+def trial_logits(model: Any, decoding: Decoding, steps: Sequence[Sequence[int]] = _STEPS) -> Tensor:
+    """Of a few made-up episodes, at each of their steps."""
+    decoder, rng = TreeDecoder(model, decoding), np.random.default_rng(0)
+    vocabulary = min(1000, model.get_input_embeddings().num_embeddings)
+    contexts, logits = [Context([5, 9, 7], rng) for _ in steps[0]], []
+    for gains in steps:
+        for context, gain in zip(contexts, gains, strict=True):
+            context.ids += rng.integers(vocabulary, size=gain).tolist()
+        logits.append(decoder.next_logits(contexts, [[]] * len(contexts))[0])
+    return torch.cat(logits)
+
+
+def _try_for_syncs(model: Any) -> None:
+    """A pass that waits for the GPU cannot be captured, and trying may leave CUDA unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trial_logits(model, Decoding(paged=True), _STEPS[-1:])
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@torch.no_grad()
+def _try_tree(model: Any) -> None:
+    config, device = model.config.get_text_config(), model.device
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has layers of type {min(other)}")
+    if "dynamic" in (rope := str(getattr(config, "rope_parameters", ""))) or "longrope" in rope:
+        raise NotImplementedError("its positions are scaled by the length of the sequence")
+    if getattr(config, "attention_types", None):
+        raise NotImplementedError("it has local attention")
+    expected = model(torch.tensor(_SEQUENCES, device=device), use_cache=False).logits.float()
+
+    tree = PrefixTree()
+    spans = [tree.insert(ids) for ids in _SEQUENCES]
+    tree_pass = TreePass(BlockAttention(plan(spans, device), device))
+    with taking_trees(model.base_model):
+        hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
+    logits = logits_of(model.get_output_embeddings(), hidden)
+    if not tree_pass.windows:
+        raise NotImplementedError("it does not use the attention interface")
+    windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if windowed and tree_pass.windows == {None}:
+        raise NotImplementedError("its sliding window exists only in its mask")
+
+    _compare(model, torch.stack([logits[span.path.tolist()] for span in spans]).float(), expected)

@@ -1,0 +1,196 @@
+"""What writes a role's turns. Here that is a sampler with its renderer, working in token ids."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mtrl.actions import closes_an_action, has_overrun, is_thinking
+from mtrl.files.journal import Journal
+from mtrl.launcher import ALONE
+from mtrl.rollouts.limits import Room
+from mtrl.rollouts.renderer import Renderer
+from mtrl.rollouts.sampler import Completion, Sampler, SamplingParams
+from mtrl.types import Episode, Message, Turn, TurnStop, context_ids
+
+_TAG_TOKENS = 32  # enough for a closing tag, however it is spelled
+
+
+@dataclass(eq=False)
+class Chat:
+    """One role's side of an episode."""
+
+    episode: Episode
+    seed: np.random.SeedSequence
+    messages: list[Message] = field(default_factory=list)
+    """What it was shown for its latest turn."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    context_tokens: int = 0
+    steps: list[int | None] = field(default_factory=list)
+    """For each turn, the environment's steps up to it; None if it took none, as a summary."""
+
+    def replies_in(self, messages: list[Message]) -> list[Message] | None:
+        """What follows its latest turn; or None if `messages` do not go on from there."""
+        known, added = messages[: len(self.messages)], messages[len(self.messages) :]
+        extends = known == self.messages and added and added[0]["role"] == "assistant"
+        return added[1:] if extends and self.episode.turns else None
+
+
+@dataclass(frozen=True)
+class Reply:
+    action: str | Message | None
+    """None if the context had no room for the turn."""
+    read: int = 0
+    written: int = 0
+
+
+class Actor(ABC):
+    @abstractmethod
+    def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
+        """The turn that would answer `messages`, with nothing sampled yet."""
+
+    @abstractmethod
+    async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
+        """Fill in the turn: from the journal if it holds one, and otherwise from the model."""
+
+    def release(self, chat: Chat) -> None:  # noqa: B027 (most keep nothing)
+        """No turn will continue this chat."""
+
+
+class Inference(ABC):
+    """Where the policies are sampled: in this process, on a server, or behind a chat API."""
+
+    is_remote: ClassVar[bool] = False
+    """The first rank then plays every episode, and log-probs come from another engine."""
+    always_threads: ClassVar[bool] = False
+    """Whether environments run in threads even if their tools are not slow."""
+    ranks = ALONE
+    repeatable = False
+    """The same calls give the same bits, and so the calls must not depend on timing."""
+    contexts: tuple[int | None, ...] = ()
+    """The most tokens that each model, and their server, take."""
+    can_run_ahead = False
+
+    def sync(self, version: int | None) -> None:  # noqa: B027 (some have no weights to take)
+        """Later batches take the weights as they are now. Every rank calls it."""
+
+    @abstractmethod
+    def actors(self, temperature: float) -> AbstractContextManager[Mapping[str, Actor]]:
+        """One for each role, good for one batch."""
+
+
+@dataclass
+class TokenActor(Actor):
+    renderer: Renderer
+    sampler: Sampler
+    temperature: float
+
+    def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
+        if (replies := chat.replies_in(messages)) is None:
+            return Turn(self.renderer.prompt(messages), new_context=True)
+        return Turn(self.renderer.bridge(chat.episode.turns[-1].ids, replies))
+
+    async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
+        if turn.new_context:
+            self.release(chat)
+            [chat.seed] = chat.seed.spawn(1)
+        writer = _TurnWriter(turn, self.renderer, room)
+        if room.left <= 0:
+            return Reply(None)
+        context = context_ids(chat.episode.turns, turn)
+        recalled = journal and journal.recall("turn")
+        while not writer.has_ended:
+            stops = self.renderer.end_ids, writer.take
+            params = SamplingParams(writer.max_tokens, self.temperature, *stops, chat.seed, chat)
+            if journal and recalled:
+                completion = _replayed(recalled, turn, params, journal)
+            else:
+                completion = await self.sampler.sample(context + turn.spoken, params)
+            turn.logprobs += completion.logprobs
+            turn.version = completion.version
+        if journal and not recalled:
+            entry = {"ids": turn.ids, "logprobs": turn.logprobs, "policy": turn.version}
+            journal.write("turn", entry | {"prompt": _checksum(turn.prompt_ids)})
+        chat.context_tokens = len(context) + len(turn.spoken)
+        return Reply(turn.text, len(turn.prompt_ids), len(turn.ids))
+
+    def release(self, chat: Chat) -> None:
+        self.sampler.release(chat)
+
+
+class _TurnWriter:
+    """Takes a turn's tokens as they come. It says when to stop, and closes a spent thought."""
+
+    def __init__(self, turn: Turn, renderer: Renderer, room: Room):
+        self._turn, self._renderer, self._room = turn, renderer, room
+        self.has_ended, self.max_tokens = False, 0
+        self._spoken: list[int] = []
+        self._counted = 0  # the tokens that have been taken off its room
+        self._is_thinking = room.thinking is not None and renderer.opens_thinking
+        self._has_acted = False
+        self._enforce_the_budget()
+
+    def take(self, token: int) -> bool:
+        """Whether sampling must stop: at the turn's end, or to go on after forced tokens."""
+        turn = self._turn
+        turn.ids.append(token)
+        self._spoken.append(token)
+        is_plain = self._room.thinking is None and not self._has_acted
+        if is_plain and self.max_tokens > 1 and self._renderer.is_ordinary(token):
+            self.max_tokens -= 1  # the usual case, for which a GPU waits at every step
+            return False
+        turn.thinking_tokens += self._is_thinking
+        new, self._counted = len(turn.ids) - self._counted, len(turn.ids)
+        for limit in self._room.tokens:
+            self._room.tokens[limit] -= 0 if self._is_thinking and limit == "turn_tokens" else new
+        stop = self._stop_reason()
+        forced = not stop and self._enforce_the_budget()
+        if stop or self._room.left <= 0:
+            turn.stop, turn.text = stop or "token_limit", self._renderer.text(self._spoken)
+            self.has_ended = True
+        return self.has_ended or forced
+
+    def _stop_reason(self) -> TurnStop | None:
+        renderer, spoken = self._renderer, self._spoken
+        if spoken[-1] in renderer.end_ids:
+            return "end_of_turn"
+        if not renderer.is_ordinary(spoken[-1]):
+            # Reading the whole turn at every token would make a long thought quadratic.
+            tail = renderer.decode(spoken[-_TAG_TOKENS:])
+            if self._room.thinking is not None and "think>" in tail:
+                self._is_thinking = is_thinking(renderer.text(spoken))
+            self._has_acted = self._has_acted or closes_an_action(tail)
+        return "action_closed" if self._has_acted and has_overrun(renderer.text(spoken)) else None
+
+    def _enforce_the_budget(self) -> bool:
+        """Whether tokens were forced. They are only if one more can be sampled after them."""
+        room, closing = self._room, self._renderer.end_of_thinking
+        thinking_left = (room.thinking or 0) - self._turn.thinking_tokens
+        is_due = self._is_thinking and thinking_left <= 0
+        if is_due and "context_tokens" in room.tokens:
+            room.tokens["context_tokens"] -= len(closing)
+        if forced := is_due and room.left > 0:
+            self._turn.forced.append((len(self._turn.ids), list(closing)))
+            self._spoken += closing
+            self._is_thinking = False
+        self.max_tokens = min(
+            left + thinking_left * (limit == "turn_tokens") for limit, left in room.tokens.items()
+        )
+        return forced
+
+
+def _replayed(entry: Any, turn: Turn, params: SamplingParams, journal: Journal) -> Completion:
+    draws = list(zip(entry["ids"], entry["logprobs"], strict=True))[len(turn.ids) :]
+    if not draws or entry["prompt"] != _checksum(turn.prompt_ids):
+        raise journal.mismatch()
+    completion = Completion(entry["policy"])
+    completion.extend(draws, params)
+    return completion
+
+
+def _checksum(ids: list[int]) -> int:
+    return zlib.crc32(repr(ids).encode())

@@ -1,0 +1,171 @@
+"""Which episodes each training step gets: their tasks, the rank that plays them, and when."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from mtrl.background import in_background
+from mtrl.config import TrainConfig
+from mtrl.errors import EnvFailure
+from mtrl.launcher import ALONE, Ranks
+from mtrl.rollouts.actors import Inference
+from mtrl.rollouts.environments import EnvPool
+from mtrl.rollouts.groups import Batch, Group, Groups
+from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.tasks import Order, Stream
+from mtrl.types import Episode
+
+
+@dataclass
+class Slot:
+    """With segments: one of a batch's places for a group. It is refilled when the group ends."""
+
+    group: int = -1
+    flushes: Sequence[int] | None = None
+    """For each of its episodes, the segments that were handed over. None if the slot is free."""
+
+
+def play(batch: Batch, inference: Inference) -> list[Episode]:
+    """Whole episodes, with the weights as they are now. Every rank gets all of them."""
+    inference.sync(batch.step)
+    return _from_all_ranks(inference, partial(_play_share, batch, inference))
+
+
+def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
+    if all(episode.failure for episode in episodes):
+        raise EnvFailure(f"all {len(episodes)} episodes failed: {episodes[0].failure}")
+    return episodes
+
+
+class Collector:
+    """A step's tasks and seeds follow from its number. Only the `slots` of segments are state."""
+
+    def __init__(self, config: TrainConfig, envs: EnvPool, inference: Inference):
+        self._config, self.envs, self.inference = config, envs, inference
+        self.limits = Limits.of(config, *inference.contexts)
+        self.journals: Path | None = None
+        self._order = Order([task.kind for task in envs.env.tasks], [config.seed, Stream.TASKS])
+        runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
+        self.max_staleness = config.max_staleness if runs_ahead else 0
+        self._ahead: dict[int, Future[list[Episode]]] = {}
+        self.slots = [Slot() for _ in range(config.tasks_per_step if config.segment_turns else 0)]
+        self._segments: Groups | None = None
+        self._own_groups: dict[int, Group] = {}
+
+    def batch(self, step: int, name: str = "") -> list[Episode]:
+        """A step's episodes or segments. If a step takes several batches, each has a `name`."""
+        self.inference.sync(step)
+        if self.slots:
+            episodes = self._next_segments(step)
+        elif self.max_staleness:
+            episodes = self.inference.ranks.once(partial(self._run_ahead, step))
+        else:
+            share = partial(_play_share, self._batch_of(step, name), self.inference)
+            episodes = _from_all_ranks(self.inference, share)
+        return unless_all_failed(episodes)
+
+    def play(self, batch: Batch) -> list[Episode]:
+        """Another batch, such as held-out tasks, between the steps."""
+        wait(self._ahead.values())
+        return unless_all_failed(play(batch, self.inference))
+
+    @property
+    def open_groups(self) -> set[int]:
+        """Those that go on in a later step."""
+        return {slot.group for slot in self.slots if slot.flushes is not None}
+
+    def still_needs(self, journal: str, steps: int) -> bool:
+        """Whether a run that resumes after so many steps would read that journal."""
+        kind, number, *_ = journal.split("-")
+        if kind == "group" and self.slots:
+            return int(number) in self.open_groups or int(number) > self._newest_group
+        return kind == "step" and int(number) >= steps
+
+    def close(self) -> None:
+        """The inference must have been closed first, which ends the batches that ran ahead."""
+        wait(self._ahead.values())
+        if self._segments:
+            self._segments.close()
+
+    @property
+    def _newest_group(self) -> int:
+        return max(slot.group for slot in self.slots)
+
+    def _batch_of(self, step: int, name: str = "") -> Batch:
+        config, stem = self._config, f"step-{step}-{name}".rstrip("-")
+        return Batch(
+            self.envs,
+            self._order.take(step * config.tasks_per_step, config.tasks_per_step),
+            config.group_size,
+            [config.seed, Stream.ROLLOUTS, step],
+            replace(
+                self.limits, random_budgets=config.random_budgets, segment=config.segment_turns
+            ),
+            config.temperature,
+            config.branching,
+            step,
+            self.journals and self.journals / stem,
+        )
+
+    def _run_ahead(self, step: int) -> list[Episode]:
+        """Batches play one at a time, each on the latest weights, while the trainer learns."""
+
+        def after(earlier: list[Future[list[Episode]]], batch: Batch) -> list[Episode]:
+            wait(earlier)
+            return _play_share(batch, self.inference, ALONE)
+
+        reach = step + self.max_staleness + 1
+        for number in range(step, min(reach, self._config.step_limit or reach)):
+            if number not in self._ahead:
+                earlier = list(self._ahead.values())
+                self._ahead[number] = in_background(after, earlier, self._batch_of(number))
+        episodes = self._ahead[step].result()
+        del self._ahead[step]
+        return episodes
+
+    def _next_segments(self, step: int) -> list[Episode]:
+        """Every rank refills the slots alike, and then learns how far the others' have come."""
+        for slot in self.slots:
+            if slot.flushes is None:
+                slot.group, slot.flushes = self._newest_group + 1, [0] * self._config.group_size
+        episodes = _from_all_ranks(self.inference, partial(self._advance_share, step))
+        own = {n: None if g.has_ended else g.flushes for n, g in self._own_groups.items()}
+        for number, flushes in chain(*self.inference.ranks.gather(list(own.items()))):
+            self.slots[number].flushes = flushes
+        places = {slot.group: number for number, slot in enumerate(self.slots)}
+        return sorted(episodes, key=lambda episode: places[episode.group])
+
+    def _advance_share(self, step: int, ranks: Ranks) -> list[Episode]:
+        patience, journals = self._config.straggler_seconds, self.journals
+        seed = [self._config.seed, Stream.ROLLOUTS]
+        batch = replace(self._batch_of(step), seed=seed, journals=journals and journals / "group")
+        groups = self._segments = self._segments or Groups(batch, self.inference, ranks, patience)
+        for number, slot in list(enumerate(self.slots))[ranks.share]:
+            if number not in self._own_groups or self._own_groups[number].has_ended:
+                [task] = self._order.take(slot.group, 1)
+                pairs = zip(batch.starts(task, slot.group), slot.flushes or (), strict=True)
+                self._own_groups[number] = groups.add([replace(s, flushes=n) for s, n in pairs])
+        return groups.advance(step)
+
+
+def _play_share(batch: Batch, inference: Inference, ranks: Ranks) -> list[Episode]:
+    """A share of the tasks is played just as it would be among the rest."""
+    with closing(Groups(batch, inference, ranks)) as groups:
+        for group, task in list(enumerate(batch.tasks))[ranks.share]:
+            groups.add(batch.starts(task, group))
+        return groups.advance(batch.step)
+
+
+def _from_all_ranks(
+    inference: Inference, play_share: Callable[[Ranks], list[Episode]]
+) -> list[Episode]:
+    ranks = inference.ranks
+    if inference.is_remote:
+        shares = [ranks.once(partial(play_share, ALONE))]
+    else:
+        shares = ranks.gather(play_share(ranks))
+    return sorted(chain(*shares), key=lambda episode: episode.group)

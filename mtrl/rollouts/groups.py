@@ -1,0 +1,175 @@
+"""A batch of tasks, and the groups of its episodes that one process is playing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from heapq import heappop, heappush
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from mtrl.launcher import Ranks
+from mtrl.rollouts.actors import Inference
+from mtrl.rollouts.environments import EnvPool
+from mtrl.rollouts.judging import Played, ask_the_judges
+from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.scheduler import Pending, Scheduler
+from mtrl.rollouts.session import CurrentStep, Session, Snapshot, Start, rollout
+from mtrl.types import Episode
+
+FAILED = -1
+"""In place of an episode's `flushes`: it is not played again on resuming."""
+_EPISODES_PER_TRUNK = 4
+_MIN_TRUNKS = 2
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`group_size` episodes of each task. They share the task's seed, but no sampling stream."""
+
+    envs: EnvPool
+    tasks: Sequence[int]
+    group_size: int
+    seed: Sequence[int]
+    limits: Limits
+    temperature: float = 1.0
+    branching: bool = False
+    step: int | None = None
+    """The training step, which a rubric's weights may follow."""
+    journals: Path | None = None
+    """The beginning of the names of its journal files."""
+    on_finished: Callable[[int], None] = lambda episodes: None
+
+    def starts(self, task: int, group: int) -> list[Start]:
+        env_seed = int(np.random.SeedSequence([*self.seed, group]).generate_state(1)[0])
+        starts = []
+        for member in range(self.group_size):
+            seed = np.random.SeedSequence([*self.seed, group, 1 + member])
+            journal = self.journals and Path(f"{self.journals}-{group}-{member}.jsonl")
+            starts.append(Start(task, group, member, env_seed, seed, journal))
+        return starts
+
+
+@dataclass
+class Group:
+    starts: Sequence[Start]
+    sessions: list[Session] = field(default_factory=list)
+    has_ended: bool = False
+
+    @property
+    def is_ready(self) -> bool:
+        """Its episodes are handed over together, since they are compared with each other."""
+        return all(session.played or session.has_ended for session in self.sessions)
+
+    @property
+    def flushes(self) -> list[int]:
+        """For each episode, how many of its segments were handed over."""
+        counts = [start.flushes for start in self.starts]
+        for session in self.sessions:
+            handed = max(session.start.flushes, session.flushes - bool(session.played))
+            is_gone = session.has_failed and not session.played
+            counts[session.start.member] = FAILED if is_gone else handed
+        return counts
+
+
+class Groups:
+    """With `patience`, a group that waits on a tool so long after the others joins a later step."""
+
+    def __init__(
+        self, batch: Batch, inference: Inference, ranks: Ranks, patience: float | None = None
+    ):
+        self._batch, self._inference, self._ranks = batch, inference, ranks
+        self._scheduler = Scheduler(inference.repeatable and patience is None)
+        self._patience, self._step = patience, CurrentStep()
+        self._playing: list[Group] = []
+        # A paused episode keeps its environment, so with segments none can wait for another's.
+        self._free_places = np.inf if batch.limits.segment else batch.envs.parallel_episodes
+        self._queue: list[tuple[int, int, Pending[None]]] = []
+
+    def add(self, starts: Sequence[Start]) -> Group:
+        self._playing.append(group := Group(starts))
+        self._scheduler.start(self._play_group(group))
+        return group
+
+    def advance(self, step: int | None) -> list[Episode]:
+        """Play every episode to its end, or to that of its segment, and ask the judges."""
+        for session in (session for group in self._playing for session in group.sessions):
+            session.go_on()
+        with self._inference.actors(self._batch.temperature) as self._step.actors:
+            self._step.number = step
+            self._scheduler.run(self._patience, lambda: any(g.is_ready for g in self._playing))
+        self._step.actors = {}  # or the sampler's KV cache would outlast the update
+        ready = [group for group in self._playing if group.is_ready]
+        self._playing = [group for group in self._playing if not group.has_ended]
+        batch = [played for group in ready for played in self._take_from(group)]
+        rubric = self._batch.envs.env.rubric
+        rubric.step = step
+        ask_the_judges(rubric, batch, self._ranks)
+        return [episode for played in batch for episode in played.episodes]
+
+    def close(self) -> None:
+        self._scheduler.close()
+
+    def _take_from(self, group: Group) -> list[Played]:
+        """A ranking judge compares outcomes, so an ended episode then waits for its whole group."""
+        taken, holds_back = [], self._batch.envs.env.rubric.rankers and not group.has_ended
+        for session in group.sessions:
+            if session.played and not (holds_back and session.has_ended):
+                taken.append(session.played)
+                session.played = None
+        return taken
+
+    async def _play_group(self, group: Group) -> None:
+        """With branching, a quarter of the group, and at least two, are trunks that play first.
+
+        Each of the others starts before a turn of a trunk, and plays to its own end. So a group
+        samples no more episodes than without branching, and none of the shared past.
+        """
+        starts, trunks = group.starts, []
+        if self._batch.branching:
+            count = max(_MIN_TRUNKS, len(starts) // _EPISODES_PER_TRUNK)
+            kept = [replace(start, keeps_snapshots=True) for start in starts[:count]]
+            trunks = await self._play_all(group, kept)
+            snapshots = [s for trunk in trunks if not trunk.has_failed for s in trunk.snapshots]
+            starts = _spread(starts[count:], snapshots)
+        await self._play_all(group, starts)
+        for trunk in trunks:  # the branches have found their past in its KV cache
+            trunk.release()
+        group.has_ended = True
+
+    async def _play_all(self, group: Group, starts: Sequence[Start]) -> list[Session]:
+        sessions = [
+            Session(s, self._batch.limits, self._step) for s in starts if s.flushes != FAILED
+        ]
+        group.sessions += sessions
+        for episode in [self._scheduler.start(self._play(session)) for session in sessions]:
+            await episode
+        return sessions
+
+    async def _play(self, session: Session) -> None:
+        """An ended episode's place goes to the earliest group, so that few trunks stay cached."""
+        if self._free_places:
+            self._free_places -= 1
+        else:
+            place = Pending[None]()
+            heappush(self._queue, (session.start.group, session.start.member, place))
+            await place
+        envs = self._batch.envs
+        with envs.lend(self._inference.always_threads or envs.env.slow_tools) as env:
+            await rollout(session, env)
+        if not session.start.keeps_snapshots:
+            session.release()
+        self._batch.on_finished(self._ranks.count)  # the other ranks keep pace
+        if self._queue:
+            heappop(self._queue)[2].future.set_result(None)
+        else:
+            self._free_places += 1
+
+
+def _spread(starts: Sequence[Start], snapshots: Sequence[Snapshot]) -> list[Start]:
+    """Evenly, in random order. Once each snapshot has a branch, the beginning gets one."""
+    if not starts:
+        return []
+    order = np.random.default_rng(starts[0].seed.spawn(1)[0]).permutation(len(snapshots))
+    places = [*(snapshots[index] for index in order), None]
+    return [replace(start, snapshot=at) for start, at in zip(starts, cycle(places), strict=False)]

@@ -1,0 +1,1 @@
+"""Inference servers: their clients, and starting one."""

@@ -1,0 +1,279 @@
+"""One episode, from its first message to its outcome."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from mtrl.envs.chat_env import Info
+from mtrl.errors import EnvFailure, UsageError
+from mtrl.files.journal import Journal
+from mtrl.rollouts.actors import Actor, Chat
+from mtrl.rollouts.environments import PooledEnv
+from mtrl.rollouts.judging import Played
+from mtrl.rollouts.limits import Limits, Spent
+from mtrl.rollouts.scheduler import Pending
+from mtrl.rollouts.servers.client import ServerStopped
+from mtrl.types import Ending, Episode, Message, Turn, context_ids
+
+_OPENING_MESSAGES = 2
+
+
+async def rollout(session: "Session", env: PooledEnv) -> None:
+    """Sample, step, repeat. Every episode that mtrl plays goes through here."""
+    try:
+        messages, info = await session.begin(env)
+        while (action := await session.chat(messages, info)) is not None:
+            messages, _, terminated, truncated, info = await env.call(env.wrapped.step, action)
+            session.record(messages, info, truncated)
+            if terminated:
+                break
+        session.finish(info if "success" in info else await env.call(env.core.conclude))
+    except ServerStopped:
+        raise
+    except EnvFailure as failure:
+        session.fail(failure)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An episode just before a turn: all that another needs to go on from there."""
+
+    env: Any
+    chats: dict[str, Chat]
+    spent: Spent
+    messages: list[Message]
+    role: str
+
+
+@dataclass(frozen=True)
+class Start:
+    task: int
+    group: int
+    member: int
+    env_seed: int
+    seed: np.random.SeedSequence
+    journal: Path | None = None
+    snapshot: Snapshot | None = None
+    """Where it branches off; None for the task's beginning."""
+    keeps_snapshots: bool = False
+    flushes: int = 0
+    """On resuming: the segments that were trained on already, and are only replayed."""
+
+
+@dataclass
+class CurrentStep:
+    """What changes under an episode that outlasts a training step."""
+
+    actors: Mapping[str, Actor] = field(default_factory=dict)
+    number: int | None = None
+
+    def actor(self, role: str) -> Actor:
+        return self.actors[role] if len(self.actors) > 1 else next(iter(self.actors.values()))
+
+
+class Session:
+    """The only writer of an episode's turns. It keeps the limits and the journal."""
+
+    def __init__(self, start: Start, limits: Limits, step: CurrentStep):
+        self.start, self._step = start, step
+        self._limits, self._spent = limits.for_group(start.env_seed), Spent()
+        self._chats: dict[str, Chat] = {}
+        self._ending: Ending | None = None
+        self._bootstraps = True
+        self._flushed: dict[str, int] = {}  # each role's turns that earlier segments held
+        self._resume: Pending[None] | None = None
+        self.snapshots: list[Snapshot] = []
+        self.played: Played | None = None
+        """The whole episode or its latest segment, until the caller takes it."""
+        self.flushes, self.has_ended, self.has_failed = 0, False, False
+
+    async def begin(self, env: PooledEnv) -> tuple[list[Message], Info]:
+        start, self._env, self._clock = self.start, env, monotonic()
+        self._journal = env.core.journal = Journal(start.journal) if start.journal else None
+        env.core.rubric.step, options = self._step.number, {"task": start.task}
+        messages, info = await env.call(env.wrapped.reset, seed=start.env_seed, options=options)
+        self._spent.steps = len(env.core.transcript.steps)  # a partner may have begun
+        if not (snapshot := start.snapshot):
+            return messages, info
+        await env.call(env.wrapped.get_wrapper_attr("restore"), snapshot.env)
+        for role, chat in snapshot.chats.items():
+            own = self._chats[role] = _copy_of(chat)
+            own.seed = start.seed if role == snapshot.role else start.seed.spawn(1)[0]
+            own.episode.member = start.member
+            own.episode.turns = [replace(turn, copied=True) for turn in own.episode.turns]
+        self._spent = replace(snapshot.spent)
+        return snapshot.messages, {"role": snapshot.role}
+
+    async def chat(self, messages: list[Message], info: Info) -> str | Message | None:
+        """The next turn of the role that `info` names; or None, if a limit ends the episode."""
+        role = self._role = info.get("role", "")
+        chat = self._chat_of(role)
+        chat.episode.messages = chat.episode.messages or messages
+        turn = chat.episode.next_turn = self._step.actor(role).prompt(chat, messages)
+        held = len(turn.prompt_ids) + (0 if turn.new_context else chat.context_tokens)
+        room = self._room = self._limits.room(self._spent, held)
+        self._ending = self._ending or self._limits.exceeded(self._spent, room)
+        if self._ending:
+            return None
+        if self._limits.segment and self._unflushed_turns() >= self._limits.segment:
+            await self._pause()
+            if not turn.new_context:  # each segment has a random stream of its own
+                [chat.seed] = chat.seed.spawn(1)
+        if self.start.keeps_snapshots and self._spent.sampled:
+            await self._keep_a_snapshot(messages)
+        if self._is_replaying and not (self._journal and self._journal.next_kind):
+            raise EnvFailure("it ends too soon")
+
+        chat.messages, chat.tools = messages, info.get("tools", chat.tools)
+        reply = await self._step.actor(role).write(chat, turn, room, self._journal)
+        self._spent.read += reply.read
+        self._spent.sampled += reply.written
+        if reply.action is None:
+            self._ending = "context_tokens"
+            return None
+        chat.episode.turns.append(turn)
+        chat.episode.next_turn = None
+        if self._limits.segment:  # a replayed turn too is scored by the weights of its own step
+            self._env.core.rubric.step = turn.version
+        return reply.action
+
+    def record(self, messages: list[Message], info: Info, truncated: bool) -> None:
+        """What the environment made of the latest turn."""
+        chat, core, spent = self._chats[self._role], self._env.core, self._spent
+        episode, turn = chat.episode, chat.episode.turns[-1]
+        added, new_steps = info.get("new_messages"), core.transcript.steps[spent.steps :]
+        episode.messages = messages if added is None else episode.messages + added
+        turn.rewards = core.rubric.of_the(info["rewards"], outcome=False)
+        turn.invalid, turn.got_reply = info["invalid"], messages[-1]["role"] != "assistant"
+        chat.steps.append(spent.steps + 1 if new_steps else None)
+        spent.steps += len(new_steps)
+        spent.calls += len(new_steps[0].results) if new_steps else 0  # the rest are a partner's
+        spent.thinking += turn.thinking_tokens
+        spent.seconds += self._seconds_of_the_turn()
+        if turn.stop == "token_limit" and turn.invalid:
+            self._ending, self._bootstraps = self._room.tightest, not truncated
+        elif truncated:
+            self._ending = "turn_limit"
+
+    def finish(self, info: Info) -> None:
+        """`info` holds the outcome. Every role of a truncated episode gets its next state."""
+        was_truncated = self._chats[self._role].episode.next_turn is not None
+        for role, chat in self._chats.items():
+            episode, rewards = chat.episode, info.get("outcomes", {}).get(role, info["rewards"])
+            episode.messages = info.get("chats", {}).get(role, episode.messages)
+            episode.ending = self._ending if was_truncated and self._ending else "terminated"
+            episode.outcome = self._env.core.rubric.of_the(rewards, outcome=True)
+            episode.success = bool(info["success"])
+            episode.metrics = info["metrics"] | episode.metrics
+            if not (was_truncated and self._bootstraps):
+                episode.next_turn = None
+            elif role != self._role:
+                episode.next_turn = self._step.actor(role).prompt(chat, episode.messages)
+            if cost := self._limits.length_cost:
+                tokens = self._spent.sampled if len(self._chats) == 1 else episode.sampled_tokens
+                episode.outcome["length_cost"] = -cost * tokens
+            if self._limits.budgeted:
+                turns = (turn for own in self._chats.values() for turn in own.episode.turns)
+                episode.metrics["thinking_tokens"] = self._spent.thinking
+                episode.metrics["cut_off_rate"] = float(any(turn.forced for turn in turns))
+        self.has_ended = True
+        self._flush()
+
+    def fail(self, failure: EnvFailure) -> None:
+        if self._is_replaying:
+            raise UsageError(f"cannot resume from {self.start.journal}: {failure}")
+        for chat in list(self._chats.values()) or [self._chat_of(next(iter(self._step.actors)))]:
+            chat.episode.ending, chat.episode.failure = "failed", str(failure)
+        self.has_ended = self.has_failed = True
+        self._flush()
+
+    def go_on(self) -> None:
+        """Begin the next segment, if the caller has taken the last."""
+        if self._resume and not self.played:
+            resume, self._resume, self._clock = self._resume, None, monotonic()
+            resume.future.set_result(None)
+
+    def release(self) -> None:
+        for role, chat in self._chats.items():
+            self._step.actor(role).release(chat)
+
+    @property
+    def _is_replaying(self) -> bool:
+        return self.flushes < self.start.flushes
+
+    def _chat_of(self, role: str) -> Chat:
+        if role not in self._chats:
+            start, task = self.start, self._env.core.tasks[self.start.task]
+            episode = Episode(task.id, start.group, task.kind, role=role, member=start.member)
+            self._chats[role] = Chat(episode, start.seed)
+        return self._chats[role]
+
+    async def _keep_a_snapshot(self, messages: list[Message]) -> None:
+        state = await self._env.call(self._env.wrapped.get_wrapper_attr("snapshot"))
+        chats = {role: _copy_of(chat) for role, chat in self._chats.items()}
+        self.snapshots.append(Snapshot(state, chats, replace(self._spent), messages, self._role))
+
+    async def _pause(self) -> None:
+        self._flush()
+        if self.played:
+            self._resume = Pending()
+            await self._resume
+
+    def _unflushed_turns(self) -> int:
+        return sum(
+            not turn.copied
+            for role, chat in self._chats.items()
+            for turn in chat.episode.turns[self._segment_of(role)]
+        )
+
+    def _segment_of(self, role: str) -> slice:
+        """A turn belongs to a segment only once the state that follows it is known."""
+        episode = self._chats[role].episode
+        waits = not (self.has_ended or episode.next_turn)
+        return slice(self._flushed.get(role, 0), len(episode.turns) - waits)
+
+    def _flush(self) -> None:
+        """Hand over the turns since the last segment, each role's in a record of its own."""
+        played = Played(self._env.core.transcript, self.start.seed)
+        for role, chat in self._chats.items():
+            own = self._segment_of(role)
+            if self.has_ended or own.start < own.stop:
+                played.episodes.append(_record_of(chat.episode, own, self.has_ended))
+                played.steps.append(chat.steps[own])
+                self._flushed[role] = own.stop
+            if not (role or self.start.keeps_snapshots):  # the next segment repeats only these
+                chat.episode.messages = chat.episode.messages[:_OPENING_MESSAGES]
+        self.played = None if self._is_replaying else played
+        self.flushes += 1
+
+    def _seconds_of_the_turn(self) -> float:
+        """Where they count they are journalled, so that a resumed episode ends as it would have."""
+        started, self._clock, journal = self._clock, monotonic(), self._journal
+        if journal and journal.next_kind == "seconds":
+            return float(journal.recall("seconds"))
+        if journal and not journal.next_kind and self._limits.seconds is not None:
+            journal.write("seconds", self._clock - started)
+        return self._clock - started
+
+
+def _copy_of(chat: Chat) -> Chat:
+    episode = replace(chat.episode, turns=list(chat.episode.turns), metrics={}, next_turn=None)
+    return replace(chat, episode=episode, steps=list(chat.steps))
+
+
+def _record_of(episode: Episode, own: slice, has_ended: bool) -> Episode:
+    """Its first turn holds all the context that it was sampled in."""
+    turns = [replace(t, rewards=dict(t.rewards), verdicts={}) for t in episode.turns[own]]
+    if own.start and turns:
+        turns[0].prompt_ids = context_ids(episode.turns[: own.start], turns[0])
+        turns[0].new_context = True
+    record = replace(episode, turns=turns, first_turn=own.start, verdicts={})
+    if not has_ended:
+        following = episode.next_turn or episode.turns[own.stop]
+        record.ending, record.outcome = "segment", {}
+        record.next_turn = Turn(following.prompt_ids, new_context=following.new_context)
+    return record

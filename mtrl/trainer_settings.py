@@ -1,0 +1,96 @@
+"""The settings that each built-in trainer owns. They are here so that help needs no torch."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from mtrl.settings import Settings
+
+
+class BatchSettings(Settings):
+    """What every RL trainer samples, and how often it steps on that."""
+
+    learning_rate: float | None = Field(None, gt=0)
+    """The learning rate of RL: by default 1.5e-4 with LoRA, else 5e-6."""
+    tasks_per_step: int = Field(12, ge=1)
+    """The tasks in a batch. Each is played by a group of episodes."""
+    group_size: int = Field(4, ge=2)
+    """The episodes of each task."""
+    updates_per_step: int = Field(4, ge=1)
+    """Optimiser steps per pass, each on a minibatch of the groups; fewer if the groups are."""
+    passes: int = Field(1, ge=1)
+    """Passes over each batch."""
+    temperature: float = Field(1.0, gt=0)
+    """The temperature of training rollouts. Held-out scores are greedy."""
+    random_budgets: bool = False
+    """Draw each training group's thinking budgets evenly from 0 to those that are set."""
+
+
+class RLSettings(BatchSettings):
+    """What PPO, GRPO and a user's credit rule share."""
+
+    branching: bool = False
+    """Start most of a group's episodes from a turn of another, so that turns have siblings."""
+    segment_turns: int | None = Field(None, ge=1)
+    """Train on so many turns of each episode at a step. The episode goes on in the next."""
+    straggler_seconds: float | None = Field(None, ge=0)
+    """With segments: the wait for slow tools, after which their groups join a later step."""
+    importance_cap: float = Field(2.0, ge=1)
+    """The largest importance weight of a token that other weights, or a server, sampled."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """This times a token's surprise is added to its advantage, which keeps rare choices alive."""
+    clip: float = Field(0.2, gt=0, lt=1)
+    """Importance ratios are clipped to 1 ± this."""
+    clip_high: float | None = Field(None, gt=0)
+    """A wider upper clip, such as DAPO's 0.28."""
+    normalise: Literal["token", "sequence", "constant"] = "token"
+    """Average the loss over tokens, within and then over episodes, or by a constant length."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of the KL divergence from the warmed-up model."""
+    skip_invalid_episodes: bool = False
+    """Leave out episodes with a turn that neither runs a tool nor answers."""
+
+    @model_validator(mode="after")
+    def _has_what_it_needs(self) -> Self:
+        if self.branching and self.group_size < 3:
+            raise ValueError("branching needs a group_size of at least 3: two trunks and a branch")
+        if self.straggler_seconds is not None and not self.segment_turns:
+            raise ValueError("straggler_seconds needs segment_turns")
+        return self
+
+
+class _Discounted(RLSettings):
+    discount: float = Field(1.0, gt=0, le=1)
+    """What a reward counts for a turn earlier; with GAE by token, a token earlier."""
+
+
+class ScaledSettings(RLSettings):
+    scale_rewards: bool = True
+    """Divide centred rewards by their group's standard deviation."""
+
+
+class GRPOSettings(ScaledSettings, _Discounted):
+    leave_one_out: bool = False
+    """Centre a reward on the mean of the others in its group (RLOO)."""
+
+
+class MTGRPOSettings(GRPOSettings):
+    turn_coef: float = Field(1.0, ge=0)
+    """The weight of a turn's own reward beside the outcome."""
+
+
+class PPOSettings(_Discounted):
+    gae: Literal["token", "turn"] = "token"
+    """What counts as a step of GAE."""
+    gae_lambda: float = Field(1.0, ge=0, le=1)
+    """GAE's lambda: 1 trusts the rewards that followed, and 0 the critic."""
+    bootstrap: bool = True
+    """End an episode that a token, time or cost limit cut off on the critic's value."""
+    value_clip: float = Field(0.5, gt=0)
+    """How far a value may move in a step."""
+    critic_learning_rate: float | None = Field(None, gt=0)
+    """The critic's learning rate; by default the policy's."""
+
+
+class TrainerSettings(MTGRPOSettings, PPOSettings):
+    """All of them, side by side, since flags and YAML are flat."""

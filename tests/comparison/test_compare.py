@@ -1,0 +1,208 @@
+"""`mtrl compare`: its fairness, its statistics, its files, and resuming."""
+
+import csv
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+
+import mtrl
+from mtrl.comparison.config import resolve_comparison
+from mtrl.comparison.experiment import _best
+from mtrl.comparison.report import notes, table
+from mtrl.comparison.summary import Entrant, Trial, summarise
+from mtrl.comparison.workers import Job, _log_under_its_name
+from mtrl.runs.checkpoints import RunState
+from mtrl.runs.folder import RunFolder
+from mtrl.runs.trends import COLLAPSE_LOG
+from mtrl.stats import seeds_and_tasks_interval
+
+KEYS = {
+    "trainers": "mt-grpo+branching, ppo",
+    "seeds": 2,
+    "rates": 2,
+    "token_budget": 600,
+    "scorings": 2,
+    "warmup": 2,
+    "tasks_per_step": 2,
+    "eval_episodes": 5,
+    "max_turn_tokens": 32,
+    "workers": 2,
+    "device": "cpu",
+}
+
+
+@pytest.fixture(scope="module")
+def compared(warmed, coin, tmp_path_factory):
+    out = tmp_path_factory.mktemp("compared")
+    return out, mtrl.compare(coin, model=warmed, out=out, **KEYS)
+
+
+def log(run, name, phase):
+    return [record for _, record in RunFolder(run).read_log(name) if record["phase"] == phase]
+
+
+def test_every_run_has_the_same_start_tasks_and_budget(compared):
+    out, _ = compared
+    runs = sorted((out / "runs").iterdir())
+    assert len(runs) == 4
+    for run in runs:
+        config = RunFolder(run).read_config()
+        assert (config["model"], config["warmup"]) == (str(out / "warm-start" / "model"), 0)
+        *_, before_last, last = (r["total_tokens"] for r in log(run, "metrics.jsonl", "train"))
+        assert before_last < 600 <= last
+        sampled = (
+            t for e in log(run, "episodes.jsonl", "train") for t in e["turns"] if not t["copied"]
+        )
+        assert sum(len(turn["ids"]) for turn in sampled) == last
+
+    first, second, third, _ = (
+        [e["task_id"] for e in log(r, "episodes.jsonl", "train")][:16] for r in runs
+    )
+    assert first == third != second
+
+
+def test_the_search_is_as_large_for_each_and_sees_no_held_out_task(compared):
+    out, result = compared
+    held_out = {e["task_id"] for e in log(out / "warm-start", "episodes.jsonl", "base")}
+    for run in (out / "search").iterdir():
+        assert RunFolder(run).read_config()["seed"] not in result["seeds"]
+        assert not held_out & {e["task_id"] for e in log(run, "episodes.jsonl", "final")}
+    for name, figures in result["trainers"].items():
+        assert [tried["learning_rate"] for tried in figures["search"]] == [8.7e-5, 2.6e-4]
+        best = max(figures["search"], key=lambda tried: tried["success"])["learning_rate"]
+        assert RunFolder(out / "runs" / f"{name}-seed-1").read_config()["learning_rate"] == best
+
+
+def test_the_three_tables_agree_with_the_runs(compared):
+    out, result = compared
+    finals = [json.loads((out / f"runs/ppo-seed-{n}/result.json").read_text()) for n in (0, 1)]
+    success = np.mean([final["scores"]["final"]["success"] for final in finals])
+    assert json.loads((out / "results.json").read_text()) == {"version": 1, **result}
+    assert result["trainers"]["ppo"]["success"] == pytest.approx(success)
+    assert result["trainers"]["ppo"]["peak_memory_mb"] > 100
+    with (out / "results.csv").open() as file:
+        assert float(list(csv.DictReader(file))[1]["success"]) == pytest.approx(success)
+    assert f"| {100 * success:.1f} [" in (out / "results.md").read_text()
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_resuming_takes_only_what_is_missing(compared, coin, mtrl_):
+    out, result = compared
+    kept = out / "runs" / "ppo-seed-0" / "result.json"
+    written = kept.stat().st_mtime_ns
+    shutil.rmtree(out / "runs" / "ppo-seed-1")
+    (out / "runs" / "mt-grpo+branching-seed-0" / "result.json").unlink()
+
+    status, text, _ = mtrl_(f"compare {coin} --out {out} --resume --json")
+    assert (status, kept.stat().st_mtime_ns) == (0, written)
+    for name, figures in json.loads(text)["trainers"].items():
+        assert figures["curves"] == result["trainers"][name]["curves"]
+    assert "within noise" in " ".join(mtrl_(f"compare {coin} --out {out} --resume")[1].split())
+    assert (
+        "its token_budget is 600"
+        in mtrl_(f"compare {coin} --out {out} --resume --token-budget 9")[2]
+    )
+    assert "already holds a comparison" in mtrl_(f"compare {coin} --out {out}")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--trainers grpo,mtgrpo", "did you mean 'mt-grpo'"),
+        ("--trainers grpo,grpo", "grpo is there twice"),
+        ("--trainers grpo+branchng", "did you mean 'branching'"),
+        ("--trainers grpo+branching", "grpo does not support it"),
+        ("--trainers grpo+token_budget=9", "unknown trainer key 'token_budget'"),
+        ("--trainers ppo+gae=word", "ppo+gae=word: gae"),
+        ("--trainers ,", "trainers"),
+        ("--seeds 0", "seeds"),
+        ("--options.hop 3", "did you mean 'hops'"),
+    ],
+)
+def test_a_mistake_shows_before_anything_runs(mtrl_, tmp_path, flags, message):
+    status, _, err = mtrl_(f"compare mtrl/search-qa --out out {flags}")
+    assert (status, message in err, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tmp_path):
+    with pytest.raises(mtrl.UsageError, match="warm-start: cannot load the model"):
+        mtrl.compare(coin, model=tmp_path, out=tmp_path / "out")
+    assert resolve_comparison(coin, {}, tmp_path / "out", resume=False)[1].model == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("searching", "shown"),
+    [(False, "ppo-1: notice\nppo-1: collapse\n"), (True, "ppo-1: notice\n")],
+)
+def test_a_warning_names_its_run_and_a_tried_rate_may_collapse_quietly(
+    searching, shown, tmp_path, monkeypatch, capsys
+):
+    logger = logging.getLogger("mtrl")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(COLLAPSE_LOG, "disabled", False)
+    _log_under_its_name(Job("", {}, tmp_path / "ppo-1", may_diverge=searching), logger.level)
+    logger.warning("notice")
+    COLLAPSE_LOG.warning("collapse")
+    assert capsys.readouterr().err == shown
+
+
+def test_no_trainer_gets_the_keys_that_a_bundle_chose_for_one(tmp_path):
+    _, config = resolve_comparison("mtrl/search-qa", {"clip": 0.1}, tmp_path, resume=False)
+    assert (config.turn_coef, config.scale_rewards, config.clip) == (1, True, 0.1)
+
+
+def test_a_rate_that_diverged_loses():
+    assert _best("ppo", {1e-4: 0.1, 3e-4: 0.2, 9e-4: None}) == 3e-4
+    with pytest.raises(mtrl.UsageError, match="diverged at every rate"):
+        _best("ppo", {1e-4: None, 3e-4: None})
+
+
+def trial(solved, *successes):
+    scores = {"final": {"tool_use": 1}}
+    state = RunState(tasks_digest="", solved={"final": solved}, scores=scores, seconds={"train": 1})
+    return Trial(state, [(100 * n, {"success": s}) for n, s in enumerate(successes)])
+
+
+def test_only_a_difference_beyond_noise_is_called_one():
+    rng = np.random.default_rng(0)
+
+    def entrant(name, chance, *curves):
+        return Entrant(
+            name,
+            1,
+            {1: None},
+            [trial([None, *(rng.random(99) < chance).tolist()], *c) for c in curves],
+        )
+
+    quick, slow, never = (0, 0.8, 0.4), (0, 0.2, 0.6), (0, 0.1, 0.2)
+    entrants = [entrant("a", 0.8, quick, slow, never), entrant("b", 0.8, slow, never, never)]
+    result = summarise([*entrants, entrant("c", 0.2, never, never, never)], [0, 100, 200], 0.4)
+    assert result["tasks"] == 99
+    assert [(d["trainer"], d["minus"], d["within_noise"]) for d in result["differences"]] == [
+        ("b", "a", True), ("c", "a", False), ("c", "b", False)
+    ]  # fmt: skip
+    assert result["trainers"]["a"]["tokens_to_threshold_by_seed"] == pytest.approx([50, 150, None])
+    result |= {
+        "threshold": 0.4,
+        "seeds": [0, 1, 2],
+        "warm_start": {"success": 0},
+        "token_budget": 9,
+    }
+    assert [row[5] for row in table(result)[1:3]] == ["150 (2/3)", "not reached (1/3)"]
+    assert "Learning rates were not searched." in notes(result)
+
+
+@pytest.mark.parametrize(("seeds", "seed_noise"), [(3, 0.2), (5, 0.05), (5, 0), (20, 0.1)])
+def test_intervals_cover_the_truth_with_few_seeds(seeds, seed_noise):
+    rng = np.random.default_rng(0)
+
+    def covers():
+        effects = rng.normal(0, seed_noise, (seeds, 1)) + rng.normal(0, 0.2, 50)
+        low, high = seeds_and_tasks_interval(effects + rng.normal(0, 0.2, (seeds, 50)))
+        return low < 0 < high
+
+    assert 0.93 < np.mean([covers() for _ in range(1000)]) < 0.995
+    assert seeds_and_tasks_interval(np.zeros((1, 50))) is None

@@ -1,0 +1,150 @@
+"""Both ways, against the real package. Every server is on loopback, and nothing is uploaded."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from chat_servers import completion, scripted_server
+from scripted import HELPERS, answer, play, search, total
+from training import log_of
+
+import mtrl
+from mtrl import UsageError
+from mtrl.actions import as_message, call_text, parse_action
+
+ADD = call_text("add", {"a": 3, "b": 5})
+TESTS = str(HELPERS)
+
+
+@pytest.fixture(autouse=True)
+def importable_by_tool_servers(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", TESTS)
+
+
+def following(script, native=True):
+    def reply(body):
+        text = script[sum(message["role"] == "assistant" for message in body["messages"])]
+        action, given = parse_action(text), completion(text)
+        if native and action.calls:
+            given["choices"][0]["message"] = as_message(action, [f"c{len(body['messages'])}"])
+        given["choices"][0] |= {"index": 0, "finish_reason": "stop"}
+        given["usage"]["total_tokens"] = 101
+        return given | {"id": "x", "object": "chat.completion", "created": 0, "model": "m"}
+
+    return reply
+
+
+def under_verifiers(config, task, script, native=True):
+    import verifiers.v1 as vf
+    from verifiers.v1.utils.loaders import resolve_env_config
+
+    async def run(url):
+        env = vf.load_environment(resolve_env_config(config))
+        context = vf.ModelContext("m", vf.EvalClientConfig(base_url=url, api_key_var="NO_KEY"))
+        async with env.serving():
+            return await env.run_episode(list(env.taskset.take(task + 1))[task], context)
+
+    with scripted_server(following(script, native)) as server:
+        episode = asyncio.run(run(server.url))
+    assert episode.ok, (episode.errors, [trace.errors for trace in episode.traces])
+    return episode.traces[0]
+
+
+TASK = gym.make("mtrl/search-qa").unwrapped.tasks[0]
+FIND = search(TASK.evidence[0].title)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    "script", [[FIND, answer(TASK.answers[0])], ["?", FIND, FIND, call_text("nope", {})]]
+)
+def test_a_bundle_scores_the_same_under_verifiers(script, native):
+    trace = under_verifiers(
+        {"taskset": {"id": "mtrl-verifiers", "split": "all"}}, 0, script, native
+    )
+    infos = play(script)
+    assert trace.info["turn_rewards"] == [info["rewards"] for info in infos]
+    assert (trace.reward, trace.metrics["success"]) == (
+        pytest.approx(total(infos)),
+        infos[-1]["success"],
+    )
+
+
+def test_a_bundle_runs_under_verifiers_own_command(tmp_path):
+    with scripted_server(following([call_text("walk", {})] * 10)) as server:
+        flags = f"--model m --client.base-url {server.url} --client.api-key-var NO_KEY"
+        flags += " --no-push --no-rich -n 2"
+        flags += ' --env.taskset.bundle mtrl/long-quest --env.taskset.options {"length":10}'
+        command = [Path(sys.executable).with_name("vf-eval"), "mtrl-verifiers", *flags.split()]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True
+        )
+    assert done.returncode == 0, done.stderr[-2000:]
+    [log] = tmp_path.rglob("traces.jsonl")
+    traces = [json.loads(line)["traces"][0] for line in log.read_text().splitlines()]
+    assert [len(trace["info"]["turn_rewards"]) for trace in traces] == [10, 10]
+
+
+@pytest.mark.parametrize(
+    ("taskset", "seat", "script", "reward"),
+    [
+        ("vf-sums", "agent", [ADD, "8"], 1.125),
+        ("vf-guess", "player", ["1", "2", "3"], 1),
+        ("vf-guess", "player", ["1"] * 4, 0),
+    ],
+)
+def test_a_verifiers_environment_scores_the_same_as_a_bundle(taskset, seat, script, reward):
+    local = {"harness": {"id": "mtrl-verifiers"}, "runtime": {"type": "subprocess"}, "max_turns": 4}
+    theirs = under_verifiers({"taskset": {"id": taskset}, seat: local}, 3, script)
+    infos = play(script, task=3, name="mtrl/verifiers", taskset=taskset, max_turns=4, size=20)
+    assert (total(infos), infos[-1]["success"]) == (theirs.reward, reward >= 1)
+    assert theirs.reward == reward
+
+
+def test_its_tools_are_shown_and_run_and_a_bad_call_is_an_error_message():
+    with gym.make("mtrl/verifiers", taskset="vf-sums", max_turns=4, size=20) as env:
+        chat, info = env.reset(options={"task": 3})
+        assert call_text("add", {"a": 0, "b": 0}) in chat[0]["content"]
+        assert info["tools"][0]["function"]["name"] == "add"
+        assert env.step(ADD)[0][-1]["content"] == "8"
+        assert env.step(call_text("sub", {}))[0][-1]["content"].startswith("Error")
+
+
+def test_it_keeps_the_contract():
+    options = {"taskset": "vf-guess", "max_turns": 4, "size": 20}
+    checks = mtrl.check("mtrl/verifiers", options=options, tasks=1)["checks"]
+    assert [name for name, problems in checks.items() if problems] == []
+
+
+@pytest.mark.parametrize("trainer", ["mt-grpo", "ppo"])
+def test_it_trains(tiny, tmp_path, trainer):
+    keys = {"warmup": 2, "steps": 1, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 4}
+    options = {"taskset": "vf-sums", "max_turns": 4, "size": 20}
+    mtrl.train("mtrl/verifiers", trainer=trainer, model=tiny, out=tmp_path, options=options, **keys)
+    [step] = log_of(tmp_path, "metrics.jsonl", "train")
+    assert (step["failed_episodes"], step["verifiers/short"], step["ratio_gap"] < 1e-4) == (
+        0,
+        0.25,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "name the verifiers environment"),
+        ({"taskset": "no-such-taskset"}, "cannot load 'no-such-taskset'"),
+        (
+            {"taskset": "vf-sums", "config": {"agent": {"runtime": {"type": "prime"}}}},
+            "cloud service",
+        ),
+    ],
+)
+def test_mistakes_and_the_vendors_cloud_are_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        gym.make("mtrl/verifiers", **options)

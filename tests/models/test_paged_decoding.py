@@ -1,0 +1,235 @@
+"""The GPU's decoding path, on a CPU through Triton's interpreter where there is no GPU."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from tiny_models import load, save_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from trees import ARCHITECTURES
+
+from mtrl.models.engine import Context
+from mtrl.models.sampling import LocalSampler
+from mtrl.models.tree import decoder as tree_decoder
+from mtrl.models.tree import node_pool, paged_attention, probe
+from mtrl.models.tree.decoder import BUCKETS, CudaCapture, Decoding, TreeDecoder
+from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+STEPS = ((9, 12), (1, 1), (1, 2), (3, 1))
+
+
+class Recording(TorchDispatchMode):
+    """As a CUDA graph does, it replays the same operations on the same memory, and no Python."""
+
+    current = None
+
+    def __init__(self, run):
+        super().__init__()
+        self.calls, Recording.current = [], self
+        with self:
+            self.output = run()
+        Recording.current = None
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert operation not in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero)
+        return self.note(operation, args, kwargs or {})
+
+    def note(self, operation, args, kwargs):
+        result = operation(*args, **kwargs)
+        self.calls.append((operation, args, kwargs, result))
+        return result
+
+    def __call__(self):
+        for operation, args, kwargs, result in self.calls:
+            again = operation(*args, **kwargs)
+            for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return self.output
+
+
+@pytest.fixture
+def capture(monkeypatch):
+    if DEVICE == "cuda":
+        return CudaCapture
+    attend = PagedAttention.attend
+
+    def as_one_operation(*args):
+        if Recording.current is None:
+            return attend(*args)
+        with torch.utils._python_dispatch._disable_current_modes():
+            return Recording.current.note(attend, args, {})
+
+    monkeypatch.setattr(PagedAttention, "attend", as_one_operation)
+    return lambda: Recording
+
+
+@pytest.mark.parametrize(
+    ("spans", "heads", "kv_heads", "dim", "window", "dtype"),
+    [
+        ([(1, 199, 200), (2, 0, 1), (3, 64, 65)], 14, 2, 64, None, torch.float32),
+        ([(1, 150, 170), (3, 0, 7), (2, 90, 91)], 6, 2, 24, 70, torch.float32),
+        ([(2, 130, 133)], 20, 1, 8, 5, torch.float32),
+        ([(1, 99, 100), (2, 30, 39)], 4, 4, 32, None, torch.float16),
+        ([(1, 0, 200), (2, 0, 190), (3, 10, 150)], 2, 1, 16, 100, torch.float32),
+    ],
+    ids=["decoding", "mixed", "wide-group", "half", "prefill"],
+)
+def test_the_kernel_attends_to_a_querys_own_path(
+    spans, heads, kv_heads, dim, window, dtype, monkeypatch
+):
+    monkeypatch.setattr(paged_attention, "_programs", lambda _: 20)  # so that few queries split
+    torch.manual_seed(0)
+    table = torch.randperm(800).view(4, 200).int()
+    k, v = torch.randn(2, 800, kv_heads, dim).to(dtype)
+    places = [(row, depth) for row, start, end in spans for depth in range(start, end)]
+    q = torch.randn(len(places), heads + 1, dim).to(dtype)[:, :heads]
+    expected = []
+    for query, (row, depth) in zip(q.float(), places, strict=True):
+        nodes = table[row, max(0, depth + 1 - (window or 200)) : depth + 1].long()
+        keys, values = (s[nodes].float().repeat_interleave(heads // kv_heads, 1) for s in (k, v))
+        odds = (0.3 * torch.einsum("hd,nhd->hn", query, keys)).softmax(1)
+        expected.append(torch.einsum("hn,nhd->hd", odds, values))
+
+    tiles = np.pad(tiles_of(np.array(spans), len(q), heads // kv_heads), ((0, 0), (0, 2)))
+    table, tiles, q, k, v = tree_map(lambda t: t.to(DEVICE), (table, torch.tensor(tiles), q, k, v))
+    actual = PagedAttention(table, tiles).attend(q, k, v, 0.3, window).float().cpu()
+    tolerance = 1e-5 if dtype == torch.float32 else 5e-3
+    torch.testing.assert_close(actual, torch.stack(expected), atol=tolerance, rtol=0)
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from mtrl.models.tree.paged_attention import kernel_sizes
+from mtrl.models.tree.triton_kernels import attend_tiles, combine_splits
+
+def build(kernel, types, constants):
+    types = types | dict.fromkeys(constants, "constexpr")
+    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
+    aligned = [n for n in signature if signature[n][0] == "*" or n == "q_stride"]
+    hints = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in aligned}
+    source = ASTSource(kernel, signature, constants, hints)
+    built = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    print(len(built.asm["cubin"]), built.metadata.shared)
+
+for queries, split, heads, kv_heads, dim, kind in [
+    (64, True, 28, 4, 128, "*bf16"),
+    (256, False, 14, 2, 64, "*bf16"),
+    (8192, False, 28, 4, 128, "*bf16"),
+    (64, True, 4, 2, 12, "*fp32"),
+]:
+    types = dict.fromkeys("qkv", kind) | {"table": "*i32", "tiles": "*i64", "scale": "fp32"}
+    types |= dict.fromkeys(["out", "sums"], "*fp32" if split else kind)
+    sizes = kernel_sizes(queries, heads, kv_heads, dim, 2 if kind == "*bf16" else 4)
+    build(attend_tiles, types, sizes | {"SPLIT": split})
+types = {"parts": "*fp32", "sums": "*fp32", "out": "*bf16"}
+build(combine_splits, types, {"DIM": 128, "BLOCK_D": 128, "BLOCK_S": 16})
+"""
+
+
+def test_the_kernels_compile_for_an_h100(tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    built = [tuple(map(int, line.split())) for line in done.stdout.splitlines()]
+    assert len(built) == 5
+    assert all(size > 1000 and shared <= 99 * 1024 for size, shared in built)  # a consumer GPU's
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma3_text"])
+def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch, capture, kind):
+    """The cache and the table start small, so they move under the graphs."""
+    monkeypatch.setattr(node_pool, "_LEAST_CAPACITY", 1)
+    monkeypatch.setattr(tree_decoder, "_LEAST_TABLE", (1, 1))
+    monkeypatch.setattr(tree_decoder, "_PASS_ON_A_CPU", 16)
+    folder = save_model(
+        tmp_path, kind, initializer_range=0.2, num_key_value_heads=1, **ARCHITECTURES[kind]
+    )
+    policy, replays = load(folder, 4, device=DEVICE, precision="fp32"), []
+    decoder = TreeDecoder(policy.model, Decoding(True, capture))
+    rng = np.random.default_rng(0)
+    contexts = [Context([5, 9, 7], rng) for _ in range(2)]
+    with policy.sampler():
+        for step in range(14):
+            if step == 7:
+                contexts[0] = Context(contexts[1].ids[:-2], rng)
+            for context in contexts:
+                context.ids += rng.integers(3, 300, 9 if step == 0 else rng.integers(1, 3)).tolist()
+            logits, rows = decoder.next_logits(contexts, [[]] * 2)
+            replays += [graph.replay for graph in decoder._graphs._graphs.values()]
+            for context, [row] in zip(contexts, rows, strict=True):
+                own = policy.model(torch.tensor([context.ids], device=DEVICE)).logits[0, -1]
+                torch.testing.assert_close(logits[row], own, atol=2e-4, rtol=0)
+    assert 2 <= len(set(filter(None, replays))) <= 5
+
+
+def test_a_step_waits_once_and_uploads_no_more_for_longer_episodes(tiny, monkeypatch):
+    monkeypatch.setattr(PagedAttention, "attend", lambda self, q, *_: torch.zeros_like(q))
+    policy, from_numpy = load(tiny), torch.from_numpy
+
+    def one_step(length):
+        decoder = TreeDecoder(policy.model, Decoding(True, lambda: lambda run: run))
+        sampler, sent, fetched = LocalSampler(decoder, guesses=False), [], []
+        contexts = [Context([n] * length, np.random.default_rng(n)) for n in range(5, 45)]
+        sampler.draw(contexts)
+        for context in contexts:
+            context.ids.append(7)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "from_numpy", lambda a: sent.append(a.size) or from_numpy(a))
+            for name in ("cpu", "tolist", "item", "__bool__", "__int__", "__index__"):
+                own = partial(
+                    lambda f, n, t: fetched.append(n) or f(t), getattr(torch.Tensor, name)
+                )
+                patch.setattr(torch.Tensor, name, lambda t, n=name, own=own: own(n, t))
+            sampler.draw(contexts)
+        return sent, fetched
+
+    with torch.no_grad():
+        (short, fetched), (long, _) = one_step(3), one_step(100)
+    assert fetched == ["cpu"]
+    assert short == long
+    assert 7 * 48 in short
+    assert 48 in BUCKETS
+
+
+@pytest.mark.parametrize(
+    ("fault", "notice", "paged", "graphs"),
+    [
+        (None, None, True, True),
+        ("wrong kernel", "paged attention kernel is not used (it gives other logits", False, False),
+        ("no compiler", "paged attention kernel is not used (no compiler)", False, False),
+        ("stale graph", "CUDA graphs are not used (it gives other logits", True, False),
+    ],
+)
+def test_a_fast_path_that_fails_its_check_gives_way(
+    tmp_path, monkeypatch, caplog, capture, fault, notice, paged, graphs
+):
+    def no_compiler(*_):
+        raise RuntimeError("no compiler\nand a long story")
+
+    def stale(run):
+        output = run()
+        return lambda: output
+
+    monkeypatch.setattr(
+        probe, "trial_logits", lambda m, d, *_, f=probe.trial_logits: f(m, d, STEPS)
+    )
+    if fault == "wrong kernel":
+        monkeypatch.setattr(PagedAttention, "attend", lambda self, q, *_: torch.zeros_like(q))
+    elif fault == "no compiler":
+        monkeypatch.setattr(PagedAttention, "attend", no_compiler)
+    model = load(save_model(tmp_path, num_hidden_layers=1), device=DEVICE, precision="fp32").model
+    given = (lambda: stale) if fault == "stale graph" else capture
+    chosen = probe.fastest_decoding(model, Decoding(cache_bytes=5e6), given)
+    assert (chosen.paged, bool(chosen.capture), chosen.cache_bytes) == (paged, graphs, 5e6)
+    assert notice in caplog.text if notice else not caplog.text

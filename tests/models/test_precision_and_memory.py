@@ -1,0 +1,139 @@
+"""bf16 on a CPU, what `auto` means for new and stored runs, and running out of memory."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from safetensors.torch import load_file
+from tiny_models import load, save_model
+from training import algorithm_for, episode_of, gradient_of, settled
+from trees import branching_rows, draw, gradients, policy_of
+
+import mtrl
+from mtrl import UsageError
+from mtrl.cli.flags import keys_of
+from mtrl.config import EvalConfig, TrainConfig
+from mtrl.models import fused_layer, loading
+from mtrl.models.loading import suited_to_device
+from mtrl.models.tree.engine import TreeEngine
+from mtrl.types import Row
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    sizes = {"hidden_size": 512, "intermediate_size": 256, "head_dim": 64, "attention_bias": True}
+    return str(save_model(tmp_path_factory.mktemp("wide"), **sizes))
+
+
+@pytest.fixture
+def has_bf16(monkeypatch):
+    monkeypatch.setattr(loading, "cpu_multiplies_bf16", lambda: True)
+
+
+def test_a_cpu_in_bf16_narrows_only_its_frozen_linear_layers(wide):
+    policy, exact, rows = (
+        *(policy_of(wide, precision=p) for p in ("bf16", "fp32")),
+        branching_rows(),
+    )
+    for name, weights in policy.model.named_parameters():
+        assert (weights.dtype == torch.bfloat16) == name.endswith("base_layer.weight")
+    actual, expected = (gradients(p.model, p.outputs(rows, 1, 230), rows) for p in (policy, exact))
+    assert 1e-4 < (actual - expected).norm() / expected.norm() < 0.02
+
+    with policy.sampler() as sampler:
+        tokens, sampled = zip(*draw(sampler, [[5, 6, 7]], 6)[0], strict=True)
+    [(_, scored, _)] = policy.outputs([Row([5, 6, 7, *tokens], list(range(3, 9)))], 1, 100)
+    assert scored.tolist() == pytest.approx(sampled, abs=0.02)
+
+
+def test_a_model_trained_in_bf16_on_a_cpu_is_exported_with_all_of_its_lora(wide, tmp_path):
+    policy = policy_of(wide, precision="bf16")
+    layer = policy.model.model.layers[0].mlp.up_proj
+    expected = layer.weight + 2 * layer.lora_B["default"].weight @ layer.lora_A["default"].weight
+    policy.export(policy.trainable, tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    torch.testing.assert_close(saved, expected, atol=1e-7, rtol=0)
+
+
+def test_auto_takes_bf16_only_where_it_is_faster(wide, tiny, has_bf16, monkeypatch):
+    cases = [(wide, 4, {}), (wide, None, {}), (wide, 0, {}), (tiny, 4, {})]
+    cases += [(wide, 4, {"precision": precision}) for precision in ("fp32", "gpu-bf16")]
+    policies = [load(model, rank, **keys) for model, rank, keys in cases]
+    assert [policy.narrow for policy in policies] == [True, True, False, False, False, False]
+    assert all(isinstance(policy.engine, TreeEngine) and not policy.bf16 for policy in policies)
+    monkeypatch.setattr(loading, "cpu_multiplies_bf16", lambda: False)
+    assert not load(wide, 4).narrow
+
+
+def test_a_config_of_version_1_stays_in_fp32_on_a_cpu(coin, tiny, tmp_path):
+    def precisions(**keys):
+        by_resuming = settled(coin, keys, tmp_path, resume=True)[1].precision
+        return by_resuming, keys_of(coin, tmp_path / "config.yaml", None)["precision"]
+
+    keys = {"model": tiny, "warmup": 0, "steps": 0, "eval_episodes": 1, "max_turn_tokens": 2}
+    mtrl.train(coin, out=tmp_path, **keys)
+    stored = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert (stored["version"], *precisions()) == (2, "auto", "auto")
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored | {"version": 1}))
+    assert precisions() == precisions(precision="auto") == ("gpu-bf16", "gpu-bf16")
+    mtrl.train(coin, out=tmp_path, resume=True, steps=1, precision="auto")
+    assert precisions() == precisions(precision="auto") == ("gpu-bf16", "gpu-bf16")
+
+
+def test_a_gpu_gets_larger_sizes_unless_the_user_set_them(monkeypatch):
+    assert suited_to_device(config := TrainConfig(device="cpu")) == config
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=85e9)
+    )
+    configs = map(suited_to_device, (TrainConfig(), TrainConfig(parallel_episodes=64)))
+    assert [(c.parallel_episodes, c.micro_batch_tokens) for c in configs] == [
+        (256, 8192),
+        (64, 8192),
+    ]
+    assert suited_to_device(EvalConfig()) == EvalConfig(parallel_episodes=256)
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(tiny, caplog, name):
+    def update(most):
+        policy = policy_of(tiny)
+        episodes = [episode_of(policy, [7 + n] * (9 + 6 * n), n % 2) for n in range(6)]
+        passes = []
+
+        def count(_, inputs):
+            passes.append(inputs[0].numel())
+            if passes[-1] > most and len(passes) > 1:  # some gradient is there already
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        policy.model.get_input_embeddings().register_forward_pre_hook(count)
+        return gradient_of(algorithm_for(policy, trainer=name, micro_batch_tokens=90), episodes)
+
+    torch.testing.assert_close(update(45), update(1000), atol=1e-6, rtol=1e-4)
+    assert "Memory ran out, so micro_batch_tokens is now 45." in caplog.text
+    with pytest.raises(UsageError, match=r"episode of \d+ tokens.*gradient_checkpointing"):
+        update(20)
+
+
+def test_fused_layers_that_differ_from_the_models_own_give_way(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(fused_layer.FusedLayer, "_attend", lambda self, q, *_: q)
+    rows = branching_rows(stem=20)
+    tree, flat = policy_of(tiny), policy_of(tiny, prefix_tree=False)
+    actual, expected = (gradients(p.model, p.outputs(rows, 1, 230), rows) for p in (tree, flat))
+    assert isinstance(tree.engine, TreeEngine)
+    assert "The fused layers are not used" in caplog.text
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("llama", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2})],
+)
+def test_a_published_lora_loads_in_peft(tmp_path, kind, sizes):
+    folder, ids = save_model(tmp_path / "base", kind, **sizes), torch.tensor([[5, 6, 7, 8]])
+    policy = policy_of(folder)
+    policy.publish(policy.trainable, tmp_path / "lora")
+    loaded = PeftModel.from_pretrained(load(folder).model, tmp_path / "lora")
+    torch.testing.assert_close(loaded(ids).logits, policy.model(ids).logits, atol=1e-5, rtol=0)

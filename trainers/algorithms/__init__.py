@@ -1,0 +1,1 @@
+"""The algorithms that `--trainer` chooses between."""

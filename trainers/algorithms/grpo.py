@@ -1,0 +1,80 @@
+"""The GRPO trainers. They differ only in how they compare the episodes of a group."""
+
+from collections.abc import Callable, Sequence
+from math import isfinite
+from typing import Any, ClassVar
+
+from mtrl import settings
+from mtrl.errors import UsageError
+from mtrl.trainer_settings import GRPOSettings, MTGRPOSettings, RLSettings
+from mtrl.trainers.algorithms.base import Metrics
+from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
+from mtrl.trainers.credit.groups import Options, merged, mt_grpo, outcome_only
+from mtrl.trainers.credit.siblings import by_siblings
+from mtrl.types import Episode
+
+CreditRule = Callable[[Sequence[Episode]], Sequence[Sequence[float]]]
+
+
+class GRPO(PolicyGradient):
+    """Outcome-only GRPO. A subclass may have its own `credit`, `token_loss` and `Settings`."""
+
+    Settings: ClassVar[type[settings.Settings]] = GRPOSettings
+
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        """For each episode of a group, an advantage for each of its turns."""
+        return outcome_only(group, self._options)
+
+    def give_credit(self, groups: list[list[Episode]]) -> Metrics:
+        for group in groups:
+            advantages = _checked(self.credit(group), group, self.config.trainer)
+            for episode, by_turn in zip(group, advantages, strict=True):
+                for turn, advantage in zip(episode.turns, by_turn, strict=True):
+                    turn.advantage = None if turn.copied else advantage
+        return {}
+
+    @property
+    def _options(self) -> Options:
+        config = self.config
+        return Options(
+            config.scale_rewards, config.leave_one_out, config.turn_coef, config.discount
+        )
+
+
+class MergedGRPO(GRPO):
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        return merged(group, self._options)
+
+
+class MTGRPO(GRPO):
+    Settings = MTGRPOSettings
+
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        return (by_siblings if self.config.branching else mt_grpo)(group, self._options)
+
+
+def with_credit(rule: CreditRule) -> type[GRPO]:
+    class WithCredit(GRPO):
+        Settings = RLSettings
+
+        def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+            return rule(group)
+
+    return WithCredit
+
+
+def _checked(given: Any, group: Sequence[Episode], trainer: str) -> list[list[float]]:
+    """A user's rule may return anything."""
+    turns = [len(episode.turns) for episode in group]
+    try:
+        advantages = [[float(value) for value in by_turn] for by_turn in given]
+    except (TypeError, ValueError):
+        advantages = []
+    if list(map(len, advantages)) != turns:
+        raise UsageError(
+            f"{trainer} must give a list for each episode, with a number for each turn "
+            f"(here {turns} numbers), but gave {given!r:.200}"
+        )
+    if not all(isfinite(value) for by_turn in advantages for value in by_turn):
+        raise UsageError(f"{trainer} gave an advantage that is not finite: {given!r:.200}")
+    return advantages

@@ -1,0 +1,43 @@
+"""Supervised fine-tuning: the warm-up, and the `sft` trainer that carries it on."""
+
+from mtrl.errors import UsageError
+from mtrl.rollouts.demonstrations import Demonstrations
+from mtrl.trainers.algorithms.base import Algorithm, Metrics
+from mtrl.trainers.learner import Update
+from mtrl.types import Message, Row, row_of
+
+
+class SFT(Algorithm):
+    learning_rate_key = "sft_learning_rate"
+
+    def imitate(self, demos: Demonstrations, start: int, count: int) -> tuple[Metrics, int]:
+        """One update. With its metrics come the tokens that it was trained on."""
+        rows = self._rows(demos.take(start, count))
+        if not (rows or any(self._rows(demos.take(n, 1)) for n in range(demos.distinct))):
+            raise UsageError(
+                f"no demonstration has a turn within {self._limits.context} tokens; "
+                "raise max_context_tokens"
+            )
+        tokens = sum(len(row.positions) for row in rows)
+        update = self._update(rows, tokens) if rows else Update()
+        return {
+            "loss": update.loss if rows else None,
+            "grad_norm": update.grad_norm,
+            "skipped_updates": int(update.skipped),
+            "demonstrations": start + count,
+            "dropped_chats": count - len(rows),
+            "trained_tokens": update.computed_tokens,
+        }, tokens
+
+    def _update(self, rows: list[Row], tokens: int) -> Update:
+        return self.learner.update(rows, lambda _, logprobs: -logprobs, tokens, self.learning_rate)
+
+    def _rows(self, chats: list[list[Message]]) -> list[Row]:
+        """Each chat's turns that fit the context whole. A chat with none is dropped."""
+        limit, rows = self._limits.context, []
+        for turns in map(self.policy.renderer.turns, chats):
+            while turns and limit and sum(len(t.prompt_ids) + len(t.ids) for t in turns) > limit:
+                turns.pop()
+            if turns:
+                rows.append(row_of(turns))
+        return rows
