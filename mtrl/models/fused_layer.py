@@ -43,9 +43,12 @@ class FusedLayer(nn.Module):
         tree_pass = keywords.get("tree_pass")
         if not (tree_pass and self.enabled and (self.merged or self._has_only_loras())):
             return super().forward(hidden_states, *args, **keywords)
+        attends_exactly = hidden_states.is_cpu and not torch.is_autocast_enabled("cpu")
         with torch.autocast(hidden_states.device.type, enabled=False):
             x = hidden_states.squeeze(0)
             q, k, v = self._linear(0, x, norm=self.input_layernorm)
+            if attends_exactly:  # a CPU's attention is no faster in bf16
+                q, k, v = q.to(x.dtype), k.to(x.dtype), v.to(x.dtype)
             attended = self._attend(q, k, v, tree_pass, *keywords["position_embeddings"])
             if self.is_last and tree_pass.wanted is not None:
                 x, attended = (t.index_select(0, tree_pass.wanted) for t in (x, attended))
@@ -65,10 +68,8 @@ class FusedLayer(nn.Module):
             x, gain = (x, None) if norm is None else normalised(norm, x)
             return lora_products(self.siblings[number], x, gate, gain)
         x = x if norm is None else rms_norm(norm, x)
-        merged = self.merged[number]
-        outputs: Sequence[Tensor] = merged(x if gate is None else silu(gate).mul_(x)).split(
-            merged.widths, 1
-        )
+        merged, x = self.merged[number], x if gate is None else silu(gate).mul_(x)
+        outputs: Sequence[Tensor] = merged.in_own_precision(x).split(merged.widths, 1)
         return outputs
 
     def _attend(

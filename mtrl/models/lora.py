@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from mtrl.models.loading import save_tensors
-from mtrl.models.products import add_product, is_plain_linear, product
+from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
 
 ADAPTER = "default"
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
@@ -54,17 +54,26 @@ def _subclass(own: type, forward: Callable[..., Tensor]) -> type:
 
 class LeanLinear(LoraLinear):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        return lora_products([self], x)[0]
+        return _as_wide_as(x, lora_products([self], x)[0])
+
+
+def _as_wide_as(x: Tensor, output: Tensor) -> Tensor:
+    """On a CPU without autocast, the model's own layers expect the precision that they gave."""
+    return output.to(x.dtype) if x.is_cpu else output
 
 
 def lora_products(
     layers: Sequence[Any], x: Tensor, gate: Tensor | None = None, gain: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    """The outputs of layers that share an input: x, times silu(`gate`) or a frozen `gain`."""
+    """The outputs of layers that share an input: x, times silu(`gate`) or a frozen `gain`.
+
+    They are in the precision of the frozen weights, as are all products.
+    """
     frozen = [(layer.base_layer.weight, layer.base_layer.bias) for layer in layers]
-    x = x if x.is_cpu else x.to(frozen[0][0].dtype)  # a CPU keeps all but the product in float32
-    a = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers]).to(x.dtype)
-    bs = [layer.lora_B[ADAPTER].weight.to(x.dtype) for layer in layers]
+    dtype = frozen[0][0].dtype
+    x = x if x.is_cpu else x.to(dtype)  # on a CPU, the layer before has saved x as it is
+    a = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers]).to(dtype)
+    bs = [layer.lora_B[ADAPTER].weight.to(dtype) for layer in layers]
     scale = layers[0].scaling[ADAPTER]
     outputs: tuple[Tensor, ...] = _LoraProducts.apply(x, gate, gain, scale, a, *bs, *chain(*frozen))
     return outputs
@@ -78,50 +87,53 @@ class _LoraProducts(torch.autograd.Function):
     """
 
     @staticmethod
+    @through_onednn()
     def forward(
         ctx: Any, x: Tensor, gate: Any, gain: Any, scale: float, a: Tensor, *rest: Any
     ) -> tuple[Tensor, ...]:
         count = len(rest) // 3
         bs, ws, biases = rest[:count], rest[count::2], rest[count + 1 :: 2]
         h = x if gate is None else silu(gate).mul_(x)
-        h = h if gain is None else h * gain
-        thin, narrow = (h.flatten(0, -2) @ a.T).mul_(scale), h.to(ws[0].dtype)
+        h = (h if gain is None else h * gain).flatten(0, -2).to(a.dtype)
+        thin = product(h, a).mul_(scale)
         ctx.save_for_backward(x, gate, gain, a, thin, *bs, *ws)
         ctx.scale, outputs = scale, []
         for w, bias, own, b in zip(ws, biases, thin.chunk(count, 1), bs, strict=True):
-            outputs.append(out := product(narrow, w).to(x.dtype))
-            out.view(-1, len(w)).addmm_(own, b.T)
-            if bias is not None:
-                out += bias
+            # Added to an output that is rounded already, most of a young LoRA would be lost.
+            add_product(out := product(own, b), h, w)
+            outputs.append((out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(w)))
         return tuple(outputs)
 
     @staticmethod
+    @through_onednn()
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, gain, a, thin, *rest = ctx.saved_tensors
         parts, count = [gradient.flatten(0, -2) for gradient in gradients], len(gradients)
         bs, ws = rest[:count], rest[count:]
-        of_bs = [part.T @ own for part, own in zip(parts, thin.chunk(count, 1), strict=True)]
-        of_thin = torch.cat([part @ b for part, b in zip(parts, bs, strict=True)], 1)
+        thins = thin.chunk(count, 1)
+        of_bs = [product(part.T, own.T) for part, own in zip(parts, thins, strict=True)]
+        of_thin = torch.cat([product(part, b.T) for part, b in zip(parts, bs, strict=True)], 1)
         of_thin *= ctx.scale
         h, of_x, of_gate = x, None, None
         if gate is not None or ctx.needs_input_grad[0]:
-            of_h = of_thin @ a
+            of_h = product(of_thin, a.T)
             for part, w in zip(parts, ws, strict=True):
                 add_product(of_h, part, w.T)
+            of_h = of_h.to(x.dtype)
             of_x = of_h = (of_h if gain is None else of_h.mul_(gain)).view(x.shape)
             if gate is not None:
                 opened = silu(gate)
                 of_x, h = of_h * opened, opened.mul_(x)
                 of_gate = torch.ops.aten.silu_backward(of_h.mul_(x), gate)
-        of_a = of_thin.T @ h.flatten(0, -2)
-        of_a = of_a if gain is None else of_a.mul_(gain)
+        of_a = product(of_thin.T, h.flatten(0, -2).T)
+        of_a = of_a if gain is None else of_a * gain
         return of_x, of_gate, None, None, of_a, *of_bs, *[None] * (2 * count)
 
 
 def _gated_forward(self: Any, x: Tensor) -> Any:
     if all(isinstance(part, LeanLinear) for part in (self.gate_proj, self.up_proj, self.down_proj)):
         gate, up = lora_products([self.gate_proj, self.up_proj], x)
-        return lora_products([self.down_proj], up, gate)[0]
+        return _as_wide_as(x, lora_products([self.down_proj], up, gate)[0])
     return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))  # as while they are merged
 
 

@@ -40,10 +40,13 @@ class _DecodingLinear(nn.Module):
             self.bias = torch.cat(biases).to(dtype) if autocast else torch.cat(biases)
 
     def forward(self, x: Tensor) -> Tensor:
+        result = self.in_own_precision(x)
+        return result.to(x.dtype) if x.is_cpu and not self._autocast else result
+
+    def in_own_precision(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
             return nn.functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
         result = product(x, self.weight)
-        result = result if self._autocast else result.to(x.dtype)
         return result if self.bias is None else result.add_(self.bias)
 
 

@@ -1,6 +1,8 @@
 """Products with weights: the fastest kernels of a CPU, its bf16, and logits in float32."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -19,6 +21,26 @@ def cpu_multiplies_bf16() -> bool:
     return native and torch.backends.mkldnn.is_available()
 
 
+@cache
+def onednn_takes_any_float32() -> bool:
+    """Allowed to round to bf16, torch hands every product to oneDNN. Only AMX then does round."""
+    return cpu_multiplies_bf16() and not torch.cpu._is_amx_tile_supported()
+
+
+@contextmanager
+def through_onednn() -> Iterator[None]:
+    """For thin and batched float32 products, in which it is three times as fast as MKL on a Zen."""
+    matmul: Any = torch.backends.mkldnn.matmul
+    if not onednn_takes_any_float32() or (before := matmul.fp32_precision) == "bf16":
+        yield
+        return
+    matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def product(x: Tensor, w: Tensor) -> Tensor:
     """x w' in w's precision. A CPU without bf16 gets the same roundings from its fast float32."""
     x = x.to(w.dtype)
@@ -29,12 +51,15 @@ def product(x: Tensor, w: Tensor) -> Tensor:
 
 
 def add_product(out: Tensor, x: Tensor, w: Tensor) -> None:
-    """Add x w' to `out`. MKL does that in place, which under AVX2 outweighs oneDNN's lead."""
-    by_mkl = w.dtype != torch.bfloat16 and not torch.cpu._is_avx512_supported()
-    if w.dtype == out.dtype and (by_mkl or not w.is_cpu):
+    """Add x w' to `out`, with one rounding. In place where that is the fastest kernel."""
+    if w.dtype == torch.bfloat16:
+        in_place = cpu_multiplies_bf16()
+    else:  # under AVX2, MKL's saving outweighs oneDNN's lead
+        in_place = not torch.cpu._is_avx512_supported()
+    if w.dtype == out.dtype and (in_place or not w.is_cpu):
         out.addmm_(x, w.T)
     else:
-        out += product(x, w)
+        out += product(x, w.float() if w.dtype == out.dtype == torch.bfloat16 else w)
 
 
 def packed(w: Tensor) -> Tensor:
@@ -84,8 +109,10 @@ def narrow_frozen_weights(model: Any) -> None:
     linears = [m for m in model.modules() if type(m) is nn.Linear and m is not head]
     narrow = {id(layer.weight) for layer in linears}
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.bfloat16 if id(tensor) in narrow else torch.float32)
+        if id(tensor) in narrow:
+            tensor.data = tensor.data.bfloat16()
+        elif tensor.is_floating_point():  # a copy, or it would keep a whole float32 file mapped
+            tensor.data = tensor.data.to(torch.float32, copy=True)
     for layer in linears:
         layer.__class__ = NarrowLinear
 

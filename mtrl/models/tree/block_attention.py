@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from mtrl.models.products import onednn_takes_any_float32, through_onednn
 from mtrl.models.tree.attention import upload
 from mtrl.models.tree.nodes import Block, Span, blocks_of
 
 # What scaled_dot_product_attention calls on a CPU. Its own backward would keep every block's keys.
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_WORK_FOR_PRODUCTS = range(1 << 23, 1 << 28)  # less is not worth their calls, and more is memory
 _Blocks = list[tuple[Tensor | slice, Tensor]]
 """Each block's keys, and its mask."""
 
@@ -71,9 +73,7 @@ class _OnACpu(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: _Blocks, scale: float) -> Tensor:
         group, outputs, sums = q.shape[1] // k.shape[1], [], []
         for own, (keys, mask) in zip(_fold(q, group, blocks), blocks, strict=True):
-            output, logsumexp = _FLASH(
-                own, _fetch(k, keys), _fetch(v, keys), attn_mask=mask, scale=scale
-            )
+            output, logsumexp = _attend(own, _fetch(k, keys), _fetch(v, keys), mask, scale)
             outputs.append(output)
             sums.append(logsumexp)
         result = _unfold(outputs, group)
@@ -91,7 +91,7 @@ class _OnACpu(torch.autograd.Function):
             *folded, sums, blocks, strict=True
         ):
             inputs = of_output, own, _fetch(k, keys), _fetch(v, keys), output, logsumexp
-            of_q, *parts = _FLASH_BACKWARD(*inputs, 0.0, False, attn_mask=mask, scale=ctx.scale)
+            of_q, *parts = _attend_backward(*inputs, mask, ctx.scale)
             of_qs.append(of_q)
             for total, part in zip((of_k, of_v), parts, strict=True):
                 if isinstance(keys, slice):
@@ -99,6 +99,36 @@ class _OnACpu(torch.autograd.Function):
                 else:
                     total.index_add_(0, keys, part[0].transpose(0, 1))
         return _unfold(of_qs, group), of_k, of_v, None, None
+
+
+def _suits_products(q: Tensor, k: Tensor) -> bool:
+    """PyTorch's kernel multiplies through MKL, and on a Zen plain products overtake it."""
+    is_fast = q.dtype == torch.float32 and onednn_takes_any_float32()
+    return is_fast and q.numel() * k.shape[2] in _WORK_FOR_PRODUCTS
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return ((q * scale) @ k.mT).add_(mask).softmax(-1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Any:
+    """The output, and the log of the softmax's sums if backward will need it."""
+    if not _suits_products(q, k):
+        return _FLASH(q, k, v, attn_mask=mask, scale=scale)
+    with through_onednn():
+        return _weights(q, k.contiguous(), mask, scale) @ v.contiguous(), None
+
+
+def _attend_backward(
+    of_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Any, mask: Any, scale: float
+) -> Any:
+    if sums is not None:
+        return _FLASH_BACKWARD(of_out, q, k, v, out, sums, 0.0, False, attn_mask=mask, scale=scale)
+    of_out, q, k, v = (states.contiguous() for states in (of_out, q, k, v))
+    with through_onednn():
+        weights = _weights(q, k, mask, scale)
+        of_scores = (of_out @ v.mT).sub_((of_out * out).sum(-1, keepdim=True)).mul_(weights)
+        return (of_scores @ k).mul_(scale), (of_scores.mT @ q).mul_(scale), weights.mT @ of_out
 
 
 def _heights(blocks: _Blocks) -> list[int]:

@@ -54,10 +54,8 @@ class PagedAttention:
         self._table, self._tiles = table, tiles
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        from mtrl.models.tree.triton_kernels import (
-            attend_tiles,
-            combine_splits,
-        )  # not every torch has it
+        # Not every build of torch comes with Triton.
+        from mtrl.models.tree.triton_kernels import attend_tiles, combine_splits
 
         (queries, heads, dim), kv_heads = q.shape, k.shape[1]
         if v.shape != k.shape:
