@@ -44,6 +44,8 @@ def through_onednn() -> Iterator[None]:
 def product(x: Tensor, w: Tensor) -> Tensor:
     """x w' in w's precision. A CPU without bf16 gets the same roundings from its fast float32."""
     x = x.to(w.dtype)
+    if w.is_mkldnn and not x.numel():  # a pass in the middle of a prompt wants no rows at its end
+        return x.new_empty(*x.shape[:-1], w.shape[0])
     if w.is_cpu and w.dtype == torch.bfloat16 and not cpu_multiplies_bf16():
         return product(x, w.float()).bfloat16()
     learns = torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)

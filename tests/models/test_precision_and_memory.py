@@ -17,6 +17,7 @@ from mtrl.cli.flags import keys_of
 from mtrl.config import EvalConfig, TrainConfig
 from mtrl.models import fused_layer, loading
 from mtrl.models.loading import suited_to_device
+from mtrl.models.tree import block_attention, decoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.types import Row
 
@@ -46,6 +47,36 @@ def test_a_cpu_in_bf16_narrows_only_its_frozen_linear_layers(wide):
         tokens, sampled = zip(*draw(sampler, [[5, 6, 7]], 6)[0], strict=True)
     [(_, scored, _)] = policy.outputs([Row([5, 6, 7, *tokens], list(range(3, 9)))], 1, 100)
     assert scored.tolist() == pytest.approx(sampled, abs=0.02)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_wide_model_reads_a_prompt_of_several_passes(wide, precision, monkeypatch):
+    monkeypatch.setattr(decoder, "_PASS_ON_A_CPU", 16)
+    policy, prompt = policy_of(wide, precision=precision), list(range(5, 55))
+    with policy.sampler() as sampler:
+        [[(token, sampled)]] = draw(sampler, [prompt], 1)
+    [(_, scored, _)] = policy.outputs([Row([*prompt, token], [50])], 1, 100)
+    assert scored.item() == pytest.approx(sampled, abs=0.02 if precision == "bf16" else 1e-5)
+
+
+def test_large_blocks_of_attention_give_the_same_gradient_through_products(wide, monkeypatch):
+    policy, rows, results = policy_of(wide, precision="fp32"), branching_rows(), []
+    for by_products in (False, True):
+        monkeypatch.setattr(block_attention, "_suits_products", lambda *_, own=by_products: own)
+        results.append(gradients(policy.model, policy.outputs(rows, 1, 230), rows))
+    assert 0 < (results[0] - results[1]).norm() < 1e-5 * results[0].norm()
+    assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+
+
+@torch.no_grad()
+def test_a_lora_under_half_a_step_of_bf16_still_moves_the_training_pass(wide):
+    layer = policy_of(wide, precision="bf16").model.model.layers[0].mlp.up_proj
+    a, b = layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data
+    x = torch.randn(2000, 512, generator=torch.Generator().manual_seed(0))
+    b *= 2e-4 * layer.base_layer(x).std() / (2 * x @ a.T @ b.T).std()
+    change, with_it = 2 * x @ a.T @ b.T, layer(x)
+    b.zero_()
+    assert ((with_it - layer(x)) * change).sum() / change.square().sum() == pytest.approx(1, 0.1)
 
 
 def test_a_model_trained_in_bf16_on_a_cpu_is_exported_with_all_of_its_lora(wide, tmp_path):

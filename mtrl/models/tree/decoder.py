@@ -24,7 +24,7 @@ Replay = Callable[[], Tensor]
 Capture = Callable[[Callable[[], Tensor]], Replay]
 _PASS_ON_A_CPU, _PASS_ELSEWHERE = 768, 8192
 _SHARE_OF_FREE_MEMORY = 0.7
-_NODES_ON_A_CPU = 49_152  # a CPU gains little from a larger batch, and its memory is shared
+_NODES_ON_A_CPU = 32_768  # a CPU gains little from a larger batch, and its memory is shared
 _PADDING = np.tile([0, 0, 1], (max(BUCKETS), 1))
 _LEAST_TABLE = 64, 4096
 
