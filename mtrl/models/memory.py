@@ -8,14 +8,28 @@ import psutil
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MOST_KEPT_BYTES = 2_000_000_000
+
+
+class _Heap:
+    libc: ctypes.CDLL | None = None
+    least_resident = 0
 
 
 def reuse_freed_memory() -> None:
     """glibc would hand each pass's activations back, and the next would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it would otherwise grow to
+        _Heap.libc, _Heap.least_resident = ctypes.CDLL(None), psutil.Process().memory_info().rss
+        _Heap.libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _Heap.libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it would otherwise grow to
+
+
+def return_unused_memory() -> None:
+    """Between passes. Only so much freed memory is kept, since its gaps seldom all fit again."""
+    process = psutil.Process()
+    if _Heap.libc and process.memory_info().rss > _Heap.least_resident + _MOST_KEPT_BYTES:
+        _Heap.libc.malloc_trim(0)
+        _Heap.least_resident = process.memory_info().rss
 
 
 def free_bytes(device: torch.device) -> int:

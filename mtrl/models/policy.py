@@ -15,7 +15,7 @@ from mtrl.launcher import ALONE, Ranks
 from mtrl.models.engine import Engine, FlatEngine, Outputs
 from mtrl.models.loading import as_os_error, load, narrows_weights, pick_device, uses_bf16
 from mtrl.models.lora import add_lora, save_adapter
-from mtrl.models.memory import free_bytes, reuse_freed_memory
+from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears
 from mtrl.models.placement import Placement
 from mtrl.models.products import narrow_frozen_weights
@@ -90,6 +90,7 @@ class Policy:
     def sampler(self, version: int | None = None) -> Iterator[LocalSampler]:
         """A sampler for the weights as they are now. Its cache ends with the block."""
         first, self._has_sampled = not self._has_sampled, True
+        return_unused_memory()
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(self.placement.gathered())
@@ -110,6 +111,7 @@ class Policy:
 
     def autocasting(self, batches: Outputs) -> Outputs:
         """Autocast covers the forward pass that makes each batch, but not what its taker does."""
+        return_unused_memory()
         while True:
             with self.autocast():
                 batch = next(batches, None)

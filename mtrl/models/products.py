@@ -1,6 +1,7 @@
 """Products with weights: the fastest kernels of a CPU, its bf16, and logits in float32."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 _log = logging.getLogger("mtrl")
 _LEAST_FOR_ONEDNN = 1 << 16  # a smaller weight is not worth the kernel that oneDNN builds for it
 _TYPICAL_ROWS = 32
+# oneDNN and torch each keep a kernel for the last 1,024 shapes, and ours seldom come back.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "256")
 
 
 @cache
