@@ -1,5 +1,6 @@
 """Text normalisation, shared by answer matching, evidence matching and search."""
 
+import hashlib
 import re
 import string
 import unicodedata
@@ -19,7 +20,9 @@ STOP_WORDS = frozenset(
     )
 )
 _WORD = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
-_ARTICLES = frozenset({"a", "an", "the"})
+_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_POWER = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
+ARTICLES = frozenset({"a", "an", "the"})
 
 
 def is_punctuation(char: str) -> bool:
@@ -33,6 +36,13 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def spelled_out(text: str) -> str:
+    """With 1½ as 1 1/2, and 10² as 10^2. Unicode's own normal form makes them 11/2 and 102."""
+    text = _FRACTION.sub(lambda match: " " + unicodedata.normalize("NFKC", match[0]), text)
+    text = _POWER.sub(lambda match: "^" + unicodedata.normalize("NFKC", match[0]), text)
+    return text.replace("⁄", "/").replace("−", "-")
+
+
 def split_words(text: str) -> list[str]:
     """Split on white space; each character of an unspaced script is a word."""
     return _WORD.findall(text)
@@ -41,12 +51,17 @@ def split_words(text: str) -> list[str]:
 def answer_words(text: str) -> list[str]:
     """SQuAD's normalisation, extended to Unicode: no case, punctuation or articles.
 
-    Text made only of articles or punctuation ("A", "!!!") keeps them, so that it matches itself
-    and nothing else.
+    Tasks are split into train and test by it, so it must never change. Text made only of articles
+    or punctuation ("A", "!!!") keeps them, so that it matches itself and nothing else.
     """
     folded = fold(text)
     words = split_words("".join(char for char in folded if not is_punctuation(char)))
-    return [word for word in words if word not in _ARTICLES] or words or folded.split()
+    return [word for word in words if word not in ARTICLES] or words or folded.split()
+
+
+def question_key(question: str) -> bytes:
+    """What the split into train and test goes by. Copies of a question share it."""
+    return hashlib.sha256(" ".join(answer_words(question)).encode()).digest()
 
 
 @lru_cache(maxsize=4096)

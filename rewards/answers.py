@@ -1,22 +1,36 @@
 """Short answers against gold aliases: exact match and F1."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from mtrl.rewards.answer_tokens import answer_tokens
 from mtrl.text import answer_words
 from mtrl.types import Transcript
 
-
-def exact_match(answer: str | None, golds: str | Iterable[str]) -> bool:
-    """Whether `answer` equals a gold, case, punctuation, articles and Unicode form aside."""
-    words = answer_words(answer or "")
-    return bool(words) and words in _gold_words(golds)
+_Golds = str | Iterable[str]
+_Tokens = Callable[[str], list[str]]
 
 
-def f1(answer: str | None, golds: str | Iterable[str]) -> float:
-    """The best word-level F1 of `answer` against a gold. Yes and no get no partial credit."""
-    words = answer_words(answer or "")
-    return max((_f1(words, gold) for gold in _gold_words(golds)), default=0.0)
+def exact_match(answer: str | None, golds: _Golds) -> bool:
+    """Whether `answer` equals a gold, apart from case, articles and plain punctuation.
+
+    Numbers are compared by value, and signs, units and other symbols count.
+    """
+    return _exact(answer_tokens, answer, golds)
+
+
+def f1(answer: str | None, golds: _Golds) -> float:
+    """The best token-level F1 of `answer` against a gold. Yes and no get no partial credit."""
+    return _best_f1(answer_tokens, answer, golds)
+
+
+def squad_exact_match(answer: str | None, golds: _Golds) -> bool:
+    """By SQuAD's rule, for comparing with papers. It drops all punctuation, even a minus sign."""
+    return _exact(answer_words, answer, golds)
+
+
+def squad_f1(answer: str | None, golds: _Golds) -> float:
+    return _best_f1(answer_words, answer, golds)
 
 
 def solved(transcript: Transcript) -> float:
@@ -36,8 +50,26 @@ def answer_f1(transcript: Transcript) -> float:
     return f1(transcript.answer, transcript.task.answers)
 
 
-def _gold_words(golds: str | Iterable[str]) -> list[list[str]]:
-    return [answer_words(gold) for gold in ([golds] if isinstance(golds, str) else golds)]
+def answer_is_squad_exact(transcript: Transcript) -> float:
+    return float(squad_exact_match(transcript.answer, transcript.task.answers))
+
+
+def answer_squad_f1(transcript: Transcript) -> float:
+    return squad_f1(transcript.answer, transcript.task.answers)
+
+
+def _exact(tokens_of: _Tokens, answer: str | None, golds: _Golds) -> bool:
+    tokens = tokens_of(answer or "")
+    return bool(tokens) and tokens in map(tokens_of, _listed(golds))
+
+
+def _best_f1(tokens_of: _Tokens, answer: str | None, golds: _Golds) -> float:
+    tokens = tokens_of(answer or "")
+    return max((_f1(tokens, tokens_of(gold)) for gold in _listed(golds)), default=0.0)
+
+
+def _listed(golds: _Golds) -> Iterable[str]:
+    return [golds] if isinstance(golds, str) else golds
 
 
 def _f1(words: list[str], gold: list[str]) -> float:

@@ -12,6 +12,7 @@ from threading import BoundedSemaphore, Timer
 
 from mtrl.errors import EnvFailure
 from mtrl.rewards.math.notation import final_answer, marked_answer, plain_number, tidy
+from mtrl.rewards.math.units import only_one_is_in_dollars
 
 MAX_ANSWER_CHARS = 1000
 SECONDS = 3.0
@@ -29,7 +30,9 @@ def math_equal(response: str, gold: str | float) -> bool:
 
 
 def same_answer(answer: str, gold: str) -> bool:
-    return max(len(answer), len(gold)) <= MAX_ANSWER_CHARS and _same(tidy(answer), tidy(gold))
+    if max(len(answer), len(gold)) > MAX_ANSWER_CHARS:
+        return False
+    return not only_one_is_in_dollars(answer, gold) and _same(tidy(answer), tidy(gold))
 
 
 @lru_cache(maxsize=4096)  # a group's episodes often agree

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 
+from mtrl.text import spelled_out
+
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _UNBRACED = re.compile(r"[^\s$]+")
-_LAST_LINE = re.compile(r"(?:####|A:|(?:Final )?Answer:)(.*)", re.IGNORECASE)
+_LAST_LINE = re.compile(r"(?:#{1,6} (?=Final|Answer))?(?:####|A:|(?:Final )?Answer:)(.*)", re.I)
+_MARKDOWN = re.compile(r"(?<![\w*)}])(\*{1,3}|__|`)(?=\S)([^*`]{1,1000}?)(?<=\S)\1(?![\w*(])")
+_MOST_MARKED_UP = 2000
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}[ ,:]")
 _SYMBOLS = {
-    "−": "-",
     "–": "-",
     "×": r"\times ",
     "·": r"\cdot ",
@@ -27,11 +30,13 @@ _SYMBOLS = {
     "≥": r"\ge ",
     "±": r"\pm ",
     "°": r"^\circ ",
+    "√": r"\sqrt ",
+    "≈": r"\approx ",
     "，": ",",
     "（": "(",
     "）": ")",
 }
-_MAGNITUDES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_MAGNITUDES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _TEXT = r"\\(?:text|textbf|mathrm|mbox)\s*"
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -49,17 +54,23 @@ _REWRITES = [
         (rf"^\s*{_TEXT}\{{([^{{}}]*)\}}\s*$", r"\1"),
         (r"\s+", " "),
         (
+            rf"(?:{_TEXT}\{{ ?for all ?\}}|\\forall) ?[a-z]( ?\\in ?\\mathbb\{{\w\}}(_\{{>0\}})?)?",
+            "",
+        ),
+        (r"(?<![\w.^/])(\d+) (\d+) ?/ ?(\d+)(?![\d.^])", r"\1\\frac{\2}{\3}"),  # a mixed number
+        (
             r"^ ?\\\{ ?[a-z] ?(?:\||\\mid|:)(.*[<>].*|.*\\[lg]e .*)\\\} ?$",
             r"\1",
         ),  # a set, by its condition
     ]
 ]
-_MAGNITUDE = re.compile(rf"(?:{_TEXT}\{{\s*)?({'|'.join(_MAGNITUDES)})\b(?:[a-z ]*\}})?")
+_MAGNITUDE = re.compile(rf"({_TEXT}\{{\s*)?({'|'.join(_MAGNITUDES)})\b( ?\}})?")
 _COLUMN = re.compile(r"\\begin\{[pb]matrix\}((?:(?!\\begin)[^&])*)\\end\{[pb]matrix\}")
 _FUNCTION = re.compile(r"[a-zA-Z]\(([a-z])\) ?=")
-_COMMAND_OR_LETTER = re.compile(r"\\[a-zA-Z]+|[a-z]")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?![\d,])")
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:/0*[1-9]\d*)?")
+_COMMAND_OR_LETTER = re.compile(r"\\[a-zA-Z]+|[a-zA-Z]")
+_SPARE_NAMES = ("xi", "eta", "chi", "psi", "kappa", "upsilon", "iota", "nu")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?(?![\d,])")
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:/0*[1-9]\d*|[eE][-+]?\d{1,3})?")
 _BRACKET_OR_SEPARATOR = re.compile(r"[([{]|[)\]}]|[,;]? and |[,;]")
 _LABEL = re.compile(rf"(?:{_TEXT}\{{)?([A-Za-z][\w ]*|\\[a-z]+)\}}?\s*(?:=|: )(?!.*[=<>])")
 
@@ -83,7 +94,8 @@ def marked_answer(text: str) -> str | None:
     """The last box, or else a last line that begins with ####, A: or Answer:."""
     if (box := last_box(text)) is not None:
         return box
-    marked = _LAST_LINE.match(text.strip().rpartition("\n")[2].strip())
+    line = text.strip().rpartition("\n")[2].strip()
+    marked = _LAST_LINE.match(_MARKDOWN.sub(r"\2", line[:_MOST_MARKED_UP]) + line[_MOST_MARKED_UP:])
     return marked[1].strip() if marked else None
 
 
@@ -103,15 +115,36 @@ class Item:
 
 
 def tidy(answer: str) -> str:
+    answer = re.sub(r"\^([-+]?\d+)", r"^{\1}", spelled_out(_MARKDOWN.sub(r"\2", answer)))
     answer = answer.translate(str.maketrans(_SYMBOLS))
     for pattern, replacement in _REWRITES:
         answer = pattern.sub(replacement, answer)
-    answer = _MAGNITUDE.sub(lambda m: rf"\times 10^{{{_MAGNITUDES[m[1]]}}}", answer).strip(" ")
+    answer = _MAGNITUDE.sub(_as_a_power, answer).strip(" ")
     if column := _COLUMN.fullmatch(answer):
         answer = "(" + column[1].strip(" ").removesuffix("\\\\").replace("\\\\", ", ") + ")"
     if grouped := _GROUPED.match(answer):
-        answer = grouped[0].replace(",", "") + answer[grouped.end() :]
+        answer = re.sub("[, ]", "", grouped[0]) + answer[grouped.end() :]
     return answer.removesuffix(".").strip()
+
+
+def _as_a_power(magnitude: re.Match[str]) -> str:
+    """Any words that follow it in the same text stay text."""
+    opening, word, closing = magnitude.groups("")
+    return rf"\times 10^{{{_MAGNITUDES[word]}}} " + (
+        "" if opening and closing else opening + closing
+    )
+
+
+def cases_apart(answer: str, gold: str) -> tuple[str, str]:
+    """The parser reads R as r. So where both occur, the capital gets another name."""
+    names = set(_COMMAND_OR_LETTER.findall(answer + " " + gold))
+    capitals = sorted(name for name in names if name.isupper() and name.lower() in names)
+    spare = (rf"\{name} " for name in _SPARE_NAMES if rf"\{name}" not in names)
+    renamed = dict(zip(capitals, spare, strict=False))
+    ours, theirs = (
+        _COMMAND_OR_LETTER.sub(lambda m: renamed.get(m[0], m[0]), text) for text in (answer, gold)
+    )
+    return ours, theirs
 
 
 def in_the_variable_of(gold: str, answer: str) -> str:

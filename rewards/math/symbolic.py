@@ -1,7 +1,8 @@
 """Comparing two answers with math-verify and SymPy, which may take for ever: see `checker`.
 
 math-verify is lenient in ways that a policy would learn: it rounds numbers, reads a part of what
-it cannot read whole, and takes a list for its last equation. So lists and numbers are settled here.
+it cannot read whole, takes a list for its last equation, and drops whatever looks like a unit. So
+lists, numbers and units are settled here.
 """
 
 import faulthandler
@@ -11,17 +12,29 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from mtrl.rewards.math.notation import Item, in_the_variable_of, items, members, plain_number
+from mtrl.rewards.math.notation import (
+    Item,
+    cases_apart,
+    in_the_variable_of,
+    items,
+    members,
+    plain_number,
+)
+from mtrl.rewards.math.units import units_agree, without_unit
 
 _DIGITS = 60
 _PERCENT = r"\%"
 _WORDS = re.compile(r"[A-Za-z]{3,}(?: [A-Za-z]+)*")
+_TIME = re.compile(r"[0-2]?\d:[0-5]\d")
+_CHOICE = re.compile(r"\(?([A-Ea-e])\)?")
+_SIDE_BY_SIDE = re.compile(r"(?<![\w\\^_])\d[\d.]* \d|\d ?\\\\(?!.*\\end)")
 _MAX_MEMORY_BYTES = 2 << 30
 
 
@@ -53,16 +66,34 @@ def _same_item(answer: Item, gold: Item) -> bool:
 
 
 def _same(answer: str, gold: str) -> bool:
+    if _SIDE_BY_SIDE.search(answer) and answer != gold:  # the parser would join or multiply them
+        return False
     if answer.replace(" ", "") == gold.replace(" ", ""):
         return bool(answer)
     if _WORDS.fullmatch(answer) and _WORDS.fullmatch(gold):  # not a product of letters
         return answer.casefold() == gold.casefold()
+    if (chosen := _CHOICE.fullmatch(answer)) and (right := _CHOICE.fullmatch(gold)):
+        return chosen[1].lower() == right[1].lower()
+    (answer, our_unit), (gold, their_unit) = without_unit(answer), without_unit(gold)
+    if our_unit or their_unit:
+        our_unit, their_unit = (
+            unit or "%" * text.endswith(_PERCENT)
+            for unit, text in ((our_unit, answer), (their_unit, gold))
+        )
+        return units_agree(our_unit, their_unit) and _same(answer, gold)
+    if _TIME.fullmatch(answer) and _TIME.fullmatch(gold):  # as ratios, 4:30 would be 2:15
+        return answer.lstrip("0") == gold.lstrip("0")
     if (answers := members(answer)) and (golds := members(gold)):
         alike = (answer[0], answer[-1], len(answers)) == (gold[0], gold[-1], len(golds))
         return alike and all(map(_same_item, answers, golds))
     if answer.endswith(_PERCENT) or gold.endswith(_PERCENT):
         return _same_percentage(answer, gold)
-    ours, theirs = _read(answer), _read(gold)
+    ours, theirs = map(_read, cases_apart(answer, gold))
+    if _is_number(theirs) and len(sides := answer.partition(r"\approx")[0].split("=")) > 1:
+        numbers = [side.strip() for side in sides if _is_number(_read(side.strip()))]
+        return bool(numbers) and all(_same(number, gold) for number in numbers)
+    if _is_number(theirs) and (exact := answer.partition(r"\approx")[0].strip()) != answer:
+        return _is_number(_read(exact)) and _same(exact, gold)
     if ours is None or theirs is None:
         return False
     if _is_number(ours) and _is_number(theirs):
@@ -106,8 +137,9 @@ def _is_number(parsed: Any) -> bool:
 def _read(text: str) -> Any:
     if (number := plain_number(text)) is not None:
         return sympy.Rational(number)
-    only_the_box = [LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)]
-    found = parse(rf"\boxed{{{text}}}", only_the_box, "no_fallback", "first_match", None)
+    box = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
+    box = replace(box, normalization_config=replace(box.normalization_config, units=False))
+    found = parse(rf"\boxed{{{text}}}", [box], "no_fallback", "first_match", None)
     if not found or not isinstance(found[0], sympy.Expr):
         return found[0] if found else None
     exact = found[0].xreplace({f: sympy.Rational(str(f)) for f in found[0].atoms(sympy.Float)})
