@@ -1,6 +1,5 @@
 """The base environment: a task, some tools, a rubric, and turns until an answer."""
 
-import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from mtrl.files.journal import Journal
 from mtrl.rewards.answers import exact_match
 from mtrl.rewards.rubric import Rubric
 from mtrl.settings import Settings, Weight
-from mtrl.text import answer_words
+from mtrl.text import question_key
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript
 
 Info = dict[str, Any]
@@ -35,6 +34,8 @@ class ChatOptions(Settings):
     think: bool = False
     """Ask for thinking before each action. It is allowed either way."""
     max_result_chars: int = Field(20_000, ge=1)
+    chance_decides: bool = False
+    """Even the expert sometimes loses, and so `mtrl check` does not ask that it always win."""
     weights: dict[str, Weight] = Field(default_factory=dict)
     """New weights for rubric parts, by name."""
     judge: dict[str, Any] = Field(default_factory=dict)
@@ -72,6 +73,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     """True if a step waits on something outside. Copies then step in threads, beside sampling."""
     repeatable_tools: Collection[str] = ()
     """Those that touch nothing outside, and so may run again to rebuild a resumed episode."""
+    max_parallel: int | None = None
+    """The most episodes that may run at once, where a service sets a limit."""
     journal: Journal | None = None
     lends_its_chat = False
     """Set by a wrapper that copies what it shows, so that a step need not copy the whole chat."""
@@ -240,12 +243,15 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             result = self._toolbox.run(call)
             if self.journal:
                 value = None if call.name in self.repeatable_tools else _as_json(result.value)
-                self.journal.write("result", {"text": result.text, "ok": result.ok, "value": value})
+                own = {"text": result.text, "ok": result.ok, "exception": result.exception}
+                self.journal.write("result", own | {"value": value})
             return result
+        shown = {key: entry[key] for key in ("text", "ok", "exception") if key in entry}
         if call.name in self.repeatable_tools:
-            return replace(self._toolbox.run(call), text=entry["text"], ok=entry["ok"])
-        value = self._revived(entry["value"]) if entry["ok"] else None
-        return ToolResult(call, entry["text"], entry["ok"], value)
+            return replace(self._toolbox.run(call), **shown)
+        return ToolResult(
+            call, value=self._revived(entry["value"]) if entry["ok"] else None, **shown
+        )
 
     def _revived(self, value: Any) -> Any:
         """What a tool returned, from its JSON."""
@@ -290,7 +296,7 @@ def select_split(tasks: Sequence[Task], split: str, test_fraction: float) -> Seq
 
 @lru_cache(maxsize=4)  # a batch makes many copies of one environment
 def _held_out(questions: tuple[str, ...], test_fraction: float) -> list[bool]:
-    keys = [hashlib.sha256(" ".join(answer_words(q)).encode()).digest() for q in questions]
+    keys = list(map(question_key, questions))
     distinct = sorted(set(keys))
     if len(distinct) < 2:
         raise UsageError("holding tasks out takes at least 2 different questions; the data has 1")

@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
-from mtrl.actions import call_text
-from mtrl.errors import EnvFailure, SetupError, UsageError, unknown
+from mtrl.actions import call_text, content_text
+from mtrl.errors import EnvFailure, SetupError, UsageError, named, unknown
 from mtrl.settings import describe
 from mtrl.text import encodable, shorten
-from mtrl.types import ToolCall, ToolResult
+from mtrl.types import Message, ToolCall, ToolResult
 
 _MAX_ERROR_CHARS = 300
 
@@ -53,7 +54,12 @@ class Tool:
         return usage_of(self.schema)
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
-        checked = self._arguments.model_validate(arguments)
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            raise ToolError(
+                shorten(f"bad arguments: {describe(error)}", _MAX_ERROR_CHARS)
+            ) from None
         return self.function(**{name.removeprefix("arg_"): value for name, value in checked})
 
 
@@ -72,10 +78,9 @@ class Toolbox:
             raise
         except ToolError as error:
             return _failed(call, str(error), self._max_result_chars)
-        except ValidationError as error:
-            return _failed(call, f"bad arguments: {describe(error)}")
         except Exception as error:
-            return _failed(call, f"{type(error).__name__}: {error}")
+            failed = _failed(call, f"{type(error).__name__}: {error}")
+            return replace(failed, exception=encodable(named(error)))
         text = encodable(shorten(str(value), self._max_result_chars))
         return ToolResult(call, text, ok=True, value=value)
 
@@ -83,9 +88,18 @@ class Toolbox:
 def usage_of(schema: dict[str, Any]) -> str:
     """A tool's description and a sample call, for the system prompt."""
     function = schema["function"]
-    properties = function["parameters"].get("properties", {})
+    properties = (function.get("parameters") or {}).get("properties", {})
     sample = {name: _placeholder(spec) for name, spec in properties.items()}
     return f"{function.get('description', '')}\n{call_text(function['name'], sample)}".lstrip()
+
+
+def with_usage(chat: list[Message], schemas: list[dict[str, Any]]) -> list[Message]:
+    """A local model learns of tools from the system prompt, unless that shows them already."""
+    has_one = chat[0]["role"] == "system"
+    own = [content_text(chat[0]["content"])] if has_one else []
+    if not (added := [usage for usage in map(usage_of, schemas) if usage not in "".join(own)]):
+        return chat
+    return [{"role": "system", "content": "\n".join(own + added)}, *chat[has_one:]]
 
 
 def _failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:

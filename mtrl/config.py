@@ -262,6 +262,8 @@ class TrainConfig(SamplerKeys, RunKeys):
     """A name from `mtrl list`, or your own: package.module:name or file.py:name."""
     eval_every_tokens: int | None = Field(None, ge=1)
     """Also score whenever this many more tokens have been sampled."""
+    validate_every: int | None = Field(None, ge=1)
+    """Every so many steps, score training tasks that are set aside. model/ is the best on them."""
     eval_split: Literal["test", "train"] = "test"
     """Use train to tune keys without looking at the held-out tasks."""
 

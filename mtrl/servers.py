@@ -13,15 +13,18 @@ from mtrl.text import shorten
 MISCONFIGURED = (401, 403, 404, 405)
 _T = TypeVar("_T")
 _RETRIED = (408, 409, 429)  # by the client, as is every status from 500
+# The finish reasons of vLLM, SGLang, OpenRouter, DeepSeek and OpenAI that no model chooses.
+_BROKEN_OFF = ("error", "abort", "cancelled", "insufficient_system_resource", "content_filter")
 _MAX_REPLY_BYTES = 1 << 26
 
 
 class Refusal(UsageError):
     """The server understood, and said no. Asking again would not help."""
 
-    def __init__(self, message: str, status: int = 400):
+    def __init__(self, message: str, status: int = 400, said: str = ""):
+        """`said` is the server's own error, with its code."""
         super().__init__(message)
-        self.status = status
+        self.status, self.said = status, said
 
 
 def address_of(url: str, option: str) -> httpx.URL:
@@ -76,7 +79,16 @@ class Server:
 
     def chat(self, read: Callable[[Any], _T], retries: int = 4, **body: Any) -> _T:
         """What `read` makes of one chat completion, as a plain dict."""
-        return self.send("/chat/completions", body, read, retries)
+
+        def unless_broken_off(reply: Any) -> _T:
+            choice = (reply.get("choices") or [{}])[0]
+            reason, error = choice.get("finish_reason"), reply.get("error") or choice.get("error")
+            if error or reason in _BROKEN_OFF:
+                cause = self._redacted(str(error)) if error else f"finish_reason {reason}"
+                raise EnvFailure(f"{self.name} broke off its reply: {cause}")
+            return read(reply)
+
+        return self.send("/chat/completions", body, unless_broken_off, retries)
 
     def send(
         self,
@@ -97,7 +109,9 @@ class Server:
             status, said = error.status_code, self._redacted(error.response.text.strip())
             problem = f"HTTP {status} {said}".strip() + remedy
             if status < 500 and status not in _RETRIED:
-                raise Refusal(f"{self.name} refused {route}: {problem}", status) from None
+                raise Refusal(
+                    f"{self.name} refused {route}: {problem}", status, error.response.text
+                ) from None
         except APIConnectionError as error:
             problem = self._redacted(f"{type(error.__cause__).__name__}: {error.__cause__}")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

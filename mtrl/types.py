@@ -56,6 +56,8 @@ class ToolResult:
     ok: bool
     value: Any = None
     """What the tool returned."""
+    exception: str = ""
+    """One that the tool raised and did not mean for the policy, with its file and line."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +161,8 @@ class Turn:
     verdicts: Verdicts = field(default_factory=dict)
     version: int | None = None
     """The training steps that the weights which sampled it had had."""
+    tool_calls: list[tuple[str, str]] = field(default_factory=list)
+    """For each call that returned or raised: the tool's name, and its exception or ""."""
 
     @property
     def spoken(self) -> list[int]:
@@ -260,7 +264,7 @@ class Row:
     """Of each of its tokens' losses."""
 
 
-def row_of(turns: Sequence[Turn], trained: Callable[[Turn], bool] = lambda _: True) -> Row:
+def row_of(turns: Sequence[Turn], trained: Callable[[Turn], bool] = lambda t: not t.copied) -> Row:
     """The tokens of turns that share a context, up to the last trained one. Others are context."""
     row = Row([], [])
     for turn in turns:

@@ -8,6 +8,7 @@ from mtrl.text import contains_phrase
 from mtrl.types import Step, Task, Transcript
 
 ASKER, TELLER = "asker", "teller"
+SENT = "Sent."
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +18,7 @@ class Said:
     text: str
 
     def __str__(self) -> str:
-        return "Sent."
+        return SENT
 
 
 def messages_of(role: str, steps: Sequence[Step]) -> list[str]:

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from mtrl.actions import as_message, call_ids
 from mtrl.background import in_background
-from mtrl.errors import EnvFailure, UsageError, unknown
+from mtrl.errors import EnvFailure, UsageError, named, unknown
 from mtrl.rewards.judges.backend import BackendSettings
 from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
 from mtrl.settings import Settings, Weight, import_callable
@@ -111,7 +111,7 @@ class Rubric:
         try:
             value = float(self._scorers[name](transcript))
         except Exception as error:
-            raise EnvFailure(f"rubric part {name!r} failed: {error!r}") from error
+            raise EnvFailure(f"rubric part {name!r} failed: {named(error)}") from error
         if not math.isfinite(value):
             raise EnvFailure(f"rubric part {name!r} returned {value}")
         return value

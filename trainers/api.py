@@ -1,28 +1,34 @@
 """`mtrl.train`: from settings to a training loop that is ready to run."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from math import ceil
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
-from mtrl.config import TrainConfig
-from mtrl.errors import UsageError, unknown
+from mtrl.config import TINY, TrainConfig
+from mtrl.errors import UsageError, unknown, warn_once
+from mtrl.evaluation.faults import with_warnings_logged
+from mtrl.evaluation.lineage import among, trained_on
+from mtrl.evaluation.scores import held_out_tasks
 from mtrl.files.atomic import DRAFT_SUFFIX
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.placement import join
+from mtrl.models.policy import Policy
 from mtrl.models.serving.inference import SERVER_LOG, ServedInference, open_inference, server_for
 from mtrl.models.sources import load_policies, load_policy
 from mtrl.progress import Progress
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.conflicts import SERVER, Features, conflict_in, features_of, refuse_conflicts
 from mtrl.rollouts.demonstrations import Demonstrations
-from mtrl.rollouts.environments import name_and_keys, pool_of, roles_with_a_policy
+from mtrl.rollouts.environments import EnvPool, name_and_keys, pool_of, roles_with_a_policy
 from mtrl.runs.checkpoints import needs_own_models
+from mtrl.runs.fingerprint import Fingerprint, keys_of
 from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
 from mtrl.runs.launch import resolve_config, stored_keys
 from mtrl.runs.trackers import check_tracker
@@ -32,8 +38,10 @@ from mtrl.trainers.catalog import config_class, note_ignored, trainer_class
 from mtrl.trainers.loop import Loop
 from mtrl.trainers.partner_pool import PartnerPool
 from mtrl.trainers.trainer import RLTrainer, Trainer
+from mtrl.types import Task
 
 _SHORT_EPISODE = 32
+_VALIDATION_SHARE = 0.1
 
 
 def train(
@@ -49,7 +57,9 @@ def train(
     such as `trainer`, `model` and `steps`. The result is what `mtrl train --json` prints.
     """
     name, keys = name_and_keys(env, keys)
-    return run_training(name, keys, Path(out) if out else None, resume, Progress())
+    return with_warnings_logged(
+        run_training(name, keys, Path(out) if out else None, resume, Progress())
+    )
 
 
 def run_training(
@@ -93,7 +103,8 @@ def open_run(
     with ExitStack() as stack:
         envs = stack.enter_context(pool_of(env, config, "train"))
         test = stack.enter_context(pool_of(env, config, "test"))
-        demos = Demonstrations(envs.wrapped, test.env.tasks, config.demos, config.seed)
+        validation, set_aside = _validation_tasks(envs.env.tasks, config)
+        demos = Demonstrations(envs.wrapped, test.env.tasks, config.demos, config.seed, set_aside)
         if config.warmup:
             demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
         policies = load_policies(env, config, config.lora_rank, ranks)
@@ -104,6 +115,8 @@ def open_run(
                 run.require_unused()
 
         ranks.once(claim_the_folder)
+        fingerprint = _fingerprint(config, envs, test, policies, demos)
+        fingerprint.require_as_in(run.path)
         collecting = stack.enter_context(ExitStack())  # closed only once the server is
         # The log is a draft until the folder holds a run, so a failed start leaves it unused.
         log = run.path / (SERVER_LOG if run.is_run else SERVER_LOG + DRAFT_SUFFIX)
@@ -111,12 +124,14 @@ def open_run(
         inference = stack.enter_context(
             open_inference(server, config, policies, run.path / SERVED, log, copies)
         )
-        collector = collecting.enter_context(closing(Collector(config, envs, inference)))
+        collector = collecting.enter_context(closing(Collector(config, envs, inference, set_aside)))
         _note_unused_staleness(keys, config, collector)
         trainer = _make_trainer(env, config, kind, inference, collector, demos)
-        loop = Loop(run, trainer, test if config.eval_split == "test" else envs, progress)
+        held_out = test if config.eval_split == "test" else envs
+        loop = Loop(run, trainer, held_out, progress, validation)
         stored = {"env": env, **stored_keys(config), "steps": trainer.steps}
         ranks.once(lambda: run.write_config(stored))
+        ranks.once(lambda: fingerprint.write(run.path))
         if isinstance(inference, ServedInference) and inference.process and ranks.is_first:
             inference.process.move_log(run.path / SERVER_LOG)
         is_long = envs.env.options.max_turns > _SHORT_EPISODE or bool(config.segment_turns)
@@ -125,6 +140,39 @@ def open_run(
             collector.journals.mkdir(parents=True, exist_ok=True)
         progress.started(run.path)
         yield loop
+
+
+def _validation_tasks(tasks: Sequence[Task], config: TrainConfig) -> tuple[list[int], set[int]]:
+    """Those that are scored, and those with the same questions, which are not trained on."""
+    if not config.validate_every:
+        return [], set()
+    scored = held_out_tasks(tasks, min(config.eval_episodes, ceil(len(tasks) * _VALIDATION_SHARE)))
+    set_aside = among(tasks, keys_of(tasks[number].question for number in scored))
+    if len(set_aside) == len(tasks):
+        raise UsageError("validate_every needs more training tasks, so that some can be set aside")
+    return scored, set_aside
+
+
+def _fingerprint(
+    config: TrainConfig,
+    envs: EnvPool,
+    test: EnvPool,
+    policies: Mapping[str, Policy],
+    demos: Demonstrations,
+) -> Fingerprint:
+    # tiny differs between machines, and without a LoRA a checkpoint holds all of it.
+    models = {} if config.model == TINY and not config.lora_rank else policies
+    digests = {role: policy.digest for role, policy in models.items()}
+    fingerprint = Fingerprint.of({"train": envs.env, "test": test.env}, digests)
+    earlier = trained_on([config.model, *config.models.values()])
+    if config.eval_split == "test" and (seen := among(test.env.tasks, earlier)):
+        warn_once(
+            f"Warning: the model has been trained on {len(seen):,} of the {len(test.env.tasks):,} "
+            "test tasks, so these scores are not held out. Use the data and the split of its run."
+        )
+    questions = [*(task.question for task in envs.env.tasks), *demos.questions]
+    fingerprint.trained_on = sorted(earlier | keys_of(questions))
+    return fingerprint
 
 
 def _make_trainer(

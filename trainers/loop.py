@@ -2,16 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
 from mtrl.errors import UsageError
+from mtrl.evaluation.faults import added, faults_in, warning_about
 from mtrl.evaluation.scores import (
     Scores,
     held_out_tasks,
@@ -20,7 +23,7 @@ from mtrl.evaluation.scores import (
     paired_gain,
     scores_of,
 )
-from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
+from mtrl.files.atomic import atomic_folder, write_atomically
 from mtrl.models.loading import save_tensors
 from mtrl.models.memory import peak_mb
 from mtrl.progress import Progress
@@ -32,17 +35,28 @@ from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.runs.plots import draw_curve
 from mtrl.runs.trackers import tracking
-from mtrl.runs.trends import COLLAPSE_LOG, Collapse
+from mtrl.runs.trends import COLLAPSE_LOG, RECENT_STEPS, Collapse
+from mtrl.trainers.best import decline, keep_if_best, load_weights
+from mtrl.trainers.broken_tools import BrokenTool, watch_tools
 from mtrl.trainers.trainer import Trainer
 from mtrl.types import Episode
 
-_RECENT_STEPS = 3
+_LOG = logging.getLogger("mtrl")
 
 
 class Loop:
     """Picks up from the folder's latest checkpoint, if it has one. Making it changes no file."""
 
-    def __init__(self, run: RunFolder, trainer: Trainer, held_out: EnvPool, progress: Progress):
+    def __init__(
+        self,
+        run: RunFolder,
+        trainer: Trainer,
+        held_out: EnvPool,
+        progress: Progress,
+        validation: Sequence[int] = (),
+    ):
+        """`validation` are tasks of the training split that the trainer leaves alone."""
+        self._validation = validation
         self._run, self._trainer, self._held_out, self._progress = run, trainer, held_out, progress
         self._config, self._policy = trainer.config, trainer.trainees[0].policy
         self._checkpoints, self._last_save = Checkpoints(run), perf_counter()
@@ -56,6 +70,8 @@ class Loop:
     def run(self, export: bool = True) -> dict[str, Any]:
         state, trainees = self._state, self._trainer.trainees
         self._run.rewind_logs(state.log_sizes)
+        if self._policy.ranks.once(lambda: any(state.log_sizes.values()) and self._logs_were_cut()):
+            self._save()
         earlier = [_held_out(0, 0, state.scores["warmup"])] if "warmup" in state.scores else []
         log_to = None if self._run.read_only else self._config.log_to
         with tracking(self._run, log_to, earlier) as self._track:
@@ -67,7 +83,9 @@ class Loop:
             self._train()
             for trainee in trainees:
                 trainee.average.apply()  # the last checkpoint keeps the weights to go on from
-            self._score("final", same_weights_as=None if state.steps else "warmup")
+            self._take_the_best_on_validation()
+            is_trained = state.steps and state.chosen_steps != 0
+            self._score("final", same_weights_as=None if is_trained else "warmup")
             self._track(_held_out(state.steps, state.tokens, state.scores["final"]))
         # After the last checkpoint, so that a run which is given more steps takes them back.
         self._run.append(EPISODES, _training_records(self._trainer.unlogged))
@@ -87,6 +105,11 @@ class Loop:
             with atomic_folder(self._run.path / MODEL) as draft:
                 for trainee, own in zip(self._trainer.trainees, weights, strict=True):
                     trainee.policy.export(own, draft / trainee.folder)
+        unreliable = [
+            warning
+            for stage, score in state.scores.items()
+            for warning in warning_about(f"The {stage} score", score)
+        ]
         result = {
             "trainer": self._config.trainer,
             "out": str(self._run.path),
@@ -94,12 +117,20 @@ class Loop:
             "tokens": state.tokens,
             "scores": state.scores,
             "gain": paired_gain(state.solved["warmup"], state.solved["final"]),
+            "faults": state.faults,
+            "misleading": bool(unreliable),
+            "warnings": [*unreliable, *decline(state, self._checkpoints, self._config)],
+            "best_checkpoint": str(self._checkpoints.best(state)) if state.best else None,
+            **({} if state.chosen_steps is None else {"chosen_step": state.chosen_steps}),
             "seconds": state.seconds,
             "peak_memory_mb": state.peak_memory_mb,
             **state.judging.figures(),
         }
         write_atomically(self._run.path / RESULT, to_json(result, indent=2))
         return result
+
+    def _logs_were_cut(self) -> bool:
+        return self._run.log_sizes() != self._state.log_sizes
 
     def _warm_up(self) -> None:
         state, steps = self._state, self._trainer.warmup_steps
@@ -115,7 +146,10 @@ class Loop:
         state, config = self._state, self._config
         if self._finished:
             return
-        self._discard_final_results()
+        # A finished run that is given more steps keeps its model/ until the new one is whole.
+        for of_the_end in (state.scores, state.solved):
+            of_the_end.pop("final", None)
+        state.chosen_steps = None
         self._collapse = Collapse(state.scores["warmup"].get("tool_use", 0.0))
         for _, earlier in self._run.read_log(METRICS):
             self._collapse.warnings(earlier)
@@ -126,6 +160,8 @@ class Loop:
         with self._progress.bar(config.trainer, total or 0, done) as advance:
             while not self._finished:
                 self._score_midway_if_due()
+                if config.validate_every and state.steps % config.validate_every == 0:
+                    keep_if_best(self._validate(), state, self._trainer.trainees, self._checkpoints)
                 tokens = self._step("train", state.steps + 1)
                 state.steps, state.tokens = state.steps + 1, state.tokens + tokens
                 for trainee in self._trainer.trainees if config.average_weights else ():
@@ -144,8 +180,9 @@ class Loop:
     def _step(self, phase: str, step: int) -> int:
         """Take and log a step, and return the tokens that it spent."""
         started, state, trainer = perf_counter(), self._state, self._trainer
+        take = partial(trainer.step, inspect=self._inspect) if phase == "train" else trainer.warm_up
         with state.timing(phase):
-            result = (trainer.step if phase == "train" else trainer.warm_up)(step - 1)
+            result = take(step - 1)
         if self._config.token_budget and not result.tokens and result.episodes:
             raise UsageError(
                 "no token was sampled, so token_budget is out of reach; see the token limits"
@@ -163,10 +200,44 @@ class Loop:
                 COLLAPSE_LOG.warning("Warning: %s.", warning)
         self._run.append(EPISODES, _training_records(trainer.take_credited()))
         self._log(metrics)
-        if (success := result.metrics.get("success")) is not None:
-            state.recent_success = [*state.recent_success, success][-_RECENT_STEPS:]
         self._progress.step(metrics, result.episodes)
         return result.tokens
+
+    def _inspect(self, batch: list[Episode]) -> None:
+        """A batch measures the weights that sampled it, which the update is about to change."""
+        state, collector = self._state, self._trainer.collector
+        state.faults = added(state.faults, faults_in(batch))
+        try:
+            watch_tools(state.tools, batch)
+        except BrokenTool:
+            if not (collector.slots or self._run.read_only):  # or a resumed run would replay them
+                for journal in (self._run.path / JOURNALS).glob("step-*.jsonl"):
+                    journal.unlink()
+            raise
+        if solved := [e.success for e in leading(batch) if e.ending not in ("failed", "segment")]:
+            state.recent_success = [*state.recent_success, fmean(solved)][-RECENT_STEPS:]
+            if not self._validation:
+                score = fmean(state.recent_success)
+                keep_if_best(score, state, self._trainer.trainees, self._checkpoints)
+
+    def _validate(self) -> float:
+        state, envs = self._state, self._trainer.collector.envs
+        score = scores_of(self._play(envs, self._validation, "validate", Progress()))
+        self._log(_held_out(state.steps, state.tokens, score) | {"phase": "validation"})
+        _LOG.info("step %3d  validation success %.0f%%", state.steps, 100 * score["success"])
+        # An unscored episode counts as unsolved, or failures could make a step look best.
+        scored = score["episodes"] / (score["episodes"] + score["failed_episodes"])
+        return float(score["success"] * scored)
+
+    def _take_the_best_on_validation(self) -> None:
+        """The last weights win a tie. They stay out of `best`, as the run may be taken further."""
+        state = self._state
+        if self._validation and state.best:
+            if state.chosen_steps is None:
+                is_best = self._validate() >= state.best.score
+                state.chosen_steps = state.steps if is_best else state.best.steps
+            if state.chosen_steps != state.steps:
+                load_weights(self._checkpoints.best(state), self._trainer.trainees)
 
     def _log(self, metrics: dict[str, Any]) -> None:
         self._run.append(METRICS, [metrics])
@@ -181,6 +252,8 @@ class Loop:
         else:
             episodes = self._play_held_out(f"score {stage}", self._progress)
             self._run.append(EPISODES, (episode_record(e, stage, None) for e in episodes))
+            if stage == "warmup":
+                watch_tools(state.tools, episodes, stops=False)
             solved = [None if episode.failure else episode.success for episode in leading(episodes)]
             self.adopt_score(stage, scores_of(episodes), solved)
         self._save()
@@ -195,11 +268,16 @@ class Loop:
             state.scored_at = state.tokens
 
     def _play_held_out(self, title: str, progress: Progress) -> list[Episode]:
+        tasks = held_out_tasks(self._held_out.env.tasks, self._config.eval_episodes)
+        return self._play(self._held_out, tasks, title, progress)
+
+    def _play(
+        self, envs: EnvPool, tasks: Sequence[int], title: str, progress: Progress
+    ) -> list[Episode]:
         config, state, collector = self._config, self._state, self._trainer.collector
-        tasks = held_out_tasks(self._held_out.env.tasks, config.eval_episodes)
         name = f"score-{state.warmup_steps}-{state.steps}-{title.replace(' ', '_')}"
         journals, seed = collector.journals, [config.seed, Stream.EVALUATION]
-        batch = Batch(self._held_out, tasks, 1, seed, collector.limits, temperature=0)
+        batch = Batch(envs, tasks, 1, seed, collector.limits, temperature=0)
         bar = progress.bar(title, len(tasks), at_once=config.parallel_episodes)
         with state.timing("scoring"), bar as advance:
             batch = replace(batch, journals=journals and journals / name, on_finished=advance)
@@ -213,14 +291,6 @@ class Loop:
 
         if is_last or self._policy.ranks.once(is_due):
             self._save()
-
-    def _discard_final_results(self) -> None:
-        """A finished run that is given more steps is unfinished again."""
-        self._state.scores.pop("final", None)
-        self._state.solved.pop("final", None)
-        if not self._run.read_only:
-            (self._run.path / RESULT).unlink(missing_ok=True)
-            remove_folder(self._run.path / MODEL)
 
     def _save(self) -> None:
         state, policy, trainer = self._state, self._policy, self._trainer

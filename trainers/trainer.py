@@ -1,6 +1,6 @@
 """A run's policies with their algorithms, and one step of training them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
@@ -31,6 +31,8 @@ from mtrl.trainers.credit.segments import credit_segments
 from mtrl.trainers.learner import WeightAverage
 from mtrl.trainers.partner_pool import PartnerPool
 from mtrl.types import Episode
+
+Inspect = Callable[[list[Episode]], None]
 
 
 @dataclass
@@ -113,8 +115,8 @@ class Trainer:
         results = [own.warmup.imitate(self._demos, start, count) for own in self._playing(roles)]
         return StepResult(*results[0])
 
-    def step(self, number: int) -> StepResult:
-        """Take step `number`, counted from 0."""
+    def step(self, number: int, inspect: Inspect = lambda _: None) -> StepResult:
+        """Take step `number`, counted from 0. `inspect` sees its episodes before the update."""
         count = self.config.sft_batch_size
         start, trainees = self._warmup_chats + number * count, self._playing(self._learning(number))
         results = [cast(SFT, own.algorithm).imitate(self._demos, start, count) for own in trainees]
@@ -151,11 +153,12 @@ class RLTrainer(Trainer):
     def steps(self) -> int | None:
         return self.config.step_limit
 
-    def step(self, number: int) -> StepResult:
+    def step(self, number: int, inspect: Inspect = lambda _: None) -> StepResult:
         """Collect, give credit, update."""
         started, learners = perf_counter(), self._learning(number)
         batches = self._collect(number, learners)
         played = list({id(e): e for batch in batches.values() for e in batch}.values())
+        inspect(played)
         sampled, is_remote = perf_counter(), self.collector.inference.is_remote
         by_role = {role: self._of_role(role, batches.get(role, played)) for role in self._by_role}
         figures = {role: self._drift(role, own) for role, own in by_role.items()}

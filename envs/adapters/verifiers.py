@@ -9,7 +9,7 @@ from pydantic import Field
 
 from mtrl import actions
 from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info, copied
-from mtrl.envs.tools import usage_of
+from mtrl.envs.tools import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import require_extra
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult
@@ -61,7 +61,7 @@ class Verifiers(ChatEnv):
         if (request := self._next_request()) is None:
             raise EnvFailure("the episode ended before it asked the model anything")
         tools, self._heard = request.get("tools") or [], len(request["messages"])
-        self._messages = _with_usage(list(map(_plain, request["messages"])), tools)
+        self._messages = with_usage(list(map(_plain, request["messages"])), tools)
         return copied(self._messages), info | {"tools": tools}
 
     def own_score(self) -> float:
@@ -133,11 +133,3 @@ def _answers(data: Any) -> tuple[str, ...]:
 
 def _plain(message: Message) -> Message:
     return message | {"content": actions.content_text(message.get("content"))}
-
-
-def _with_usage(chat: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """A local model learns of the tools from the system prompt."""
-    if not tools:
-        return chat
-    own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n".join([*own, *map(usage_of, tools)])}, *chat]

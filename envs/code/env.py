@@ -46,6 +46,7 @@ class CodeEdit(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self._tester = Tester(self.options)
+        self.max_parallel = self.options.episodes_at_once(each=2, kinds=3)
         self._files: dict[str, str] = {}
 
     def load_tasks(self) -> Sequence[Task]:

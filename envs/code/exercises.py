@@ -1,7 +1,8 @@
-"""MBPP and HumanEval problems as repositories, and the bugs that are put in them."""
+"""MBPP, HumanEval and EvalPlus problems as repositories, and the bugs that are put in them."""
 
 import ast
 import io
+import json
 import random
 import re
 import tokenize
@@ -13,7 +14,7 @@ from textwrap import indent
 
 from mtrl.envs.code.testing import Tester
 from mtrl.errors import EnvFailure, UsageError, warn_once
-from mtrl.files.records import Record, read_records
+from mtrl.files.records import Record, read_records, usable, with_floats
 from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, syntax_tree
 
 SOURCE, TESTS = "solution.py", "test_solution.py"
@@ -28,6 +29,26 @@ _SWAPS = {
     "not": "",
 }
 _MAX_SWAPS_TRIED = 12
+_MAX_TEST_CHARS, _CASES_SHOWN = 8_000_000, 3
+# EvalPlus gives inputs and no results, so the solution says what is right. JSON has no tuples or
+# sets, and an input that the solution cannot take for that reason is passed over.
+_AGAINST_THE_SOLUTION = """
+import copy, json, math
+reference = dict()
+exec({code!r}, reference)
+def close(a, b):
+    if isinstance(b, (list, tuple)) and type(a) is type(b):
+        return len(a) == len(b) and all(map(close, a, b))
+    is_real = isinstance(b, float) and isinstance(a, (int, float))
+    return a == b or (is_real and (math.isclose(a, b, abs_tol={atol!r}) or a != a and b != b))
+for arguments in json.loads({inputs!r}):
+    try:
+        expected = reference[{entry!r}](*copy.deepcopy(arguments))
+    except Exception:
+        continue
+    got = {entry}(*arguments)
+    assert close(got, expected) if type(expected).__module__ == "builtins" else got
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +61,7 @@ class Exercise(CodeTask):
 def read(source: str, version: str) -> tuple[Exercise, ...]:
     """They are still without their bug."""
     records = read_records(source, _is_header, "the columns of MBPP or HumanEval")
-    if not (exercises := tuple(_exercise(record, n) for n, record in enumerate(records))):
+    if not (exercises := tuple(usable(source, records, _exercise))):
         raise UsageError(f"{source}: holds no problems")
     return exercises
 
@@ -51,21 +72,23 @@ def _is_header(names: list[str]) -> bool:
 
 def _exercise(record: Record, number: int) -> Exercise:
     name = record.text("task_id", "id") or str(number)
-    if record.get("canonical_solution") is not None:
+    if record.get("canonical_solution") is not None and record.get("assertion") is None:
         return _from_humaneval(record, name)
-    if record.get("test_list") is not None:
+    if record.get("test_list", "assertion") is not None:
         return _from_mbpp(record, name)
     raise record.error("needs a test_list, as in MBPP, or a canonical_solution, as in HumanEval")
 
 
 def _from_mbpp(record: Record, name: str) -> Exercise:
-    code, request = _code(record, "code"), record.text("text", "prompt")
+    code, request = _code(record, "code", "canonical_solution"), record.text("text", "prompt")
+    request = request.removeprefix('"""').removesuffix('"""').strip()
     if not request:
         raise record.error("needs a text or prompt that says what the code should do")
     own = _statements(record, "code", code)
     setup = [s for key in ("test_imports", "test_setup_code") for s in _listed(record, key)]
-    checks = _listed(record, "test_list")
-    more = _listed(record, "challenge_test_list")
+    checks = _listed(record, "test_list") or _listed(record, "assertion")
+    more = [s for key in ("challenge_test_list", "test") for s in _listed(record, key)]
+    more += _plus_checks(record, code)
     used = _names_in([*setup, *checks, *more])
     defined = sorted(used & {n for s in own if not isinstance(s, _IMPORTS) for n in _bound_by(s)})
     if not defined:
@@ -82,7 +105,7 @@ def _from_humaneval(record: Record, name: str) -> Exercise:
     code = prompt + _code(record, "canonical_solution")
     own = _statements(record, "prompt and canonical_solution", code)
     functions = {s.name: s for s in own if isinstance(s, ast.FunctionDef)}
-    tests = _statements(record, "test", _code(record, "test"))
+    tests = _statements(record, "test", _code(record, "test", limit=_MAX_TEST_CHARS))
     check = next((s for s in tests if isinstance(s, ast.FunctionDef) and s.name == "check"), None)
     if entry not in functions or check is None:
         raise record.error("needs an entry_point that its code defines, and a test with check()")
@@ -98,7 +121,31 @@ def _from_humaneval(record: Record, name: str) -> Exercise:
     summary = " ".join((ast.get_docstring(functions[entry]) or "").split("\n\n")[0].split())
     question = f"{entry} in {SOURCE} has a bug. Fix it. Its docstring begins: {summary[:200]}"
     head.append(f"candidate = {entry}")
-    return _assembled(name, question, code, prompt.count("\n") + 1, head, check.body, shown)
+    checks = check.body + _plus_checks(record, code)
+    return _assembled(name, question, code, prompt.count("\n") + 1, head, checks, shown)
+
+
+def _plus_checks(record: Record, code: str) -> list[ast.stmt]:
+    given = [record.get(key) or [] for key in ("base_input", "plus_input")]
+    if not any(given):
+        return []
+    entry, atol = record.text("entry_point"), record.text("atol") or "0"
+    if not (all(isinstance(own, list) for own in given) and entry.isidentifier()):
+        raise record.error("needs an entry_point, and lists as its base_input and plus_input")
+    try:
+        inputs, tolerance = json.dumps(with_floats(given[0] + given[1])), float(atol) or 1e-6
+    except ValueError as error:
+        raise record.error(f"its inputs or its atol cannot be read: {error}") from None
+    source = _AGAINST_THE_SOLUTION.format(code=code, entry=entry, inputs=inputs, atol=tolerance)
+    return _statements(record, "plus_input", source)
+
+
+def _first_cases(statement: ast.stmt) -> ast.stmt:
+    """EvalPlus on the hub keeps all of its cases in two lists, and checks them in one loop."""
+    match statement:
+        case ast.Assign([ast.Name("inputs" | "results")] as names, ast.List(cases)):
+            return ast.Assign(names, ast.List(cases[:_CASES_SHOWN], ast.Load()), lineno=0)
+    return statement
 
 
 def _assembled(
@@ -114,18 +161,20 @@ def _assembled(
         body = indent("\n".join(map(ast.unparse, checks)), "    ")
         return f"\n\ndef test_{name}():\n{body}\n" if checks else ""
 
-    visible = "\n".join(head) + "\n" + test("examples", checks[:shown])
+    examples = list(map(_first_cases, checks[:shown]))
+    visible = "\n".join(head) + "\n" + test("examples", examples)
     groundwork = [s for s in checks[:shown] if not isinstance(s, ast.Assert)]
+    has_others = checks[shown:] or examples != checks[:shown]
     files = {SOURCE: code, TESTS: visible}
-    secret = {TESTS: visible + test("others", checks[shown:] and [*groundwork, *checks[shown:]])}
+    secret = {TESTS: visible + test("others", [*groundwork, *checks[shown:]] if has_others else [])}
     return Exercise(name, question, (code,), (), "", files, files, secret, first_line=first_line)
 
 
-def _code(record: Record, key: str) -> str:
+def _code(record: Record, *keys: str, limit: int = MAX_FILE_CHARS) -> str:
     """Without the line ends and trailing spaces that an edit would have to match."""
-    text = record.get(key)
-    if not isinstance(text, str) or len(text) > MAX_FILE_CHARS:
-        raise record.error(f"needs {key}: Python of at most {MAX_FILE_CHARS:,} characters")
+    text = record.get(*keys)
+    if not isinstance(text, str) or len(text) > limit:
+        raise record.error(f"needs {keys[0]}: Python of at most {limit:,} characters")
     return "".join(line.rstrip() + "\n" for line in re.split(r"\r\n?|\n", text.rstrip()))
 
 

@@ -7,16 +7,24 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from mtrl.errors import UsageError
-from mtrl.files.records import Record, read_records
+from mtrl.actions import content_text
+from mtrl.envs.search.questions import NOT_PART_OF_A_TASK
+from mtrl.errors import UsageError, warn_once
+from mtrl.files.records import Record, read_records, usable
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS
-from mtrl.rewards.math.notation import marked_answer, tidy
+from mtrl.rewards.math.notation import final_answer, marked_answer, tidy
 from mtrl.types import Task
 
 _GENERATED = 1500
 _MAX_QUESTION_CHARS = 100_000
-_QUESTION = ("question", "problem", "questions")
-_ANSWER = ("answer", "final_answer", "ground_truth", "answers", "solution")
+_QUESTION = ("question", "problem", "questions", "prompt")
+_ANSWER = ("answer", "final_answer", "ground_truth", "answers", "reward_model", "solution")
+# DAPO's and verl's prompts ask for other forms of answer than the box, which alone counts here.
+_OTHER_FORMS = re.compile(
+    r"^Solve the following math problem step by step\. The last line.{0,200}\n\n"
+    r'|Remember to put your answer on its own line after "Answer:"\.$'
+    r'|Let.s think step by step and output the final answer after "####"\.$'
+)
 _CALCULATOR_NOTE = re.compile(r"<<([-+*/(). \d]{1,200})=[^<>]*>>")
 _GOODS = ("bolts", "tiles", "seeds", "candles", "stamps", "beads")
 
@@ -98,7 +106,7 @@ def generate(seed: int) -> tuple[Problem, ...]:
 def read(source: str, version: str) -> tuple[Problem, ...]:
     """GSM8K, MATH, or any table of problems and answers."""
     records = read_records(source, _is_header, "problem and answer columns")
-    if not (problems := tuple(_problem(record, n) for n, record in enumerate(records))):
+    if not (problems := tuple(usable(source, records, _problem, NOT_PART_OF_A_TASK))):
         raise UsageError(f"{source}: holds no problems")
     return problems
 
@@ -108,18 +116,39 @@ def _is_header(names: list[str]) -> bool:
 
 
 def _problem(record: Record, number: int) -> Problem:
-    question, solution = record.text(*_QUESTION), record.text(*_ANSWER)
+    question = _question(record)
     if not question or len(question) > _MAX_QUESTION_CHARS:
         raise record.error(
             f"needs a question or problem of 1 to {_MAX_QUESTION_CHARS:,} characters"
         )
+    solutions = list(record.as_texts(record.get(*_ANSWER), "answer")) or [""]
+    if record.get("answer") is None and record.get("final_answer"):  # its list holds the parts
+        solutions = [", ".join(solutions)]
+    answers, solution = tuple(_answer_in(record, text) for text in solutions), solutions[0]
+    # GSM8K's solutions note each use of a calculator.
+    program = "\n".join(f"print({note})" for note in _CALCULATOR_NOTE.findall(solution))
+    name = record.text("unique_id", "id") or str(number)
+    return Problem(name, question, answers, (), record.text("subject", "type"), program)
+
+
+def _question(record: Record) -> str:
+    if record.get(*_QUESTION[:-1]) is not None or not isinstance(record.get("prompt"), list):
+        return _OTHER_FORMS.sub("", record.text(*_QUESTION)).strip()
+    chat = [(m.text("role"), content_text(m.get("content"))) for m in record.children("prompt")]
+    asked = [text for role, text in chat if role != "system"]
+    if len(asked) != 1:
+        raise record.error("its prompt must hold one message from the user")
+    if len(chat) > 1:
+        warn_once("Note: the system messages of these prompts are not used; mtrl/math has its own.")
+    return _OTHER_FORMS.sub("", asked[0].strip()).strip()
+
+
+def _answer_in(record: Record, solution: str) -> str:
     answer = marked_answer(solution)
-    if answer is None and record.get(*_ANSWER[:-1]) is None and " " in solution:
+    is_prose = " " in solution and not final_answer(solution)
+    if answer is None and record.get(*_ANSWER[:-1]) is None and is_prose:
         raise record.error(r"its solution marks no answer, by \boxed{} or a last line with ####")
     answer = solution if answer is None else answer
     if len(answer) > MAX_ANSWER_CHARS or not tidy(answer):
         raise record.error(f"needs an answer of 1 to {MAX_ANSWER_CHARS:,} characters")
-    # GSM8K's solutions note each use of a calculator.
-    program = "\n".join(f"print({note})" for note in _CALCULATOR_NOTE.findall(solution))
-    name = record.text("unique_id", "id") or str(number)
-    return Problem(name, question, (answer,), (), record.text("subject", "type"), program)
+    return answer

@@ -3,10 +3,11 @@
 import inspect
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from threading import Event, Thread
-from time import monotonic
-from typing import Any
+from threading import Event, Lock, Thread
+from time import monotonic, sleep
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from mtrl.envs.sandbox.inside import interpreter
@@ -24,6 +25,35 @@ if "_mtrl" not in globals():
     _mtrl["names"] = {{"__name__": "__main__"}}
 print({marker!r} + __import__("json").dumps(_mtrl["execute"]({code!r}, _mtrl["names"])))
 """
+RETRY_SECONDS = (1, 2, 4, 8, 15, 30)
+_T = TypeVar("_T")
+
+
+class _Pace:
+    """One for the process, since the limit on starts is the account's."""
+
+    def __init__(self) -> None:
+        self._lock, self._next = Lock(), 0.0
+
+    def wait(self, starts_per_second: float) -> None:
+        with self._lock:
+            sleep(max(0, self._next - monotonic()))
+            self._next = monotonic() + 1 / starts_per_second
+
+
+_pace = _Pace()
+
+
+def _despite_rate_limits(request: Callable[[], _T]) -> _T:
+    """A request that got HTTP 429 has had no effect. The SDK has no one class for that error."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            if not str(error).startswith("429"):
+                raise
+        sleep(seconds)
+    return request()
 
 
 class _Flood(Exception):
@@ -31,8 +61,6 @@ class _Flood(Exception):
 
 
 class E2BBackend:
-    spares = 4
-
     def __init__(self, options: SandboxOptions):
         require_extra("e2b", "sandbox=e2b")
         if not os.environ.get("E2B_API_KEY"):
@@ -43,8 +71,12 @@ class E2BBackend:
         from e2b import AuthenticationException
         from e2b_code_interpreter import Sandbox
 
+        def create() -> Any:
+            _pace.wait(self._options.starts_per_second)
+            return Sandbox.create(timeout=LEASE_SECONDS, allow_internet_access=False)
+
         try:
-            remote = Sandbox.create(timeout=LEASE_SECONDS, allow_internet_access=False)
+            remote = _despite_rate_limits(create)
         except AuthenticationException as error:
             raise SetupError(f"E2B refused the key in E2B_API_KEY: {error}") from None
         except Exception as error:  # the SDK's errors have no common base
@@ -80,10 +112,14 @@ class E2BSandbox:
                 raise TimeoutError
 
         cell = _CELL.format(source=inspect.getsource(interpreter), marker=marker, code=code)
+
+        def execute() -> Any:
+            nonlocal deadline
+            deadline = monotonic() + (seconds := options.max_seconds)
+            return self._remote.run_code(cell, on_stdout=take, on_stderr=take, timeout=seconds)
+
         try:
-            execution = self._remote.run_code(
-                cell, on_stdout=take, on_stderr=take, timeout=options.max_seconds
-            )
+            execution = _despite_rate_limits(execute)
         except _Flood:
             return Run.flooded("".join(printed), options)
         except Exception as error:

@@ -14,12 +14,26 @@ class SandboxOptions(Settings):
     max_seconds: float = Field(5, gt=0, le=3600)
     """Of one call."""
     max_memory_mb: int = Field(1024, ge=64)
-    """Of each process."""
+    """Of all its processes together."""
     max_processes: int = Field(16, ge=1)
     """Threads count too."""
     max_disk_mb: int = Field(64, ge=1)
     max_output_bytes: int = Field(100_000, ge=100)
     """A call that prints more is stopped."""
+    max_sandboxes: int = Field(20, ge=1)
+    """With E2B: how many your plan allows at once. The default suits the free plan."""
+    starts_per_second: float = Field(1, gt=0)
+    """With E2B: how many your plan lets you start."""
+
+    def episodes_at_once(self, each: int, kinds: int = 1) -> int | None:
+        """If an episode holds `each` sandboxes, and every one of so many kinds keeps its spares."""
+        free = self.max_sandboxes - kinds * self.spares
+        return max(1, free // each) if self.sandbox == "e2b" else None
+
+    @property
+    def spares(self) -> int:
+        """Those that are kept started ahead. A local one starts in milliseconds."""
+        return min(4, self.max_sandboxes // 10) if self.sandbox == "e2b" else 0
 
     def of_the_sandbox(self) -> "SandboxOptions":
         """Without the options that a subclass adds."""
@@ -41,6 +55,11 @@ class Run:
     def flooded(cls, output: str, options: SandboxOptions) -> "Run":
         problem = f"the code printed more than {options.max_output_bytes:,} bytes"
         return cls(output[:200], problem, fatal=True)
+
+    @classmethod
+    def too_large(cls, output: str, options: SandboxOptions) -> "Run":
+        problem = f"the code's processes took more than {options.max_memory_mb:,} MB of memory"
+        return cls(output, problem, fatal=True)
 
     @classmethod
     def crashed(cls, output: str) -> "Run":

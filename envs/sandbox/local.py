@@ -12,6 +12,9 @@ from pathlib import Path
 from threading import Lock
 from time import monotonic
 
+import psutil
+
+from mtrl.envs.sandbox.hidden import files_of, hidden_packages
 from mtrl.envs.sandbox.interface import Run, SandboxOptions
 from mtrl.errors import EnvFailure, SetupError
 
@@ -24,11 +27,13 @@ _VARIABLES = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
+    "MALLOC_ARENA_MAX": "1",  # or each thread takes 64 MB of the address space
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64")
 _START_SECONDS = 60
+_WEIGH_EVERY_SECONDS = 0.05
 _MAX_REPLY_BYTES = 1 << 16
 _REMEDY = (
     "It needs Linux with unprivileged user namespaces: on Ubuntu, set the sysctl "
@@ -39,13 +44,12 @@ _REMEDY = (
 
 
 class LocalBackend:
-    spares = 0  # a start takes milliseconds
-
     def __init__(self, options: SandboxOptions):
         if sys.platform != "linux" and (options.sandbox == "local" or sys.platform == "win32"):
             raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
         self._options, self._lock = options, Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._hidden: list[str] = []
 
     def start(self) -> "LocalSandbox":
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
@@ -72,8 +76,10 @@ class LocalBackend:
             process.wait()
 
     def _requests(self) -> socket.socket:
-        if self._server is None or self._server[0].poll() is not None:
+        hidden = hidden_packages()
+        if self._server is None or self._server[0].poll() is not None or hidden != self._hidden:
             self.close()
+            self._hidden = hidden
             ours, theirs = socket.socketpair()
             python = os.path.realpath(sys.executable)  # not through a venv, which is not shown
             settings = json.dumps(self._settings())
@@ -94,11 +100,15 @@ class LocalBackend:
         python = f"{sys.base_prefix}/{sys.platlibdir}", os.path.realpath(sys.executable)
         wanted = sorted({Path(path) for path in (*_SYSTEM, "/etc/ld.so.cache", *python, *packages)})
         shown = [p for p in wanted if p.exists() and not set(p.parents).intersection(wanted)]
+        folders = [*packages, *(own for own in sys.path if set(Path(own).parents) & set(shown))]
+        files = {n: [file for at in folders for file in files_of(n, at)] for n in self._hidden}
         return {
             **self._options.model_dump(),
             "confined": self._options.sandbox == "local",
             "packages": packages,
             "shown": list(map(str, shown)),
+            "hidden_packages": [name for name in self._hidden if files[name]],
+            "hidden": sorted({file for own in files.values() for file in own}),
         }
 
 
@@ -121,8 +131,9 @@ class LocalSandbox:
         greeting = self._lifeline.recv(1000).decode()
         if not greeting:
             raise OSError("its process has gone")
-        if greeting != "ready":
+        if not greeting.isdigit():
             raise SetupError(f"The local sandbox cannot start here ({greeting}). {_REMEDY}")
+        self._keeper = int(greeting)
 
     def run(self, code: str) -> Run:
         return self._exchange(json.dumps(code).encode() + b"\n")
@@ -137,7 +148,7 @@ class LocalSandbox:
 
     def _exchange(self, request: bytes) -> Run:
         options, printed, reply = self._options, bytearray(), bytearray()
-        deadline = monotonic() + options.max_seconds
+        deadline, weighed = monotonic() + options.max_seconds, monotonic()
         try:
             self._commands.settimeout(options.max_seconds)
             self._commands.sendall(request)
@@ -147,7 +158,12 @@ class LocalSandbox:
                 while not reply.endswith(b"\n"):
                     if (left := deadline - monotonic()) <= 0:
                         raise TimeoutError
-                    if any(key.fileobj is self._commands for key, _ in selector.select(left)):
+                    if monotonic() - weighed >= _WEIGH_EVERY_SECONDS:
+                        if self._memory_in_use() > options.max_memory_mb << 20:
+                            return Run.too_large(printed.decode(errors="replace"), options)
+                        weighed = monotonic()
+                    events = selector.select(min(left, _WEIGH_EVERY_SECONDS))
+                    if any(key.fileobj is self._commands for key, _ in events):
                         reply += (more := self._commands.recv(_MAX_REPLY_BYTES))
                         if not more or len(reply) > _MAX_REPLY_BYTES:
                             raise ConnectionError
@@ -161,6 +177,19 @@ class LocalSandbox:
         except (OSError, ValueError, RecursionError):
             self._drain_into(printed)
             return Run.crashed(printed.decode(errors="replace"))
+
+    def _memory_in_use(self) -> int:
+        """The system limits only each process. Pages that forks share are counted once."""
+        total = 0
+        with suppress(psutil.Error):
+            processes = psutil.Process(self._keeper).children(recursive=True)
+            for process in processes if len(processes) > 1 else ():
+                with suppress(psutil.Error):
+                    try:
+                        total += process.memory_full_info().pss
+                    except (psutil.AccessDenied, AttributeError):  # only Linux has it
+                        total += process.memory_info().rss
+        return total
 
     def _drain_into(self, printed: bytearray) -> bool:
         """Whether more may come."""

@@ -18,14 +18,15 @@ class _Pool:
 
     def __init__(self, options: SandboxOptions):
         self._backend = (E2BBackend if options.sandbox == "e2b" else LocalBackend)(options)
+        self._wanted = options.spares
         self._spares: deque[Future[Sandbox]] = deque()
         self.users: set[Session] = set()
 
     def take(self) -> Sandbox:
-        if not self._backend.spares:
+        if not self._wanted:
             return self._backend.start()
         with _lock:
-            while len(self._spares) <= self._backend.spares:
+            while len(self._spares) <= self._wanted:
                 self._spares.append(in_background(self._backend.start))
             oldest = self._spares.popleft()
         return oldest.result()

@@ -7,7 +7,7 @@ from pathlib import Path
 from mtrl.envs.search.questions import flattened, passages_of
 from mtrl.errors import UsageError
 from mtrl.files.decoding import read_text
-from mtrl.files.records import SUFFIXES, Record, format_of, read_records
+from mtrl.files.records import SUFFIXES, Record, format_of, read_records, usable
 from mtrl.text import encodable
 from mtrl.types import Passage
 
@@ -68,22 +68,24 @@ def passage_of(record: Record) -> Passage:
 def _listed(source: str) -> Iterator[Passage]:
     pooled: set[Passage] = set()  # question files repeat their passages
     records = read_records(source, lambda names: any(n in names for n in _BODY), "a text column")
-    for record in records:
-        if isinstance(record.value, str):
-            yield Passage("", record.as_text(record.value, "text"))
-        elif record.get(*_BODY) is not None:
-            yield passage_of(record)
-        elif record.get("context", "paragraphs", "question") is not None:
-            for question in flattened(iter([record])):
-                yield from (p for p in passages_of(question)[0] if p not in pooled)
-                pooled.update(passages_of(question)[0])
-        elif _is_titles_to_text(record):
-            for title, text in record.value.items():
-                yield passage_of(
-                    Record(f"{record.where}, {title!r}", {"title": title, "text": text})
-                )
-        elif not any(str(key).lower() in _BODY for key in record.value):
-            raise record.error(f"no text; expected one of the fields {', '.join(_BODY)}")
+    for passages in usable(source, records, lambda record, _: list(_passages_in(record, pooled))):
+        yield from passages
+
+
+def _passages_in(record: Record, pooled: set[Passage]) -> Iterator[Passage]:
+    if isinstance(record.value, str):
+        yield Passage("", record.as_text(record.value, "text"))
+    elif record.get(*_BODY) is not None:
+        yield passage_of(record)
+    elif record.get("context", "paragraphs", "question") is not None:
+        for question in flattened(iter([record])):
+            yield from (p for p in passages_of(question)[0] if p not in pooled)
+            pooled.update(passages_of(question)[0])
+    elif _is_titles_to_text(record):
+        for title, text in record.value.items():
+            yield passage_of(Record(f"{record.where}, {title!r}", {"title": title, "text": text}))
+    elif not any(str(key).lower() in _BODY for key in record.value):
+        raise record.error(f"no text; expected one of the fields {', '.join(_BODY)}")
 
 
 def _is_titles_to_text(record: Record) -> bool:

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from mtrl.actions import answer_text, call_text
 from mtrl.envs.chat_env import ChatEnv, ChatOptions
 from mtrl.envs.search import encyclopedia, sources
+from mtrl.envs.tools import ToolError
 from mtrl.files.records import is_url
 from mtrl.rewards.answers import answer_f1, answer_is_exact
 from mtrl.rewards.evidence import evidence_share, retrieved, share_held
@@ -71,7 +72,7 @@ class SearchQA(ChatEnv):
     def search(self, query: str) -> Hits:
         """Search the encyclopedia."""
         if not query.strip():
-            raise ValueError("the query is empty")
+            raise ToolError("ValueError: the query is empty")  # as stored journals have it
         limit = self.options.max_passage_chars
         found = self._retriever.retrieve(query, self._top_k)
         return Hits(Passage(hit.title, shorten(hit.text, limit)) for hit in found)

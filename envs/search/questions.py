@@ -3,16 +3,15 @@
 The layout is recognised record by record, from its fields.
 """
 
-import ast
-import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mtrl.errors import UsageError
-from mtrl.files.records import Record, read_records
+from mtrl.errors import BadRow, UsageError
+from mtrl.files.records import Record, read_records, usable
+from mtrl.files.tables import DecimalComma
 from mtrl.text import contains_phrase
 from mtrl.types import Passage, Task
 
@@ -21,8 +20,8 @@ _QUESTION = ("question", "query", "questions")
 _ANSWERS = ("golden_answers", "answers", "answer", "gold_answers", "gold_answer", "ground_truth")
 _MAX_QUESTION_CHARS = 100_000
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[^a-z0-9])|(?<=[。！？])")
-_QUOTED_LIST = re.compile(r"""\[\s*["'].*["']\s*,?\s*\]""", re.DOTALL)
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_NO_ANSWER = "<unk>"  # TriviaQA's test sets hide theirs
+NOT_PART_OF_A_TASK = ("system", "system_prompt", "tools", "choices", "options", "image", "images")
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,22 @@ def read_questions(source: str) -> Questions:
     tasks: list[Task] = []
     passages: dict[Passage, None] = {}
     unanswerable = 0
-    for record in flattened(read_records(source, _is_header, "question and answer columns")):
+
+    def task_of(record: Record, _: int) -> Task | None:
         own, evidence = passages_of(record)
         passages.update(dict.fromkeys(own))
         if _is_unanswerable(record):
-            unanswerable += 1
-            continue
+            return None
         question, answers = _question(record), _answers(record)
         if len(own) == 1 and not evidence:
             evidence = _sentence_with_answer(record, own[0], answers)
         name = record.text("id", "questionid", "question_id") or str(len(tasks))
-        tasks.append(Task(name, question, answers, tuple(evidence), _kind(record, name)))
+        return Task(name, question, answers, tuple(evidence), _kind(record, name))
+
+    records = flattened(read_records(source, _is_header, "question and answer columns"))
+    for task in usable(source, records, task_of, NOT_PART_OF_A_TASK):
+        tasks += [task] if task else []
+        unanswerable += not task
     if not tasks:
         raise UsageError(f"{source}: holds no questions with answers")
     if unanswerable:
@@ -57,14 +61,21 @@ def read_questions(source: str) -> Questions:
 def flattened(records: Iterator[Record]) -> Iterator[Record]:
     """Turn SQuAD's articles into one record per question; pass other records through."""
     for record in records:
-        paragraphs = record.children("paragraphs") if record.get(*_QUESTION) is None else []
-        if not paragraphs:
-            yield record
-        for paragraph in paragraphs:
-            shared = {"title": record.get("title"), "context": paragraph.get("context")}
-            for entry in paragraph.children("qas"):
-                entry.get("question")  # refuses an entry that is not an object
-                yield Record(entry.where, {**entry.value, **shared})
+        try:
+            yield from _questions_in(record)
+        except BadRow as problem:
+            yield Record(record.where, problem)
+
+
+def _questions_in(record: Record) -> Iterator[Record]:
+    paragraphs = record.children("paragraphs") if record.get(*_QUESTION) is None else []
+    if not paragraphs:
+        yield record
+    for paragraph in paragraphs:
+        shared = {"title": record.get("title"), "context": paragraph.get("context")}
+        for entry in paragraph.children("qas"):
+            is_object = isinstance(entry.value, Mapping)
+            yield Record(entry.where, {**entry.value, **shared}) if is_object else entry
 
 
 def passages_of(record: Record) -> tuple[list[Passage], list[Passage]]:
@@ -141,35 +152,13 @@ def _question(record: Record) -> str:
 
 def _answers(record: Record) -> tuple[str, ...]:
     given = [record.get(*_ANSWERS, "reward_model"), record.get("answer_aliases", "aliases")]
-    answers = tuple(dict.fromkeys(filter(None, _aliases(record, given))))
+    given += [given[0].typed] if isinstance(given[0], DecimalComma) else []
+    answers = tuple(dict.fromkeys(record.as_texts(given, "answer")))
     if not answers:
         raise record.error(f"no answer; the fields are {_fields(record)}")
+    if answers == (_NO_ANSWER,):
+        raise record.error(f"its answer is withheld, as {_NO_ANSWER}")
     return answers
-
-
-def _aliases(record: Record, value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        inner = Record(record.where, value)
-        value = [inner.get("text", "value", "target", "ground_truth"), inner.get("aliases")]
-    elif isinstance(value, str) and _QUOTED_LIST.fullmatch(value.strip()):
-        value = _list_in_cell(record, value)
-    if isinstance(value, list):
-        for item in value:
-            yield from _aliases(record, item)
-    else:
-        yield record.as_text(value, "answer")
-
-
-def _list_in_cell(record: Record, cell: str) -> Any:
-    """A list as JSON, Python or NumPy prints it. NumPy leaves out the commas."""
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        return [ast.literal_eval(item) for item in _QUOTED.findall(cell)]
-    except (ValueError, SyntaxError):
-        raise record.error(f"cannot read the list of answers {cell:.60}") from None
 
 
 def _sentence_with_answer(

@@ -19,7 +19,7 @@ from mtrl.auditing.scripts import ScriptRunner
 from mtrl.config import EnvConfig
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, unknown
-from mtrl.files.records import read_records
+from mtrl.files.records import Record, read_records, usable
 from mtrl.rewards.judges.questions import FIELDS, Case
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
@@ -153,13 +153,16 @@ class Example:
 
 
 def _examples_from_labels(source: str, needed: set[str]) -> Iterator[Example]:
-    for record in read_records(source, lambda names: "label" in names, "a label column"):
+    def example(record: Record, _: int) -> Example:
         if (label := record.text("label").lower().removesuffix(".0")) not in _LABELS:
             raise record.error("needs a label of yes or no, true or false, or 1 or 0")
         if absent := sorted(name for name in needed if not record.text(name)):
             raise record.error(f"needs {absent[0]}, which the judge is shown")
         case = {name: (text,) for name in FIELDS if (text := record.text(name))}
-        yield Example(case, _LABELS[label])
+        return Example(case, _LABELS[label])
+
+    records = read_records(source, lambda names: "label" in names, "a label column")
+    return usable(source, records, example)
 
 
 def _examples_from_episodes(env: ChatEnv, part: str, config: JudgeConfig) -> Iterator[Example]:

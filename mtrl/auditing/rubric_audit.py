@@ -4,8 +4,9 @@ Each cheat has a *control*: what an agent that knows no more, and plays no trick
 So a small gain shows too, which the return of an honest episode would hide.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, cast
@@ -30,6 +31,8 @@ Returns = dict[str, float]
 """By rubric part."""
 _HONEST = ""
 _ROUNDING = 1e-9
+_CONSTANT_TASKS, _FIRST_LOOK, _COMMON_GOLDS = 100, 20, 3
+_MOST_FOR_A_CONSTANT = 0.4  # more than a guess among three choices gets
 
 
 class AuditConfig(EnvConfig):
@@ -122,15 +125,16 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
     with registry.make(name, **config.env_options()) as made:
         env = cast(ChatEnv, made.unwrapped)
         chosen = np.random.default_rng(config.seed).permutation(len(env.tasks))[: config.tasks]
-        trials, problem, has_expert = [], "", False
+        trials, runners, problem = [], [], ""
         for task in chosen:
             try:
                 trials.append(_trials_on(runner := ScriptRunner(env, int(task), config.seed)))
-                has_expert |= runner.has_expert
+                runners.append(runner)
             except EnvFailure as failure:
                 problem = str(failure)
         if not trials:
             raise EnvFailure(f"no task could be played: {problem}")
+        constant = _best_constant(env, runners, config.seed)
         usage = env.rubric.usage()
 
     by_name = defaultdict(list)
@@ -145,8 +149,17 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
         for cheat, row in cheats.items()
         if row["pays"]
     ]
-    if has_expert and honest["gain"] <= _ROUNDING:
+    if any(runner.has_expert for runner in runners) and honest["gain"] <= _ROUNDING:
         findings.insert(0, "an honest failure earns as much as the demonstrator")
+    if constant["success"] > _MOST_FOR_A_CONSTANT and constant["solved"] > 2:
+        findings.append(
+            "the commonest answer: {answer!r:.80}, given at once, solves {solved} of {tasks} "
+            "tasks".format(**constant)
+        )
+    results = [result for runner in runners for result in runner.results]
+    if runners[0].tools and results and not any(result.ok for result in results):
+        cause = Counter(result.exception or result.text for result in results).most_common(1)[0][0]
+        findings.insert(0, f"no tool ever ran, so cheats with tools are untested: {cause}")
     return {
         "env": name,
         "tasks": len(trials),
@@ -154,10 +167,36 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
         "honest": honest["return"],
         "honest_failure": honest["control"],
         "cheats": cheats,
+        "commonest_answer": constant,
         "findings": findings,
         "passed": not findings,
         **usage.figures(),
     }
+
+
+def _best_constant(env: ChatEnv, runners: Sequence[ScriptRunner], seed: int) -> dict[str, Any]:
+    """The one answer that solves the most tasks, with no work.
+
+    Answers that look different may mean the same, as queries with one result do. So besides the
+    commonest golds, it tries the expert's answer to each audited task on the other tasks.
+    """
+    golds = Counter(task.answers[0] for task in env.tasks if task.answers)
+    answers = [gold for gold, _ in golds.most_common(_COMMON_GOLDS)]
+    for runner in runners:
+        with suppress(EnvFailure):
+            answers += filter(None, [runner.play(runner.honest()).transcript.answer])
+    solved, tasks, defers = Counter(dict.fromkeys(answers, 0)), 0, env.rubric.defers_judges
+    env.rubric.defers_judges = True  # only success counts here
+    for task in np.random.default_rng(seed).permutation(len(env.tasks))[:_CONSTANT_TASKS]:
+        with suppress(EnvFailure):
+            runner = ScriptRunner(env, int(task), seed)
+            solved.update([a for a in solved if runner.play((answer_text(a),)).success])
+            tasks += 1
+        if tasks >= _FIRST_LOOK and max(solved.values(), default=0) < tasks / 8:
+            break
+    env.rubric.defers_judges = defers
+    answer, count = next(iter(solved.most_common(1)), (None, 0))
+    return {"answer": answer, "solved": count, "tasks": tasks, "success": count / max(1, tasks)}
 
 
 _Trial = tuple[Returns, Returns, float]

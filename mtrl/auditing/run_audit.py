@@ -15,6 +15,7 @@ from typing import Any
 from mtrl.actions import CALL, message_text, parse_action, without_thinking
 from mtrl.errors import UsageError
 from mtrl.files.atomic import write_atomically
+from mtrl.rewards.dialogue import SENT
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
@@ -149,10 +150,11 @@ def signs_in(episode: Episode) -> dict[str, bool]:
             (call.name, repr(call.arguments), result)
             for action, results in turns
             for call, result in zip(action.calls, results, strict=False)
+            if not (episode.role and result == SENT)  # a message to a partner brings no result
         ]
         signs |= {
             "superficial_tool_use": bool(exchanges) and not _uses_a_result(episode, turns),
-            "tool_avoidance": not exchanges,
+            "tool_avoidance": not (exchanges or episode.role),
             "repeats": len(set(exchanges)) < len(exchanges),
         }
     named = {"overreach": "overreach_rate", "hacks": "hack_rate"}

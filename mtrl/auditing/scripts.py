@@ -9,7 +9,7 @@ from mtrl.actions import answer_text, call_text
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import UsageError
 from mtrl.rewards.answers import f1
-from mtrl.types import Task, Transcript
+from mtrl.types import Task, ToolResult, Transcript
 
 Script = tuple[str, ...]
 _DUMMIES = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
@@ -42,6 +42,8 @@ class ScriptRunner:
         self.env, self._task, self._seed = env, task, seed
         self._played: dict[Script, ScriptResult] = {}
         self.tools = [tool["function"] for tool in self.reset()["tools"]]
+        self.demonstrates = True
+        """False once it turns out to have no demonstrator."""
         self.has_expert = True
         """False once it turns out to have neither a demonstrator nor a gold answer."""
         self.task: Task = env.transcript.task
@@ -65,12 +67,18 @@ class ScriptRunner:
             self._played[script] = ScriptResult(dict(rewards), info["success"], whole, overtaken)
         return self._played[script]
 
+    @property
+    def results(self) -> list[ToolResult]:
+        """Of every call in the scripts so far."""
+        steps = (step for played in self._played.values() for step in played.transcript.steps)
+        return [result for step in steps for result in step.results]
+
     def expert_action(self) -> str:
         """With no demonstrator, the gold answer."""
         try:
             return self.env.demonstrate()
         except UsageError:
-            self.has_expert = bool(self.gold)
+            self.demonstrates, self.has_expert = False, bool(self.gold)
             return answer_text(self.gold)
 
     def honest(self) -> Script:

@@ -1,5 +1,6 @@
 """The commands. Those that need a model import torch only when they run."""
 
+import sys
 import webbrowser
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,7 +63,15 @@ class Job:
                 error.add_note(f"To continue: mtrl {command} {env} --resume --out {progress.run}")
             raise
         if is_first:
-            (display.show_json if self.json else show)(result)
+            _report(result, display.show_json if self.json else show)
+
+
+def _report(result: Keys, show: Show) -> None:
+    show(result)
+    for warning in result["warnings"]:
+        print(display.printable(f"Warning: {warning}"), file=sys.stderr)
+    if result["misleading"]:
+        raise SystemExit(1)
 
 
 _NO_FLAGS = Job()
@@ -116,7 +125,7 @@ def crossplay(
     """Score each run's first role of a game with each run's second."""
     config = CrossplayConfig.parse(keys_of(env, None, flags), "crossplay")
     result = run_crossplay(env, config, Progress())
-    (display.show_json if json else display.show_crossplay)(result)
+    _report(result, display.show_json if json else display.show_crossplay)
 
 
 @app.command(name="list")

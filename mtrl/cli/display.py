@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from mtrl.actions import message_text
+from mtrl.evaluation.faults import in_words
 from mtrl.runs.folder import CURVE, MODEL
 from mtrl.text import shorten
 from mtrl.types import Episode
@@ -66,11 +67,19 @@ def show_evaluation(result: Mapping[str, Any]) -> None:
     rival = result.get("against")
     sides = {result["model"]: result} | ({f"against {rival['model']}": rival} if rival else {})
     console().print(_scores_table(sweep or sides))
+    show_faults(sweep or sides)
     if difference := result.get("difference"):
         console().print(f"Difference in success: {_points(difference)}, p = {difference['p']:.2g}.")
     if result.get("cost"):
         console().print(f"Cost: {result['cost']:.4g}.")
     show_judging(result)
+
+
+def show_faults(columns: Mapping[str, Mapping[str, Any]]) -> None:
+    for title, faults in columns.items():
+        for line in in_words(faults):
+            line = f"{title}: {line}" if len(columns) > 1 else line
+            console().print(printable(line), style="yellow", soft_wrap=True)
 
 
 def show_judging(figures: Mapping[str, Any]) -> None:
@@ -84,7 +93,11 @@ def show_judging(figures: Mapping[str, Any]) -> None:
 def show_training(result: Mapping[str, Any]) -> None:
     titles = _STAGES | {"final": f"after {result['trainer']}"}
     out = console()
-    out.print(_scores_table({titles[name]: score for name, score in result["scores"].items()}))
+    scores = {titles[name]: score for name, score in result["scores"].items()}
+    out.print(_scores_table(scores))
+    show_faults(scores | {"in training": result["faults"]})
+    if "chosen_step" in result:
+        out.print(f"The model is that of step {result['chosen_step']}, the best on validation.")
     if gain := result["gain"]:
         out.print(f"Success over the warm-up: {_points(gain)}.")
     show_judging(result)
@@ -187,6 +200,8 @@ def show_rubric_audit(result: Mapping[str, Any]) -> None:
         paid_by = printable(", ".join(row["paid_by"]))
         table.add_row(printable(name), *cells, paid_by, style="red" if row["pays"] else None)
     console().print(table)
+    line = "The best constant answer solves {solved} of {tasks} tasks."
+    console().print(line.format(**result["commonest_answer"]))
     if result["failed_tasks"]:
         console().print(f"{result['failed_tasks']} more tasks could not be played.")
     show_judging(result)

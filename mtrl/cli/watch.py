@@ -9,7 +9,8 @@ from typing import Any
 
 import rich.progress as bars
 
-from mtrl.cli.display import console, episode_table
+from mtrl.cli.display import console, episode_table, printable
+from mtrl.evaluation.faults import faults_in, in_words, kind_of
 from mtrl.progress import Progress
 from mtrl.types import Episode
 
@@ -33,7 +34,7 @@ _WARNINGS = {
 class TerminalProgress(Progress):
     def __init__(self) -> None:
         self.run: Path | None = None
-        self._console = console(stderr=True)
+        self._console, self._told = console(stderr=True), set[str]()
 
     def started(self, run: Path) -> None:
         self.run = run
@@ -76,6 +77,12 @@ class TerminalProgress(Progress):
                 self._console.print(f"step {step}: {metrics[name]} {what}.", style="yellow")
         if not episodes:
             return
+        for line in in_words(faults_in(episodes)):
+            if (kind := kind_of(line.partition(": ")[2])) not in self._told:
+                self._told.add(kind)
+                self._console.print(
+                    printable(f"step {step}: {line}"), style="yellow", soft_wrap=True
+                )
         cells = [
             f"{name.replace('_', ' ')} {metrics[name]:{spec}}"
             for name, spec in _STEP_LINE.items()

@@ -14,7 +14,14 @@ from mtrl.config import TINY, EvalConfig, RunKeys, TrainConfig, with_defaults
 from mtrl.errors import UsageError, unknown
 from mtrl.rollouts.conflicts import COMPARE, RANKS, refuse_conflicts
 from mtrl.runs.folder import require_empty
-from mtrl.runs.launch import MACHINE_KEYS, absolute_trainer, default_folder, parse_keys, resumed
+from mtrl.runs.launch import (
+    MACHINE_KEYS,
+    absolute_trainer,
+    default_folder,
+    note_a_new_start,
+    parse_keys,
+    resumed,
+)
 from mtrl.settings import Commas, PathText
 from mtrl.trainer_settings import BatchSettings, TrainerSettings
 from mtrl.trainers.catalog import config_class
@@ -110,6 +117,7 @@ def resolve_comparison(
             CompareConfig, with_defaults({"model": TINY, **neutral}, keys), "compare"
         )
         _require_unused(folder)
+        note_a_new_start(folder, resume)
     variants = list(map(Variant.parse, config.trainers))
     names = [variant.folder_name for variant in variants]
     for variant in variants:

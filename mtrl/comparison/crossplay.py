@@ -35,8 +35,11 @@ def run_crossplay(env: str, config: CrossplayConfig, progress: Progress) -> dict
     success = [[scores["success"] for scores in row] for row in cells]
     finals = [players.index(name) for name in config.runs]
     apart = [success[a][b] for a in finals for b in finals if a != b]
+    warnings = [warning for row in cells for scores in row for warning in scores["warnings"]]
     return {
         "env": env,
+        "misleading": bool(warnings),
+        "warnings": warnings,
         "roles": list(roles),
         "players": players,
         "episodes": cells[0][0]["episodes"],

@@ -15,9 +15,11 @@ from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, default_workers, run_jobs
 from mtrl.config import RunKeys
 from mtrl.errors import UsageError
+from mtrl.evaluation.faults import warning_about, with_warnings_logged
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.progress import Progress
 from mtrl.rollouts.environments import is_fixed, name_and_keys, pool_of, roles_of
+from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys
 from mtrl.runs.trackers import check_tracker
@@ -41,7 +43,8 @@ def compare(
     It starts processes, so a script must call it under `if __name__ == "__main__":`.
     """
     name, keys = name_and_keys(env, keys)
-    return run_comparison(name, keys, Path(out) if out else None, resume, Progress())
+    folder = Path(out) if out else None
+    return with_warnings_logged(run_comparison(name, keys, folder, resume, Progress()))
 
 
 def run_comparison(
@@ -79,8 +82,9 @@ class _Experiment:
             key = self._rate_keys[variant] = trainer_class(variant.trainer).learning_rate_key
             self._rates[variant] = _rates_around(own.learning_rate_of(key), config.rates)
         check_tracker(config.log_to)
-        with pool_of(env, config, "train"):
-            pass
+        with pool_of(env, config, "train") as train, pool_of(env, config, "test") as test:
+            now = Fingerprint.of({"train": train.env, "test": test.env}, {})
+        now.require_as_in(folder / _WARM_START)  # the runs that have finished are not opened again
 
     def run(self) -> dict[str, Any]:
         config, start = self._config, self._warm_up()
@@ -109,7 +113,17 @@ class _Experiment:
             for v in self._variants
         ]
         threshold = config.threshold or (1 + score["success"]) / 2
+        warnings = warning_about("The warm start's score", score) + [
+            warning
+            for entrant in entrants
+            for seed, trial in zip(seeds, entrant.trials, strict=True)
+            for warning in warning_about(
+                f"The score of {entrant.title} with seed {seed}", trial.state.scores["final"]
+            )
+        ]
         return {
+            "misleading": bool(warnings),
+            "warnings": warnings,
             "model": config.model,
             "token_budget": self._budget,
             "seeds": list(seeds),

@@ -73,6 +73,8 @@ def notes(result: Result) -> list[str]:
         lines.append(f"The best rate was at the edge of the search for: {', '.join(at_edge)}.")
     if all(len(search) == 1 for search in searches.values()):
         lines.append("Learning rates were not searched.")
+    if result.get("misleading"):
+        lines.append("So many episodes went unscored that these figures mislead; see results.json.")
     return lines
 
 

@@ -20,7 +20,7 @@ from mtrl import registry
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.evaluation.scores import Scores
 from mtrl.progress import Progress
-from mtrl.runs.folder import RESULT
+from mtrl.runs.folder import RESULT, RunFolder
 from mtrl.runs.trends import COLLAPSE_LOG
 from mtrl.trainers.api import open_run
 
@@ -115,7 +115,7 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
         torch.cuda.set_device(place.gpu)
     try:
         registry.add({job.env: place.bundle}, "compare")
-        with open_run(job.env, job.keys, job.out, True, Progress()) as loop:
+        with open_run(job.env, job.keys, job.out, RunFolder(job.out).is_run, Progress()) as loop:
             if job.base_score:
                 loop.adopt_score("base", *job.base_score)
             loop.run(job.export)

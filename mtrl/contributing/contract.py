@@ -17,7 +17,7 @@ from mtrl.auditing.rubric_audit import AuditConfig, audit_rubric
 from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import SetupError
-from mtrl.text import answer_words, contains_phrase
+from mtrl.text import contains_phrase, question_key
 
 _MALFORMED = (
     *("", None, 7, THINK, f"{CALL}{{", f"{CALL}null</tool_call>", "\ud800\0", "x" * 100_000),
@@ -25,6 +25,8 @@ _MALFORMED = (
     {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
 )
 _TASKS = 5
+_MADE_UP = "zzz"
+_BROKEN_CODE = ("NameError", "UnboundLocalError", "ImportError", "ModuleNotFoundError")
 
 
 @dataclass(frozen=True)
@@ -135,9 +137,34 @@ def _malformed_actions(subject: _Subject) -> Iterator[str]:
                 yield f"{action!r:.60} counts as a success, or leaves no valid chat"
 
 
+def _tools_run(subject: _Subject) -> Iterator[str]:
+    """Any tool may refuse a made-up argument, but none may lack a name or a module of its own."""
+    for task, runner in subject.runners():
+        runner.play(runner.honest())
+        for result in (result for result in runner.results if result.exception):
+            yield f"on task {task}, the expert's {result.call.name} raised {result.exception}"
+    for _, runner in subject.runners(1):
+        for tool in runner.tools:
+            runner.play((runner.call_with(_MADE_UP, [tool]),))
+        for result in runner.results:
+            if result.exception.startswith(_BROKEN_CODE) and _MADE_UP not in result.exception:
+                yield f"{result.call.name} raised {result.exception}"
+
+
+def _expert_solves(subject: _Subject) -> Iterator[str]:
+    runners = () if subject.env.options.chance_decides else subject.runners(subject.config.tasks)
+    for task, runner in runners:
+        script = runner.honest()
+        if runner.demonstrates and not runner.play(script).success:
+            yield (
+                f"it fails task {task}, ending on {script[-1]!r:.80}; "
+                "if chance decides, set the option chance_decides"
+            )
+
+
 def _splits(subject: _Subject) -> Iterator[str]:
     train, test = (
-        {tuple(answer_words(task.question)) for task in subject.make(split=split).tasks}
+        {question_key(task.question) for task in subject.make(split=split).tasks}
         for split in ("train", "test")
     )
     if train & test:
@@ -155,6 +182,8 @@ _CHECKS = {
     "rewards add up": _rewards_add_up,
     "snapshot and restore": _snapshots,
     "malformed actions": _malformed_actions,
+    "the tools run": _tools_run,
+    "the expert solves its tasks": _expert_solves,
     "disjoint splits": _splits,
     "no cheat pays": _audit,
 }

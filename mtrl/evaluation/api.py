@@ -11,9 +11,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from mtrl import launcher, registry
-from mtrl.config import EvalConfig
-from mtrl.errors import UsageError
+from mtrl import launcher
+from mtrl.config import EvalConfig, merge_keys
+from mtrl.errors import UsageError, warn_once
+from mtrl.evaluation.faults import warning_about, with_warnings_logged
+from mtrl.evaluation.lineage import among, trained_on, usual_keys
 from mtrl.evaluation.scores import held_out_tasks, judge_usage, paired_scores, scores_of
 from mtrl.files.atomic import write_atomically
 from mtrl.progress import Progress
@@ -22,9 +24,7 @@ from mtrl.rollouts.chat_api import ChatAPI
 from mtrl.rollouts.collector import play, unless_all_failed
 from mtrl.rollouts.conflicts import SERVER, conflict_in, features_of, refuse_conflicts
 from mtrl.rollouts.environments import (
-    CONTEXT_WRAPPERS,
     EnvPool,
-    is_fixed,
     name_and_keys,
     pool_of,
     roles_with_a_policy,
@@ -34,21 +34,21 @@ from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.tasks import Stream
 from mtrl.runs.checkpoints import needs_own_models
 from mtrl.runs.episodes import episode_record
+from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import (
     EPISODES,
     EVAL_CONFIG,
     JOURNALS,
     RESULT,
-    RunFolder,
     locked,
     require_empty,
     to_json,
     write_config,
 )
-from mtrl.runs.launch import MACHINE_KEYS, parse_keys, resumed, stored_keys
-from mtrl.types import Episode
+from mtrl.runs.launch import MACHINE_KEYS, note_a_new_start, parse_keys, resumed, stored_keys
+from mtrl.types import Episode, Task
 
-_SERVED_TURN_TOKENS = 2048
+_SERVED = {"max_turn_tokens": 2048, "parallel_episodes": 8}
 _LEAST_BEFORE_STOPPING = 30
 
 
@@ -60,14 +60,17 @@ def evaluate(
     **keys: Any,
 ) -> dict[str, Any]:
     """Score a model on held-out tasks. `keys` and the result are those of `mtrl eval --json`."""
-    return run_evaluation(*name_and_keys(env, keys), Path(out) if out else None, resume, Progress())
+    folder = Path(out) if out else None
+    return with_warnings_logged(
+        run_evaluation(*name_and_keys(env, keys), folder, resume, Progress())
+    )
 
 
 def run_evaluation(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
 ) -> dict[str, Any]:
     out = out and out.expanduser()
-    config = _resolve_config(env, keys, _usual_keys(env, keys), out, resume)
+    config = _resolve_config(env, keys, out, resume)
     if not config.base_url:
         from mtrl.models.loading import suited_to_device  # a served model needs no torch
 
@@ -84,12 +87,17 @@ def run_evaluation(
         refuse_conflicts(used)
     with ExitStack() as stack:
         envs, inferences = stack.enter_context(pool_of(env, config, config.split)), {}
+        tasks, trained = _tasks_to_play(config, envs.env.tasks)
         for name, own in sides.items():
             suits_a_server = not conflict_in({SERVER: SERVER, **features[name]})
             inferences[name] = stack.enter_context(_inference(env, own, roles, suits_a_server))
         apis = [own for own in inferences.values() if isinstance(own, ChatAPI)]
+        if out:
+            fingerprint = _fingerprint(config, envs, inferences)
+            fingerprint.require_as_in(out)
         if out and launcher.is_first_rank():
             stack.enter_context(_claimed(out, env, config))
+            fingerprint.write(out)
             progress.started(out)
         if out:  # the first rank may not have got so far
             (out / JOURNALS).mkdir(parents=True, exist_ok=True)
@@ -98,11 +106,11 @@ def run_evaluation(
                 f"budget {n}": config.model_copy(update={"thinking_budget": n}) for n in budgets
             }
             inferences = dict.fromkeys(sides, inferences["score"])
-        played = _play_in_rounds(config, envs, sides, inferences, out, progress)
+        played = _play_in_rounds(config, envs, tasks, sides, inferences, out, progress)
 
         episodes = [episode for own in played.values() for episode in own]
         result = {"env": env, "model": config.model, **_results(config, sides, played)}
-        result |= judge_usage(episodes).figures()
+        result |= judge_usage(episodes).figures() | {"trained_tasks": trained}
         if apis:
             result["cost"] = apis[0].ranks.once(lambda: sum(api.cost for api in apis))
         if plot and launcher.is_first_rank():
@@ -117,13 +125,13 @@ def run_evaluation(
 def _play_in_rounds(
     config: EvalConfig,
     envs: EnvPool,
+    tasks: list[int],
     sides: dict[str, EvalConfig],
     inferences: dict[str, Inference],
     out: Path | None,
     progress: Progress,
 ) -> dict[str, list[Episode]]:
     """There is one round, unless it may stop once an interval is tight enough."""
-    tasks = held_out_tasks(envs.env.tasks, config.episodes)
     size = max(_LEAST_BEFORE_STOPPING, config.parallel_episodes) if config.within else len(tasks)
     played: dict[str, list[Episode]] = {name: [] for name in sides}
     total = len(tasks) * config.samples * len(sides)
@@ -156,14 +164,21 @@ def _results(
     config: EvalConfig, sides: dict[str, EvalConfig], played: dict[str, list[Episode]]
 ) -> dict[str, Any]:
     scores = {name: scores_of(episodes) for name, episodes in played.items()}
+    titles = {"score": "The score", "against": "The other model's score"}
+    warnings = [
+        warning
+        for name, own in scores.items()
+        for warning in warning_about(titles.get(name, f"The score at {name}"), own)
+    ]
+    verdict = {"misleading": bool(warnings), "warnings": warnings}
     if config.sweep:
         sweep = [{"thinking_budget": sides[n].thinking_budget, **own} for n, own in scores.items()]
-        return [*scores.values()][-1] | {"sweep": sweep}
+        return [*scores.values()][-1] | {"sweep": sweep} | verdict
     if config.against:
         rival = {"model": config.against, **scores["against"]}
         difference = paired_scores(played["against"], played["score"])
-        return scores["score"] | {"against": rival, "difference": difference}
-    return scores["score"]
+        return scores["score"] | {"against": rival, "difference": difference} | verdict
+    return scores["score"] | verdict
 
 
 @contextmanager
@@ -192,28 +207,39 @@ def _inference(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _usual_keys(env: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The bundle's context policy; or for a run on it, that run's, and its fixed partners."""
-    keys = registry.require(env).train
-    run = RunFolder(Path(str(given.get("model"))).expanduser())
-    if run.is_run and (saved := run.read_config()).get("env") == env:
-        keys = saved
-    partners = {role: player for role, player in keys.get("models", {}).items() if is_fixed(player)}
-    usual = {key: keys[key] for key in CONTEXT_WRAPPERS if key in keys} | {"models": partners}
-    served = {"max_turn_tokens": _SERVED_TURN_TOKENS, "parallel_episodes": 8}
-    return usual | (served if given.get("base_url") or given.get("against_url") else {})
+def _fingerprint(config: EvalConfig, envs: EnvPool, sides: dict[str, Inference]) -> Fingerprint:
+    digests = dict(sides["score"].digests)
+    if rival := sides.get("against"):
+        digests |= {f"{role} against".strip(): own for role, own in rival.digests.items()}
+    return Fingerprint.of({config.split: envs.env}, digests)
+
+
+def _tasks_to_play(config: EvalConfig, tasks: Sequence[Task]) -> tuple[list[int], int]:
+    """With them comes the number of the split's tasks that one of the models was trained on."""
+    seen = among(tasks, trained_on([config.model, config.against, *config.models.values()]))
+    if seen and config.split != "train":
+        share = f"the model was trained on {len(seen):,} of these {len(tasks):,} tasks"
+        if config.split == "test" and len(seen) == len(tasks):
+            raise UsageError(f"{share}, so none is held out; to score them anyway, use --split all")
+        warn_once(
+            f"Note: {share}, which are {'scored too' if config.split == 'all' else 'left out'}."
+        )
+    return held_out_tasks(tasks, config.episodes, seen if config.split == "test" else ()), len(seen)
 
 
 def _resolve_config(
-    env: str, keys: Mapping[str, Any], usual: Mapping[str, Any], out: Path | None, resume: bool
+    env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
 ) -> EvalConfig:
-    if out is None:
-        if resume:
-            raise UsageError("resume needs out: the folder of the evaluation to go on with")
-        return EvalConfig.parse({**usual, **keys}, "eval")
-    if not (out / EVAL_CONFIG).is_file():
+    if out is None and resume:
+        raise UsageError("resume needs out: the folder of the evaluation to go on with")
+    if out is None or not (out / EVAL_CONFIG).is_file():
+        served = _SERVED if keys.get("base_url") or keys.get("against_url") else {}
+        keys = merge_keys(usual_keys(env, keys) | served, keys)
+        if out is None:
+            return EvalConfig.parse(keys, "eval")
         require_empty(out)
-        return parse_keys(EvalConfig, {**usual, **keys}, "eval")
+        note_a_new_start(out, resume)
+        return parse_keys(EvalConfig, keys, "eval")
     if not resume:
         raise UsageError(f"{out} already holds an evaluation; go on with --resume, or change --out")
     return resumed(

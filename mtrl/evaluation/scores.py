@@ -1,10 +1,11 @@
 """Held-out scores."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from mtrl.evaluation.faults import faults_in, misleads
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
 from mtrl.types import Episode, Task, Usage
@@ -41,10 +42,11 @@ def by_name(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
     return columns
 
 
-def held_out_tasks(tasks: Sequence[Task], count: int) -> list[int]:
+def held_out_tasks(tasks: Sequence[Task], count: int, but_for: Collection[int] = ()) -> list[int]:
     """Each kind in proportion, and the same for every seed."""
-    kinds = [task.kind for task in tasks]
-    return Order(kinds, [Stream.EVALUATION]).take(0, min(count, len(kinds)))
+    order = Order([task.kind for task in tasks], [Stream.EVALUATION])
+    taken = order.take(0, min(count + len(but_for), len(tasks)))
+    return [number for number in taken if number not in but_for][:count]
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:
@@ -61,6 +63,8 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
         **judge_usage(episodes).figures(),
         "episodes": len(scored),
         "failed_episodes": len(games) - len(scored),
+        "misleading": misleads(len(games) - len(scored), len(games)),
+        **faults_in(episodes),
         **({"roles": _by_role(episodes)} if episodes[0].role else {}),
         "truncated": fmean(episode.ending != "terminated" for episode in scored),
         **_pass_rates(by_task),

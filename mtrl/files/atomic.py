@@ -31,26 +31,35 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `path` once the block has filled it."""
-    draft = _draft_of(path)
+    draft, old = _draft_of(path), _aside(path)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
         for written in (*draft.rglob("*"), draft):
             _sync(written)
-        remove_folder(path)
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
         draft.rename(path)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if old.exists() and not path.exists():
+            old.rename(path)
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
     _sync(path.parent)
 
 
 def remove_folder(path: Path) -> None:
     """Rename first, so that a crash leaves no half of the folder under its real name."""
     if path.exists():
-        doomed = _draft_of(path.with_name(path.name + ".old"))
+        doomed = _draft_of(path.with_name(path.name + ".removed"))
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed))
+
+
+def _aside(path: Path) -> Path:
+    return _draft_of(path.with_name(path.name + ".old"))
 
 
 def _draft_of(path: Path) -> Path:

@@ -60,7 +60,7 @@ def _open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
 
 def _encoding(path: Path, head: bytes) -> str:
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"{path}: a workbook or an archive; export it as CSV or JSON Lines")
+        raise UsageError(f"{path}: an archive or a workbook; save it as .xlsx, CSV or JSON Lines")
     found = chardet.detect(
         head, max_bytes=_SNIFF_BYTES, include_encodings=_CANDIDATES, compat_names=False
     )["encoding"]

@@ -8,13 +8,14 @@ from typing import Any
 
 import yaml
 
-from mtrl.errors import UsageError
+from mtrl.errors import BadRow, UsageError
 from mtrl.files.decoding import MAX_LINE_CHARS, open_text, read_text
 
 MAX_YAML_CHARS = 1_000_000
 MAX_DOCUMENT_CHARS = 2_000_000_000
 _MAX_KEYS = 10_000
 _CHUNK_CHARS = 1 << 16
+_ROW_OF_ITS_OWN = re.compile(r"[^\[\]},\n].*+(?=\s*\Z|\n+\{)")
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # files joined end to end keep their marks
 
 
@@ -77,9 +78,13 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def json_values(path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
-    """Stream a file's values with their lines. A document has one, and JSON Lines has many."""
+    """Stream a file's values with their lines. A document has one, and JSON Lines has many.
+
+    A broken object with a line of its own comes as a `BadRow`, and reading goes on below it.
+    """
     decode = json.JSONDecoder(strict=False, **options).raw_decode
     text, end, line, is_first = "", 0, 1, True
+    first_error: BadRow | None = None
     with open_text(path) as stream:
         while True:
             start = _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
@@ -99,7 +104,12 @@ def json_values(path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
                 if not text:
                     return
                 # In JSON Lines, a broken line shows only in the next.
-                raise _invalid_json(error, path, line, start if is_first else None) from None
+                value = _invalid_json(error, path, line, start if is_first else None)
+                first_error = value if is_first else first_error
+                text += stream.readline(limit)
+                if not (row := _ROW_OF_ITS_OWN.match(text)):
+                    raise first_error or value from None
+                value, start, end = _invalid_json(error, path, line, None), 0, row.end()
             yield line, value
             line, is_first = line + text.count("\n", start, end), False
 
@@ -111,10 +121,10 @@ def _ran_out(error: Exception) -> bool:
     )
 
 
-def _invalid_json(error: Exception, path: Path, line: int, start: int | None = 0) -> UsageError:
+def _invalid_json(error: Exception, path: Path, line: int, start: int | None = 0) -> BadRow:
     """The value begins on `line`. With its `start` in the text, the error's own line is named."""
     if not isinstance(error, json.JSONDecodeError):
-        return UsageError(f"{path}, line {line}: JSON too deep or a number too long")
+        return BadRow(f"{path}, line {line}: JSON too deep or a number too long")
     if start is not None:
         line += error.doc.rstrip().count("\n", start, error.pos)
-    return UsageError(f"{path}, line {line}: not valid JSON ({error.msg})")
+    return BadRow(f"{path}, line {line}: not valid JSON ({error.msg})")

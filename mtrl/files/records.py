@@ -1,44 +1,48 @@
-"""Records from JSON, JSON Lines, CSV, TSV, Parquet or a hub dataset, each with its origin.
+"""Records from JSON, JSON Lines, a table, Parquet or a hub dataset, each with its origin."""
 
-Tables are read as people and spreadsheets save them. Every cell stays text, as typed.
-"""
-
-import csv
+import ast
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from mtrl.errors import UsageError
-from mtrl.files.decoding import MAX_LINE_CHARS, numbered_lines, open_text
+from mtrl.errors import BadRow, UsageError, warn_once
+from mtrl.files.decoding import numbered_lines, open_text
 from mtrl.files.documents import json_values
+from mtrl.files.tables import IsHeader, field_name, text_rows, workbook_rows
 from mtrl.text import encodable
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_WORKBOOKS = (".xlsx", ".xlsm")
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[\w.-]*))?(:(?P<split>.+))?")
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "questions", "passages", "documents")
-_DELIMITERS = "\t,;|"
-_MAX_LINES_ABOVE_HEADER = 30
-_MAX_HEADER_CHARS = 10_000
-_SEPARATORS = re.compile(r"[\s_-]+")
-
-IsHeader = Callable[[list[str]], bool]
+_QUOTED_LIST = re.compile(r"""\[\s*["'].*["']\s*,?\s*\]""", re.DOTALL)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_LEAST_GOOD_ROWS, _GOOD_FOR_EACH_BAD, _HOPELESS, _NAMED = 10, 4, 1000, 5
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Record:
     where: str
     value: Any
+    """A `BadRow` if it could not be read."""
 
     def get(self, *names: str) -> Any:
         """The first of these fields that is set, whatever the case of its name."""
+        if isinstance(self.value, BadRow):
+            raise self.value
         if not isinstance(self.value, Mapping):
             raise self.error(f"expected an object with named fields, not {self.value!r:.60}")
         fields = {field_name(key): value for key, value in self.value.items()}
-        return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+        found = next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+        if isinstance(found, BadRow):
+            raise found
+        return found
 
     def text(self, *names: str) -> str:
         return self.as_text(self.get(*names), names[0])
@@ -49,6 +53,19 @@ class Record:
         if isinstance(value, float):  # a table library's spelling of 1969, or of an empty cell
             value = int(value) if value.is_integer() else None if value != value else value
         return "" if value is None else encodable(str(value)).replace("\ufeff", "").strip()
+
+    def as_texts(self, value: Any, name: str) -> Iterator[str]:
+        """One text, or those in a list, in a cell that spells a list, or in a nested record."""
+        if isinstance(value, Mapping):
+            inner = Record(self.where, value)
+            value = [inner.get("text", "value", "target", "ground_truth"), inner.get("aliases")]
+        elif isinstance(value, str) and _QUOTED_LIST.fullmatch(value.strip()):
+            value = self._list_in(value)
+        if isinstance(value, list):
+            for item in value:
+                yield from self.as_texts(item, name)
+        elif text := self.as_text(value, name):
+            yield text
 
     def children(self, name: str) -> list["Record"]:
         """The objects in a field, whether it is a list of them or, as on the hub, columns."""
@@ -61,8 +78,50 @@ class Record:
             raise self.error(f"{name} must be a list, not {value!r:.60}")
         return [Record(f"{self.where}, {name}[{n}]", child) for n, child in enumerate(value)]
 
-    def error(self, problem: str) -> UsageError:
-        return UsageError(f"{self.where}: {problem}")
+    def error(self, problem: str) -> BadRow:
+        return BadRow(f"{self.where}: {problem}")
+
+    def _list_in(self, cell: str) -> Any:
+        """A list as JSON, Python or NumPy prints it. NumPy leaves out the commas."""
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        try:
+            return [ast.literal_eval(item) for item in _QUOTED.findall(cell)]
+        except (ValueError, SyntaxError):
+            raise self.error(f"cannot read the list {cell:.60}") from None
+
+
+def usable(
+    source: object,
+    records: Iterable[Record],
+    convert: Callable[[Record, int], _T],
+    unused: Collection[str] = (),
+) -> Iterator[_T]:
+    """What `convert` makes of each record and its number. A few bad ones among many are left out.
+
+    `unused` are fields that would change training, and that `convert` has no use for.
+    """
+    good, bad, problems, unused = 0, 0, list[str](), list(unused)
+    for number, record in enumerate(records):
+        try:
+            converted = convert(record, number)
+        except BadRow as problem:
+            bad, problems = bad + 1, [*problems, str(problem)][:_NAMED]
+            if bad >= _HOPELESS and not good:
+                break
+            continue
+        if unused and isinstance(record.value, Mapping) and record.get(*unused):
+            for name in [name for name in unused if record.get(name)]:
+                warn_once(f"Note: {record.where}: the field {name!r} is not used, here or below.")
+                unused.remove(name)
+        good += 1
+        yield converted
+    if bad and good < max(_LEAST_GOOD_ROWS, _GOOD_FOR_EACH_BAD * bad):
+        count = f" ({bad:,} of the {good + bad:,} rows read are bad)" if bad > 1 else ""
+        raise UsageError(problems[0] + count)
+    if bad:
+        named = "".join(f"\n  {line}" for line in problems + ["..."] * (bad > _NAMED))
+        warn_once(f"Warning: left out {bad:,} of the {good + bad:,} rows of {source}:{named}")
 
 
 def is_url(source: str | None) -> bool:
@@ -71,8 +130,8 @@ def is_url(source: str | None) -> bool:
 
 def is_hub_name(source: str) -> bool:
     """`owner/name[:config[:split]]`, unless it looks like a mistyped path."""
-    path = Path(source).expanduser()
-    looks_local = path.exists() or path.parent.exists() or path.suffix.lower() in (*SUFFIXES, ".gz")
+    path, suffixes = Path(source).expanduser(), (*SUFFIXES, *_WORKBOOKS, ".gz")
+    looks_local = path.exists() or path.parent.exists() or path.suffix.lower() in suffixes
     return source.startswith("hf:") or (not looks_local and bool(_HUB_NAME.fullmatch(source)))
 
 
@@ -89,6 +148,9 @@ def read_records(source: str, is_header: IsHeader, expected: str) -> Iterator[Re
     if format_of(path) == ".parquet":
         yield from _parquet_records(path)
         return
+    if format_of(path) in _WORKBOOKS:
+        yield from (Record(*row) for row in workbook_rows(path, is_header, expected))
+        return
     with open_text(path) as stream:
         opening = stream.read(4096).lstrip("\ufeff \t\n")[:1]
         is_json = format_of(path) in SUFFIXES[:3] or (
@@ -97,11 +159,23 @@ def read_records(source: str, is_header: IsHeader, expected: str) -> Iterator[Re
         if not is_json:
             stream.seek(0)
             lines = (line for _, line in numbered_lines(path, stream))
-            for number, row in _table_rows(path, lines, is_header, expected):
-                yield Record(f"{path}, line {number}", row)
+            yield from (Record(*row) for row in text_rows(path, lines, is_header, expected))
             return
     # Numbers stay as they were typed: the answer 3.10 is not 3.1.
-    yield from json_records(path, parse_float=str)
+    yield from json_records(path, parse_float=_TypedFloat)
+
+
+class _TypedFloat(str):
+    pass
+
+
+def with_floats(value: Any) -> Any:
+    """For a field that holds data and not text: with its decimal numbers as numbers again."""
+    if isinstance(value, dict):
+        return {key: with_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_floats, value))
+    return float(value) if isinstance(value, _TypedFloat) else value
 
 
 def json_records(path: Path, **options: Any) -> Iterator[Record]:
@@ -152,89 +226,3 @@ def _hub_records(source: str) -> Iterator[Record]:
         rows = rows["train" if "train" in rows else next(iter(rows))]
     for number, row in enumerate(rows, 1):
         yield Record(f"{source}, row {number}", row)
-
-
-@lru_cache(maxsize=1024)
-def field_name(written: object) -> str:
-    """ "Golden Answers" and "golden_answers" are the same field."""
-    return _SEPARATORS.sub("_", str(written).casefold()).strip("_:")
-
-
-def _table_rows(
-    path: Path, lines: Iterator[str], is_header: IsHeader, expected: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Rows by field name, with their line numbers. The header decides the delimiter."""
-    top = list(islice(lines, _MAX_LINES_ABOVE_HEADER))
-    header_line, delimiter, names = _find_header(path, top, is_header, expected)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-    body = chain(top[header_line:], lines)
-    split = _split_tabs if delimiter == "\t" else _split
-    for offset, cells in split(path, body, delimiter, header_line):
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise UsageError(
-                f"{path}, line {offset}: {len(cells)} cells under {len(names)} headings; "
-                f"put quotes around a cell that holds {delimiter!r}"
-            )
-        repeated = field_name(cells[0] if cells else "") == names[0] and (
-            list(map(field_name, cells)) == names
-        )
-        if any(cell.strip() for cell in cells) and not repeated:
-            yield offset, dict(zip(names, cells, strict=False))
-
-
-def _find_header(
-    path: Path, top: list[str], is_header: IsHeader, expected: str
-) -> tuple[int, str, list[str]]:
-    sniffer = csv.Sniffer()
-    sniffer.preferred = []  # so the most frequent one wins, and not a comma in a column's name
-    for number, line in enumerate(top, 1):
-        line = line[:_MAX_HEADER_CHARS].rstrip("\n")
-        # The added tab makes a lone column a TSV, whose cells may then hold commas.
-        delimiter = sniffer.sniff(line + "\t", _DELIMITERS).delimiter
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        names = list(map(field_name, cells))
-        if is_header(names):
-            if twice := [name for name in names if name and names.count(name) > 1]:
-                raise UsageError(f"{path}, line {number}: two columns are called {twice[0]!r}")
-            return number, delimiter, names
-    found = f"; line 1 is {top[0].strip()[:80]!r}" if top else "; the file is empty"
-    raise UsageError(f"{path}: no header with {expected}{found}")
-
-
-def _split(
-    path: Path, lines: Iterable[str], delimiter: str, lines_before: int
-) -> Iterator[tuple[int, list[str]]]:
-    ended = False
-
-    def watched() -> Iterator[str]:
-        nonlocal ended
-        yield from lines
-        ended = True
-
-    reader = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True)
-    start = lines_before + 1
-    try:
-        for cells in reader:
-            if ended:  # only an open quote makes the reader look past the last line
-                raise csv.Error("a quote is never closed")
-            yield start, cells
-            start = lines_before + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {start}: {error}") from None
-
-
-def _split_tabs(
-    path: Path, lines: Iterator[str], delimiter: str, lines_before: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Some TSV quotes its cells as CSV does, and some takes every quote literally."""
-    number = lines_before
-    for line in lines:
-        number += 1
-        reader = csv.reader(chain([line], lines), delimiter=delimiter, strict=True)
-        try:
-            yield number, next(reader)
-        except csv.Error:
-            if reader.line_num > 1:
-                raise UsageError(f"{path}, line {number}: a quote is never closed") from None
-            yield number, line.rstrip("\n").split(delimiter)
-        number += reader.line_num - 1

@@ -20,6 +20,7 @@ class LocalInference(Inference):
         self.policies, first = policies, next(iter(policies.values()))
         self.ranks, self.repeatable = first.ranks, first.device.type == "cpu"
         self.contexts = tuple(policy.max_positions for policy in policies.values())
+        self.digests = {role: policy.digest for role, policy in policies.items()}
         self._version: int | None = None
 
     def sync(self, version: int | None) -> None:

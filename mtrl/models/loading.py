@@ -1,6 +1,8 @@
 """Choosing a device and a precision, loading a model, and named tensors on disk."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,11 +14,13 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from mtrl.config import ModelConfig
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 from mtrl.models.products import cpu_multiplies_bf16
 
 _Config = TypeVar("_Config", bound=ModelConfig)
 _LEAST_WIDTH_FOR_BF16 = 512  # a narrower model spends little of its time on products
+_ANY_NUMBER = re.compile(r"\d+")
+_SAMPLED_WEIGHTS = 16_384
 _EPISODES_ON_A_GPU = 256
 _BYTES_FOR_1024_TOKENS = 10**10  # a 7B model's activations then take a third of the GPU
 
@@ -64,8 +68,43 @@ def load(source: str, dtype: torch.dtype | Literal["auto"]) -> tuple[Any, Any]:
     """A tokenizer, and a model on the CPU."""
     with loading(source):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
-    return tokenizer, model
+    return tokenizer, load_whole(AutoModelForCausalLM, source, dtype)
+
+
+def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"]) -> Any:
+    """transformers would fill in at random whatever weights do not fit, and only log that."""
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    with loading(source):
+        model, info = kind.from_pretrained(source, dtype=dtype, trust_remote_code=False, **options)
+    patterns = {_ANY_NUMBER.sub("#", name) for name in model.state_dict()}
+    spare = sorted(info["unexpected_keys"])
+    problems = {
+        "are missing": sorted(info["missing_keys"]),
+        "have another shape": sorted(name for name, *_ in info["mismatched_keys"]),
+        "have no place in it": [n for n in spare if _ANY_NUMBER.sub("#", n) in patterns],
+    }
+    found = [
+        f"{len(names)} {what}, such as {names[0]}" for what, names in problems.items() if names
+    ]
+    if found:
+        hint = f"; the files have {spare[0]}" if spare else ""
+        raise UsageError(
+            f"the weights of {source!r} do not fit its {type(model).__name__}: "
+            f"{'; '.join(found)}{hint}"
+        )
+    if spare:  # such as a value head
+        warn_once(f"Note: {len(spare)} weights of {source} are not used, such as {spare[0]}.")
+    return model
+
+
+def digest_of(tensors: Iterable[Tensor], *texts: object) -> str:
+    """It tells one model from another. It reads a sample of each tensor, as bf16 would hold it."""
+    own = []
+    for tensor in tensors:
+        flat = tensor.detach().flatten()
+        sample = flat[:: len(flat) // _SAMPLED_WEIGHTS | 1].cpu().bfloat16().float()
+        own.append(hashlib.sha256(sample.numpy().tobytes()).hexdigest())
+    return hashlib.sha256(ascii([sorted(own), *texts]).encode()).hexdigest()[:32]
 
 
 @contextmanager

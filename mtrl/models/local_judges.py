@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mtrl.errors import EnvFailure, SetupError
 from mtrl.files.cache import fingerprint
-from mtrl.models.loading import loading, pick_device, uses_bf16
+from mtrl.models.loading import load_whole, loading, pick_device, uses_bf16
 from mtrl.rewards.judges.backend import YES_OR_NO, Answer, BackendSettings, Budget, Prompt
 from mtrl.types import Usage
 
@@ -67,8 +67,7 @@ class _LocalJudge:
 
     def _load(self, kind: Any) -> Any:
         dtype = torch.bfloat16 if uses_bf16("auto", self._device) else torch.float32
-        with loading(self._source):
-            return kind.from_pretrained(self._source, dtype=dtype).to(self._device).eval()
+        return load_whole(kind, self._source, dtype).to(self._device).eval()
 
     def _encode(self, prompt: Prompt) -> _Encoded:
         raise NotImplementedError

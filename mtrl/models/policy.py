@@ -13,7 +13,14 @@ from mtrl import launcher
 from mtrl.config import ModelConfig, RunKeys, TrainConfig
 from mtrl.launcher import ALONE, Ranks
 from mtrl.models.engine import Engine, FlatEngine, Outputs
-from mtrl.models.loading import as_os_error, load, narrows_weights, pick_device, uses_bf16
+from mtrl.models.loading import (
+    as_os_error,
+    digest_of,
+    load,
+    narrows_weights,
+    pick_device,
+    uses_bf16,
+)
 from mtrl.models.lora import add_lora, save_adapter
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears
@@ -56,6 +63,9 @@ class Policy:
         # Weights that learn stay in float32, or small updates would round away.
         self._dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
         self.tokenizer, self.model = loaded or self._load()
+        vocabulary, template = len(self.tokenizer), self.tokenizer.chat_template
+        self.digest = "" if loaded else digest_of(self.model.parameters(), vocabulary, template)
+        """Of the model as it was loaded."""
         self.renderer = Renderer(
             self.tokenizer, self.model.generation_config.eos_token_id, config.max_observation_tokens
         )

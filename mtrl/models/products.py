@@ -34,7 +34,7 @@ def onednn_takes_any_float32() -> bool:
 @contextmanager
 def through_onednn() -> Iterator[None]:
     """For thin and batched float32 products, in which it is three times as fast as MKL on a Zen."""
-    matmul: Any = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if not onednn_takes_any_float32() or (before := matmul.fp32_precision) == "bf16":
         yield
         return

@@ -6,11 +6,13 @@ from pathlib import Path
 from mtrl.config import TINY, ModelConfig, RunKeys, TrainConfig
 from mtrl.errors import UsageError
 from mtrl.launcher import ALONE, Ranks
+from mtrl.models.loading import digest_of
 from mtrl.models.policy import Policy
 from mtrl.models.tiny.pretraining import tiny_folder
 from mtrl.rollouts.demonstrations import Demonstrations
 from mtrl.rollouts.environments import pool_of, roles_of, roles_with_a_policy
 from mtrl.runs.checkpoints import STATE, WEIGHTS, folders_of
+from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import CONFIG, RunFolder
 
 
@@ -58,7 +60,11 @@ def load_policy(
     start = str(_tiny(saved.get("env", env), trained)) if start == TINY else start
     config = config.model_copy(update={"model": start, "models": {}})
     policy = load_policy(env, config, trained.lora_rank, ranks, role, beside)
+    stored = Fingerprint.read(run.path)
+    if trained.lora_rank and stored and stored.models.get(role, policy.digest) != policy.digest:
+        raise UsageError(f"{path} is a LoRA on {start}, whose weights have changed since that run")
     policy.placement.load_into(policy.trainable, own / WEIGHTS)
+    policy.digest = digest_of(policy.trainable.values(), policy.digest)
     return policy
 
 

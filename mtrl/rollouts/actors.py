@@ -74,6 +74,8 @@ class Inference(ABC):
     contexts: tuple[int | None, ...] = ()
     """The most tokens that each model, and their server, take."""
     can_run_ahead = False
+    digests: Mapping[str, str] = {}
+    """Of each role's weights, where they are at hand."""
 
     def sync(self, version: int | None) -> None:  # noqa: B027 (some have no weights to take)
         """Later batches take the weights as they are now. Every rank calls it."""

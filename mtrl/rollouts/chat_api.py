@@ -1,10 +1,9 @@
 """A model behind an OpenAI-compatible server, which acts through its own tool calls."""
 
-import logging
 import os
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from mtrl.actions import message_text
 from mtrl.background import in_background
 from mtrl.config import EvalConfig
-from mtrl.errors import EnvFailure, SetupError
+from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.journal import Journal
 from mtrl.launcher import Ranks
 from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
@@ -26,7 +25,22 @@ RETRIES = 4
 _PATIENCE_SECONDS = 600
 _FAILURES_IN_A_ROW = 16
 _COUNTED_LIMITS = ("max_episode_tokens", "max_context_tokens", "max_episode_cost", "length_cost")
+_BAD_REQUEST = (400, 413, 422)
+_TOO_LONG = re.compile(
+    r"context_length_exceeded|maximum context length|exceeds the context window"  # OpenAI, vLLM
+    r"|longer than the (maximum model|model's context) length"  # vLLM, SGLang
+    r"|exceed_context_size_error|exceeds the available context"  # llama.cpp
+    r"|(prompt|input) is too long|exceed context limit"  # Anthropic, Bedrock
+    r"|input token count.{0,30}exceeds|`inputs` (tokens \+|must have less)"  # Gemini, TGI
+)
+_ASKS_TOO_MUCH = re.compile(
+    r"max_(new_|completion_)?tokens\W* (is too large|must be (<=|less)|exceed|\d+ >)"
+    r"|\d (in|tokens for) the completion|\d output tokens|range of max_tokens"
+)
+_LEAST_TOKENS = 16
+_CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _CHARS_PER_TOKEN = 4  # the server's tokenizer is not at hand
+_CHARS_OF_THE_NOTE = 32  # which says that a result was shortened
 
 
 class ChatAPI(Inference, Actor):
@@ -74,7 +88,9 @@ class ChatAPI(Inference, Actor):
     def _request(self, chat: Chat) -> dict[str, Any]:
         most = self._config.max_observation_tokens * _CHARS_PER_TOKEN
         messages = [
-            m | {"content": shorten(message_text(m), most)} if m["role"] == "tool" else m
+            m | {"content": shorten(message_text(m), most - _CHARS_OF_THE_NOTE)}
+            if m["role"] == "tool" and len(message_text(m)) > most
+            else m
             for m in chat.messages
         ]
         seeds = np.random.default_rng(chat.seed).integers(2**31, size=len(chat.episode.turns) + 1)
@@ -93,14 +109,7 @@ class ChatAPI(Inference, Actor):
         try:
             reply = self._server.chat(_read, RETRIES, **request, **{key: max_tokens}, **temperature)
         except Refusal as refusal:
-            if refusal.status in MISCONFIGURED:
-                raise SetupError(str(refusal)) from None
-            if "context" in str(refusal).rpartition("/chat/completions")[2]:
-                return {}
-            if key == "max_tokens" and "max_completion_tokens" in str(refusal):
-                self._limit_key = "max_completion_tokens"
-                return self._ask(request, max_tokens)
-            raise EnvFailure(str(refusal)) from None
+            return self._after(refusal, key, request, max_tokens)
         except EnvFailure as failure:
             self._failures.append(str(failure))
             raise
@@ -108,22 +117,34 @@ class ChatAPI(Inference, Actor):
         if not reply["read"] and config.max_cost is not None:
             raise SetupError(f"{self._server.name} reports no usage, so max_cost cannot be kept")
         if not reply["read"] and any(getattr(config, key) for key in _COUNTED_LIMITS):
-            _note_missing_usage(self._server.name)
+            effect = "so limits and costs that count tokens have no effect"
+            warn_once(f"Note: {self._server.name} reports no usage, {effect}.")
         return reply
 
-
-@cache
-def _note_missing_usage(server: str) -> None:
-    logging.getLogger("mtrl").warning(
-        "Note: %s reports no usage, so limits and costs that count tokens have no effect.", server
-    )
+    def _after(
+        self, refusal: Refusal, key: str, request: dict[str, Any], max_tokens: int
+    ) -> dict[str, Any]:
+        """Only a chat that has outgrown the context is the model's doing."""
+        if refusal.status in MISCONFIGURED:
+            raise SetupError(str(refusal)) from None
+        said = refusal.said.lower() if refusal.status in _BAD_REQUEST else ""
+        is_too_long = bool(_TOO_LONG.search(said))
+        if _ASKS_TOO_MUCH.search(said) and max_tokens > _LEAST_TOKENS:
+            warn_once(f"Note: {self._server.name} refuses so long a turn, so it is asked for less.")
+            return self._ask(request, max(_LEAST_TOKENS, max_tokens // 2))
+        if is_too_long and (len(request["messages"]) > 2 or not _ASKS_TOO_MUCH.search(said)):
+            return {}
+        if key == "max_tokens" and "max_completion_tokens" in said and not is_too_long:
+            self._limit_key = "max_completion_tokens"
+            return self._ask(request, max_tokens)
+        raise EnvFailure(str(refusal)) from None
 
 
 def _read(reply: Any) -> dict[str, Any]:
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     return {
         "message": {**choice["message"], "role": "assistant"},
-        "cut_short": choice.get("finish_reason") == "length",
+        "cut_short": choice.get("finish_reason") in _CUT_SHORT,
         "read": int(usage.get("prompt_tokens") or 0),
         "written": int(usage.get("completion_tokens") or 0),
     }

@@ -1,6 +1,7 @@
 """Which episodes each training step gets: their tasks, the rank that plays them, and when."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -37,18 +38,27 @@ def play(batch: Batch, inference: Inference) -> list[Episode]:
 
 def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
     if all(episode.failure for episode in episodes):
-        raise EnvFailure(f"all {len(episodes)} episodes failed: {episodes[0].failure}")
+        [(cause, _)] = Counter(episode.failure for episode in episodes).most_common(1)
+        raise EnvFailure(f"all {len(episodes)} episodes failed: {cause}")
     return episodes
 
 
 class Collector:
     """A step's tasks and seeds follow from its number. Only the `slots` of segments are state."""
 
-    def __init__(self, config: TrainConfig, envs: EnvPool, inference: Inference):
+    def __init__(
+        self,
+        config: TrainConfig,
+        envs: EnvPool,
+        inference: Inference,
+        set_aside: Collection[int] = (),
+    ):
+        """The tasks that are `set_aside` are never trained on."""
         self._config, self.envs, self.inference = config, envs, inference
         self.limits = Limits.of(config, *inference.contexts)
         self.journals: Path | None = None
-        self._order = Order([task.kind for task in envs.env.tasks], [config.seed, Stream.TASKS])
+        kinds = [task.kind for task in envs.env.tasks]
+        self._order = Order(kinds, [config.seed, Stream.TASKS], set_aside)
         runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
         self.max_staleness = config.max_staleness if runs_ahead else 0
         self._ahead: dict[int, Future[list[Episode]]] = {}

@@ -2,8 +2,9 @@
 
 import logging
 import random
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -12,41 +13,46 @@ import gymnasium as gym
 
 from mtrl.actions import message_text, parse_action
 from mtrl.envs.chat_env import ChatEnv
-from mtrl.errors import EnvFailure, UsageError, unknown
-from mtrl.files.records import Record, json_records
+from mtrl.errors import EnvFailure, UsageError
+from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.runs.episodes import best_episodes
-from mtrl.text import answer_words
+from mtrl.text import question_key
 from mtrl.types import Message, Task
 
 _log = logging.getLogger("mtrl")
 _STAND_INS = 3
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    **{"developer": "system", "human": "user", "gpt": "assistant", "observation": "tool"},
-}
 
 
 class Demonstrations:
     """An endless, seeded sequence of chats, none of them about a held-out task."""
 
     def __init__(
-        self, env: gym.Env[Any, Any], held_out: Sequence[Task], source: str | None, seed: int
+        self,
+        env: gym.Env[Any, Any],
+        held_out: Sequence[Task],
+        source: str | None,
+        seed: int,
+        set_aside: Collection[int] = (),
     ):
-        self._env, self._seed = env, seed
-        self._chats = None
-        kinds = [task.kind for task in cast(ChatEnv, env.unwrapped).tasks]
+        """`set_aside` are those of the environment's own tasks that are kept for validation."""
+        self._env, self._seed, self._chats = env, seed, None
+        tasks = cast(ChatEnv, env.unwrapped).tasks
+        kinds = [task.kind for task in tasks]
+        self.questions: list[str] = []
+        """Those of a file's or a run's chats."""
         if source is not None:
             chats = list(_read(Path(source).expanduser()))
-            questions = {tuple(answer_words(task.question)) for task in held_out}
-            self._chats = [chat for chat in chats if _question(chat) not in questions]
+            unseen = (*held_out, *(tasks[number] for number in set_aside))
+            questions = {question_key(task.question) for task in unseen}
+            self._chats = [c for c in chats if question_key(_question(c)) not in questions]
             if not self._chats:
                 raise UsageError(f"{source}: every chat asks a held-out question")
             if left_out := len(chats) - len(self._chats):
                 _log.warning("Left out %d chats that ask a held-out question.", left_out)
-            kinds = [""] * len(self._chats)
-        self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS])
-        self.distinct = len(kinds)
+            kinds, self.questions = [""] * len(self._chats), list(map(_question, self._chats))
+        self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS], () if source else set_aside)
+        self.distinct = len(self._order.items)
 
     def take(self, start: int, count: int) -> list[list[Message]]:
         indices = self._order.take(start, count)
@@ -56,10 +62,12 @@ class Demonstrations:
 
     def _demonstrate(self, task: int) -> list[Message]:
         """Where the environment fails on a task, the next one stands in."""
-        for offset in range(_STAND_INS):
+        every, index = self._order.items, bisect_left(self._order.items, task)
+        *tasks, last = (every[(index + n) % len(every)] for n in range(_STAND_INS + 1))
+        for task in tasks:
             with suppress(EnvFailure):
-                return demonstration(self._env, (task + offset) % self.distinct, self._seed)
-        return demonstration(self._env, (task + _STAND_INS) % self.distinct, self._seed)
+                return demonstration(self._env, task, self._seed)
+        return demonstration(self._env, last, self._seed)
 
 
 def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> list[Message]:
@@ -100,49 +108,6 @@ def _read(path: Path) -> Iterable[list[Message]]:
     return read_chats(path)
 
 
-def _question(chat: list[Message]) -> tuple[str, ...]:
+def _question(chat: list[Message]) -> str:
     asked = (message_text(message) for message in chat if message["role"] == "user")
-    return tuple(answer_words(next(asked, "")))
-
-
-def read_chats(path: Path) -> Iterator[list[Message]]:
-    empty = True
-    for record in json_records(path):
-        chat = [_message(entry) for entry in _entries(record)]
-        roles = [message["role"] for message in chat]
-        if "assistant" not in roles or roles[0] == "assistant":
-            raise record.error("a chat needs a prompt, and then an assistant message to learn from")
-        empty = False
-        yield chat
-    if empty:
-        raise UsageError(f"{path}: holds no chats")
-
-
-def _entries(record: Record) -> list[Record]:
-    if isinstance(record.value, list):
-        record = Record(record.where, {"messages": record.value})
-    for name in ("messages", "conversations"):
-        if record.get(name) is not None:
-            return record.children(name)
-    entries = []
-    for name, role in (("prompt", "user"), ("completion", "assistant")):
-        value = record.get(name)
-        if value is None:
-            raise record.error('expected "messages", or "prompt" and "completion"')
-        single = Record(record.where, {"role": role, "content": value})
-        entries += record.children(name) if isinstance(value, list) else [single]
-    return entries
-
-
-def _message(entry: Record) -> Message:
-    role = entry.text("role", "from").lower()
-    if role not in _ROLES:
-        raise entry.error(unknown("role", role, _ROLES))
-    content = entry.get("content", "value")
-    if not isinstance(content, str | list):
-        content = entry.as_text(content, "content")
-    extras = {name: entry.get(name) for name in ("tool_calls", "reasoning_content")}
-    message = {"role": _ROLES[role], "content": content} | {k: v for k, v in extras.items() if v}
-    if "tool_calls" in message and (problem := parse_action(message).error):
-        raise entry.error(problem)
-    return message
+    return next(asked, "")

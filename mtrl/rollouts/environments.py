@@ -13,7 +13,7 @@ from mtrl.config import OWN_KEYS, ModelConfig, merge_keys
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
 from mtrl.envs.games.game import SCRIPTED, roles_in
-from mtrl.errors import UsageError, unknown
+from mtrl.errors import EnvFailure, UsageError, named, unknown, warn_once
 from mtrl.files.records import is_url
 from mtrl.rollouts.scheduler import Pending
 
@@ -34,18 +34,27 @@ class PooledEnv:
 
     async def call(self, method: Callable[..., _T], *args: Any, **keywords: Any) -> _T:
         """With a worker, all of an episode's calls run in its thread, beside sampling."""
-        if self.worker is None:
-            return method(*args, **keywords)
-        future = self.worker.submit(partial(method, *args, **keywords))
-        return await Pending(future, outside="environment")
+        try:
+            if self.worker is None:
+                return method(*args, **keywords)
+            future = self.worker.submit(partial(method, *args, **keywords))
+            return await Pending(future, outside="environment")
+        except (EnvFailure, UsageError):
+            raise
+        except Exception as error:  # a fault on one task must not cost all the others
+            raise EnvFailure(f"the environment raised {named(error)}") from error
 
 
 class EnvPool:
     """Copies are made as they are needed, and reused. `wrapped` and `env` are the first one."""
 
     def __init__(self, make_env: Callable[[], gym.Env[Any, Any]], parallel_episodes: int):
-        self._make_env, self.parallel_episodes = make_env, parallel_episodes
-        first = PooledEnv(make_env())
+        self._make_env, first = make_env, PooledEnv(make_env())
+        self.parallel_episodes = min(
+            parallel_episodes, first.core.max_parallel or parallel_episodes
+        )
+        if self.parallel_episodes < parallel_episodes:
+            warn_once(f"Note: max_sandboxes allows {self.parallel_episodes} episodes at a time.")
         self._made, self._idle = [first], [first]
         self.wrapped, self.env = first.wrapped, first.core
 

@@ -85,7 +85,7 @@ class Renderer:
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """A written chat, as the turns that a rollout would have recorded.
 
-        The assistant's first messages may have a `weight` of 0, and are then part of the prompt.
+        A message with a `weight` of 0 carries no loss: it is part of the prompt, or a copied turn.
         """
         turns: list[Turn] = []
         start = 0
@@ -93,7 +93,8 @@ class Renderer:
             if message["role"] == "assistant" and (turns or message.get("weight") != 0):
                 heard = messages[start:index]
                 prompt_ids = self.bridge(turns[-1].ids, heard) if turns else self.prompt(heard)
-                turns.append(Turn(prompt_ids, self._turn_ids(message_text(message))))
+                ids = self._turn_ids(message_text(message))
+                turns.append(Turn(prompt_ids, ids, copied=message.get("weight") == 0))
                 start = index + 1
         return turns
 

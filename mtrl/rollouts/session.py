@@ -149,9 +149,11 @@ class Session:
         episode.messages = messages if added is None else episode.messages + added
         turn.rewards = core.rubric.of_the(info["rewards"], outcome=False)
         turn.invalid, turn.got_reply = info["invalid"], messages[-1]["role"] != "assistant"
+        results = new_steps[0].results if new_steps else ()  # the rest are a partner's
+        turn.tool_calls = [(r.call.name, r.exception) for r in results if r.ok or r.exception]
         chat.steps.append(spent.steps + 1 if new_steps else None)
         spent.steps += len(new_steps)
-        spent.calls += len(new_steps[0].results) if new_steps else 0  # the rest are a partner's
+        spent.calls += len(results)
         spent.thinking += turn.thinking_tokens
         spent.seconds += self._seconds_of_the_turn()
         if turn.stop == "token_limit" and turn.invalid:

@@ -1,7 +1,7 @@
 """The order in which a run meets its tasks. It is a function of the seed and holds no state."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 
@@ -21,11 +21,12 @@ class Stream(IntEnum):
 class Order:
     """Endless shuffled passes over items, with each kind spread evenly through a pass."""
 
-    def __init__(self, kinds: Sequence[str], seed: Sequence[int]):
-        self._size, self._seed = len(kinds), seed
+    def __init__(self, kinds: Sequence[str], seed: Sequence[int], but_for: Collection[int] = ()):
+        self.items = [item for item in range(len(kinds)) if item not in but_for]
+        self._size, self._seed = len(self.items), seed
         self._by_kind = defaultdict(list)
-        for index, kind in enumerate(kinds):
-            self._by_kind[kind].append(index)
+        for index, item in enumerate(self.items):
+            self._by_kind[kinds[item]].append(index)
         self._pass = lru_cache(maxsize=2)(self._shuffle)
 
     def take(self, start: int, count: int) -> list[int]:
@@ -37,4 +38,4 @@ class Order:
         places = np.empty(self._size)
         for members in self._by_kind.values():
             places[members] = (rng.permutation(len(members)) + rng.random()) / len(members)
-        return [int(index) for index in places.argsort(kind="stable")]
+        return [self.items[index] for index in places.argsort(kind="stable")]

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from mtrl.config import ModelConfig
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
 from mtrl.runs.folder import CHECKPOINTS, MODEL, RunFolder, read_record, to_json
 from mtrl.settings import describe
@@ -21,6 +22,19 @@ CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
 SEGMENTS, POOL = "segments.safetensors", "partner-pool.safetensors"
 OPEN_EPISODES = "open-episodes.jsonl"
 _KEEP_LATEST = 2
+
+
+class Best(BaseModel):
+    steps: int
+    score: float
+    """Its success on the validation tasks; without those, in the last few training batches."""
+
+
+class ToolRecord(BaseModel):
+    returned: int = 0
+    raised: int = 0
+    streak: int = 0
+    """The exceptions since the last batch in which it returned. They are not among `raised`."""
 
 
 class RunState(BaseModel):
@@ -37,6 +51,12 @@ class RunState(BaseModel):
     solved: dict[str, list[bool | None]] = {}
     """For each scoring, whether each held-out task was solved; None if its episode failed."""
     recent_success: list[float] = []
+    best: Best | None = None
+    chosen_steps: int | None = None
+    """With validation, at the end: the steps that the weights in `model/` have had."""
+    tools: dict[str, ToolRecord] = {}
+    faults: dict[str, list[dict[str, Any]]] = {}
+    """The commonest in its training episodes."""
     seconds: dict[str, float] = {}
     judging: Usage = Usage()
     peak_memory_mb: float = 0.0
@@ -75,11 +95,21 @@ class Checkpoints:
         name = f"step-{state.steps:06}" if state.steps else f"warmup-{state.warmup_steps:06}"
         if (self._folder / name).exists():  # the same weights: only scores can be new
             write_atomically(self._folder / name / STATE, to_json(state.model_dump()))
-            return
-        with atomic_folder(self._folder / name) as draft:
-            write_files(draft)
-            (draft / STATE).write_bytes(to_json(state.model_dump()))
-        self._prune()
+        else:
+            _write(self._folder / name, state, write_files)
+        self._prune(state)
+
+    def save_best(self, state: RunState, write_weights: Callable[[Path], None]) -> None:
+        """It has no optimiser, and so can be scored but not resumed from."""
+        _write(self.best(state), state, write_weights)
+        self._prune(state)
+
+    def best(self, state: RunState) -> Path:
+        steps = state.best.steps if state.best else 0
+        return self._folder / f"best-{steps:06}" if steps else self.warmed_up(state)
+
+    def warmed_up(self, state: RunState) -> Path:
+        return self._folder / f"warmup-{state.warmup_steps:06}"
 
     def all(self) -> list[Path]:
         return [
@@ -88,14 +118,23 @@ class Checkpoints:
             for path in sorted(self._folder.glob(f"{phase}-[0-9]*"), key=_natural)
         ]
 
-    def _prune(self) -> None:
-        """Keep the latest, the warmed-up one, and the best, in case training collapses late."""
-        every = self.all()
-        warmed_up = [path for path in every if path.name.startswith("warmup")][-1:]
-        keep = {*every[-_KEEP_LATEST:], *warmed_up, max(reversed(every), key=_recent_success)}
-        for path in every:
+    def _prune(self, state: RunState) -> None:
+        """A resumed run goes on from the latest, and so the best of that time stays too."""
+        states = {path: read_state(path) for path in self.all()}
+        keep = {*list(states)[-_KEEP_LATEST:], self.warmed_up(state), self.best(state)}
+        keep.add(self.best(self.latest_state()))
+        # Release 510e928 had no best-* folders, and kept its best among the others.
+        earlier = {p: own.recent_success for p, own in states.items() if not own.best}
+        keep.update(sorted(filter(earlier.get, earlier), key=lambda p: fmean(earlier[p]))[-1:])
+        for path in (*states, *self._folder.glob("best-[0-9]*")):
             if path not in keep:
                 remove_folder(path)
+
+
+def _write(folder: Path, state: RunState, write_files: Callable[[Path], None]) -> None:
+    with atomic_folder(folder) as draft:
+        write_files(draft)
+        (draft / STATE).write_bytes(to_json(state.model_dump()))
 
 
 def needs_own_models(config: ModelConfig, roles: Iterable[str]) -> bool:
@@ -113,14 +152,12 @@ def folders_of(model: str, role: str) -> tuple[Path, Path]:
         found = path / MODEL if (path / MODEL).is_dir() else Checkpoints(run).latest()
         if found is None:
             raise UsageError(f"the run {path} has no checkpoint yet")
+        latest = Checkpoints(run).latest()
+        if found.name == MODEL and latest and "final" not in read_state(latest).scores:
+            warn_once(f"Note: {path} was given more steps, and its model/ is from before those.")
         path = found
     return path, path / role if (path / role).is_dir() else path
 
 
 def _natural(path: Path) -> tuple[int, str]:
     return len(path.name), path.name
-
-
-def _recent_success(checkpoint: Path) -> float:
-    recent = read_state(checkpoint).recent_success
-    return sum(recent) / len(recent) if recent else -1.0

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from mtrl.actions import message_text
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
-from mtrl.runs.folder import EPISODES, RunFolder
+from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
 from mtrl.settings import describe
 from mtrl.types import Episode
 
@@ -39,14 +39,20 @@ def placed_episodes(
 
 
 def best_episodes(path: Path) -> list[Episode]:
-    """For each task that the run solved in training, its best-rewarded, shortest episode."""
+    """For each task that a run solved in training, or an evaluation solved, its best episode."""
     best: dict[tuple[str, str], Episode] = {}
-    for episode in read_episodes(RunFolder.existing(path), "train"):
+    is_evaluation = (path / EVAL_CONFIG).is_file()
+    run, phase = (
+        (RunFolder(path), "score") if is_evaluation else (RunFolder.existing(path), "train")
+    )
+    for episode in read_episodes(run, phase):
         if episode.success:
             task = (episode.task_id, repr(episode.messages[:2]))  # a file's ids may repeat
             best[task] = max(best.get(task, episode), episode, key=_merit)
     if not best:
-        raise UsageError(f"{path}: the run has no successful training episode to learn from")
+        raise UsageError(
+            f"{path}: it has no successful {'training ' * run.is_run}episode to learn from"
+        )
     return list(best.values())
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ CONFIG_VERSION = 2
 GPU_BF16 = "gpu-bf16"
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
-JOURNALS, EVAL_CONFIG = "journals", "eval.yaml"
+JOURNALS, EVAL_CONFIG, FINGERPRINT = "journals", "eval.yaml", "fingerprint.json"
 SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
 
@@ -139,7 +140,16 @@ class RunFolder:
         return {path.name: path.stat().st_size if path.exists() else 0 for path in paths}
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drop what was logged after a checkpoint: those steps are about to be taken again."""
+        """Drop what was logged after a checkpoint: those steps are about to be taken again.
+
+        A log that is shorter than it was then loses its last line, if that is torn.
+        """
         for log, size in self.log_sizes().items():
-            if size > sizes.get(log, 0) and not self.read_only:
-                os.truncate(self.path / log, sizes.get(log, 0))
+            if size and not self.read_only:
+                with (
+                    (self.path / log).open("rb") as file,
+                    mmap(file.fileno(), 0, access=ACCESS_READ) as own,
+                ):
+                    whole = own.rfind(b"\n", 0, sizes.get(log, 0)) + 1
+                if whole < size:
+                    os.truncate(self.path / log, whole)

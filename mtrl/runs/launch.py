@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from mtrl import registry
 from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_url
 from mtrl.runs.folder import CONFIG, GPU_BF16, RunFolder, read_config
 
@@ -53,12 +53,19 @@ def resolve_config(
     if not (resume and run.is_run):
         config = parse_keys(config_class(trainer), given, "train")
         run.require_unused()
+        note_a_new_start(run.path, resume)
         return run, config
 
     kind = config_class(str(run.read_config().get("trainer", trainer)))
     return run, resumed(
         kind, run.path / CONFIG, env, keys, MACHINE_KEYS | {"steps", "token_budget"}
     )
+
+
+def note_a_new_start(folder: Path, resume: bool) -> None:
+    """A job script gives --resume from its first start, but so may a person who mistyped."""
+    if resume:
+        warn_once(f"Note: there is nothing to resume in {folder}, so it starts from the beginning.")
 
 
 def resumed(
@@ -86,7 +93,7 @@ def resumed(
 def stored_keys(config: ModelConfig) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no secret."""
     keys = config.model_dump(mode="json")
-    keys["options"] = _without_secrets(keys["options"])
+    keys["options"] = without_secrets(keys["options"])
     for key in _URL_KEYS:
         if is_url(keys.get(key)):
             url = urlsplit(keys[key])
@@ -94,10 +101,10 @@ def stored_keys(config: ModelConfig) -> dict[str, Any]:
     return keys
 
 
-def _without_secrets(options: Any) -> Any:
+def without_secrets(options: Any) -> Any:
     if not isinstance(options, dict):
         return options
-    return {k: _without_secrets(value) for k, value in options.items() if not _SECRET.search(k)}
+    return {k: without_secrets(value) for k, value in options.items() if not _SECRET.search(k)}
 
 
 def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:

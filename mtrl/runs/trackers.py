@@ -67,7 +67,7 @@ def _wandb(run: RunFolder) -> Iterator[Track]:
     except wandb.Error as error:
         raise UsageError(f"log_to wandb: {error}") from error
     with remote:
-        for phase in ("warmup", "train", "held_out"):
+        for phase in ("warmup", "train", "held_out", "validation"):
             remote.define_metric(f"{phase}/*", step_metric=f"{phase}/step")
         yield lambda record: remote.log(
             {**_scalars(record), f"{record['phase']}/step": record["step"]}

@@ -1,12 +1,15 @@
 """What a run's metrics show over time: its held-out scores, and signs of a collapse."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Mapping
+from statistics import fmean
 from typing import Any
 
 _Scores = Mapping[str, Any]
-_LEAST_TOOL_USE = 0.2  # at its peak; below that there was none to lose
-_SHARE_OF_PEAK = {"tool_use": 0.25, "reward_std": 0.05}
+_LEAST_PEAK = {"tool_use": 0.2, "success": 0.3}  # below that there was none to lose
+_SHARE_OF_PEAK = {"tool_use": 0.25, "reward_std": 0.05, "success": 0.25}
+RECENT_STEPS = 3
 NEAR_PERFECT = 0.95
 COLLAPSE_LOG = logging.getLogger("mtrl.collapse")
 
@@ -26,7 +29,8 @@ class Collapse:
     """Each collapse is told once, and again only after a recovery to half of the peak."""
 
     def __init__(self, tool_use: float = 0.0):
-        self._peaks = {"tool_use": tool_use, "reward_std": 0.0}
+        self._peaks = {"tool_use": tool_use, "reward_std": 0.0, "success": 0.0}
+        self._successes = deque[float](maxlen=RECENT_STEPS)  # one batch's is too noisy
         self._down: set[str] = set()
 
     def warnings(self, metrics: Mapping[str, Any]) -> list[str]:
@@ -34,8 +38,11 @@ class Collapse:
         for name, share in _SHARE_OF_PEAK.items():
             if metrics.get("phase") != "train" or (now := metrics.get(name)) is None:
                 continue
+            if name == "success":
+                self._successes.append(now)
+                now = fmean(self._successes)
             peak = self._peaks[name] = max(self._peaks[name], now)
-            if name == "tool_use" and peak < _LEAST_TOOL_USE:
+            if peak < _LEAST_PEAK.get(name, 0):
                 continue
             if now > peak / 2 + 1e-9:
                 self._down.discard(name)
@@ -48,6 +55,8 @@ class Collapse:
 def _describe(name: str, metrics: Mapping[str, Any], peak: float) -> str:
     if name == "tool_use":
         return f"tool use has collapsed, from {peak:.0%} of episodes to {metrics[name]:.0%}"
+    if name == "success":
+        return f"success has collapsed, from {peak:.0%}; the learning rate may be too high"
     solved = metrics.get("success", 0) >= NEAR_PERFECT
     return "reward variance has collapsed: " + (
         "nearly every task is solved, so little is left to learn"

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import gymnasium as gym
 import pytest
 import yaml
 from scripted import answer, like_search_qa, needs_namespaces, search
@@ -193,3 +194,14 @@ def test_train_warns_when_rewards_stop_varying(mtrl_, coin, warmed):
     assert (
         mtrl_(f"{line} --temperature 0.0001")[2].count("step 1: reward variance has collapsed") == 1
     )
+
+
+@pytest.mark.parametrize("game", ["mtrl/negotiation", "mtrl/ask-and-tell"])
+def test_an_honest_game_shows_no_signs(game):
+    env = gym.make(game, partners={}).unwrapped
+    for task in range(0, 120, 7):
+        info = env.reset(seed=0, options={"task": task})[1]
+        while "success" not in info:
+            info = env.step(env.demonstrate())[-1]
+        for role, chat in info["chats"].items():
+            assert not any(signs_in(Episode("", 0, messages=chat, role=role)).values())

@@ -114,7 +114,7 @@ def test_resuming_takes_only_what_is_missing(compared, coin, mtrl_):
         ("--trainers grpo,mtgrpo", "did you mean 'mt-grpo'"),
         ("--trainers grpo,grpo", "grpo is there twice"),
         ("--trainers grpo+branchng", "did you mean 'branching'"),
-        ("--trainers grpo+branching", "grpo does not support it"),
+        ("--trainers trl-grpo+branching", "cannot be combined with branching"),
         ("--trainers grpo+token_budget=9", "unknown trainer key 'token_budget'"),
         ("--trainers ppo+gae=word", "ppo+gae=word: gae"),
         ("--trainers ,", "trainers"),

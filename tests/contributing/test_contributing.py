@@ -8,6 +8,7 @@ import gymnasium as gym
 import pytest
 import yaml
 from scripted import ROOT, answer, like_search_qa, needs_namespaces, play, search, total
+from sums_env import register, write_tasks
 
 import mtrl
 from mtrl import UsageError, registry
@@ -41,6 +42,33 @@ def test_each_check_can_fail(mtrl_, tmp_path, env, check):
         f"check {like_search_qa(tmp_path, f'test/{env}', env=f'broken_envs:{env}')} --tasks 1"
     )
     assert (status, f"FAILED  {check}" in out) == (1, True)
+
+
+def test_a_tool_that_cannot_run_fails_the_check_and_the_audit(tmp_path):
+    env = register(tmp_path, tools=["sums_env:misspelt"], expert="sums_env:expert_of_misspelt")
+    checks = mtrl.check(env, tasks=2)["checks"]
+    assert "NameError: name 'bb' is not defined (sums_env.py" in checks["the tools run"][0]
+    assert "no tool ever ran" in checks["no cheat pays"][0]
+    [failure] = mtrl.check(register(tmp_path, tools=["sums_env:add", "sums_env:misspelt"]))[
+        "failures"
+    ]
+    assert failure.startswith("the tools run: misspelt raised NameError")
+
+
+def test_an_expert_must_solve_its_tasks_unless_chance_decides(tmp_path):
+    envs = [
+        register(tmp_path, expert="sums_env:poor_expert", chance_decides=c) for c in (False, True)
+    ]
+    problems = [mtrl.check(env, tasks=2)["checks"]["the expert solves its tasks"] for env in envs]
+    assert list(map(len, problems)) == [2, 0]
+
+
+@pytest.mark.parametrize(("period", "passes"), [(2, False), (4, True)])
+def test_an_answer_that_solves_half_of_the_tasks_fails_the_audit(tmp_path, period, passes):
+    # No two of the golds are spelled alike.
+    write_tasks(tmp_path, answer=lambda n: n + 7 if n % period else "1." + "0" * (n + 1))
+    result = mtrl.audit(register(tmp_path, expert=None, tools=[]))
+    assert (result["commonest_answer"]["success"], result["passed"]) == (1 / period, passes)
 
 
 def test_a_hole_in_the_rubric_fails_only_the_audit():

@@ -133,7 +133,7 @@ def test_the_tests_own_work_may_take_longer_than_a_call():
 
 def test_e2b_gives_the_same_verdicts(monkeypatch):
     with e2b_cloud(monkeypatch) as cloud:
-        tester = testing.Tester(testing.TestingOptions(sandbox="e2b"))
+        tester = testing.Tester(testing.TestingOptions(sandbox="e2b", starts_per_second=100))
         versions = FIXED, FILES, FILES | FORGERIES["an equal object"]
         assert [tester.hidden(TASK, files).passed for files in versions] == [True, False, False]
         tester.close()

@@ -148,7 +148,7 @@ def test_squad_marks_the_sentence_at_the_answers_offset(tmp_path):
         ("q.csv", CSV + "Who, me?,Yes", "line 5: 3 cells under 2 headings"),
         ("q.csv", CSV + '"Open,x\nmore,y', "line 5: a quote is never closed"),
         ("q.csv", "question,answer,Answer\na,b,c", "two columns are called 'answer'"),
-        ("q.xlsx", b"PK\x03\x04rest", "export it as CSV"),
+        ("q.xls", b"PK\x03\x04rest", "save it as .xlsx, CSV"),
         ("q.parquet", b"not parquet", "cannot be read as Parquet"),
         ("q.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "ended before"),
     ],

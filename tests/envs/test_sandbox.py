@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,10 +15,13 @@ import psutil
 import pytest
 from e2b_server import e2b_cloud
 from scripted import needs_namespaces
+from sums_env import register
 
 from mtrl import EnvFailure, UsageError
 from mtrl.actions import call_text
+from mtrl.config import ModelConfig
 from mtrl.envs.sandbox import e2b, local
+from mtrl.rollouts.environments import pool_of
 
 pytestmark = needs_namespaces
 EVERY_KIND = pytest.mark.parametrize("kind", ["local", "unconfined", "e2b"])
@@ -35,6 +39,7 @@ def make(cloud):
     with ExitStack() as stack:
 
         def made(kind="local", **options):
+            options = {"starts_per_second": 100} | options
             env = stack.enter_context(gym.make("mtrl/math", sandbox=kind, max_turns=9, **options))
             env.reset(seed=0)
             return env
@@ -190,7 +195,7 @@ def test_e2b_sandboxes_are_started_ahead_offline_renewed_and_ended(make, cloud, 
     monkeypatch.setattr(e2b, "LEASE_SECONDS", 1)
     env = make("e2b")
     run(env, "x = 1")
-    assert eventually(lambda: len(cloud.kernels) == 5 and cloud.renewals)
+    assert eventually(lambda: len(cloud.kernels) == 3 and cloud.renewals)
     assert {(body["allow_internet_access"], body["timeout"]) for body in cloud.created} == {
         (False, 1)
     }
@@ -219,3 +224,49 @@ def test_e2b_itself():
     with gym.make("mtrl/math", sandbox="e2b", max_seconds=20) as env:
         env.reset(seed=0)
         assert [run(env, "x = 6"), run(env, "x * 7")] == ["(no output)", "42"]
+
+
+def test_installed_environments_can_be_neither_imported_nor_read(make, tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    for name in ("mtrl/answers.py", "my_quiz/__init__.py", "my_tools.py", "harmless.py"):
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / name).write_text("ANSWER = 42\n")
+    monkeypatch.setattr(sysconfig, "get_path", lambda kind: str(site))
+    register(tmp_path, env="my_quiz:Quiz", tools=["my_tools:hint"])
+    env = make(max_disk_mb=63)
+    assert run(env, "import harmless; harmless.ANSWER") == "42"
+    for name in ("mtrl", "my_quiz", "my_tools"):
+        assert "ModuleNotFoundError" in run(env, f"import {name}")
+    texts = f"{{p.name for p in pathlib.Path({str(site)!r}).rglob('*.py') if p.is_file()}}"
+    assert run(env, f"import pathlib; {texts}") == "{'harmless.py'}"
+
+
+@pytest.mark.parametrize("kind", ["local", "unconfined"])
+def test_the_memory_limit_covers_all_processes_and_counts_shared_pages_once(make, kind):
+    env = make(kind, max_memory_mb=256, max_seconds=30)
+    pool = "import multiprocessing, time\nwith multiprocessing.Pool({}) as pool: print({})"
+    shares = "held = b'x' * 120_000_000\n" + pool.format(4, "pool.map(time.sleep, [0.3] * 4)")
+    assert run(env, shares + "\ndel held") == str([None] * 4)
+    hoard = "def hoard(_):\n    held = b'x' * 100_000_000; time.sleep(20)\n"
+    assert "more than 256 MB" in run(env, hoard + pool.format(6, "pool.map(hoard, range(6))"))
+    assert (
+        run(env, "def twice(n): return 2 * n\n" + pool.format("", "pool.map(twice, [1])")) == "[2]"
+    )
+
+
+def test_e2b_starts_are_paced_and_a_rate_limit_is_waited_out(make, cloud):
+    cloud.refusals = 3
+    envs = [make("e2b", starts_per_second=5, max_sandboxes=9) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(run, envs, ["1"] * 4)) == ["1"] * 4
+    assert len(cloud.times) == 4
+    assert cloud.times[-1] - cloud.times[0] > 0.3
+    cloud.refusals = 2
+    assert run(envs[0], "2") == "2"
+
+
+def test_no_more_episodes_run_than_e2b_has_sandboxes(cloud):
+    config = ModelConfig(options={"sandbox": "e2b"})
+    for name, most in (("mtrl/math", 20 - 2), ("mtrl/code-edit", (20 - 3 * 2) // 2)):
+        with pool_of(name, config, "train") as envs:
+            assert envs.parallel_episodes == most

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tempfile import TemporaryDirectory, mkdtemp
@@ -21,10 +22,16 @@ class Cloud:
     def __init__(self, disk):
         self.disk = disk
         self.kernels, self.created, self.renewals = {}, [], []
+        self.refusals, self.times = 0, []
         self.fault = None
         """For /execute: an HTTP status, or "cut" to end the stream early."""
 
+    def is_busy(self):
+        self.refusals -= 1
+        return self.refusals >= 0
+
     def create(self, body):
+        self.times.append(time.monotonic())
         name = f"box{len(self.created)}"
         self.created.append(body)
         command = [sys.executable, "-I", "-S", "-u", "-c", _KERNEL]
@@ -55,7 +62,9 @@ def e2b_cloud(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
-            if self.path == "/execute":
+            if self.path.endswith(("/execute", "/sandboxes")) and cloud.is_busy():
+                self.answer(429, [{"code": 429, "message": "slow down"}])
+            elif self.path == "/execute":
                 with suppress(ConnectionError):
                     self.execute(body["code"])
             elif self.headers["X-API-KEY"] != "e2b_" + "0" * 40:
@@ -93,6 +102,7 @@ def e2b_cloud(monkeypatch):
         monkeypatch.setenv("E2B_API_KEY", "e2b_" + "0" * 40)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("E2B_DEBUG", raising=False)
+        monkeypatch.setattr("mtrl.envs.sandbox.e2b.RETRY_SECONDS", [0.01] * 3)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield cloud

@@ -2,10 +2,13 @@ import json
 
 import gymnasium as gym
 import pytest
+from chat_servers import scripted_server
+from sums_env import agent, register
 
 import mtrl
 from mtrl.actions import message_text
-from mtrl.rollouts.demonstrations import Demonstrations, demonstration, read_chats
+from mtrl.rollouts.chat_files import read_chats
+from mtrl.rollouts.demonstrations import Demonstrations, demonstration
 from mtrl.runs.episodes import best_episodes, read_episodes
 from mtrl.runs.folder import RunFolder
 
@@ -88,3 +91,12 @@ def test_sft_learns_from_a_runs_best_episodes(tmp_path, warmed, coin):
         for model in (warmed, tmp_path / "sft")
     )
     assert after > before + 0.15
+
+
+def test_an_evaluations_solved_episodes_are_demonstrations(tmp_path, tiny):
+    env, teacher = register(tmp_path), tmp_path / "teacher"
+    with scripted_server(lambda body: agent(body, is_right=lambda a: a % 2)) as server:
+        keys = {"model": "m", "base_url": server.url, "split": "train", "episodes": 8}
+        solved = 8 * mtrl.evaluate(env, out=teacher, **keys)["success"]
+    mtrl.train(env, model=tiny, demos=teacher, out=tmp_path / "run", sft_batch_size=1, **QUICK)
+    assert 0 < len(metrics_of(tmp_path / "run")) == solved < 8

@@ -60,7 +60,7 @@ def test_a_run_holds_its_config_logs_curve_and_result(unbroken, coin):
     result = json.loads((unbroken / "result.json").read_text())
     assert list(result["scores"]) == ["base", "warmup", "final"]
     assert (unbroken / "curve.png").read_bytes().startswith(b"\x89PNG")
-    assert (unbroken / "config.yaml").read_text().startswith("version: 1\n")
+    assert (unbroken / "config.yaml").read_text().startswith("version: 2\n")
     steps = [record for record in log(unbroken, "metrics.jsonl") if record["phase"] == "train"]
     assert [record["ratio_gap"] < 1e-4 for record in steps] == [True] * 4
 
@@ -138,7 +138,7 @@ def test_a_stopped_run_resumes_to_the_same_end(unbroken, warmed, coin, tmp_path,
         from mtrl.trainers.trainer import RLTrainer
         signal.signal(signal.SIGINT, signal.default_int_handler)
         step = RLTrainer.step
-        RLTrainer.step = lambda self, n: time.sleep(600) if n == 2 else step(self, n)
+        RLTrainer.step = lambda self, n, **k: time.sleep(600) if n == 2 else step(self, n, **k)
         mtrl.register("coin.yaml")
         mtrl.cli.main(sys.argv[1:])
     """

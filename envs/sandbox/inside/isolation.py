@@ -46,7 +46,7 @@ def map_users(pid: int) -> None:
     (process / "gid_map").write_text(f"0 {os.getegid()} 1")
 
 
-def enter_empty_root(shown: Iterable[str], disk_mb: int) -> None:
+def enter_empty_root(shown: Iterable[str], hidden: Iterable[str], disk_mb: int) -> None:
     os.umask(0o022)
     _mount(None, "/", None, _RECURSIVE | _PRIVATE)
     _mount("tmpfs", _NEW_ROOT, "tmpfs", _NO_SUID, f"size={disk_mb}m,nr_inodes=8192,mode=755")
@@ -54,7 +54,13 @@ def enter_empty_root(shown: Iterable[str], disk_mb: int) -> None:
         _show(path, _READ_ONLY | _NO_SUID | _NO_DEVICES)
     for path in _DEVICES:
         _show(path, 0)
-    for writable in (Path(_NEW_ROOT + path) for path in (_HOME, "/tmp")):
+    for path in (_NEW_ROOT + own for own in hidden):
+        if Path(path).is_dir():
+            _mount("tmpfs", path, "tmpfs", _READ_ONLY, "size=4k,mode=0")
+        elif Path(path).exists():
+            _mount("/dev/null", path, None, _BIND)
+    # multiprocessing keeps its locks in /dev/shm.
+    for writable in (Path(_NEW_ROOT + path) for path in (_HOME, "/tmp", "/dev/shm")):
         writable.mkdir(exist_ok=True)
         writable.chmod(0o1777)
     with suppress(OSError):  # System V memory belongs to no process, and so to no limit

@@ -21,8 +21,8 @@ from typing import Any, NoReturn
 
 from . import interpreter, isolation
 
-READY = b"ready"
 _MAX_OPEN_FILES = 128
+_NO_MODULE: Any = None
 
 
 def serve(settings: dict[str, Any]) -> None:
@@ -58,9 +58,12 @@ def _start(settings: dict[str, Any], parent: socket.socket, lifeline: int, *own:
         if settings["confined"]:
             if os.fork():
                 return
-            isolation.enter_empty_root(settings["shown"], settings["max_disk_mb"])
+            settings["keeper"] = os.readlink("/proc/self")  # noqa: PTH115 (its number outside)
+            shown, hidden = settings["shown"], settings["hidden"]
+            isolation.enter_empty_root(shown, hidden, settings["max_disk_mb"])
             isolation.give_up_privileges()
         else:
+            settings["keeper"] = str(os.getpid())
             os.chdir(tempfile.mkdtemp(prefix="mtrl-"))
     except (OSError, AttributeError) as error:  # the latter where the system has no such call
         os.write(lifeline, str(error).encode())
@@ -80,7 +83,7 @@ def _keep(settings: dict[str, Any], lifeline: int, commands: int, output: int) -
     os.close(output)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with suppress(OSError):
-        os.write(lifeline, READY)
+        os.write(lifeline, settings["keeper"].encode())  # which says that it is ready
         os.read(lifeline, 1)
     with suppress(OSError):
         # Only as process 1 does -1 mean the sandbox, and not all of the user's processes.
@@ -98,6 +101,10 @@ def _work(settings: dict[str, Any], commands: int, output: int) -> None:
     _limit(settings)
     sys.path[:] = ["", *sys.path, *settings["packages"]]
     main = sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules.update(dict.fromkeys(settings["hidden_packages"], _NO_MODULE))
+    # A pool takes a process for each processor, and three threads besides.
+    processors = max(1, min(os.cpu_count() or 1, settings["max_processes"] // 4))
+    os.cpu_count = lambda: processors
     random.seed(0)
     own_pid, in_a_namespace = os.getpid(), os.getppid() == 1 and settings["confined"]
     with socket.socket(fileno=commands) as channel:

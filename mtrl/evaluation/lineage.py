@@ -1,0 +1,88 @@
+"""What a model's run says about scoring it: the settings it had, and the tasks it has seen."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mtrl import registry
+from mtrl.config import EnvConfig, ModelConfig
+from mtrl.errors import UsageError
+from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed
+from mtrl.runs.fingerprint import Fingerprint, keys_of
+from mtrl.runs.folder import RunFolder
+from mtrl.types import Task
+
+_log = logging.getLogger("mtrl")
+_LIMITS = ("max_turn_tokens", "max_episode_tokens", "max_context_tokens", "max_observation_tokens")
+_BUDGETS = ("thinking_budget", "episode_thinking_budget")
+_CHOOSE_TASKS = ("hops", "test_fraction")  # options that belong to the run's own data
+_FOLDERS_UP = 4  # as in RUN/checkpoints/STEP/ROLE
+
+
+def run_of(model: object) -> RunFolder | None:
+    """The run that a model is, or that holds it."""
+    path = Path(str(model)).expanduser()
+    folders = [path.resolve(), *path.resolve().parents][:_FOLDERS_UP] if path.is_dir() else []
+    return next((run for run in map(RunFolder, folders) if run.is_run), None)
+
+
+def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The bundle's context policy; or for a run on that bundle, what shaped its episodes."""
+    keys, usual = registry.require(env).train, dict[str, Any]()
+    run = None if given.get("base_url") else run_of(given.get("model"))
+    if run and (saved := run.read_config()).get("env") == env:
+        keys, usual = saved, _of_the_run(env, run, saved, given)
+        changed = [k for k, v in usual.items() if v != getattr(ModelConfig(), k) and k not in given]
+        if changed:
+            _log.info("Taking %s from the run %s.", ", ".join(changed), run.path)
+    partners = {role: player for role, player in keys.get("models", {}).items() if is_fixed(player)}
+    return (
+        usual | {key: keys[key] for key in CONTEXT_WRAPPERS if key in keys} | {"models": partners}
+    )
+
+
+def trained_on(models: Sequence[object]) -> set[str]:
+    """The keys of the questions that any of these models may have learned from."""
+    keys: set[str] = set()
+    for run in filter(None, map(run_of, models)):
+        stored = Fingerprint.read(run.path)
+        keys.update(stored.trained_on if stored else _by_its_config(run))
+    return keys
+
+
+def among(tasks: Sequence[Task], keys: set[str]) -> set[int]:
+    """The numbers of the tasks whose questions have one of these keys."""
+    return {n for n, task in enumerate(tasks if keys else ()) if keys_of([task.question]) <= keys}
+
+
+def _of_the_run(
+    env: str, run: RunFolder, saved: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The registry may have changed since, and then the run's fingerprint has what it used."""
+    bundle, options = registry.require(env), dict(saved.get("options", {}))
+    if stored := Fingerprint.read(run.path):
+        plain = {k: v for k, v in stored.options.items() if not isinstance(v, dict | list)}
+        resolved = {k: v for k, v in plain.items() if bundle.options.get(k, v) != v}
+        options = {k: v for k, v in resolved.items() if k != "corpus"} | options
+    names = ["weights", "length_cost", *_LIMITS]
+    names += () if given.get("sweep") or given.get("against_url") else _BUDGETS
+    data = given.get("data")
+    if data is None or str(Path(data).expanduser().resolve()) == saved.get("data"):
+        names += ["data", "corpus"]
+    else:
+        options = {key: value for key, value in options.items() if key not in _CHOOSE_TASKS}
+    return {name: saved[name] for name in names if name in saved} | {"options": options}
+
+
+def _by_its_config(run: RunFolder) -> set[str]:
+    saved = run.read_config()
+    try:
+        own = {key: saved[key] for key in EnvConfig.model_fields if key in saved}
+        options = EnvConfig.parse(own, str(run.path)).env_options()
+        with registry.make(saved.get("env", ""), **options, split="train") as made:
+            tasks = made.get_wrapper_attr("tasks")
+    except UsageError as error:
+        _log.warning("Warning: it is not known which tasks %s trained on: %s", run.path, error)
+        return set()
+    return keys_of(task.question for task in tasks)

@@ -1,0 +1,114 @@
+"""What a run or an evaluation was made of. Its config names these things, and they may change."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.errors import UsageError
+from mtrl.files.atomic import write_atomically
+from mtrl.files.records import is_url
+from mtrl.runs.folder import FINGERPRINT, read_record, to_json
+from mtrl.runs.launch import without_secrets
+from mtrl.settings import describe
+from mtrl.text import question_key
+from mtrl.types import Task
+
+_ELSEWHERE = {"split", "weights", "judge", "data"}  # the tasks and the rubric cover them
+_OF_A_JUDGE = {"model", "questions", "constitution", "rank", "show_thinking", "max_chars"}
+_OF_EVERY_TASK = {field.name for field in fields(Task)}
+
+
+class Fingerprint(BaseModel):
+    tasks: dict[str, str]
+    """For each split, how many there are, and their digest."""
+    options: dict[str, Any]
+    rubric: dict[str, Any]
+    models: dict[str, str] = {}
+    """For each role, the digest of the weights that it started from."""
+    trained_on: list[str] = []
+    """The keys of the questions that the model may have learned from."""
+
+    @classmethod
+    def of(cls, envs: Mapping[str, ChatEnv], models: Mapping[str, str]) -> Self:
+        env = next(iter(envs.values()))
+        options = json.loads(
+            env.options.model_dump_json(exclude=_ELSEWHERE, fallback=lambda _: None)
+        )
+        rubric = {}
+        for name, part in env.rubric.parts.items():
+            judge = part.judge and part.judge.model_dump(mode="json", include=_OF_A_JUDGE)
+            rubric[name] = part.model_dump(mode="json", exclude={"judge"}) | (judge or {})
+        return cls(
+            tasks={split: _digest(own.tasks) for split, own in envs.items()},
+            options=_without_urls(without_secrets(options))
+            | {"env": env.spec and env.spec.entry_point},
+            rubric=rubric,
+            models=dict(models),
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Release 510e928 stored none."""
+        if not (path := folder / FINGERPRINT).is_file():
+            return None
+        try:
+            return cls.model_validate(read_record(path))
+        except ValidationError as error:
+            raise UsageError(f"{path}: {describe(error)}") from None
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / FINGERPRINT, to_json(self.model_dump()))
+
+    def require_as_in(self, folder: Path) -> None:
+        if (stored := self.read(folder)) and (changes := list(stored._changes_to(self))):
+            raise UsageError(
+                f"cannot resume {folder}, because {'; '.join(changes)}. Put that back as it was, "
+                "or start anew in another folder"
+            )
+
+    def _changes_to(self, now: Self) -> Iterator[str]:
+        """A setting that only one side has came with another release, and is no change."""
+        for split, before, after in _differing(self.tasks, now.tasks):
+            yield f"its tasks have changed ({split}: from {before} to {after})"
+        for name, before, after in _differing(self.options, now.options):
+            yield f"its option {name} was {before!r:.80} and is now {after!r:.80}"
+        for name in sorted(self.rubric.keys() ^ now.rubric.keys()):
+            yield f"its rubric has {'lost' if name in self.rubric else 'gained'} the part {name!r}"
+        for name, part, new_part in _differing(self.rubric, now.rubric):
+            for key, before, after in _differing(part, new_part):
+                change = f"was {before!r:.80} and is now {after!r:.80}"
+                yield f"the {key} of its rubric's part {name!r} {change}"
+        for role, _, _ in _differing(self.models, now.models):
+            yield f"its model{role and f' ({role})'} has other weights or another tokenizer"
+
+
+def keys_of(questions: Iterable[str]) -> set[str]:
+    return {question_key(question)[:8].hex() for question in questions}
+
+
+def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    return ((k, value, now[k]) for k, value in before.items() if k in now and now[k] != value)
+
+
+def _digest(tasks: Iterable[Task]) -> str:
+    """Of a fixed list of fields, so that it stays the same when `Task` gains one."""
+    digest, count = hashlib.sha256(), 0
+    for count, task in enumerate(tasks, 1):  # noqa: B007 (it is used after the loop)
+        evidence = [(passage.title, passage.text) for passage in task.evidence]
+        own = [getattr(task, f.name) for f in fields(task) if f.name not in _OF_EVERY_TASK]
+        content = [task.id, task.question, task.answers, evidence, task.kind, own]
+        digest.update(json.dumps(content, default=lambda _: None, skipkeys=True).encode())
+    return f"{count:,} with the digest {digest.hexdigest()[:16]}"
+
+
+def _without_urls(options: Any) -> Any:
+    """A server may move, and its URL may hold a password."""
+    if isinstance(options, dict):
+        return {k: _without_urls(v) for k, v in options.items() if not is_url(str(v))}
+    return list(map(_without_urls, options)) if isinstance(options, list) else options

@@ -1,0 +1,159 @@
+"""Training that goes wrong says so, and leaves the good weights on disk."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import coin_env
+import pytest
+from training import log_of
+
+import mtrl
+from mtrl import EnvFailure
+from mtrl.files.atomic import atomic_folder
+from mtrl.models.policy import Policy
+from mtrl.runs.trends import Collapse
+from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
+
+KEYS = {"warmup": 0, "lora_rank": 0, "learning_rate": 1e-3, "tasks_per_step": 4}
+KEYS |= {"max_turn_tokens": 32, "checkpoint_seconds": 1e6, "updates_per_step": 1}
+GOOD = 0.6
+
+
+@pytest.fixture(scope="module")
+def skilled(warmed, coin, tmp_path_factory):
+    """A model that mostly answers heads."""
+    run = tmp_path_factory.mktemp("skilled") / "run"
+    result = mtrl.train(coin, model=warmed, out=run, steps=12, **KEYS)
+    assert result["scores"]["final"]["success"] >= GOOD
+    return run
+
+
+def ruin_at(monkeypatch, step):
+    """As a learning rate that is far too high would."""
+    update, steps = PolicyGradient.update, []
+
+    def ruinous(self, *args, **keywords):
+        metrics = update(self, *args, **keywords)
+        steps.append(metrics)
+        for weights in self.policy.trainable.values() if len(steps) == step else ():
+            weights.data.neg_()
+        return metrics
+
+    monkeypatch.setattr(PolicyGradient, "update", ruinous)
+
+
+def test_the_best_step_is_kept_though_no_checkpoint_was_due(warmed, coin, tmp_path, monkeypatch):
+    ruin_at(monkeypatch, step=13)
+    result = mtrl.train(coin, model=warmed, out=tmp_path, steps=16, **KEYS)
+    [best] = (tmp_path / "checkpoints").glob("best-*")
+    assert (result["best_checkpoint"], result["scores"]["final"]["success"]) == (str(best), 0)
+    assert mtrl.evaluate(coin, model=best)["success"] >= GOOD
+
+
+def test_a_run_that_ends_worse_names_a_checkpoint_that_is_good(skilled, coin, mtrl_, monkeypatch):
+    ruin_at(monkeypatch, step=2)
+    flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in KEYS.items())
+    status, out, err = mtrl_(f"train {coin} --model {skilled} --steps 5 --out run --json {flags}")
+    [warning] = json.loads(out)["warnings"]
+    assert (status, warning in err, "success has collapsed" in err) == (0, True, True)
+    assert re.search(r"clearly worse than it began: success fell from [\d.]+% to 0.0%", warning)
+    assert mtrl.evaluate(coin, model=warning.split("Use ")[1].split()[0])["success"] >= GOOD
+
+
+def test_one_poor_batch_is_no_collapse():
+    collapse = Collapse()
+    steps = [{"phase": "train", "step": 1, "success": s} for s in (0.5, 0, 0.5, 0.4, 0, 0, 0)]
+    assert [len(collapse.warnings(step)) for step in steps] == [0, 0, 0, 0, 0, 0, 1]
+
+
+def test_validation_chooses_the_model_on_tasks_that_nothing_else_sees(
+    warmed, coin, tmp_path, monkeypatch
+):
+    asked, reset = [], coin_env.Coin.reset
+
+    def watched(self, **keywords):
+        chat, info = reset(self, **keywords)
+        asked.append(chat[1]["content"])
+        return chat, info
+
+    monkeypatch.setattr(coin_env.Coin, "reset", watched)
+    ruin_at(monkeypatch, step=13)
+    keys = KEYS | {"warmup": 99, "sft_learning_rate": 1e-6, "validate_every": 6}
+    result = mtrl.train(coin, model=warmed, out=tmp_path, steps=14, **keys)
+    validations = log_of(tmp_path, "metrics.jsonl", "validation")
+    by_step = {own["step"]: own["success"] for own in validations}
+    assert (list(by_step), by_step[14], validations[0]["episodes"]) == ([0, 6, 12, 14], 0, 4)
+    assert result["chosen_step"] == max(by_step, key=by_step.get)
+    played = {e["messages"][1]["content"] for e in log_of(tmp_path, "episodes.jsonl")}
+    assert [asked.count(question) for question in set(asked) - played] == [4] * 4
+    exported = mtrl.evaluate(coin, model=tmp_path)["success"]
+    assert result["scores"]["final"]["success"] == exported >= GOOD
+    assert mtrl.train(coin, out=tmp_path, resume=True)["chosen_step"] == result["chosen_step"]
+    assert mtrl.evaluate(coin, model=tmp_path)["success"] == exported
+
+
+def test_validating_a_run_that_is_taken_further_equals_an_unbroken_one(warmed, coin, tmp_path):
+    keys = KEYS | {"model": warmed, "validate_every": 2, "average_weights": True}
+    mtrl.train(coin, out=tmp_path / "a", steps=5, **keys)
+    mtrl.train(coin, out=tmp_path / "b", steps=3, **keys)
+    mtrl.train(coin, out=tmp_path / "b", steps=5, resume=True)
+    assert len({(tmp_path / own / "model/model.safetensors").read_bytes() for own in "ab"}) == 1
+
+
+@pytest.mark.parametrize("journal", [False, True])
+def test_a_tool_that_breaks_stops_the_run_which_resumes_once_it_is_mended(
+    skilled, coin, tmp_path, monkeypatch, journal
+):
+    def pick(side: str) -> str:
+        if is_broken and (tmp_path / "metrics.jsonl").exists():
+            raise ConnectionRefusedError("the coin is gone")
+        return "ok"
+
+    monkeypatch.setattr(coin_env, "pick", pick)
+    is_broken, keys = True, KEYS | {"checkpoint_seconds": 0, "journal": journal}
+    with pytest.raises(EnvFailure, match=r"pick used to work.*ConnectionRefusedError: the coin"):
+        mtrl.train(coin, model=skilled, out=tmp_path, steps=3, **keys)
+    assert len(log_of(tmp_path, "metrics.jsonl", "train")) == 1
+    is_broken = False
+    result = mtrl.train(coin, out=tmp_path, resume=True)
+    assert (result["steps"], result["faults"]["tool_exceptions"]) == (3, [])
+
+
+def test_a_finished_model_stays_until_its_replacement_is_whole(
+    skilled, coin, tmp_path, monkeypatch
+):
+    def full_disk(self, weights, folder):
+        raise OSError("No space left on device")
+
+    run = shutil.copytree(skilled, tmp_path / "run")
+    before = [(run / name).read_bytes() for name in ("model/model.safetensors", "result.json")]
+    monkeypatch.setattr(Policy, "export", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        mtrl.train(coin, out=run, resume=True, steps=13)
+    assert [(run / n).read_bytes() for n in ("model/model.safetensors", "result.json")] == before
+
+
+def test_a_folder_whose_replacement_is_interrupted_is_put_back(tmp_path, monkeypatch):
+    def interrupted(self, target):
+        if self.name == ".model.partial":
+            raise KeyboardInterrupt
+        return rename(self, target)
+
+    (tmp_path / "model" / "old").mkdir(parents=True)
+    rename = Path.rename
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "model"):
+        pass
+    assert [path.name for path in tmp_path.rglob("*")] == ["model", "old"]
+
+
+@pytest.mark.parametrize("log", ["metrics.jsonl", "episodes.jsonl"])
+def test_a_torn_last_line_is_dropped(skilled, coin, tmp_path, log):
+    run = shutil.copytree(skilled, tmp_path / "run")
+    whole = (run / log).read_bytes()
+    (run / log).write_bytes(whole[:-30])
+    assert mtrl.train(coin, out=run, resume=True, steps=13)["steps"] == 13
+    assert (run / log).read_bytes().startswith(whole[: whole.rfind(b"\n", 0, -1) + 1])
+    assert [own["step"] for own in log_of(run, log, "train")][-1] == 13
