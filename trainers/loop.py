@@ -217,7 +217,8 @@ class Loop:
         if solved := [e.success for e in leading(batch) if e.ending not in ("failed", "segment")]:
             state.recent_success = [*state.recent_success, fmean(solved)][-RECENT_STEPS:]
             if not self._validation:
-                score = fmean(state.recent_success)
+                # The mean alone may still rise in the step that collapses.
+                score = min(fmean(state.recent_success), state.recent_success[-1])
                 keep_if_best(score, state, self._trainer.trainees, self._checkpoints)
 
     def _validate(self) -> float:
@@ -252,7 +253,7 @@ class Loop:
         else:
             episodes = self._play_held_out(f"score {stage}", self._progress)
             self._run.append(EPISODES, (episode_record(e, stage, None) for e in episodes))
-            if stage == "warmup":
+            if stage != "final":
                 watch_tools(state.tools, episodes, stops=False)
             solved = [None if episode.failure else episode.success for episode in leading(episodes)]
             self.adopt_score(stage, scores_of(episodes), solved)
