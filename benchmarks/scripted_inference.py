@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
+from mtrl.renderers.base import Renderer
 from mtrl.rollouts.actors import Actor, Inference, TokenActor
-from mtrl.rollouts.renderer import Renderer
 from mtrl.rollouts.sampler import Completion, Draw, Sampler, SamplingParams
 from mtrl.rollouts.scheduler import Pending
 

@@ -8,13 +8,15 @@ from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
-from mtrl.actions import call_text, content_text
+from mtrl.actions import PLAIN_WORDING, call_text, content_text
 from mtrl.errors import EnvFailure, SetupError, UsageError, named, unknown
 from mtrl.settings import describe
 from mtrl.text import encodable, shorten
-from mtrl.types import Message, ToolCall, ToolResult
+from mtrl.types import Message, ToolCall, ToolResult, Tools
 
 _MAX_ERROR_CHARS = 300
+CLOSING_LINES = ("When you know, reply ", "To end, reply ")
+"""How the line begins that follows the tools in a system prompt."""
 
 
 class ToolError(Exception):
@@ -93,13 +95,35 @@ def usage_of(schema: dict[str, Any]) -> str:
     return f"{function.get('description', '')}\n{call_text(function['name'], sample)}".lstrip()
 
 
-def with_usage(chat: list[Message], schemas: list[dict[str, Any]]) -> list[Message]:
-    """A local model learns of tools from the system prompt, unless that shows them already."""
+def with_usage(chat: list[Message], schemas: Tools) -> list[Message]:
+    """In tags, a model learns of tools from the system prompt, unless that shows them already."""
     has_one = chat[0]["role"] == "system"
-    own = [content_text(chat[0]["content"])] if has_one else []
-    if not (added := [usage for usage in map(usage_of, schemas) if usage not in "".join(own)]):
+    own = content_text(chat[0]["content"])
+    if not (added := [u for u in map(usage_of, schemas) if not has_one or u not in own]):
         return chat
-    return [{"role": "system", "content": "\n".join(own + added)}, *chat[has_one:]]
+    lines = own.split("\n") if has_one else []
+    place = len(lines) - (has_one and lines[-1].startswith(CLOSING_LINES))
+    lines[place:place] = added
+    return [{"role": "system", "content": "\n".join(lines)}, *chat[has_one:]]
+
+
+def without_usage(chat: list[Message], schemas: Tools) -> list[Message]:
+    """Without any lesson in calling by tags, for a model that has a format of its own."""
+    plain = []
+    for message in chat:
+        role, text = message["role"], message.get("content")
+        if role == "system":
+            text = f"\n{content_text(text)}"
+            for usage in map(usage_of, schemas):
+                text = text.replace(f"\n{usage}", "")
+            plain += [message | {"content": text[1:]}] if text else []
+        elif role == "user" and isinstance(text, str) and text.startswith("Error: "):
+            for in_tags, wording in PLAIN_WORDING.items():
+                text = text.replace(f"Error: {in_tags}", f"Error: {wording}")
+            plain.append(message | {"content": text})
+        else:
+            plain.append(message)
+    return plain
 
 
 def _failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:

@@ -25,6 +25,16 @@ _NEXT_CALL = re.compile(rf"\s*{CALL}")
 _CLOSERS = {THINK: END_THINK, CALL: END_CALL, ANSWER: END_ANSWER}
 NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
 _BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
+PLAIN_WORDING = {
+    f"Reply with one {CALL}...{END_CALL} or": "Reply with a tool call or",
+    _BAD_CALL: "The tool call could not be read.",
+}
+"""The starts of errors, and their wording for a model that calls tools in its own format."""
+UNREADABLE_CALL: dict[str, Any] = {"function": None}
+_REASONING_FIELDS = (
+    *("reasoning_content", "reasoning", "reasoning_text", "thinking"),
+    *("reasoning_details", "thinking_blocks"),
+)
 
 
 def parse_action(action: Any) -> Action:
@@ -128,8 +138,8 @@ def _parse_text(text: str) -> Action:
 
 def _parse_message(message: Mapping[str, Any]) -> Action:
     content = content_text(message.get("content"))
-    if reasoning := content_text(message.get("reasoning_content")):
-        content = THINK + reasoning + END_THINK + content
+    if reasoning := _reasoning_of(message):
+        content = THINK + reasoning.replace(END_THINK, "< /think>") + END_THINK + content
     entries = message.get("tool_calls")
     if not entries:
         return parse_action(content)
@@ -138,6 +148,20 @@ def _parse_message(message: Mapping[str, Any]) -> Action:
     calls = [_read_api_call(entry) for entry in entries]
     text = content + "".join(call_text(call.name, call.arguments) for call in calls if call)
     return _with_calls(text, content, calls, _find_opener(content)[2])
+
+
+def _reasoning_of(message: Mapping[str, Any]) -> str:
+    """Each API has its own field for it, or puts it among the parts of the content."""
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    thoughts = [part for part in parts if isinstance(part, Mapping) and "thinking" in part]
+    for own in (*map(message.get, _REASONING_FIELDS), thoughts):
+        if isinstance(own, list):
+            blocks = (block for block in own if isinstance(block, Mapping))
+            texts = (b.get("thinking") or b.get("text") or b.get("summary") for b in blocks)
+            own = "".join(map(content_text, texts))
+        if text := content_text(own):
+            return text
+    return ""
 
 
 def _with_calls(text: str, preamble: str, calls: list[ToolCall | None], tidy: bool) -> Action:

@@ -1,10 +1,11 @@
 """The settings of `train` and `eval`: the same in Python, in YAML and as flags."""
 
+import math
 import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, TypeAdapter, field_validator, model_validator
 
 from mtrl.servers import chat_address
 from mtrl.settings import Commas, PathText, Settings, Weight
@@ -13,6 +14,7 @@ from mtrl.trainer_settings import TrainerSettings
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
 """Options of an environment that a config holds as keys of their own."""
 
+LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
 TINY = "tiny"
 _TINY_KEYS = {
     "lora_rank": 0,
@@ -28,6 +30,11 @@ _NOT_IN_SERVER_ARGS = {
     **dict.fromkeys(["--api-key", "--admin-api-key"], "mtrl gives the server a random key"),
     "--hf-token": "these arguments are stored with the run; set HF_TOKEN instead",
 }
+_NOT_TEMPLATE_KWARGS = {
+    *("messages", "tools", "add_generation_prompt", "continue_final_message"),
+    *("conversation", "chat_template", "tokenize"),
+}
+_JSON: TypeAdapter[JsonValue] = TypeAdapter(JsonValue)
 _DEFAULT_RATES = {"learning_rate": (1.5e-4, 5e-6), "sft_learning_rate": (1e-3, 5e-5)}
 
 
@@ -73,9 +80,15 @@ class EnvConfig(Settings):
 
 class ModelConfig(EnvConfig):
     model: PathText = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub name, a model's folder, a run's folder, one of its checkpoints, or tiny."""
+    """A hub name, a model's folder, a PEFT adapter, a run, one of its checkpoints, or tiny."""
     models: dict[str, PathText] = Field(default_factory=dict)
     """In a game, who plays a role in place of model: another model, scripted, or URL#model."""
+    tool_format: Literal["auto", "native", "tags"] = "auto"
+    """How tools are shown and called. auto is the model's own format if it has one, else tags."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, as in --chat-template-kwargs.enable_thinking false."""
+    load_in_4bit: bool = False
+    """Hold the frozen weights in NF4, as QLoRA does. It needs the extra bitsandbytes."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """Where the model runs; by default the first of these that the machine has."""
     precision: Literal["auto", "fp32", "bf16", "gpu-bf16"] = "auto"
@@ -87,7 +100,7 @@ class ModelConfig(EnvConfig):
     kv_cache_gb: float | None = Field(None, gt=0)
     """The most memory that the sampler's KV cache takes. By default it follows free memory."""
     max_turn_tokens: int = Field(96, ge=1)
-    """Tokens sampled in a turn. Raise it for a model that thinks."""
+    """Tokens sampled in a turn. For a model that thinks, the default is 2,048."""
     max_episode_tokens: int | None = Field(None, ge=1)
     """Tokens sampled in an episode."""
     max_context_tokens: int | None = Field(None, ge=1)
@@ -117,11 +130,27 @@ class ModelConfig(EnvConfig):
     call_price: float = Field(0.0, ge=0)
     """The price of one tool call, counted towards max_episode_cost."""
 
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_plain_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        for name, value in variables.items():
+            if not name.isidentifier() or name in _NOT_TEMPLATE_KWARGS:
+                raise ValueError(f"{name!r} is not a variable that can be given to a template")
+            _JSON.validate_python(value)
+        return variables
+
     @model_validator(mode="after")
     def _has_a_price(self) -> Self:
         if self.max_episode_cost and not (self.input_price or self.output_price or self.call_price):
             raise ValueError("max_episode_cost needs input_price, output_price or call_price")
         return self
+
+
+class RenderConfig(ModelConfig):
+    task: int = Field(0, ge=0)
+    """The number of a training task, or of a chat in --demos."""
+    demos: PathText | None = None
+    """Chat JSON Lines, or a run's folder, in place of the environment's demonstrator."""
 
 
 class SamplerKeys(Settings):
@@ -215,7 +244,17 @@ class RunKeys(TrainerSettings, ModelConfig):
     eval_episodes: int = Field(120, ge=1)
     """Held-out tasks scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)
-    """The rank of the LoRA on every linear layer; 0 trains every weight."""
+    """The rank of the LoRA; 0 trains every weight."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """The LoRA's output is scaled by this over its rank. By default it is twice the rank."""
+    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the LoRA's input, in supervised steps. RL needs the model that sampled."""
+    lora_target_modules: Annotated[list[str], Commas] = Field(default_factory=list)
+    """The layers that get a LoRA, as in q_proj,v_proj. By default every linear layer does."""
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls to zero over the steps after the supervised warm-up."""
+    lr_warmup_steps: int = Field(0, ge=0)
+    """The first so many of those steps raise the learning rate linearly."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     micro_batch_tokens: int = Field(1152, ge=1)
@@ -230,7 +269,7 @@ class RunKeys(TrainerSettings, ModelConfig):
     """Send the metrics there too."""
 
     warmup: int = Field(96, ge=0)
-    """Demonstrations in the warm-up; 0 skips it."""
+    """Demonstrations in the warm-up; 0 skips it, as is the default for a model that thinks."""
     demos: PathText | None = None
     """Chat JSON Lines, or a run's folder, in place of the environment's demonstrator."""
     sft_batch_size: int = Field(2, ge=1)
@@ -250,6 +289,15 @@ class RunKeys(TrainerSettings, ModelConfig):
     @property
     def step_limit(self) -> int | None:
         return _DEFAULT_STEPS if self.steps is None and not self.token_budget else self.steps
+
+    def learning_rate_factor(self, step: int, steps: int | None, tokens: int) -> float:
+        """For a step counted from 0, after so many tokens of the budget."""
+        if step < self.lr_warmup_steps:
+            return (step + 1) / (self.lr_warmup_steps + 1)
+        by_steps = (step - self.lr_warmup_steps) / (steps - self.lr_warmup_steps) if steps else 0
+        done = max(by_steps, tokens / (self.token_budget or math.inf))
+        falling = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return falling.get(self.lr_scheduler_type, 1.0)
 
     def learning_rate_of(self, key: str) -> float:
         """A learning rate, or its default."""

@@ -7,6 +7,16 @@ from typing import Any, Literal
 
 Message = dict[str, Any]
 """An OpenAI-style chat message."""
+Tools = Sequence[dict[str, Any]]
+"""OpenAI-style function schemas."""
+
+
+class Conversation(list[Message]):
+    """Messages to imitate, with the tools that they may call."""
+
+    def __init__(self, messages: Iterable[Message], tools: Tools = ()):
+        super().__init__(messages)
+        self.tools = tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +218,7 @@ class Episode:
     """In a game, each role has a record of its own."""
     member: int = 0
     """Its number within its group, which its roles and segments share."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def outcome_reward(self) -> float:

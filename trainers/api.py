@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from mtrl.actions import THINK, message_text
 from mtrl.config import TINY, TrainConfig
 from mtrl.errors import UsageError, unknown, warn_once
 from mtrl.evaluation.faults import with_warnings_logged
@@ -21,7 +22,7 @@ from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.placement import join
 from mtrl.models.policy import Policy
 from mtrl.models.serving.inference import SERVER_LOG, ServedInference, open_inference, server_for
-from mtrl.models.sources import load_policies, load_policy
+from mtrl.models.sources import load_policies, load_policy, suited_to_model
 from mtrl.progress import Progress
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.conflicts import SERVER, Features, conflict_in, features_of, refuse_conflicts
@@ -104,10 +105,14 @@ def open_run(
         envs = stack.enter_context(pool_of(env, config, "train"))
         test = stack.enter_context(pool_of(env, config, "test"))
         validation, set_aside = _validation_tasks(envs.env.tasks, config)
+        if not (resume and run.is_run):
+            config = suited_to_model(env, config, keys)
         demos = Demonstrations(envs.wrapped, test.env.tasks, config.demos, config.seed, set_aside)
         if config.warmup:
             demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
         policies = load_policies(env, config, config.lora_rank, ranks)
+        if is_alone:
+            _note_what_will_not_do(config, kind, policies, demos)
 
         def claim_the_folder() -> None:
             stack.enter_context(locked(run.path))
@@ -195,6 +200,26 @@ def _make_trainer(
         }
         trainer.pool = PartnerPool(learners, snapshots, config.partner_pool)
     return trainer
+
+
+def _note_what_will_not_do(
+    config: TrainConfig,
+    kind: type[Algorithm],
+    policies: Mapping[str, Policy],
+    demos: Demonstrations,
+) -> None:
+    imitates = config.warmup or not issubclass(kind, PolicyGradient)
+    for key in ("lora_alpha", "lora_dropout", "lora_target_modules"):
+        if getattr(config, key) and not config.lora_rank:
+            warn_once(f"Note: {key} has no effect, because lora_rank is 0.")
+    if config.lora_dropout and config.lora_rank and not imitates:
+        warn_once("Note: lora_dropout has no effect, because no step of this run is supervised.")
+    thinks = any(policy.renderer.thinks for policy in policies.values())
+    if imitates and thinks and not any(THINK in message_text(m) for m in demos.take(0, 1)[0]):
+        warn_once(
+            "Warning: the demonstrations hold no thoughts, so they teach this model to skip its "
+            "thinking. Give --warmup 0, or --demos with thoughts."
+        )
 
 
 def _note_unused_staleness(

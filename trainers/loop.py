@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from mtrl.errors import UsageError
-from mtrl.evaluation.faults import added, faults_in, warning_about
+from mtrl.evaluation.faults import added, faults_in, note_cut_off_turns, warning_about
 from mtrl.evaluation.scores import (
     Scores,
     held_out_tasks,
@@ -23,7 +23,8 @@ from mtrl.evaluation.scores import (
     paired_gain,
     scores_of,
 )
-from mtrl.files.atomic import atomic_folder, write_atomically
+from mtrl.files.atomic import write_atomically
+from mtrl.models.export import write_models
 from mtrl.models.loading import save_tensors
 from mtrl.models.memory import peak_mb
 from mtrl.progress import Progress
@@ -32,7 +33,7 @@ from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.tasks import Stream
 from mtrl.runs.checkpoints import OPEN_EPISODES, Checkpoints, RunState, read_state
 from mtrl.runs.episodes import episode_record
-from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
+from mtrl.runs.folder import ADAPTER, EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.runs.plots import draw_curve
 from mtrl.runs.trackers import tracking
 from mtrl.runs.trends import COLLAPSE_LOG, RECENT_STEPS, Collapse
@@ -56,7 +57,7 @@ class Loop:
         validation: Sequence[int] = (),
     ):
         """`validation` are tasks of the training split that the trainer leaves alone."""
-        self._validation = validation
+        self._validation, self._has_noted_cuts = validation, False
         self._run, self._trainer, self._held_out, self._progress = run, trainer, held_out, progress
         self._config, self._policy = trainer.config, trainer.trainees[0].policy
         self._checkpoints, self._last_save = Checkpoints(run), perf_counter()
@@ -102,9 +103,10 @@ class Loop:
     def _write_results(self, weights: list[dict[str, Tensor]]) -> dict[str, Any]:
         state = self._state
         if weights:
-            with atomic_folder(self._run.path / MODEL) as draft:
-                for trainee, own in zip(self._trainer.trainees, weights, strict=True):
-                    trainee.policy.export(own, draft / trainee.folder)
+            pairs = zip(self._trainer.trainees, weights, strict=True)
+            trained = {trainee.folder: (trainee.policy, own) for trainee, own in pairs}
+            folders = self._run.path / MODEL, self._run.path / ADAPTER
+            write_models(trained, self._run, *folders, state.scores, "at the end")
         unreliable = [
             warning
             for stage, score in state.scores.items()
@@ -181,6 +183,7 @@ class Loop:
         """Take and log a step, and return the tokens that it spent."""
         started, state, trainer = perf_counter(), self._state, self._trainer
         take = partial(trainer.step, inspect=self._inspect) if phase == "train" else trainer.warm_up
+        rates = self._schedule_the_rates() if phase == "train" else {}
         with state.timing(phase):
             result = take(step - 1)
         if self._config.token_budget and not result.tokens and result.episodes:
@@ -191,6 +194,7 @@ class Loop:
             "phase": phase,
             "step": step,
             **result.metrics,
+            **rates,
             "seconds": perf_counter() - started,
         }
         if phase == "train":
@@ -203,10 +207,20 @@ class Loop:
         self._progress.step(metrics, result.episodes)
         return result.tokens
 
+    def _schedule_the_rates(self) -> dict[str, float]:
+        """It returns the rate as a metric, unless that never changes."""
+        config, state, trainees = self._config, self._state, self._trainer.trainees
+        factor = config.learning_rate_factor(state.steps, self._trainer.steps, state.tokens)
+        for trainee in trainees:
+            trainee.algorithm.learning_rate_factor = factor
+        is_constant = config.lr_scheduler_type == "constant" and not config.lr_warmup_steps
+        return {} if is_constant else {"learning_rate": trainees[0].algorithm.learning_rate}
+
     def _inspect(self, batch: list[Episode]) -> None:
         """A batch measures the weights that sampled it, which the update is about to change."""
         state, collector = self._state, self._trainer.collector
         state.faults = added(state.faults, faults_in(batch))
+        self._has_noted_cuts = self._has_noted_cuts or note_cut_off_turns(batch, self._config)
         try:
             watch_tools(state.tools, batch)
         except BrokenTool:
@@ -253,6 +267,8 @@ class Loop:
         else:
             episodes = self._play_held_out(f"score {stage}", self._progress)
             self._run.append(EPISODES, (episode_record(e, stage, None) for e in episodes))
+            if not self._has_noted_cuts and (stage != "base" or not self._trainer.warmup_steps):
+                self._has_noted_cuts = note_cut_off_turns(episodes, self._config)
             if stage != "final":
                 watch_tools(state.tools, episodes, stops=False)
             solved = [None if episode.failure else episode.success for episode in leading(episodes)]

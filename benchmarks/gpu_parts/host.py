@@ -23,11 +23,11 @@ from benchmarks.speed.environments import scripted
 from mtrl.models.engine import Context
 from mtrl.models.sampling import LocalSampler
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.renderer import Renderer
 from mtrl.rollouts.sampler import Draw
 
 SHAPES = ((48, 500), (64, 2000), (256, 2000))
@@ -70,7 +70,7 @@ class _Clocked(LocalSampler):
 def ms_per_step() -> dict[str, float]:
     """Means over 200 steps, after the one that reads the prompts. Episodes share 100 tokens."""
     torch.set_num_threads(1)
-    renderer, figures = Renderer(word_tokenizer(_VOCABULARY), None, 2048), {}
+    renderer, figures = TagRenderer(word_tokenizer(_VOCABULARY), None, 2048), {}
     for episodes, length in SHAPES:
         sizes = {"vocabulary": _VOCABULARY, "opening_words": _OPENING, "words": length - _OPENING}
         make, sampler = partial(scripted, 1, rubric=_RUBRIC, max_turns=1, **sizes), _Clocked()

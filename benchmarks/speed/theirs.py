@@ -20,11 +20,11 @@ from mtrl.config import TrainConfig
 from mtrl.models.loading import narrows_weights, pick_device, uses_bf16
 from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.renderer import Renderer
 from mtrl.rollouts.sampler import Draw
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.trainers.trl.inputs import Columns, columns_of, reward_column
@@ -43,7 +43,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)
-    renderer = Renderer(
+    renderer = TagRenderer(
         tokenizer, model.generation_config.eos_token_id, config.max_observation_tokens
     )
     limits = Limits(config.max_turn_tokens, context=model.config.max_position_embeddings)

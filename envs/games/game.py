@@ -16,7 +16,7 @@ from mtrl.files.records import is_url
 from mtrl.rewards.dialogue import Said
 from mtrl.servers import Server, chat_address
 from mtrl.settings import PathText, import_callable
-from mtrl.types import Action, Message, Step
+from mtrl.types import Action, Message, Step, Tools
 
 _Result = tuple[list[Message], float, bool, bool, Info]
 SCRIPTED = "scripted"
@@ -24,7 +24,7 @@ MAX_TOKENS = 256
 _TIMEOUT_SECONDS = 300
 _LOCAL = "mtrl.models.inference:LocalPartner"  # by name, since it brings torch
 
-Partner = Callable[[list[Message]], str]
+Partner = Callable[[list[Message], Tools], str]
 
 
 class GameOptions(ChatOptions):
@@ -151,7 +151,7 @@ class Game(ChatEnv):
         if self.role not in self._partners:
             return self.demonstrate()
         if (entry := self.journal and self.journal.recall("partner")) is None:
-            entry = self._partners[self.role](self.chat_of(self.role))
+            entry = self._partners[self.role](self.chat_of(self.role), self.tool_schemas(self.role))
             if self.journal:
                 self.journal.write("partner", entry)
         return str(entry)
@@ -185,7 +185,7 @@ def partner(source: str) -> Partner:
     return partial(_ask, server, model)
 
 
-def _ask(server: Server, model: str, chat: list[Message]) -> str:
+def _ask(server: Server, model: str, chat: list[Message], _: Tools) -> str:
     """Calls and results go as text, so the server needs no support for tools."""
     messages = [
         {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}

@@ -20,11 +20,12 @@ from mtrl.cli.play import play_episode
 from mtrl.cli.watch import TerminalProgress
 from mtrl.comparison.config import CompareConfig, CrossplayConfig, resolve_comparison
 from mtrl.comparison.crossplay import run_crossplay
-from mtrl.config import EnvConfig, EvalConfig, TrainConfig
+from mtrl.config import EnvConfig, EvalConfig, RenderConfig, TrainConfig, merge_keys
 from mtrl.contributing.contract import check
 from mtrl.contributing.scaffold import write_into_the_repository, write_package
 from mtrl.errors import UsageError
 from mtrl.evaluation.api import run_evaluation
+from mtrl.evaluation.lineage import usual_keys
 from mtrl.progress import Progress
 from mtrl.runs.episodes import export_chats
 from mtrl.runs.launch import resolve_config
@@ -236,19 +237,47 @@ def view(*runs: Path, out: Path | None = None, port: Port = 0, browser: bool = T
 
 
 @app.command
-def export(
-    run: Path, /, *, out: Path, phase: str | None = None, solved: Switch = False, json: Json = False
+def render(
+    env: Env, /, *, json: Json = False, flags: Annotated[RenderConfig | None, Flags] = None
 ) -> None:
-    """Write episodes as chat JSON Lines.
+    """Show an expert's episode as a model sees it, with the trained tokens coloured."""
+    config = RenderConfig.parse(merge_keys(usual_keys(env, given(flags)), given(flags)), "render")
+    from mtrl.models.preview import render_episode
+
+    (display.show_json if json else display.show_rendering)(render_episode(env, config))
+
+
+@app.command
+def export(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    checkpoint: str | None = None,
+    phase: str | None = None,
+    solved: Switch = False,
+    json: Json = False,
+) -> None:
+    """Write a run's episodes as chat JSON Lines, or one of its checkpoints as a model.
 
     Args:
         run: The folder of a run or an evaluation.
-        out: The new file.
-        phase: By default those of training; else base, warmup or final.
-        solved: Only the successes.
+        out: The new file, or with --checkpoint the new folder.
+        checkpoint: best, last, warmup, or a step's number.
+        phase: Which episodes: by default those of training; else base, warmup or final.
+        solved: Only the episodes that succeeded.
     """
-    count = export_chats(run.expanduser(), out.expanduser(), phase, solved)
-    if json:
-        display.show_json({"out": str(out), "episodes": count})
+    if checkpoint is None:
+        count = export_chats(run.expanduser(), out.expanduser(), phase, solved)
+        result, said = {"out": str(out), "episodes": count}, f"{count:,} episodes"
+    elif phase or solved:
+        raise UsageError("--phase and --solved choose episodes, and do not go with --checkpoint")
     else:
-        print(f"Wrote {count:,} episodes to {out}.")
+        from mtrl.models.export import export_checkpoint
+
+        result = export_checkpoint(run.expanduser(), checkpoint, out.expanduser())
+        said = f"the model of {result['checkpoint']}"
+    if json:
+        display.show_json(result)
+    else:
+        print(f"Wrote {said} to {out}.")

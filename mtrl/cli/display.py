@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 from mtrl.actions import message_text
 from mtrl.evaluation.faults import in_words
@@ -103,6 +104,22 @@ def show_training(result: Mapping[str, Any]) -> None:
     show_judging(result)
     folder = Path(result["out"])
     out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)
+
+
+def show_rendering(result: Mapping[str, Any]) -> None:
+    """Where there is no colour, brackets mark the trained tokens."""
+    out, text = console(), Text()
+    marks = ("", "") if out.color_system and not out.no_color else ("⟦", "⟧")
+    for turn in result["turns"]:
+        text.append(printable(turn["prompt"]), "dim")
+        sampled = printable(turn["sampled"])
+        text.append(*((sampled.join(marks), "bold green") if turn["trained"] else (sampled, "dim")))
+    out.print(text, soft_wrap=True)
+    trained = sum(turn["sampled_tokens"] for turn in result["turns"] if turn["trained"])
+    total = sum(turn["prompt_tokens"] + turn["sampled_tokens"] for turn in result["turns"])
+    own = "mtrl's tags" if result["tool_format"] == "tags" else "the model's own format"
+    shown = "between ⟦ and ⟧" if marks[0] else "in green"
+    out.print(f"\nThis is in {own}. {trained:,} of {total:,} tokens are trained, shown {shown}.")
 
 
 def show_comparison(result: Mapping[str, Any]) -> None:

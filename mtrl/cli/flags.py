@@ -57,8 +57,8 @@ def keys_of(env: str, file: Path | None, flags: EnvConfig | None) -> dict[str, A
 def given(flags: EnvConfig | None) -> dict[str, Any]:
     """The flags that were typed, with options spelled as they would be in YAML."""
     keys = flags.model_dump(exclude_unset=True) if flags else {}
-    if options := keys.get("options"):
-        keys["options"] = _typed(options)
+    for name in keys.keys() & {"options", "chat_template_kwargs"}:
+        keys[name] = _typed(keys[name])
     return keys
 
 

@@ -17,6 +17,7 @@ from mtrl.config import RunKeys
 from mtrl.errors import UsageError
 from mtrl.evaluation.faults import warning_about, with_warnings_logged
 from mtrl.models.loading import pick_device, suited_to_device
+from mtrl.models.sources import suited_to_model
 from mtrl.progress import Progress
 from mtrl.rollouts.environments import is_fixed, name_and_keys, pool_of, roles_of
 from mtrl.runs.fingerprint import Fingerprint
@@ -52,6 +53,8 @@ def run_comparison(
 ) -> dict[str, Any]:
     folder, config = resolve_comparison(env, keys, out, resume)
     note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
+    if not (folder / CONFIG).is_file():
+        config = suited_to_model(env, config, keys)
     experiment = _Experiment(env, config, folder.resolve(), progress)
     with locked(folder):
         write_config(folder / CONFIG, {"env": env, **stored_keys(config)})

@@ -14,7 +14,7 @@ import gymnasium as gym
 from mtrl import launcher
 from mtrl.config import EvalConfig, merge_keys
 from mtrl.errors import UsageError, warn_once
-from mtrl.evaluation.faults import warning_about, with_warnings_logged
+from mtrl.evaluation.faults import note_cut_off_turns, warning_about, with_warnings_logged
 from mtrl.evaluation.lineage import among, trained_on, usual_keys
 from mtrl.evaluation.scores import held_out_tasks, judge_usage, paired_scores, scores_of
 from mtrl.files.atomic import write_atomically
@@ -73,7 +73,11 @@ def run_evaluation(
     config = _resolve_config(env, keys, out, resume)
     if not config.base_url:
         from mtrl.models.loading import suited_to_device  # a served model needs no torch
+        from mtrl.models.sources import suited_to_model
 
+        refuse_conflicts(features_of(config, roles_with_a_policy(env, config)))
+        if not config.sweep:
+            config = suited_to_model(env, config, config.model_fields_set)
         config = suited_to_device(config)
     plot = Path(config.plot).expanduser() if config.plot else None
     if plot and (plot.is_dir() or not plot.parent.is_dir()):
@@ -150,6 +154,8 @@ def _play_in_rounds(
                     episode.group += first
                     played[name].append(episode)
                 unless_all_failed(played[name])
+                if not first:
+                    note_cut_off_turns(played[name], own)
             if config.within:
                 result = _results(config, sides, played)
                 low, high = (result.get("difference") or {}).get(

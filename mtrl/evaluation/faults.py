@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mtrl.config import ModelConfig
 from mtrl.text import shorten
 from mtrl.types import Episode
 
+_MANY_CUT_OFF = 0.2
 _COMMONEST = 5
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!HTTP )\b\w*\d\w*""")
 _Causes = list[dict[str, Any]]
@@ -67,6 +69,18 @@ def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
         f"Success could be anywhere from {solved / total:.0%} to {(solved + unscored) / total:.0%}."
         + cause
     ]
+
+
+def note_cut_off_turns(episodes: Iterable[Episode], config: ModelConfig) -> bool:
+    """Whether so many turns reached their limit that the user has now been told."""
+    cut = [turn.stop == "token_limit" for e in episodes for turn in e.turns if not turn.copied]
+    if is_many := sum(cut) > _MANY_CUT_OFF * len(cut):
+        logging.getLogger("mtrl").warning(
+            "Warning: %d of %d turns were cut off by a token limit. Raise max_turn_tokens from %d, "
+            "or give a model that thinks a thinking_budget.",
+            *(sum(cut), len(cut), config.max_turn_tokens),
+        )
+    return is_many
 
 
 def with_warnings_logged(result: dict[str, Any]) -> dict[str, Any]:

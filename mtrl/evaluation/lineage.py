@@ -9,6 +9,7 @@ from mtrl import registry
 from mtrl.config import EnvConfig, ModelConfig
 from mtrl.errors import UsageError
 from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed
+from mtrl.runs.checkpoints import run_of
 from mtrl.runs.fingerprint import Fingerprint, keys_of
 from mtrl.runs.folder import RunFolder
 from mtrl.types import Task
@@ -17,14 +18,6 @@ _log = logging.getLogger("mtrl")
 _LIMITS = ("max_turn_tokens", "max_episode_tokens", "max_context_tokens", "max_observation_tokens")
 _BUDGETS = ("thinking_budget", "episode_thinking_budget")
 _CHOOSE_TASKS = ("hops", "test_fraction")  # options that belong to the run's own data
-_FOLDERS_UP = 4  # as in RUN/checkpoints/STEP/ROLE
-
-
-def run_of(model: object) -> RunFolder | None:
-    """The run that a model is, or that holds it."""
-    path = Path(str(model)).expanduser()
-    folders = [path.resolve(), *path.resolve().parents][:_FOLDERS_UP] if path.is_dir() else []
-    return next((run for run in map(RunFolder, folders) if run.is_run), None)
 
 
 def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:

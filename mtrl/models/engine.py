@@ -82,7 +82,7 @@ class FlatEngine:
     def __init__(self, model: Any):
         self._model = model
 
-    def decoder(self) -> "FlatDecoder":
+    def decoder(self) -> Decoder:
         return FlatDecoder(self._model)
 
     def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:

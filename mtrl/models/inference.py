@@ -11,7 +11,8 @@ from mtrl.models.policy import Policy
 from mtrl.rollouts.actors import Actor, Chat, Inference, TokenActor
 from mtrl.rollouts.limits import Limits, Spent
 from mtrl.rollouts.scheduler import run_together
-from mtrl.types import Episode, Message
+from mtrl.runs.checkpoints import run_of
+from mtrl.types import Episode, Message, Tools
 
 
 class LocalInference(Inference):
@@ -40,13 +41,16 @@ class LocalPartner:
     """A model that plays a role inside an environment, greedily and alike on every CPU."""
 
     def __init__(self, source: str, max_tokens: int):
-        self._policy, self._lock = Policy(ModelConfig(model=source, precision="gpu-bf16")), Lock()
+        # A model that no run has trained in its own format plays in tags.
+        trained = run.read_config().get("tool_format") if (run := run_of(source)) else None
+        keys = {"model": source, "precision": "gpu-bf16", "tool_format": trained or "tags"}
+        self._policy, self._lock = Policy(ModelConfig.parse(keys, "partner")), Lock()
         self._limits = Limits(max_tokens, context=self._policy.max_positions)
 
-    def __call__(self, messages: list[Message]) -> str:
+    def __call__(self, messages: list[Message], tools: Tools = ()) -> str:
         with self._lock, self._policy.sampler() as sampler:
             actor = TokenActor(self._policy.renderer, sampler, temperature=0)
-            chat = Chat(Episode("", 0), np.random.SeedSequence(0))
+            chat = Chat(Episode("", 0), np.random.SeedSequence(0), tools=list(tools))
             turn = actor.prompt(chat, messages)
             room = self._limits.room(Spent(), len(turn.prompt_ids))
             run_together([actor.write(chat, turn, room, journal=None)])

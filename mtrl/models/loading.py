@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +12,31 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
+from transformers.utils import cached_file
 
 from mtrl.config import ModelConfig
 from mtrl.errors import UsageError, warn_once
 from mtrl.models.products import cpu_multiplies_bf16
+from mtrl.settings import require_extra
 
 _Config = TypeVar("_Config", bound=ModelConfig)
 _LEAST_WIDTH_FOR_BF16 = 512  # a narrower model spends little of its time on products
 _ANY_NUMBER = re.compile(r"\d+")
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 _SAMPLED_WEIGHTS = 16_384
 _EPISODES_ON_A_GPU = 256
 _BYTES_FOR_1024_TOKENS = 10**10  # a 7B model's activations then take a third of the GPU
@@ -59,21 +76,82 @@ def narrows_weights(config: ModelConfig, device: torch.device) -> bool:
         return device.type == "cpu" and config.precision == "bf16"
     try:
         own = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError):  # an adapter has no config, and `load` names other faults
+    except (OSError, ValueError):  # `load_model` names the fault
         return False
     return bool(getattr(own, "hidden_size", 0) >= _LEAST_WIDTH_FOR_BF16)
 
 
-def load(source: str, dtype: torch.dtype | Literal["auto"]) -> tuple[Any, Any]:
-    """A tokenizer, and a model on the CPU."""
+def load_tokenizer(source: str, base: str) -> Any:
+    """An adapter need not have one of its own, and then it has that of its `base`."""
     with loading(source):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    return tokenizer, load_whole(AutoModelForCausalLM, source, dtype)
+        source = source if source == base or _file_of(source, "tokenizer_config.json") else base
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"]) -> Any:
+def end_ids_of(source: str) -> int | list[int] | None:
+    """As the loaded model's generation config would give them."""
+    with loading(source):
+        if _file_of(source, "generation_config.json"):
+            own = GenerationConfig.from_pretrained(source)
+        else:
+            own = _config_of(source).get_text_config() if _file_of(source, "config.json") else None
+    return getattr(own, "eos_token_id", None)
+
+
+def is_quantized(source: str) -> bool:
+    """Whether its files hold bitsandbytes' weights."""
+    own = getattr(_config_of(source), "quantization_config", None) or {}
+    return bool(own.get("quant_method") == "bitsandbytes")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether transformers has its text model only inside a wrapper that takes images too."""
+    kind = type(config)
+    return kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def load_model(
+    source: str, dtype: torch.dtype | Literal["auto"], quantized_on: torch.device | None = None
+) -> Any:
+    """It is on the CPU, unless it is to be held in 4 bits on some device."""
+    options: dict[str, Any] = {}
+    if quantized_on:
+        require_extra("bitsandbytes", "a model in 4 bits")
+        options["device_map"] = {"": quantized_on}
+    if quantized_on and not is_quantized(source):
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    kind = (
+        AutoModelForImageTextToText if is_multimodal(_config_of(source)) else AutoModelForCausalLM
+    )
+    return load_whole(kind, source, dtype, **options)
+
+
+def copy_processor_files(source: str, folder: Path) -> None:
+    """Servers load no multimodal model without them."""
+    for name in _PROCESSOR_FILES:
+        if found := _file_of(source, name):
+            shutil.copyfile(found, folder / name)
+
+
+def _config_of(source: str) -> Any:
+    with loading(source):
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def _file_of(source: str, name: str) -> Any:
+    return cached_file(
+        source,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+
+
+def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"], **options: Any) -> Any:
     """transformers would fill in at random whatever weights do not fit, and only log that."""
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with loading(source):
         model, info = kind.from_pretrained(source, dtype=dtype, trust_remote_code=False, **options)
     patterns = {_ANY_NUMBER.sub("#", name) for name in model.state_dict()}

@@ -1,10 +1,12 @@
-"""A LoRA on every linear layer.
+"""A LoRA, by default on every linear layer.
 
 With their own weights frozen, common layers get a backward of their own: the same sums, in less
 memory and fewer passes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
 from inspect import signature
@@ -15,10 +17,13 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from mtrl.models.loading import save_tensors
+from mtrl.config import RunKeys
+from mtrl.errors import UsageError, unknown
+from mtrl.models.loading import is_multimodal, loading, save_tensors
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
 
 ADAPTER = "default"
@@ -35,7 +40,9 @@ def make_lean(model: nn.Module) -> None:
             if getattr(getattr(layer, "weight", None), "dtype", None) == torch.float32:
                 _adopt_if_equal(layer, _norm_forward, layer.weight)
         elif set(dict(layer.named_children())) == _GATED_PARTS:
-            _adopt_if_equal(layer, _gated_forward, layer.up_proj.weight)
+            up = getattr(layer.up_proj, "base_layer", layer.up_proj)
+            if is_plain_linear(up):
+                _adopt_if_equal(layer, _gated_forward, up.weight)
 
 
 @torch.no_grad()
@@ -170,23 +177,62 @@ class _RMSNorm(torch.autograd.Function):
         return torch.addcmul(gradients[0], unit, along, value=-1).mul_(r), None
 
 
-def add_lora(model: Any, rank: int, seed: int) -> Any:
-    """It changes `model`, which is still on the CPU, and returns peft's wrapper of it."""
-    with torch.random.fork_rng(devices=[]):
+def add_lora(model: Any, config: Any, seed: int) -> Any:
+    """It changes `model`, and returns peft's wrapper of it."""
+    config, outer = deepcopy(config), (model.get_input_embeddings(), model.get_output_embeddings())
+    if is_multimodal(model.config) and not config.exclude_modules:
+        text = next(name for name, own in model.named_modules() if own is model.get_decoder())
+        config.exclude_modules = rf"(?!{re.escape(text)}\.).*"
+    names = dict(model.named_modules())
+    # peft would pass over a name that matches nothing, as long as another does.
+    for target in () if isinstance(config.target_modules, str) else config.target_modules:
+        found = [own for name, own in names.items() if f".{name}".endswith(f".{target}")]
+        if not found and not config.base_model_name_or_path:
+            linear = {
+                name.rpartition(".")[2] for name, own in names.items() if isinstance(own, nn.Linear)
+            }
+            raise UsageError(f"lora_target_modules: {unknown('layer', target, linear)}")
+        if any(own in outer for own in found):
+            raise UsageError(f"lora_target_modules: {target} cannot have a LoRA; use lora_rank 0")
+    with torch.random.fork_rng(devices=[]), loading(model.name_or_path):
         torch.default_generator.manual_seed(seed)
-        wrapper = get_peft_model(model, lora_config(rank))
-    make_lean(model)
+        wrapper = get_peft_model(model, config)
+    make_lean(model.eval())
     return wrapper
+
+
+@contextmanager
+def dropping_out(model: Any, seed: int) -> Iterator[None]:
+    """Within the block, the LoRA runs as peft's own layers, with their dropout."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
+    kinds = [layer.__class__ for layer in layers]
+    try:
+        for layer in layers:
+            layer.__class__ = LoraLinear if isinstance(layer, LeanLinear) else layer.__class__
+            layer.lora_dropout.train()
+        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield
+    finally:
+        for layer, kind in zip(layers, kinds, strict=True):
+            layer.__class__ = kind
+            layer.lora_dropout.eval()
 
 
 def save_adapter(weights: Mapping[str, Tensor], wrapper: Any, folder: Path) -> None:
     """In peft's format. Only the wrapper's config is read: a sharded model need not take part."""
     config = deepcopy(wrapper.peft_config[ADAPTER])
-    config.task_type = "CAUSAL_LM"
-    config.save_pretrained(folder)
+    config.task_type, config.inference_mode = "CAUSAL_LM", True
+    config.save_pretrained(str(folder))
     named = {f"base_model.model.{n.replace(f'.{ADAPTER}.', '.')}": w for n, w in weights.items()}
     save_tensors(named, folder / "adapter_model.safetensors")
 
 
-def lora_config(rank: int) -> Any:
-    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+def lora_config(rank: int, shape: RunKeys | None = None) -> Any:
+    alpha = (shape and shape.lora_alpha) or 2 * rank
+    targets = shape.lora_target_modules if shape else []
+    return LoraConfig(
+        r=rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        target_modules="all-linear" if targets in ([], ["all-linear"]) else targets,
+    )

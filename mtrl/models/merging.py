@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from mtrl.models.fused_layer import FusedLayer
@@ -94,9 +95,13 @@ def _to_merge(model: Any) -> tuple[list[FusedLayer], list[tuple[nn.Module, str, 
 
 def _linears(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
     for name, child in parent.named_children():
-        if not isinstance(child, LoraLinear):
+        if not isinstance(child, LoraLayer):
             yield from [(parent, name, child)] if is_plain_linear(child) else _linears(child)
-        elif is_plain_linear(child.base_layer) and _is_one_plain_lora(child):
+        elif (
+            isinstance(child, LoraLinear)
+            and is_plain_linear(child.base_layer)
+            and _is_one_plain_lora(child)
+        ):
             yield parent, name, child
 
 

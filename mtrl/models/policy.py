@@ -1,8 +1,9 @@
 """A language model with its tokenizer, on the best device, ready to sample and to learn."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,23 @@ from torch import Tensor, nn
 
 from mtrl import launcher
 from mtrl.config import ModelConfig, RunKeys, TrainConfig
+from mtrl.errors import UsageError, warn_once
 from mtrl.launcher import ALONE, Ranks
+from mtrl.models.adapters import Adapter
 from mtrl.models.engine import Engine, FlatEngine, Outputs
 from mtrl.models.loading import (
     as_os_error,
+    copy_processor_files,
     digest_of,
-    load,
+    is_multimodal,
+    is_quantized,
+    load_model,
+    load_tokenizer,
     narrows_weights,
     pick_device,
     uses_bf16,
 )
-from mtrl.models.lora import add_lora, save_adapter
+from mtrl.models.lora import add_lora, dropping_out, lora_config, save_adapter
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears
 from mtrl.models.placement import Placement
@@ -31,8 +38,8 @@ from mtrl.models.sharding import Sharded, checkpoint_layers
 from mtrl.models.tree.decoder import CudaCapture, Decoding
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.flex_attention import flex_fits
-from mtrl.models.tree.probe import fastest_decoding, takes_trees
-from mtrl.rollouts.renderer import Renderer
+from mtrl.models.tree.probe import engine_without_a_tree, fastest_decoding, takes_trees
+from mtrl.renderers.choice import renderer_for
 from mtrl.types import Row
 
 _log = logging.getLogger("mtrl")
@@ -42,8 +49,9 @@ _HEAD, _BIAS = "value_head.weight", "value_head.bias"
 class Policy:
     """The model stays in eval mode for good, so that no dropout parts sampler from trainer.
 
-    `lora_rank` 0 trains every weight, and None trains none. `loaded` is a tokenizer and a model
-    to use in place of `config.model`.
+    `lora_rank` 0 trains every weight, and None trains none. `shape` holds the LoRA's other
+    settings, if `config` does not. `loaded` is a tokenizer and a model to use in place of
+    `config.model`, and `weights` replace that model's own.
     """
 
     def __init__(
@@ -53,32 +61,57 @@ class Policy:
         seed: int = 0,
         loaded: tuple[Any, Any] | None = None,
         ranks: Ranks = ALONE,
+        shape: RunKeys | None = None,
+        weights: Mapping[str, Tensor] | None = None,
     ):
-        self.device, self.ranks, self.lora_rank = pick_device(config.device), ranks, lora_rank
-        self.source = config.model
-        self.narrow = not loaded and lora_rank != 0 and narrows_weights(config, self.device)
+        self.device, self.ranks = pick_device(config.device), ranks
+        training = config if isinstance(config, RunKeys) else None
+        adapter = None if loaded else Adapter.at(config.model)
+        self.source = adapter.base if adapter else config.model
+        continued = adapter if adapter and lora_rank != 0 and adapter.is_a_plain_lora else None
+        self._merged_adapter, self._own_weights = None if continued else adapter, weights
+        self._lora = _lora_for(lora_rank, shape or training, continued)
+        self.lora_rank: int | None = self._lora.r if self._lora else lora_rank
+        self.quantized = not loaded and (config.load_in_4bit or is_quantized(self.source))
+        if self.quantized and (self.lora_rank == 0 or not self.is_as_its_source):
+            raise UsageError(
+                "weights in 4 bits cannot be changed: train a LoRA on them, or a plain LoRA further"
+            )
+        may_narrow = not (loaded or self.quantized) and lora_rank != 0
+        base = config.model_copy(update={"model": self.source})
+        self.narrow = may_narrow and narrows_weights(base, self.device)
         """On a CPU: the frozen linear layers are in bf16, and all else is in float32."""
         self.bf16 = not self.narrow and uses_bf16(config.precision, self.device)
         """The whole model runs under autocast."""
         # Weights that learn stay in float32, or small updates would round away.
         self._dtype = torch.bfloat16 if self.bf16 and lora_rank != 0 else torch.float32
-        self.tokenizer, self.model = loaded or self._load()
+        self.tokenizer, self.model = loaded or (
+            load_tokenizer(config.model, self.source),
+            self._load(),
+        )
         vocabulary, template = len(self.tokenizer), self.tokenizer.chat_template
         self.digest = "" if loaded else digest_of(self.model.parameters(), vocabulary, template)
         """Of the model as it was loaded."""
-        self.renderer = Renderer(
-            self.tokenizer, self.model.generation_config.eos_token_id, config.max_observation_tokens
+        self.renderer = renderer_for(
+            self.tokenizer, self.model.generation_config.eos_token_id, config
         )
         self.max_positions: int | None = getattr(
             self.model.config.get_text_config(), "max_position_embeddings", None
         )
-        self._peft = add_lora(self.model, lora_rank, seed) if lora_rank else None
+        if self._lora:
+            self._lora.lora_dropout = training.lora_dropout if training else 0.0
+        self._peft = add_lora(self.model, self._lora, seed) if self._lora else None
+        if continued:
+            continued.load_into(self._peft)
+            learned = (own for own in self.model.parameters() if own.requires_grad)
+            self.digest = digest_of(learned, self.digest)
         self._shares_weights = False
         self.model.eval()
 
-        training = config if isinstance(config, RunKeys) else None
         asks = isinstance(config, TrainConfig) and (config.fsdp or launcher.asks_for_fsdp())
         shards = asks and ranks.count > 1
+        if shards and self.quantized:
+            raise UsageError("fsdp cannot divide weights that are in 4 bits")
         if not shards:  # else it may not fit there, and the engine is chosen on the CPU
             self.model.to(self.device)
         self.engine = self._engine(config, training)
@@ -91,6 +124,19 @@ class Policy:
         self.trainable = self.placement.trainable
         if training and self.device.type == "cpu":
             reuse_freed_memory()
+
+    @property
+    def is_as_its_source(self) -> bool:
+        """Whether it began as the model that `source` names, a LoRA aside."""
+        return not (self._merged_adapter or self._own_weights)
+
+    @property
+    def has_an_adapter(self) -> bool:
+        return bool(self.lora_rank) and self.is_as_its_source
+
+    def dropping_out(self, seed: int) -> AbstractContextManager[None]:
+        has_dropout = self._lora and self._lora.lora_dropout
+        return dropping_out(self.model, seed) if has_dropout else nullcontext()
 
     def autocast(self) -> AbstractContextManager[Any]:
         kind = self.model.device.type
@@ -131,8 +177,10 @@ class Policy:
 
     def share_frozen_weights(self, other: "Policy") -> None:
         """It shares them if both were loaded from one source, and differ only in their LoRA."""
-        is_alike = (self.source, self.lora_rank) == (other.source, other.lora_rank)
-        if not (self.lora_rank and is_alike) or isinstance(self.placement, Sharded):
+        is_alike = (self.source, self._lora) == (other.source, other._lora) and not self.quantized
+        if not (self.has_an_adapter and other.has_an_adapter and is_alike) or isinstance(
+            self.placement, Sharded
+        ):
             return
         self._shares_weights = other._shares_weights = True
         for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
@@ -154,28 +202,59 @@ class Policy:
     @torch.no_grad()
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write a model that plain transformers loads. This merges the LoRA, and ends training."""
-        model, peft = self.model, self._peft
-        if isinstance(self.placement, Sharded):  # one rank exports, from a whole copy on the CPU
-            model = self._load()[1]
-            peft = add_lora(model, self.lora_rank, 0) if self.lora_rank else None
+        if isinstance(self.placement, Sharded) or self.quantized:
+            # One rank exports, from a whole copy. In 4 bits, a merge would round the LoRA away.
+            self.model = self._load().dequantize() if self.quantized else self._load()
+            self._peft = add_lora(self.model, self._lora, 0) if self._lora else None
             for name, tensor in weights.items():
-                model.get_parameter(name).copy_(tensor)
-        for own in model.parameters() if self._shares_weights else ():
-            own.data = own.data.clone()  # the merge is in place
-        if self.narrow:  # or the merge would round most of the LoRA away
-            model.float()
-        if peft is not None:
-            peft.merge_and_unload()
-        self._peft, self.trainable = None, {}
+                self.model.get_parameter(name).copy_(tensor)
+        model = self.merged()
+        if (ends := self.renderer.end_ids) != {model.generation_config.eos_token_id}:
+            model.generation_config.eos_token_id = sorted(ends)
         with as_os_error():
             model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        self.save_tokenizer(folder)
+        if is_multimodal(model.config):
+            copy_processor_files(self.source, folder)
 
-    def _load(self) -> tuple[Any, Any]:
-        tokenizer, model = load(self.source, "auto" if self.narrow else self._dtype)
+    @torch.no_grad()
+    def merged(self) -> Any:
+        """The model with its LoRA merged in for good."""
+        for own in self.model.parameters() if self._shares_weights else ():
+            own.data = own.data.clone()  # the merge is in place
+        if self.narrow:  # or the merge would round most of the LoRA away
+            self.model.float()
+        if self._peft is not None:
+            self._peft.merge_and_unload()
+        self._peft, self.trainable = None, {}
+        return self.model
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """With templates that write its prompts and read its turns as training did."""
+        tokenizer = copy(self.tokenizer)
+        tokenizer.chat_template = self.renderer.serving_template()
+        tokenizer.response_template = self.renderer.response_template
+        tokenizer.save_pretrained(folder)
+
+    def _load(self) -> Any:
+        is_changed = not self.is_as_its_source
+        dtype = torch.float32 if is_changed else self._dtype
+        place = self.device if self.quantized else None
+        model = load_model(self.source, "auto" if self.narrow and not is_changed else dtype, place)
+        if self._merged_adapter:
+            model = self._merged_adapter.merged_into(model)
+        if self._own_weights:
+            model.load_state_dict(self._own_weights)
         if self.narrow:
             narrow_frozen_weights(model)
-        return tokenizer, model
+        elif is_changed:
+            for own in model.parameters():
+                own.data = own.data.to(self._dtype)
+        if is_multimodal(model.config):  # no text reaches the rest
+            model.requires_grad_(False)
+            model.get_decoder().requires_grad_()
+            model.get_output_embeddings().requires_grad_()
+        return model
 
     def _engine(self, config: ModelConfig, training: RunKeys | None) -> Engine:
         with self.autocast():
@@ -185,12 +264,29 @@ class Policy:
         if not as_tree:
             if config.kv_cache_gb:
                 _log.warning("kv_cache_gb has no effect without the prefix tree.")
-            return FlatEngine(self.model)
+            with self.autocast():
+                return (
+                    engine_without_a_tree(self.model)
+                    if config.prefix_tree
+                    else FlatEngine(self.model)
+                )
         flex = bool(training and training.flex_attention and self.device.type == "cuda")
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         flex = flex and flex_fits(self.model.config.get_text_config(), self.device, dtype)
         cache_bytes = config.kv_cache_gb and 1e9 * config.kv_cache_gb
         return TreeEngine(self.model, flex, Decoding(cache_bytes=cache_bytes))
+
+
+def _lora_for(rank: int | None, shape: RunKeys | None, continued: Adapter | None) -> Any:
+    if not continued:
+        return lora_config(rank, shape) if rank else None
+    own = deepcopy(continued.config)
+    own.inference_mode, own.task_type = False, None
+    if rank and shape and (rank != own.r or shape.lora_alpha or shape.lora_target_modules):
+        warn_once(
+            f"Note: the LoRA {continued.source} is trained further, so it keeps its own shape."
+        )
+    return own
 
 
 class Critic:

@@ -9,15 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mtrl.actions import closes_an_action, has_overrun, is_thinking
+from mtrl.actions import closes_an_action, has_overrun, is_thinking, message_text
 from mtrl.files.journal import Journal
 from mtrl.launcher import ALONE
+from mtrl.renderers.base import TAIL_TOKENS, Renderer
 from mtrl.rollouts.limits import Room
-from mtrl.rollouts.renderer import Renderer
 from mtrl.rollouts.sampler import Completion, Sampler, SamplingParams
-from mtrl.types import Episode, Message, Turn, TurnStop, context_ids
-
-_TAG_TOKENS = 32  # enough for a closing tag, however it is spelled
+from mtrl.types import Episode, Message, Tools, Turn, TurnStop, context_ids
 
 
 @dataclass(eq=False)
@@ -32,12 +30,14 @@ class Chat:
     context_tokens: int = 0
     steps: list[int | None] = field(default_factory=list)
     """For each turn, the environment's steps up to it; None if it took none, as a summary."""
+    sent_back: dict[str, Message] = field(default_factory=dict)
+    """Behind a chat API: the server's own message for each of its turns."""
 
-    def replies_in(self, messages: list[Message]) -> list[Message] | None:
-        """What follows its latest turn; or None if `messages` do not go on from there."""
+    def added_in(self, messages: list[Message]) -> list[Message] | None:
+        """Its latest turn and what follows; or None if `messages` do not go on from there."""
         known, added = messages[: len(self.messages)], messages[len(self.messages) :]
         extends = known == self.messages and added and added[0]["role"] == "assistant"
-        return added[1:] if extends and self.episode.turns else None
+        return added if extends and self.episode.turns else None
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class Actor(ABC):
     @abstractmethod
     async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
         """Fill in the turn: from the journal if it holds one, and otherwise from the model."""
+
+    @abstractmethod
+    def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
+        """An environment's chat in the words that the model is given."""
 
     def release(self, chat: Chat) -> None:  # noqa: B027 (most keep nothing)
         """No turn will continue this chat."""
@@ -92,9 +96,12 @@ class TokenActor(Actor):
     temperature: float
 
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
-        if (replies := chat.replies_in(messages)) is None:
-            return Turn(self.renderer.prompt(messages), new_context=True)
-        return Turn(self.renderer.bridge(chat.episode.turns[-1].ids, replies))
+        if (added := chat.added_in(messages)) is None:
+            return Turn(self.renderer.prompt(messages, chat.tools), new_context=True)
+        return Turn(self.renderer.bridge(chat.episode.turns[-1].ids, added))
+
+    def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
+        return self.renderer.shown(messages, tools)
 
     async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
         if turn.new_context:
@@ -118,7 +125,9 @@ class TokenActor(Actor):
             entry = {"ids": turn.ids, "logprobs": turn.logprobs, "policy": turn.version}
             journal.write("turn", entry | {"prompt": _checksum(turn.prompt_ids)})
         chat.context_tokens = len(context) + len(turn.spoken)
-        return Reply(turn.text, len(turn.prompt_ids), len(turn.ids))
+        action = self.renderer.parse(turn, chat.tools)
+        turn.text = action if isinstance(action, str) else message_text(action)
+        return Reply(action, len(turn.prompt_ids), len(turn.ids))
 
     def release(self, chat: Chat) -> None:
         self.sampler.release(chat)
@@ -132,7 +141,7 @@ class _TurnWriter:
         self.has_ended, self.max_tokens = False, 0
         self._spoken: list[int] = []
         self._counted = 0  # the tokens that have been taken off its room
-        self._is_thinking = room.thinking is not None and renderer.opens_thinking
+        self._is_thinking = room.thinking is not None and renderer.opens_thinking(turn.prompt_ids)
         self._has_acted = False
         self._enforce_the_budget()
 
@@ -152,21 +161,25 @@ class _TurnWriter:
         stop = self._stop_reason()
         forced = not stop and self._enforce_the_budget()
         if stop or self._room.left <= 0:
-            turn.stop, turn.text = stop or "token_limit", self._renderer.text(self._spoken)
-            self.has_ended = True
+            turn.stop, self.has_ended = stop or "token_limit", True
         return self.has_ended or forced
 
     def _stop_reason(self) -> TurnStop | None:
-        renderer, spoken = self._renderer, self._spoken
+        renderer, spoken, turn = self._renderer, self._spoken, self._turn
         if spoken[-1] in renderer.end_ids:
             return "end_of_turn"
         if not renderer.is_ordinary(spoken[-1]):
             # Reading the whole turn at every token would make a long thought quadratic.
-            tail = renderer.decode(spoken[-_TAG_TOKENS:])
-            if self._room.thinking is not None and "think>" in tail:
-                self._is_thinking = is_thinking(renderer.text(spoken))
-            self._has_acted = self._has_acted or closes_an_action(tail)
-        return "action_closed" if self._has_acted and has_overrun(renderer.text(spoken)) else None
+            tail, thought = renderer.decode(spoken[-TAIL_TOKENS:]), renderer.thought
+            in_tags = renderer.tool_format == "tags"  # a model's own format ends its turns itself
+            if self._room.thinking is not None and (
+                thought.open_tag in tail or thought.close_tag in tail
+            ):
+                self._is_thinking = (is_thinking if in_tags else thought.is_open_in)(
+                    renderer.text(turn)
+                )
+            self._has_acted = self._has_acted or (in_tags and closes_an_action(tail))
+        return "action_closed" if self._has_acted and has_overrun(renderer.text(turn)) else None
 
     def _enforce_the_budget(self) -> bool:
         """Whether tokens were forced. They are only if one more can be sampled after them."""

@@ -1,5 +1,6 @@
-"""A model behind an OpenAI-compatible server, which acts through its own tool calls."""
+"""A model behind an OpenAI-compatible server, which acts through its tool calls or in tags."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -8,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.actions import message_text
+from mtrl.actions import message_text, parse_action, without_thinking
 from mtrl.background import in_background
 from mtrl.config import EvalConfig
+from mtrl.envs.tools import without_usage
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.journal import Journal
 from mtrl.launcher import Ranks
+from mtrl.renderers.base import add_message, as_user_text
 from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
 from mtrl.rollouts.limits import Limits, Room, Spent
 from mtrl.rollouts.scheduler import Pending
 from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
 from mtrl.text import shorten
-from mtrl.types import Message, Turn
+from mtrl.types import Message, Tools, Turn
 
 RETRIES = 4
 _PATIENCE_SECONDS = 600
@@ -36,6 +39,14 @@ _TOO_LONG = re.compile(
 _ASKS_TOO_MUCH = re.compile(
     r"max_(new_|completion_)?tokens\W* (is too large|must be (<=|less)|exceed|\d+ >)"
     r"|\d (in|tokens for) the completion|\d output tokens|range of max_tokens"
+)
+_TAKES_NO_TOOLS = re.compile(
+    r"enable-auto-tool-choice|tool-call-parser|tools param requires"  # vLLM, llama.cpp
+    r"|(not|n't|no endpoints found that) support\w*\W+(\w+\W+){0,2}(tool|function.call)"
+    r"|(tools?|tool.(use|call\w*)|function.call\w*)\W+(\w+\W+){0,3}not (supported|enabled|allowed)"
+    r"|(unsupported|unrecogni[sz]ed|unknown|unexpected)\W+(\w+\W+){0,4}tools\b"
+    r"|\btools\W+(\w+\W+){0,2}extra (inputs|fields)",
+    re.I,
 )
 _LEAST_TOKENS = 16
 _CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
@@ -55,7 +66,7 @@ class ChatAPI(Inference, Actor):
         self._config, self._limits, self._role = config, Limits.of(config), role
         self.ranks = ranks
         self._failures: list[str] = []
-        self._limit_key = "max_tokens"
+        self._limit_key, self._in_tags = "max_tokens", config.tool_format == "tags"
         self.cost = 0.0
         """Of every reply so far, those from journals included."""
 
@@ -63,7 +74,10 @@ class ChatAPI(Inference, Actor):
         return nullcontext({self._role: self})
 
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
-        return Turn([], new_context=chat.replies_in(messages) is None)
+        return Turn([], new_context=chat.added_in(messages) is None)
+
+    def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
+        return messages if self._in_tags else without_usage(messages, tools)
 
     async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
         if (reply := journal.recall("reply") if journal else None) is None:
@@ -79,6 +93,7 @@ class ChatAPI(Inference, Actor):
         if not reply or read + written > (self._limits.context or np.inf):
             return Reply(None, read, written)
         chat.context_tokens, turn.text = read, message_text(reply["message"])
+        chat.sent_back[_identity(reply["message"])] = reply["message"]
         turn.stop = "token_limit" if reply["cut_short"] else "end_of_turn"
         return Reply(reply["message"], read, written)
 
@@ -94,8 +109,31 @@ class ChatAPI(Inference, Actor):
             for m in chat.messages
         ]
         seeds = np.random.default_rng(chat.seed).integers(2**31, size=len(chat.episode.turns) + 1)
-        request = {"model": self._config.model, "messages": messages, "seed": int(seeds[-1])}
-        return request | ({"tools": chat.tools} if chat.tools else {})
+        return {
+            "messages": messages,
+            "tools": chat.tools,
+            "seed": int(seeds[-1]),
+            "own": chat.sent_back,
+        }
+
+    def _body(self, request: dict[str, Any], in_tags: bool) -> dict[str, Any]:
+        config, tools = self._config, () if in_tags else request["tools"]
+        messages: list[Message] = []
+        for message in (
+            request["messages"] if in_tags else without_usage(request["messages"], tools)
+        ):
+            if message["role"] == "assistant":
+                messages.append(_as_the_server_wrote(message, request["own"], in_tags))
+            elif in_tags and message["role"] in ("tool", "user"):
+                text = message_text(message)
+                add_message(
+                    messages, "user", as_user_text(text) if message["role"] == "tool" else text
+                )
+            else:
+                messages.append(message)
+        optional = {"tools": tools, "chat_template_kwargs": config.chat_template_kwargs}
+        body = {"model": config.model, "messages": messages, "seed": request["seed"]}
+        return body | {name: value for name, value in optional.items() if value}
 
     def _ask(self, request: dict[str, Any], max_tokens: int) -> dict[str, Any]:
         """The reply is empty if the chat is too long for the server."""
@@ -106,11 +144,15 @@ class ChatAPI(Inference, Actor):
             raise EnvFailure(self._failures[-1])
         # A server that refuses max_tokens has a reasoning model, which takes no temperature either.
         temperature = {"temperature": config.temperature} if key == "max_tokens" else {}
+        body = self._body(request, self._in_tags) | {key: max_tokens} | temperature
         try:
-            reply = self._server.chat(_read, RETRIES, **request, **{key: max_tokens}, **temperature)
-        except Refusal as refusal:
-            return self._after(refusal, key, request, max_tokens)
-        except EnvFailure as failure:
+            reply = self._server.chat(_read, RETRIES, **body)
+        except (Refusal, EnvFailure) as failure:
+            if "tools" in body and _TAKES_NO_TOOLS.search(str(failure)):
+                self._fall_back_to_tags(failure)
+                return self._ask(request, max_tokens)
+            if isinstance(failure, Refusal):
+                return self._after(failure, key, request, max_tokens)
             self._failures.append(str(failure))
             raise
         self._failures.clear()
@@ -120,6 +162,14 @@ class ChatAPI(Inference, Actor):
             effect = "so limits and costs that count tokens have no effect"
             warn_once(f"Note: {self._server.name} reports no usage, {effect}.")
         return reply
+
+    def _fall_back_to_tags(self, failure: Exception) -> None:
+        if self._config.tool_format == "native":
+            raise SetupError(f"{failure}. It takes no tools, so use --tool-format tags") from None
+        warn_once(
+            f"Note: {self._server.name} takes no tools, so the model is asked in mtrl's tags."
+        )
+        self._in_tags = True
 
     def _after(
         self, refusal: Refusal, key: str, request: dict[str, Any], max_tokens: int
@@ -138,6 +188,30 @@ class ChatAPI(Inference, Actor):
             self._limit_key = "max_completion_tokens"
             return self._ask(request, max_tokens)
         raise EnvFailure(str(refusal)) from None
+
+
+def _identity(message: Message, with_ids: bool = True) -> str:
+    """It is the same for a server's message and for an environment's copy of it."""
+    action = parse_action(message)
+    calls = [(call.name, call.arguments, (with_ids and call.id) or "") for call in action.calls]
+    return json.dumps([action.preamble if calls else action.text, calls])
+
+
+def _as_the_server_wrote(message: Message, own: Mapping[str, Message], in_tags: bool) -> Message:
+    """Some servers need their reasoning or its signature back, in fields of their own."""
+    calls = message.get("tool_calls") or []
+    sent = own.get(_identity(message)) or own.get(_identity(message, with_ids=False)) or message
+    theirs = sent.get("tool_calls") or []
+    if not theirs and (in_tags or not calls):
+        return sent
+    if in_tags or not calls:  # a call that was malformed has no result, which servers insist on
+        text = message_text(message)
+        rest = {key: value for key, value in sent.items() if key != "tool_calls"}
+        return rest | {"content": text if sent is message else without_thinking(text)}
+    if len(theirs) != len(calls):  # they were spelled in its content
+        return message
+    with_ids = [call | {"id": ours["id"]} for call, ours in zip(theirs, calls, strict=True)]
+    return sent | {"tool_calls": with_ids}
 
 
 def _read(reply: Any) -> dict[str, Any]:

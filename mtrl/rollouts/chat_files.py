@@ -10,7 +10,7 @@ from mtrl.envs.tools import with_usage
 from mtrl.errors import UsageError, unknown
 from mtrl.files.records import Record, json_records, usable, with_floats
 from mtrl.files.tables import field_name
-from mtrl.types import Message
+from mtrl.types import Conversation, Message
 
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {
@@ -25,7 +25,7 @@ _TRAINED, _CONTEXT_ONLY = ("", "1", "1.0", "true"), ("0", "0.0", "false")
 _UNUSED = ("image", "images", "documents", "chat_template_kwargs", "weight", "chosen", "rejected")
 
 
-def read_chats(path: Path) -> Iterator[list[Message]]:
+def read_chats(path: Path) -> Iterator[Conversation]:
     empty = True
     for chat in usable(path, json_records(path), _chat, _UNUSED):
         empty = False
@@ -34,7 +34,7 @@ def read_chats(path: Path) -> Iterator[list[Message]]:
         raise UsageError(f"{path}: holds no chats")
 
 
-def _chat(record: Record, _: int) -> list[Message]:
+def _chat(record: Record, _: int) -> Conversation:
     if isinstance(record.value, list):
         record = Record(record.where, {"messages": record.value})
     chat = [_message(entry) for entry in _entries(record)]
@@ -48,7 +48,8 @@ def _chat(record: Record, _: int) -> list[Message]:
         chat.insert(0, system)
     tools = _listed(record, record.get("tools", "functions") or [], "tools")
     try:
-        return with_usage(chat, [own if "function" in own else {"function": own} for own in tools])
+        tools = [{"type": "function", "function": own.get("function", own)} for own in tools]
+        return Conversation(with_usage(chat, tools), tools)
     except (TypeError, LookupError, AttributeError):
         raise record.error("each of its tools needs a name, and a schema as parameters") from None
 

@@ -30,6 +30,11 @@ CONFLICTS: list[tuple[str, Sequence[str], str]] = [
     (ONE_ROLE, [TEAM], "they take a game with models in two or more roles"),
     ("`self_play`", [MODELS], "one model plays every role, so give it as model"),
     (SERVER, [MODELS, "`against`"], "a server holds one model, with a LoRA for each role"),
+    (
+        "`load_in_4bit`",
+        ["`lora_rank: 0`", "`fsdp`", SERVER, CHAT_API],
+        "weights in 4 bits are frozen, and whole, in mtrl's own process",
+    ),
     (CHAT_API, [SERVER], "base_url names a running server, so mtrl starts none"),
     (CHAT_API, [BUDGETS], "only a local model's thought can be closed for it"),
     ("`against`", ["`sweep`"], "a sweep scores one model"),
@@ -44,7 +49,11 @@ Features = Mapping[str, str]
 def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = False) -> Features:
     """`own_models` says that the roles' weights cannot all be loaded into one server."""
     names = ("branching", "segment_turns", "kl_coef", "partner_pool", "summarise_every", "sweep")
-    used = {f"`{name}`": name for name in (*names, "self_play") if getattr(config, name, None)}
+    used = {
+        f"`{name}`": name
+        for name in (*names, "self_play", "load_in_4bit", "fsdp")
+        if getattr(config, name, None)
+    }
     used |= {ROLES: ROLES} if len(roles) > 1 else {ONE_ROLE: ONE_ROLE}
     used |= {RANKS: RANKS} if launcher.rank_count() > 1 else {}
     used |= {MODELS: MODELS} if own_models else {}
@@ -55,6 +64,7 @@ def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = Fa
     if isinstance(config, TrainConfig):
         is_trl = config.trainer in ("trl-grpo", "trl-mt-grpo")
         used[TRL if is_trl else f"`{config.trainer}`"] = f"the trainer {config.trainer}"
+        used |= {"`lora_rank: 0`": "lora_rank 0"} if not config.lora_rank else {}
         used |= {"`journal: false`": "journal: false"} if config.journal is False else {}
         used |= {MODELS: "models"} if config.self_play and set(roles) & set(config.models) else {}
         for name in ("learners", "self_play", "alternate", "partner_pool"):

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,12 +14,13 @@ import gymnasium as gym
 
 from mtrl.actions import message_text, parse_action
 from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.tools import Tool, with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.runs.episodes import best_episodes
 from mtrl.text import question_key
-from mtrl.types import Message, Task
+from mtrl.types import Conversation, Message, Task, Tools
 
 _log = logging.getLogger("mtrl")
 _STAND_INS = 3
@@ -54,13 +56,22 @@ class Demonstrations:
         self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS], () if source else set_aside)
         self.distinct = len(self._order.items)
 
-    def take(self, start: int, count: int) -> list[list[Message]]:
+    def take(self, start: int, count: int) -> list[Conversation]:
         indices = self._order.take(start, count)
         if self._chats is not None:
-            return [self._chats[index] for index in indices]
+            return [self._with_tools(self._chats[index]) for index in indices]
         return [self._demonstrate(index) for index in indices]
 
-    def _demonstrate(self, task: int) -> list[Message]:
+    def _with_tools(self, chat: Conversation) -> Conversation:
+        """One that makes calls, and names no tools, has the environment's."""
+        calls = (parse_action(m).calls for m in chat if m["role"] == "assistant")
+        return chat if chat.tools or not any(calls) else Conversation(chat, self._tools)
+
+    @cached_property
+    def _tools(self) -> Tools:
+        return [Tool(own).schema for own in cast(ChatEnv, self._env.unwrapped).tools()]
+
+    def _demonstrate(self, task: int) -> Conversation:
         """Where the environment fails on a task, the next one stands in."""
         every, index = self._order.items, bisect_left(self._order.items, task)
         *tasks, last = (every[(index + n) % len(every)] for n in range(_STAND_INS + 1))
@@ -70,28 +81,29 @@ class Demonstrations:
         return demonstration(self._env, last, self._seed)
 
 
-def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> list[Message]:
+def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversation:
     """Where the chat is rewritten or has several roles, it is one of its contexts, at random.
 
     The turns that this context did not see being made have a `weight` of 0.
     """
     chat, info = env.reset(seed=seed + task, options={"task": task})
-    contexts: list[list[Message]] = []
-    latest: dict[str, list[Message]] = {}
+    contexts: list[Conversation] = []
+    latest: dict[str, Conversation] = {}
+    tools: dict[str, Tools] = {}
     while "success" not in info:
         role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
-        known = latest.get(role, [])
+        known, tools[role] = latest.get(role), info.get("tools", tools.get(role, ()))
         if not known or _unweighted(known) != chat[: len(known)]:
-            known = [m | {"weight": 0} if m["role"] == "assistant" else m for m in chat]
-            contexts.append(known)
+            seen = (m | {"weight": 0} if m["role"] == "assistant" else m for m in chat)
+            contexts.append(known := Conversation(seen, tools[role]))
             latest[role] = known
         known += chat[len(known) :]
         chat, _, _, _, info = env.step(action)
         known += info.get("new_messages", chat[len(known) :])[:1]
     if len(contexts) == 1 and "new_messages" not in info:
-        return list(chat)
+        return Conversation(chat, contexts[0].tools)
     # Each kind of action is as likely, or a long episode's answer would hardly ever be shown.
-    by_ending: dict[tuple[str, ...], list[list[Message]]] = defaultdict(list)
+    by_ending: dict[tuple[str, ...], list[Conversation]] = defaultdict(list)
     for context in contexts:
         by_ending[tuple(call.name for call in parse_action(context[-1]).calls)].append(context)
     rng = random.Random(f"{seed} {task}")
@@ -102,9 +114,9 @@ def _unweighted(chat: list[Message]) -> list[Message]:
     return [{key: value for key, value in message.items() if key != "weight"} for message in chat]
 
 
-def _read(path: Path) -> Iterable[list[Message]]:
+def _read(path: Path) -> Iterable[Conversation]:
     if path.is_dir():
-        return (episode.messages for episode in best_episodes(path))
+        return (Conversation(with_usage(e.messages, e.tools), e.tools) for e in best_episodes(path))
     return read_chats(path)
 
 

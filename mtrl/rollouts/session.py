@@ -113,6 +113,7 @@ class Session:
         role = self._role = info.get("role", "")
         chat = self._chat_of(role)
         chat.episode.messages = chat.episode.messages or messages
+        chat.tools = info.get("tools", chat.tools)
         turn = chat.episode.next_turn = self._step.actor(role).prompt(chat, messages)
         held = len(turn.prompt_ids) + (0 if turn.new_context else chat.context_tokens)
         room = self._room = self._limits.room(self._spent, held)
@@ -128,7 +129,7 @@ class Session:
         if self._is_replaying and not (self._journal and self._journal.next_kind):
             raise EnvFailure("it ends too soon")
 
-        chat.messages, chat.tools = messages, info.get("tools", chat.tools)
+        chat.messages = messages
         reply = await self._step.actor(role).write(chat, turn, room, self._journal)
         self._spent.read += reply.read
         self._spent.sampled += reply.written
@@ -244,7 +245,10 @@ class Session:
         for role, chat in self._chats.items():
             own = self._segment_of(role)
             if self.has_ended or own.start < own.stop:
-                played.episodes.append(_record_of(chat.episode, own, self.has_ended))
+                record = _record_of(chat.episode, own, self.has_ended)
+                record.messages = self._step.actor(role).shown(record.messages, chat.tools)
+                record.tools = chat.tools
+                played.episodes.append(record)
                 played.steps.append(chat.steps[own])
                 self._flushed[role] = own.stop
             if not (role or self.start.keeps_snapshots):  # the next segment repeats only these

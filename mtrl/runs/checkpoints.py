@@ -22,6 +22,7 @@ CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
 SEGMENTS, POOL = "segments.safetensors", "partner-pool.safetensors"
 OPEN_EPISODES = "open-episodes.jsonl"
 _KEEP_LATEST = 2
+_FOLDERS_UP = 4  # as in RUN/checkpoints/STEP/ROLE
 
 
 class Best(BaseModel):
@@ -111,6 +112,25 @@ class Checkpoints:
     def warmed_up(self, state: RunState) -> Path:
         return self._folder / f"warmup-{state.warmup_steps:06}"
 
+    def named(self, name: str) -> Path:
+        """The checkpoint that is called best, last or warmup, or that of a step."""
+        if not (latest := self.latest()):
+            raise UsageError(f"the run {self._run.path} has no checkpoint yet")
+        state = read_state(latest)
+        kept = {
+            str(read_state(p).steps): p for p in (*self._folder.glob("best-[0-9]*"), *self.all())
+        }
+        kept = dict(sorted(kept.items(), key=lambda entry: int(entry[0])))
+        best = self.best(state) if state.best else self._best_of_510e928() or latest
+        if state.chosen_steps == state.steps:  # validation chose the last weights
+            best = latest
+        kept |= {"best": best, "last": latest, "warmup": self.warmed_up(state)}
+        if name not in kept:
+            raise UsageError(
+                f"{self._run.path} has kept no checkpoint {name}, only {', '.join(kept)}"
+            )
+        return kept[name]
+
     def all(self) -> list[Path]:
         return [
             path
@@ -120,21 +140,31 @@ class Checkpoints:
 
     def _prune(self, state: RunState) -> None:
         """A resumed run goes on from the latest, and so the best of that time stays too."""
-        states = {path: read_state(path) for path in self.all()}
-        keep = {*list(states)[-_KEEP_LATEST:], self.warmed_up(state), self.best(state)}
-        keep.add(self.best(self.latest_state()))
-        # Release 510e928 had no best-* folders, and kept its best among the others.
-        earlier = {p: own.recent_success for p, own in states.items() if not own.best}
-        keep.update(sorted(filter(earlier.get, earlier), key=lambda p: fmean(earlier[p]))[-1:])
-        for path in (*states, *self._folder.glob("best-[0-9]*")):
+        every = self.all()
+        keep = {*every[-_KEEP_LATEST:], self.warmed_up(state), self.best(state)}
+        keep |= {self.best(self.latest_state()), *filter(None, [self._best_of_510e928()])}
+        for path in (*every, *self._folder.glob("best-[0-9]*")):
             if path not in keep:
                 remove_folder(path)
+
+    def _best_of_510e928(self) -> Path | None:
+        """That release had no best-* folders, and kept its best among the others."""
+        states = {path: read_state(path) for path in reversed(self.all())}
+        earlier = {path: own.recent_success for path, own in states.items() if not own.best}
+        return max(filter(earlier.get, earlier), key=lambda p: fmean(earlier[p]), default=None)
 
 
 def _write(folder: Path, state: RunState, write_files: Callable[[Path], None]) -> None:
     with atomic_folder(folder) as draft:
         write_files(draft)
         (draft / STATE).write_bytes(to_json(state.model_dump()))
+
+
+def run_of(model: object) -> RunFolder | None:
+    """The run that a model is, or that holds it."""
+    path = Path(str(model)).expanduser()
+    folders = [path.resolve(), *path.resolve().parents][:_FOLDERS_UP] if path.is_dir() else []
+    return next((run for run in map(RunFolder, folders) if run.is_run), None)
 
 
 def needs_own_models(config: ModelConfig, roles: Iterable[str]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mtrl.actions import message_text
+from mtrl.envs.tools import with_usage
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
@@ -61,7 +62,6 @@ def _merit(episode: Episode) -> tuple[float, int]:
 
 
 def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> int:
-    """Calls are spelled out as the policy writes them, so that any chat template keeps them."""
     if not (source / EPISODES).is_file():
         raise UsageError(f"{source} is neither a run nor an evaluation: it has no {EPISODES}")
     if out.exists() or not out.parent.is_dir():
@@ -71,16 +71,21 @@ def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> in
     with atomic_file(out) as file:
         for episode in read_episodes(RunFolder(source), phase):
             if episode.turns and not episode.failure and (episode.success or not solved):
-                messages = [
-                    {"role": m["role"], "content": message_text(m)} for m in episode.messages
-                ]
                 about = {
                     "task": episode.task_id,
                     "reward": float(episode.reward),
                     "success": episode.success,
                 }
-                file.write(json.dumps({"messages": messages, **about}).encode() + b"\n")
+                file.write(json.dumps(_chat_of(episode) | about).encode() + b"\n")
                 count += 1
         if not count:
             raise UsageError(f"{source} has no {'solved ' * solved}episode of the phase {phase!r}")
     return count
+
+
+def _chat_of(episode: Episode) -> dict[str, Any]:
+    """Calls are spelled in tags, which any template keeps; but a local model's own stay calls."""
+    taught = with_usage(episode.messages, episode.tools)
+    if taught != episode.messages and episode.turns[0].ids:
+        return {"messages": episode.messages, "tools": episode.tools}
+    return {"messages": [{"role": m["role"], "content": message_text(m)} for m in taught]}

@@ -20,6 +20,7 @@ CONFIG_VERSION = 2
 GPU_BF16 = "gpu-bf16"
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
+ADAPTER = "adapter"
 JOURNALS, EVAL_CONFIG, FINGERPRINT = "journals", "eval.yaml", "fingerprint.json"
 SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
@@ -43,11 +44,12 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """In version 1, the precision auto meant fp32 on every CPU, and so it still does there."""
+    """Version 1 knew only tags, and its precision auto meant fp32 on every CPU."""
     document = read_yaml(path)
     keys = without_version(document, str(path), CONFIG_VERSION)
-    if document.get("version") in (1, "1") and keys.get("precision") == "auto":
-        keys["precision"] = GPU_BF16
+    if document.get("version") in (1, "1"):
+        keys.setdefault("tool_format", "tags")
+        keys |= {"precision": GPU_BF16} if keys.get("precision") == "auto" else {}
     return keys
 
 

@@ -80,6 +80,8 @@ def resumed(
     before = stored_keys(kind.parse(saved, str(path)))
     if before["precision"] == GPU_BF16 and keys.get("precision") == "auto":
         keys = {**keys, "precision": GPU_BF16}  # which is what auto meant when the run began
+    if keys.get("tool_format") == "auto":  # which was settled when the run began
+        keys = {**keys, "tool_format": before["tool_format"]}
     config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
         moved_server = key in _URL_KEYS and is_url(value) and is_url(before.get(key))

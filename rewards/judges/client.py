@@ -48,6 +48,7 @@ _MODES: tuple[dict[str, Any], ...] = (
 _LAST_LINE_OF_JSON = re.compile(r"(?:^|\n)\s*(\{[^{}]*\})\s*(?:```)?\s*$")
 _LEAST_MASS = 0.1  # of yes and no together; with less, the model was about to say something else
 _FAILURES_IN_A_ROW = 16
+_THOUGHT_TOO_LONG = "the judge used up its tokens before it gave a verdict"
 _CACHE_FILE = "judgements-1.sqlite"  # the number is the format's version
 
 
@@ -147,6 +148,7 @@ class ServedJudge:
                     raise SetupError(str(refusal)) from None
                 problem = str(refusal)
                 continue
+            problem = problem if yes is not None or not mode else _THOUGHT_TOO_LONG
             if yes is not None and not math.isnan(yes):
                 self._mode = max(self._mode, mode) if unable else self._mode
                 return yes
@@ -157,6 +159,8 @@ class ServedJudge:
         choice, usage = reply["choices"][0], reply.get("usage") or {}
         read = usage.get("prompt_tokens") or characters // 3  # a guess keeps the cap working
         spent.append(self._budget.pay(int(read), int(usage.get("completion_tokens") or 0)))
+        if mode and choice.get("finish_reason") == "length":
+            return None  # it thinks at length, so it is asked in the next way from now on
         return verdict_in(choice["message"]["content"]) if mode else _chance_of_yes(choice)
 
 

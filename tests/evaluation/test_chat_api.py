@@ -6,11 +6,10 @@ from itertools import product
 
 import gymnasium as gym
 import pytest
-from chat_servers import completion, llama_cpp, scripted_server
+from chat_servers import completion, scripted_server
 from hypothesis import given
 from hypothesis import strategies as st
-from scripted import answer
-from tiny_models import CALLING
+from scripted import answer, search
 from training import log_of
 
 import mtrl
@@ -191,19 +190,80 @@ def test_llama_cpp_is_scored(llama_url):
     assert 0 < result["tokens"] <= 24 < result["tokens_read"]
 
 
-def test_a_real_servers_native_calls_play_the_local_models_episodes(coin, warmed, tmp_path):
-    def episodes(name, **keys):
-        mtrl.evaluate(coin, episodes=4, max_turn_tokens=32, out=tmp_path / name, **keys)
-        return [episode["messages"] for episode in log_of(tmp_path / name, "episodes.jsonl")]
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {"reasoning_content": "Hm."},
+        {"reasoning": "Hm."},
+        {"reasoning_details": [{"type": "reasoning.text", "text": "Hm.", "signature": "c2ln"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}]},
+    ],
+)
+def test_a_servers_message_goes_back_unchanged_and_its_reasoning_is_read(extras, tmp_path):
+    sent = []
 
-    with llama_cpp(f"{warmed}/model", tmp_path, CALLING) as url:
-        served = episodes("served", model="coin", base_url=url)
-    assert len(served) == 4
-    for ours, theirs in zip(episodes("local", model=warmed), served, strict=True):
-        [[own_call], [native]] = ours[2]["tool_calls"], theirs[2]["tool_calls"]
-        assert native["function"] == own_call["function"]
-        assert theirs[3]["tool_call_id"] == native["id"] != own_call["id"]  # the server named it
-        assert [m["content"] for m in theirs] == [m["content"] for m in ours]
+    def signing(body):
+        reply = agent(body)
+        if calls := (message := reply["choices"][0]["message"]).get("tool_calls"):
+            calls[0]["extra_content"] = {"google": {"thought_signature": str(len(sent))}}
+            calls[0]["function"]["arguments"] = calls[0]["function"]["arguments"].replace(": ", ":")
+            message |= extras
+            sent.append(message)
+        return reply
+
+    with scripted_server(signing) as server:
+        result = evaluate(base_url=server.url, episodes=2, parallel_episodes=1, out=tmp_path)
+    assert result["success"] == 1
+    assert [body["messages"][2] for body in server.requests if body["messages"][2:]] == sent
+    assert "<tool_call>" not in json.dumps(server.requests)
+    for episode in log_of(tmp_path, "episodes.jsonl"):
+        assert episode["turns"][0]["text"].startswith("<think>Hm.</think><tool_call>")
+
+
+def test_a_malformed_call_is_not_sent_back_without_a_result():
+    def garbling(body):
+        reply = completion("Well.")
+        call = {"id": "c", "type": "function", "function": {"name": "search", "arguments": "{"}}
+        reply["choices"][0]["message"] |= {"tool_calls": [call], "reasoning": "Hm."}
+        return reply
+
+    with scripted_server(garbling) as server:
+        evaluate(base_url=server.url, episodes=1, options={"max_turns": 2})
+    assert server.requests[1]["messages"][2:] == [
+        {"role": "assistant", "content": "Well.", "reasoning": "Hm."},
+        {"role": "user", "content": "Error: The tool call could not be read."},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser'),
+        (400, "registry.ollama.ai/library/gemma:2b does not support tools"),
+        (404, "No endpoints found that support tool use."),
+        (400, "Unrecognized request argument supplied: tools"),
+        (500, "tools param requires --jinja flag"),
+    ],
+)
+def test_a_server_that_refuses_tools_is_asked_in_tags(status, said, caplog):
+    def without_tools(body):
+        if "tools" in body:
+            return status, {}, json.dumps({"error": {"message": said}}).encode()
+        system, question, *later = body["messages"]
+        assert "<tool_call>" in system["content"]
+        if not later:
+            return completion(search(question["content"]))
+        assert later[0] == {"role": "assistant", "content": search(question["content"])}
+        assert later[1]["role"] == "user" and later[1]["content"].startswith("<tool_response>")
+        return completion(answer(TASKS[question["content"]].answers[0]))
+
+    with scripted_server(without_tools) as server:
+        result = evaluate(base_url=server.url, episodes=3)
+        assert (result["success"], result["tool_use"], result["failed_episodes"]) == (1, 1, 0)
+        assert "takes no tools" in caplog.text
+        with pytest.raises(UsageError, match="--tool-format tags"):
+            evaluate(base_url=server.url, episodes=1, tool_format="native")
 
 
 def test_pass_at_k():

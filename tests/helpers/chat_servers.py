@@ -1,14 +1,17 @@
-"""OpenAI-compatible servers on loopback: one that does as a test says, and llama.cpp."""
+"""OpenAI-compatible servers on loopback: one that does as a test says, and two real ones."""
 
 import json
 import math
+import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx
 import pytest
@@ -68,16 +71,33 @@ def scripted_server(reply):
 
 
 @contextmanager
-def llama_cpp(model, folder, template=None):
-    """It serves the weights of a Llama from the hub, in float32."""
+def llama_cpp(model, folder):
+    """It serves the weights of a Llama, in float32, under the model's own chat template."""
     if not (program := shutil.which("llama-server")):
         pytest.skip("llama.cpp is not installed")
-    _write_gguf(model, folder / "model.gguf", template)
+    _write_gguf(model, folder / "model.gguf")
+    try:
+        with _serving(
+            [program, "-m", folder / "model.gguf", "-c", "4096", "-t", "1"], folder
+        ) as url:
+            yield url
+    finally:
+        (folder / "model.gguf").unlink()
+
+
+def transformers_serve(model, folder):
+    program = Path(sys.executable).with_name("transformers")
+    return _serving([program, "serve", model, "--device", "cpu", "--dtype", "float32"], folder)
+
+
+@contextmanager
+def _serving(command, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [program, "-m", folder / "model.gguf", "--host", "127.0.0.1", "--port", str(port)]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen([*command, "-c", "4096", "-t", "1"], stdout=log, stderr=log)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
     try:
         while process.poll() is None:
             with suppress(httpx.TransportError):
@@ -89,10 +109,9 @@ def llama_cpp(model, folder, template=None):
     finally:
         process.kill()
         process.wait()
-        (folder / "model.gguf").unlink()
 
 
-def _write_gguf(name, path, template):
+def _write_gguf(name, path):
     import gguf
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -120,7 +139,7 @@ def _write_gguf(name, path, template):
     out.add_token_merges([" ".join(pair) for pair in merges])
     out.add_eos_token_id(tokenizer.eos_token_id)
     out.add_add_bos_token(False)
-    out.add_chat_template(template or tokenizer.chat_template)
+    out.add_chat_template(tokenizer.chat_template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, weights in model.named_parameters():

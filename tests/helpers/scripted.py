@@ -13,10 +13,10 @@ from tiny_models import make_tokenizer
 from benchmarks.scripted_inference import OneSampler, WholeTurns
 from mtrl import registry
 from mtrl.actions import answer_text, call_text
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts import collector
 from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch
-from mtrl.rollouts.renderer import Renderer
 from mtrl.types import Episode, Turn
 
 answer = answer_text
@@ -34,7 +34,7 @@ TOKENIZER = make_tokenizer()
 START, END = TOKENIZER.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
 
 
-CHAT = Renderer(TOKENIZER, END, 200)
+CHAT = TagRenderer(TOKENIZER, END, 200)
 
 
 def ids(text):

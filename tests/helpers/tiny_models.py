@@ -31,16 +31,6 @@ STRICT = (
     "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
     "{{ raise_exception('roles must alternate') }}{% endif %}" + _EACH + "{% endfor %}" + _HEADER
 )
-# Writes what mtrl does under PLAIN, and so lets a server find the calls in a reply.
-CALLING = (
-    "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n"
-    "{% if m.role == 'tool' %}<tool_response>\n{{ m.content }}\n</tool_response>"
-    "{% else %}{{ m.content or '' }}{% endif %}"
-    "{% for call in m.tool_calls or [] %}"
-    '<tool_call>{"name": "{{ call.function.name }}", '
-    '"arguments": {{ call.function.arguments | tojson }}}</tool_call>'
-    "{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}" + _HEADER
-)
 OPENS_THINKING = PLAIN + "{% if add_generation_prompt %}<think>{% endif %}"
 TEMPLATES = {"plain": PLAIN, "rewriting": REWRITING, "strict": STRICT, "thinking": OPENS_THINKING}
 
@@ -77,8 +67,8 @@ def make_tokenizer(template=PLAIN, eos="<|im_end|>"):
     )
 
 
-def save_model(folder, kind="llama", template=PLAIN, generation=None, **settings):
-    tokenizer = make_tokenizer(template)
+def save_model(folder, kind="llama", template=PLAIN, generation=None, tokenizer=None, **settings):
+    tokenizer = tokenizer or make_tokenizer(template)
     ids = dict.fromkeys(["eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
     sizes = {k: v for k, v in (_SIZES | settings).items() if v is not None}
     config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), bos_token_id=0, **ids, **sizes)

@@ -44,6 +44,17 @@ def test_the_score_is_the_probability_of_yes_among_yes_and_no():
     assert scores(lambda _: completion(top=top))[0] == [pytest.approx(0.75)]
 
 
+def test_a_judge_that_thinks_past_its_limit_is_given_more_room_and_not_asked_alike_again():
+    def reply(body):
+        given = completion(YES if "max_completion_tokens" in body else None)
+        given["choices"][0]["finish_reason"] = "stop" if "max_completion_tokens" in body else "length"
+        return given
+
+    judged, server = scores(reply, answers=(4, 5), concurrency=1)
+    assert judged == [1, 1]
+    assert [body.get("max_tokens") for body in server.requests] == [1, 1024, None, None]
+
+
 @pytest.mark.parametrize("refused", [(), ("logprobs",), ("logprobs", "max_tokens")])
 def test_without_log_probs_it_takes_a_structured_reply_and_remembers_that(refused):
     def reply(body):

@@ -18,8 +18,8 @@ import mtrl
 from benchmarks.scripted_inference import WholeTurns
 from mtrl.actions import call_text
 from mtrl.envs import ChatEnv, Task
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.renderer import Renderer
 from mtrl.trainers.credit.groups import Options, merged
 from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.types import Episode, Turn, rows_of
@@ -101,7 +101,7 @@ def test_a_replay_that_goes_otherwise_is_a_failure():
 @pytest.mark.parametrize("parallel", [3, 64])
 def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(turns, parallel):
     tokenizer = make_tokenizer()
-    chat = Renderer(tokenizer, None, 200)
+    chat = TagRenderer(tokenizer, None, 200)
 
     def roll(requests):
         rngs = (np.random.default_rng(params.seed) for _, params in requests)

@@ -17,11 +17,11 @@ from mtrl.envs import ChatEnv, Task
 from mtrl.models.engine import Context
 from mtrl.models.sampling import LocalSampler
 from mtrl.models.tree import node_pool
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.renderer import Renderer
 
 TOKENIZER = make_tokenizer()
-CHAT = Renderer(TOKENIZER, None, 200)
+CHAT = TagRenderer(TOKENIZER, None, 200)
 RUBRIC = {"right": {"score": "mtrl.rewards.answers:answer_is_exact", "per": "outcome"}}
 
 

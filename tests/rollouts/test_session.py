@@ -22,12 +22,12 @@ from tiny_models import PLAIN, REWRITING, TEMPLATES, make_tokenizer
 
 from mtrl import EnvFailure, UsageError
 from mtrl.envs.search.env import SearchQA
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.renderer import Renderer
 from mtrl.types import Turn, row_of, rows_of
 
-ROOMY = Limits(500)
+ROOMY, SAID = Limits(500), {"role": "assistant", "content": "!"}
 make_env = partial(gym.make, "mtrl/search-qa")
 
 
@@ -49,7 +49,7 @@ def test_sampled_ids_are_never_encoded_again():
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_each_turn_is_trained_once_in_the_context_that_sampled_it(template):
-    chat = Renderer(make_tokenizer(TEMPLATES[template]), END, 200)
+    chat = TagRenderer(make_tokenizer(TEMPLATES[template]), END, 200)
     opening = "" if template == "thinking" else "<think>"
     turns = [said(f"{opening}hm</think>{act}") for act in (search("a"), search("b"), answer("c"))]
     episode, contexts = roll(turns, chat)
@@ -68,7 +68,7 @@ def test_each_turn_is_trained_once_in_the_context_that_sampled_it(template):
 def test_the_seams_add_up_to_the_whole_render(template, role, wrapped):
     tokenizer = make_tokenizer(template)
     turns = [said(search("town")), said(answer("x"))]
-    episode, contexts = roll(turns, Renderer(tokenizer, END, 200))
+    episode, contexts = roll(turns, TagRenderer(tokenizer, END, 200))
     system, user, _, result, _ = episode.messages
     call = {"role": "assistant", "content": search("town")}
     reply = {"role": role, "content": wrapped.format(result["content"])}
@@ -91,13 +91,13 @@ def test_an_environment_that_rewrites_the_chat_starts_a_new_row():
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "x"])))
 def test_control_tokens_in_tool_output_are_text(pieces):
-    seam = CHAT.bridge([END], [{"role": "tool", "content": "".join(pieces)}])
+    seam = CHAT.bridge([END], [SAID, {"role": "tool", "content": "".join(pieces)}])
     assert (seam.count(END), seam.count(START)) == (1, 2)
 
 
 def test_a_huge_result_is_shortened_inside_its_wrapper():
     empty, huge = (
-        CHAT.bridge([END], [{"role": "tool", "content": c}]) for c in ("", "x " * 500_000)
+        CHAT.bridge([END], [SAID, {"role": "tool", "content": c}]) for c in ("", "x " * 500_000)
     )
     assert 150 < len(huge) - len(empty) <= 200
     assert "more characters]\n</tool_response><|im_end|>" in TOKENIZER.decode(huge)
@@ -125,7 +125,7 @@ def test_sampling_stops_before_an_invented_result_and_the_added_end_is_not_train
 
 
 def test_a_chat_marker_ends_a_turn_even_if_it_is_not_the_eos():
-    chat = Renderer(make_tokenizer(eos="<|endoftext|>"), None, 200)
+    chat = TagRenderer(make_tokenizer(eos="<|endoftext|>"), None, 200)
     episode, _ = roll([said(answer("x")) + ids("more")], chat)
     assert (episode.turns[0].stop, episode.turns[0].text) == ("end_of_turn", answer("x"))
 
@@ -160,7 +160,7 @@ def test_no_reward_is_lost_between_the_environment_and_the_episode():
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_warm_up_and_rollouts_give_the_same_tokens_and_mask(template):
-    chat = Renderer(make_tokenizer(TEMPLATES[template]), END, 200)
+    chat = TagRenderer(make_tokenizer(TEMPLATES[template]), END, 200)
     turns = chat.turns(demonstration(make_env().unwrapped, task=2))
     episode, _ = roll([turn.ids for turn in turns], chat, task=2)
     taught, played = row_of(turns), row_of(episode.turns)
@@ -181,4 +181,4 @@ def test_a_batch_in_which_every_episode_fails_is_an_error(monkeypatch):
 
 def test_a_model_without_a_template_is_refused():
     with pytest.raises(UsageError, match="no chat template"):
-        Renderer(make_tokenizer(None), END, 200)
+        TagRenderer(make_tokenizer(None), END, 200)

@@ -11,14 +11,14 @@ from training import log_of
 import mtrl
 from benchmarks.scripted_inference import WholeTurns
 from mtrl import UsageError
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.renderer import Renderer
 from mtrl.trainers.trl.inputs import columns_of
 from mtrl.types import rows_of
 
 TOKENIZER = make_tokenizer()
 END = TOKENIZER.eos_token_id
-CHAT = Renderer(TOKENIZER, END, 200)
+CHAT = TagRenderer(TOKENIZER, END, 200)
 ids = TOKENIZER.encode
 OPEN, CLOSE, [WORD] = ids("<think>"), ids("</think>"), ids("hello")
 RAMBLE = OPEN + [WORD] * 50
@@ -74,7 +74,7 @@ def test_a_tag_inside_a_call_opens_no_thought():
 
 @pytest.mark.parametrize("budget", [0, 3])
 def test_a_template_may_open_the_thought(budget):
-    chat = Renderer(make_tokenizer(OPENS_THINKING), END, 200)
+    chat = TagRenderer(make_tokenizer(OPENS_THINKING), END, 200)
     episode, _ = roll([[WORD] * 9] * bool(budget) + [ANSWER], chat, turn_thinking=budget)
     assert episode.turns[0].text == f"<think>{'hello' * budget}</think>{answer('x')}"
 

@@ -29,6 +29,8 @@ class Algorithm:
     later_copies: ClassVar[int] = 2
     """Of the trainable weights, which it allocates in its first update: AdamW's two moments."""
     is_in_a_game = False
+    learning_rate_factor = 1.0
+    """The schedule's, for the step in hand."""
 
     def __init__(self, config: TrainConfig, policy: Policy, max_turns: int = 1):
         self.config, self.policy = config, policy
@@ -37,7 +39,7 @@ class Algorithm:
 
     @property
     def learning_rate(self) -> float:
-        return self.config.learning_rate_of(self.learning_rate_key)
+        return self.config.learning_rate_of(self.learning_rate_key) * self.learning_rate_factor
 
     def state(self) -> Files:
         """Every rank calls it, and the first one's result goes into the checkpoint."""

@@ -121,7 +121,8 @@ class PPO(PolicyGradient):
             targets = joined((row.targets for row in rows), values)
             return clipped_value_loss(values, old, targets, self.config.value_clip)
 
-        rate = self.config.critic_learning_rate or self.learning_rate
+        own = self.config.critic_learning_rate
+        rate = own * self.learning_rate_factor if own else self.learning_rate
         updates = [
             self._critic_learner.update(rows, loss, sum(len(row.positions) for row in rows), rate)
             for rows in list(self._minibatches(by_group)) * self.config.passes

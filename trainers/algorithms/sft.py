@@ -4,7 +4,7 @@ from mtrl.errors import UsageError
 from mtrl.rollouts.demonstrations import Demonstrations
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.learner import Update
-from mtrl.types import Message, Row, row_of
+from mtrl.types import Conversation, Row, row_of
 
 
 class SFT(Algorithm):
@@ -19,7 +19,8 @@ class SFT(Algorithm):
                 "raise max_context_tokens"
             )
         tokens = sum(len(row.positions) for row in rows)
-        update = self._update(rows, tokens) if rows else Update()
+        with self.policy.dropping_out(seed=hash((self.config.seed, start))):
+            update = self._update(rows, tokens) if rows else Update()
         return {
             "loss": update.loss if rows else None,
             "grad_norm": update.grad_norm,
@@ -32,10 +33,10 @@ class SFT(Algorithm):
     def _update(self, rows: list[Row], tokens: int) -> Update:
         return self.learner.update(rows, lambda _, logprobs: -logprobs, tokens, self.learning_rate)
 
-    def _rows(self, chats: list[list[Message]]) -> list[Row]:
+    def _rows(self, chats: list[Conversation]) -> list[Row]:
         """Each chat's turns that fit the context whole. A chat with none is dropped."""
         limit, rows = self._limits.context, []
-        for turns in map(self.policy.renderer.turns, chats):
+        for turns in (self.policy.renderer.turns(chat, chat.tools) for chat in chats):
             while turns and limit and sum(len(t.prompt_ids) + len(t.ids) for t in turns) > limit:
                 turns.pop()
             if turns:

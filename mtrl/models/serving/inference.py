@@ -206,6 +206,11 @@ def _spec(
     gpus: Gpus, config: TrainConfig | EvalConfig, policies: Sequence[Policy], later_copies: int
 ) -> ServerSpec:
     policy = policies[0]
+    if policy.quantized or (policy.lora_rank != 0 and not policy.is_as_its_source):
+        raise UsageError(
+            f"a server would load {policy.source}, whose weights are not those in use here; "
+            "use --sampler local"
+        )
     model = policy.model.config.get_text_config()
     heads = [getattr(model, f"num_{kind}_heads", None) for kind in ("attention", "key_value")]
     own = gpus.for_server(config.server_gpus, [count for count in heads if count] or [1])

@@ -29,8 +29,8 @@ from mtrl.files.atomic import atomic_folder
 from mtrl.files.cache import cache_folder
 from mtrl.models.loading import as_os_error
 from mtrl.models.tiny.tokenizer import WORD, make_tokenizer, rare_words
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.demonstrations import Demonstrations
-from mtrl.rollouts.renderer import Renderer
 from mtrl.types import Message, Row, row_of
 
 MAX_POSITIONS = 4096
@@ -167,7 +167,7 @@ class Pretraining:
             self._learn(self._scrambled(rows), _AIMLESS_RATE)
 
     def rows_of(self, chats: Sequence[list[Message]]) -> list[Row]:
-        encoder = Renderer(self.tokenizer, None, MAX_POSITIONS)
+        encoder = TagRenderer(self.tokenizer, None, MAX_POSITIONS)
         rows = (row_of(encoder.turns(chat)) for chat in chats)
         return [row for row in rows if 0 < len(row.ids) <= MAX_POSITIONS]
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.models.engine import Context
+from mtrl.models.batched_decoding import BatchedDecoder, BatchedEngine
+from mtrl.models.engine import Context, Decoder, FlatDecoder, FlatEngine
 from mtrl.models.fused_layer import fuse_layers
 from mtrl.models.products import logits_of
 from mtrl.models.tree.attention import TreePass, taking_trees, tokens_and_depths
@@ -22,15 +24,16 @@ _SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
 # Each is a step, with the tokens that each episode gains. Between them they need every version of
 # the kernel, and the last ones replay a graph on new inputs.
 _STEPS = ((300, 290, 3), (130, 120, 110), (1, 1, 1), (1, 1, 1), (2, 1, 4), (1, 1, 1))
+_SHORT_STEPS = ((9, 2, 5), (1, 1, 1), (1, 1, 1), (3, 1, 6), (1, 1, 1))
 
 
 def takes_trees(model: Any) -> bool:
     """Whether a tree reproduces the model's own logits. If so, its layers are fused if they can."""
-    notice = f"{type(model).__name__} cannot run as a prefix tree (%s), so it runs one sequence "
+    notice = f"{type(model).__name__} cannot run as a prefix tree (%s), so it is trained one "
     layers = fuse_layers(model)
     for layer in layers:
         layer.enabled = False
-    if not _works(lambda: _try_tree(model), notice + "at a time, more slowly."):
+    if not _works(lambda: _try_tree(model), notice + "sequence at a time, more slowly."):
         return False
     for layer in layers:
         layer.enabled = True
@@ -39,6 +42,22 @@ def takes_trees(model: Any) -> bool:
         for layer in layers:
             layer.enabled = False
     return True
+
+
+def engine_without_a_tree(model: Any) -> FlatEngine:
+    """It samples as a batch if that gives the logits of one sequence at a time."""
+    expected = _logits_at_each_step(model, FlatDecoder(model), _SHORT_STEPS)
+
+    def try_batches(continues: bool) -> None:
+        decoder = BatchedDecoder(model, continues)
+        _compare(model, _logits_at_each_step(model, decoder, _SHORT_STEPS), expected)
+
+    with suppress(Exception):  # some recurrent layers take their cache only for a single token
+        try_batches(continues=True)
+        return BatchedEngine(model, continues=True)
+    notice = "It cannot be sampled as a batch either (%s), so episodes take turns."
+    works = _works(lambda: try_batches(continues=False), notice)
+    return BatchedEngine(model, continues=False) if works else FlatEngine(model)
 
 
 def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]) -> Decoding:
@@ -74,17 +93,22 @@ def _compare(model: Any, actual: Tensor, expected: Tensor) -> None:
         raise NotImplementedError("it gives other logits than the plain path")
 
 
-@torch.no_grad()
 def trial_logits(model: Any, decoding: Decoding, steps: Sequence[Sequence[int]] = _STEPS) -> Tensor:
-    """Of a few made-up episodes, at each of their steps."""
-    decoder, rng = TreeDecoder(model, decoding), np.random.default_rng(0)
+    return _logits_at_each_step(model, TreeDecoder(model, decoding), steps)
+
+
+@torch.no_grad()
+def _logits_at_each_step(model: Any, decoder: Decoder, steps: Sequence[Sequence[int]]) -> Tensor:
+    """Of a few made-up episodes."""
+    rng = np.random.default_rng(0)
     vocabulary = min(1000, model.get_input_embeddings().num_embeddings)
     contexts, logits = [Context([5, 9, 7], rng) for _ in steps[0]], []
     for gains in steps:
         for context, gain in zip(contexts, gains, strict=True):
             context.ids += rng.integers(vocabulary, size=gain).tolist()
-        logits.append(decoder.next_logits(contexts, [[]] * len(contexts))[0])
-    return torch.cat(logits)
+        every, rows = decoder.next_logits(contexts, [[]] * len(contexts))
+        logits += [every[row] for own in rows for row in own]
+    return torch.stack(logits)
 
 
 def _try_for_syncs(model: Any) -> None:

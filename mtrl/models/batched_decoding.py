@@ -1,0 +1,132 @@
+"""Sampling as a batch from a model that cannot run as a prefix tree.
+
+It uses the model's own forward and cache, and so suits recurrent layers, attention sinks and soft
+caps alike. Episodes with the same tokens are read once. Their caches are then joined, padded on
+the left, and take each further token together.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from mtrl.models.engine import Context, FlatEngine
+
+_Place = tuple[Any, int, int]  # a cache, a row of it, and the tokens that the row holds
+_BY_TOKEN = ("keys", "values")
+
+
+class BatchedEngine(FlatEngine):
+    def __init__(self, model: Any, continues: bool):
+        """`continues` says that its cache can take several more tokens in one pass."""
+        super().__init__(model)
+        self._continues = continues
+
+    def decoder(self) -> "BatchedDecoder":
+        return BatchedDecoder(self._model, self._continues)
+
+
+class BatchedDecoder:
+    def __init__(self, model: Any, continues: bool):
+        self._model, self._continues = model, continues
+        self._places: dict[Context, _Place] = {}
+        self._batch: tuple[Any, list[Context]] = None, []
+
+    def next_logits(
+        self, contexts: Sequence[Context], guesses: Sequence[list[int]]
+    ) -> tuple[Tensor, list[list[int]]]:
+        self._places = {context: own for context, own in self._places.items() if context.in_use}
+        stepping = [context for context in contexts if self._lacks(context) == 1]
+        reading = [context for context in contexts if self._lacks(context) != 1]
+        logits, rows = [self._step(stepping)] if stepping else [], dict[Context, int]()
+        rows |= {context: row for row, context in enumerate(stepping)}
+        alike: dict[tuple[int, ...], list[Context]] = defaultdict(list)
+        for context in reading:
+            alike[tuple(context.ids)].append(context)
+        for number, same in enumerate(alike.values(), len(stepping)):
+            logits.append(self._read(same[0]))
+            self._places |= dict.fromkeys(same, self._places[same[0]])
+            rows |= dict.fromkeys(same, number)
+        return torch.cat(logits), [[rows[context]] for context in contexts]
+
+    def _lacks(self, context: Context) -> int | None:
+        place = self._places.get(context)
+        return len(context.ids) - place[2] if place else None
+
+    def _read(self, context: Context) -> Tensor:
+        """A prompt, or what has followed a turn."""
+        place = self._places.get(context) if self._continues and self._lacks(context) else None
+        cache, known = (_joined([place]), place[2]) if place else (self._empty_cache(), 0)
+        ids = torch.tensor([context.ids[known:]], device=self._model.device)
+        positions = torch.arange(known, len(context.ids), device=ids.device)[None]
+        self._places[context] = cache, 0, len(context.ids)
+        return self._forward(ids, positions, cache, len(context.ids))
+
+    def _step(self, contexts: list[Context]) -> Tensor:
+        cache, members = self._batch
+        if members != contexts or any(self._places[own][0] is not cache for own in contexts):
+            for own in set(members).difference(contexts).intersection(self._places):
+                if (place := self._places[own])[0] is cache:  # or it would keep the whole batch's
+                    self._places[own] = _joined([place]), 0, place[2]
+            cache = _joined([self._places[own] for own in contexts])
+            self._batch = cache, contexts
+        device = self._model.device
+        ids = torch.tensor([own.ids[-1:] for own in contexts], device=device)
+        lengths = [len(own.ids) for own in contexts]
+        self._places |= {own: (cache, row, len(own.ids)) for row, own in enumerate(contexts)}
+        return self._forward(
+            ids, torch.tensor(lengths, device=device)[:, None] - 1, cache, max(lengths)
+        )
+
+    def _forward(self, ids: Tensor, positions: Tensor, cache: Any, width: int) -> Tensor:
+        is_real = torch.arange(width, 0, -1, device=ids.device) <= positions[:, -1:] + 1
+        output = self._model(
+            ids,
+            attention_mask=is_real.long(),
+            position_ids=positions,
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+    def _empty_cache(self) -> Any:
+        """A sliding window is left to the mask, so that all layers hold the same tokens."""
+        cache = DynamicCache(config=self._model.config)
+        cache.layers = [
+            DynamicLayer() if type(own) is DynamicSlidingWindowLayer else own
+            for own in cache.layers
+        ]
+        return cache
+
+
+def _joined(places: Sequence[_Place]) -> Any:
+    """A new cache that holds those rows, and shares no tensor with theirs."""
+    width = max(length for *_, length in places)
+
+    def join(name: str, values: list[Any]) -> Any:
+        first = values[0]
+        if isinstance(first, dict):
+            return {key: join(name, [own[key] for own in values]) for key in first}
+        if not isinstance(first, Tensor):
+            return first
+        if first.dim() < 2:  # a count of tokens
+            return torch.full_like(first, width) if "length" in name else first
+        rows = [own[row : row + 1] for own, (_, row, _) in zip(values, places, strict=True)]
+        if name in _BY_TOKEN:
+            rows = [pad(own, (0, 0, width - own.shape[-2], 0)) for own in rows]  # or it cuts
+        return torch.cat(rows)
+
+    cache = copy(places[0][0])
+    cache.layers = [copy(layer) for layer in cache.layers]
+    for number, layer in enumerate(cache.layers):
+        theirs = [vars(own.layers[number]) for own, *_ in places]
+        vars(layer).update({name: join(name, [own[name] for own in theirs]) for name in theirs[0]})
+    return cache

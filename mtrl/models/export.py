@@ -1,0 +1,122 @@
+"""Writing a trained model for others to load and serve: its weights, its adapter and its card."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from torch import Tensor
+
+from mtrl.actions import message_text
+from mtrl.errors import UsageError
+from mtrl.files.atomic import atomic_folder
+from mtrl.models.policy import Policy
+from mtrl.models.sources import config_of, load_policies
+from mtrl.rollouts.environments import is_fixed
+from mtrl.runs.checkpoints import Checkpoints, read_state
+from mtrl.runs.episodes import read_episodes
+from mtrl.runs.folder import ADAPTER, RunFolder, require_empty
+
+CARD = "README.md"
+Trained = Mapping[str, tuple[Policy, dict[str, Tensor]]]
+"""Each policy with its whole trainable weights, by its folder: a game's later roles have one."""
+_STAGES = {"base": "Before the warm-up", "warmup": "After the warm-up", "final": "At the end"}
+
+
+def write_models(
+    trained: Trained,
+    run: RunFolder,
+    model: Path,
+    adapter: Path,
+    scores: Mapping[str, Any],
+    when: str,
+) -> None:
+    """It merges the LoRAs, and so ends training. `when` says which weights these are."""
+    with ExitStack() as stack:
+        drafts = {model: stack.enter_context(atomic_folder(model))}
+        for folder, (policy, weights) in trained.items():
+            if policy.has_an_adapter:
+                if adapter not in drafts:
+                    inside = adapter.parent == model and drafts[model] / adapter.name
+                    drafts[adapter] = inside or stack.enter_context(atomic_folder(adapter))
+                policy.publish(weights, drafts[adapter] / folder)
+                policy.save_tokenizer(drafts[adapter] / folder)
+            card = _card(policy, run, folder, model.resolve() / folder, scores, when)
+            policy.export(weights, drafts[model] / folder)
+            (drafts[model] / folder / CARD).write_text(card, encoding="utf-8")
+
+
+def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
+    """`which` is best, last, warmup, or a step's number."""
+    run = RunFolder.existing(path)
+    checkpoint = Checkpoints(run).named(which)
+    require_empty(out)
+    if not out.resolve().parent.is_dir():
+        raise UsageError(f"{out}: the folder that should hold it does not exist")
+    env, config = config_of(run)
+    partners = {role: player for role, player in config.models.items() if is_fixed(player)}
+    keys = {"model": str(checkpoint), "models": partners, "prefix_tree": False}
+    keys |= {"device": "cpu", "precision": "fp32", "fsdp": False, "kv_cache_gb": None}
+    policies = load_policies(env, config.model_copy(update=keys))
+    trained: dict[str, tuple[Policy, dict[str, Tensor]]] = {}
+    for role, policy in policies.items():
+        if not trained or (checkpoint / role).is_dir():
+            trained[role if trained else ""] = policy, dict(policy.trainable)
+    state = read_state(checkpoint)
+    when = f"after step {state.steps}" if state.steps else "after the warm-up"
+    has_an_adapter = any(policy.has_an_adapter for policy in policies.values())
+    earlier = {stage: own for stage, own in state.scores.items() if stage != "final"}
+    write_models(trained, run, out.resolve(), out.resolve() / ADAPTER, earlier, when)
+    adapter = str(out / ADAPTER) if has_an_adapter else None
+    return {"out": str(out), "checkpoint": str(checkpoint), "adapter": adapter}
+
+
+def _card(
+    policy: Policy, run: RunFolder, role: str, place: Path, scores: Mapping[str, Any], when: str
+) -> str:
+    env, config = config_of(run)
+    played = (e for e in read_episodes(run, "base") if e.messages and role in ("", e.role))
+    episode, in_tags = next(played, None), policy.renderer.tool_format == "tags"
+    hub_name = "" if Path(policy.source).exists() else f"base_model: {policy.source}\n"
+    parser = "hermes" if in_tags else "PARSER"
+    sections = [
+        f"---\nlibrary_name: transformers\n{hub_name}tags: [mtrl]\n---",
+        f"# A model for {env}",
+        f"mtrl trained `{config.model}` with `{config.trainer}`. These are its weights {when}.",
+        "## Serving it",
+        _fenced(
+            f"transformers serve {quote(str(place))}\n"
+            f"vllm serve {quote(str(place))} --enable-auto-tool-choice --tool-call-parser {parser}",
+            "sh",
+        ),
+        (
+            "It calls tools in mtrl's tags, and its chat template writes them as in training."
+            if in_tags
+            else "It calls tools in its family's own format, so PARSER is vLLM's for that family."
+        )
+        + " Give it this system prompt and these tools.",
+    ]
+    if episode and episode.messages[0]["role"] == "system":
+        sections += ["## System prompt", _fenced(message_text(episode.messages[0]), "text")]
+    if episode and episode.tools:
+        sections += [
+            "## Tools",
+            _fenced(json.dumps(episode.tools, indent=2, ensure_ascii=False), "json"),
+        ]
+    rows = [
+        f"| {_STAGES[stage]} | {own['success']:.1%} | {own['episodes']} |"
+        for stage, own in scores.items()
+    ]
+    table = "\n".join(["| Weights | Success | Tasks |", "|---|---|---|", *rows])
+    split = "held-out" if config.eval_split == "test" else "training"
+    sections += ["## Scores", f"They are greedy, on {split} tasks.", table]
+    return "\n\n".join(sections) + "\n"
+
+
+def _fenced(text: str, language: str) -> str:
+    """The fence is longer than any that the text holds."""
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return f"{fence}{language}\n{text}\n{fence}"
