@@ -47,7 +47,9 @@ def test_the_score_is_the_probability_of_yes_among_yes_and_no():
 def test_a_judge_that_thinks_past_its_limit_is_given_more_room_and_not_asked_alike_again():
     def reply(body):
         given = completion(YES if "max_completion_tokens" in body else None)
-        given["choices"][0]["finish_reason"] = "stop" if "max_completion_tokens" in body else "length"
+        given["choices"][0]["finish_reason"] = (
+            "stop" if "max_completion_tokens" in body else "length"
+        )
         return given
 
     judged, server = scores(reply, answers=(4, 5), concurrency=1)
