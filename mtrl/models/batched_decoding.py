@@ -8,6 +8,7 @@ the left, and take each further token together.
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
+from inspect import signature
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from mtrl.models.engine import Context, FlatEngine
+from mtrl.models.engine import CACHE_NAMES, Context, FlatEngine
 
 _Place = tuple[Any, int, int]  # a cache, a row of it, and the tokens that the row holds
 _BY_TOKEN = ("keys", "values")
@@ -35,6 +36,8 @@ class BatchedEngine(FlatEngine):
 class BatchedDecoder:
     def __init__(self, model: Any, continues: bool):
         self._model, self._continues = model, continues
+        taken = signature(model.forward).parameters
+        self._cache_name = next(name for name in CACHE_NAMES if name in taken)
         self._places: dict[Context, _Place] = {}
         self._batch: tuple[Any, list[Context]] = None, []
 
@@ -90,9 +93,9 @@ class BatchedDecoder:
             ids,
             attention_mask=is_real.long(),
             position_ids=positions,
-            past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_name: cache},
         )
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -16,7 +16,7 @@ Outputs = Iterator[Batch]
 
 Call backward on each before taking the next. The gradient is whole only after the last.
 """
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has the last two
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has the last two
 
 
 @dataclass(eq=False)
@@ -128,7 +128,7 @@ class FlatDecoder:
         given = {} if cache is None else {self._cache_name: cache}
         output = self._model(ids, **given, use_cache=True, logits_to_keep=1)
         # The cache comes back under the name that the model takes it by.
-        self._cache_name = next((name for name in _CACHE_NAMES if name in output), "")
+        self._cache_name = next((name for name in CACHE_NAMES if name in output), "")
         self._caches[context] = (output.get(self._cache_name), len(context.ids))
         logits: Tensor = output.logits[0, -1]
         return logits
