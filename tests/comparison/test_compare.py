@@ -127,9 +127,10 @@ def test_a_mistake_shows_before_anything_runs(mtrl_, tmp_path, flags, message):
     assert (status, message in err, (tmp_path / "out").exists()) == (2, True, False)
 
 
-def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tmp_path):
+def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(mtrl.UsageError, match="warm-start: cannot load the model"):
-        mtrl.compare(coin, model=tmp_path, out=tmp_path / "out")
+        mtrl.compare(coin, model=model, out=tmp_path / "out")
     assert resolve_comparison(coin, {}, tmp_path / "out", resume=False)[1].model == "tiny"
 
 

@@ -111,7 +111,8 @@ def test_a_random_model_of_each_family_trains_with_a_ratio_of_one(name, tmp_path
     with policy.sampler() as sampler:  # its own log-probs of the expert's tokens
         episode = play(policy.renderer, [turn.ids for turn in turns])
         forced(sampler, episode)
-    other = play(policy.renderer, [turns[-1].ids])
+    [at_once] = policy.renderer.turns([*chat[:2], chat[-1]], chat.tools)
+    other = play(policy.renderer, [at_once.ids])
     with policy.sampler() as sampler:
         forced(sampler, other)
     other.outcome = {}

@@ -1,6 +1,7 @@
 """A user's own credit rule or trainer, by file, import path or entry point."""
 
 import re
+import sys
 
 import pytest
 from scripted import ROOT
@@ -97,6 +98,8 @@ def test_the_example_gives_gigpos_worked_numbers(tiny):
 @pytest.mark.parametrize("name", ["gigpo.py:gigpo", "gigpo:gigpo"])
 def test_a_run_finds_its_file_again_from_elsewhere(warmed, coin, tmp_path, monkeypatch, name):
     monkeypatch.chdir(GIGPO.parent)
+    # A test that registered an example has put its folder on the path.
+    monkeypatch.setattr(sys, "path", [own for own in sys.path if own != str(GIGPO.parent)])
     keys = {"warmup": 0, "tasks_per_step": 2, "eval_episodes": 1, "max_turn_tokens": 32}
     mtrl.train(coin, trainer=name, model=warmed, out=tmp_path, steps=1, **keys)
     monkeypatch.chdir(tmp_path)
