@@ -209,8 +209,8 @@ class Policy:
             for name, tensor in weights.items():
                 self.model.get_parameter(name).copy_(tensor)
         model = self.merged()
-        if (ends := self.renderer.end_ids) != {model.generation_config.eos_token_id}:
-            model.generation_config.eos_token_id = sorted(ends)
+        ends = sorted(self.renderer.end_ids)
+        model.generation_config.eos_token_id = ends if len(ends) > 1 else ends[0]
         with as_os_error():
             model.save_pretrained(folder)
         self.save_tokenizer(folder)

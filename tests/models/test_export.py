@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from chat_servers import llama_cpp, transformers_serve
@@ -11,7 +12,7 @@ from families import tokenizer_of
 from peft import AutoPeftModelForCausalLM
 from tiny_models import save_model
 from training import log_of
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import mtrl
 from mtrl.types import Turn, row_of
@@ -64,6 +65,19 @@ def test_the_adapter_loads_in_peft_and_is_the_model(run, tiny):
     merged = logits_of(run / "model")
     assert torch.allclose(logits_of(run / "adapter", AutoPeftModelForCausalLM), merged, atol=1e-4)
     assert not torch.allclose(logits_of(tiny), merged, atol=1e-2)
+
+
+@pytest.mark.parametrize("own", [None, 7, [7], [7, 9]])
+def test_the_model_keeps_its_generation_settings_and_stops_at_every_end(own, coin, tmp_path):
+    tokenizer, settings = tokenizer_of("qwen2_5"), {"do_sample": True, "top_p": 0.8}
+    model = save_model(
+        tmp_path / "m", tokenizer=tokenizer, generation=settings | {"eos_token_id": own}
+    )
+    mtrl.train(coin, model=model, out=tmp_path / "run", warmup=0, steps=0, **SHORT)
+    exported = GenerationConfig.from_pretrained(tmp_path / "run" / "model")
+    ends = {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")}
+    assert set(np.ravel(exported.eos_token_id)) == ends | set(np.ravel(own or []))
+    assert (exported.do_sample, exported.top_p) == (True, 0.8)
 
 
 def test_the_card_says_how_to_use_the_model(run):
