@@ -27,6 +27,11 @@ from mtrl.models.loading import is_multimodal, loading, save_tensors
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
 
 ADAPTER = "default"
+_UNFIT_FOR_A_LORA = {
+    # Mamba's kernels read this weight themselves, and peft refuses it.
+    **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), "out_proj"),
+    **dict.fromkeys(("llama4_text", "phimoe"), "router"),  # a linear layer with several outputs
+}
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
@@ -109,7 +114,7 @@ class _LoraProducts(torch.autograd.Function):
             # Added to an output that is rounded already, most of a young LoRA would be lost.
             add_product(out := product(own, b), h, w)
             outputs.append((out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(w)))
-        return tuple(outputs)
+        return tuple(own.detach() for own in outputs)  # a model may not change a view in place
 
     @staticmethod
     @through_onednn()
@@ -180,9 +185,7 @@ class _RMSNorm(torch.autograd.Function):
 def add_lora(model: Any, config: Any, seed: int) -> Any:
     """It changes `model`, and returns peft's wrapper of it."""
     config, outer = deepcopy(config), (model.get_input_embeddings(), model.get_output_embeddings())
-    if is_multimodal(model.config) and not config.exclude_modules:
-        text = next(name for name, own in model.named_modules() if own is model.get_decoder())
-        config.exclude_modules = rf"(?!{re.escape(text)}\.).*"
+    config.exclude_modules = config.exclude_modules or _left_alone(model, config.target_modules)
     names = dict(model.named_modules())
     # peft would pass over a name that matches nothing, as long as another does.
     for target in () if isinstance(config.target_modules, str) else config.target_modules:
@@ -199,6 +202,18 @@ def add_lora(model: Any, config: Any, seed: int) -> Any:
         wrapper = get_peft_model(model, config)
     make_lean(model.eval())
     return wrapper
+
+
+def _left_alone(model: Any, targets: Any) -> str | None:
+    """A pattern for the layers that get no LoRA: those beside the text model, or unfit for one."""
+    patterns = []
+    if is_multimodal(model.config):
+        text = next(name for name, own in model.named_modules() if own is model.get_decoder())
+        patterns.append(rf"(?!{re.escape(text)}\.).*")
+    if targets == "all-linear":
+        unfit = _UNFIT_FOR_A_LORA.get(model.config.get_text_config().model_type)
+        patterns += [rf".*\.{unfit}"] if unfit else []
+    return "|".join(patterns) or None
 
 
 @contextmanager

@@ -25,6 +25,12 @@ KINDS = {
         "shared_intermediate_size": 32,
         **_EXPERTS,
     },
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "attention"],
+        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1},
+        **{"ssm_state_size": 4, "chunk_size": 16},
+    },
+    "llama4_text": {"intermediate_size_mlp": 16, **_EXPERTS},
     "gpt_oss": {"sliding_window": 5, **_EXPERTS},
     "gemma2": {"sliding_window": 5},
     "gemma4_text": {
@@ -32,7 +38,6 @@ KINDS = {
         "layer_types": ["sliding_attention", "full_attention"],
         "vocab_size_per_layer_input": 512,
         "hidden_size_per_layer_input": 4,
-        "final_logit_softcapping": 30.0,
     },
 }
 

@@ -131,6 +131,8 @@ def _try_tree(model: Any) -> None:
         raise NotImplementedError("its positions are scaled by the length of the sequence")
     if getattr(config, "attention_types", None):
         raise NotImplementedError("it has local attention")
+    if "head_dim" in (getattr(config, "per_layer_attributes", None) or ()):
+        raise NotImplementedError("its heads have another width in some layers")
     expected = model(torch.tensor(_SEQUENCES, device=device), use_cache=False).logits.float()
 
     tree = PrefixTree()
@@ -146,3 +148,7 @@ def _try_tree(model: Any) -> None:
         raise NotImplementedError("its sliding window exists only in its mask")
 
     _compare(model, torch.stack([logits[span.path.tolist()] for span in spans]).float(), expected)
+
+    contexts = [Context(list(ids), np.random.default_rng(0)) for ids in _SEQUENCES]
+    logits, rows = TreeDecoder(model, Decoding()).next_logits(contexts, [[]] * len(contexts))
+    _compare(model, logits[[row for [row] in rows]].float(), expected[:, -1])
