@@ -91,8 +91,8 @@ class ModelConfig(EnvConfig):
     """Hold the frozen weights in NF4, as QLoRA does. It needs the extra bitsandbytes."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """Where the model runs; by default the first of these that the machine has."""
-    precision: Literal["auto", "fp32", "bf16", "gpu-bf16"] = "auto"
-    """By default bf16 where the hardware multiplies in it. gpu-bf16 keeps a CPU in fp32."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """By default bf16 on CUDA, else fp32. On a new CPU bf16 is faster, but it learned less."""
     prefix_tree: bool = True
     """Compute shared prefixes once. Off, each sequence runs alone."""
     parallel_episodes: int = Field(64, ge=1)

@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.scripted_inference import OneSampler, Request, WholeTurns
 from benchmarks.speed.meter import Meter
 from mtrl.config import TrainConfig
-from mtrl.models.loading import narrows_weights, pick_device, uses_bf16
+from mtrl.models.loading import pick_device, uses_bf16
 from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
 from mtrl.renderers.tags import TagRenderer
@@ -39,7 +39,7 @@ def _generate(trainer: Any, requests: list[Request]) -> list[list[Draw]]:
 def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` are keys of `GRPOConfig` that change TRL's speed and not its result."""
     device = pick_device(config.device)
-    bf16 = uses_bf16(config.precision, device) or narrows_weights(config, device)
+    bf16 = uses_bf16(config.precision, device)
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)

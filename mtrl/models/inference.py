@@ -38,12 +38,12 @@ class LocalInference(Inference):
 
 
 class LocalPartner:
-    """A model that plays a role inside an environment, greedily and alike on every CPU."""
+    """A model that plays a role inside an environment, greedily."""
 
     def __init__(self, source: str, max_tokens: int):
         # A model that no run has trained in its own format plays in tags.
         trained = run.read_config().get("tool_format") if (run := run_of(source)) else None
-        keys = {"model": source, "precision": "gpu-bf16", "tool_format": trained or "tags"}
+        keys = {"model": source, "tool_format": trained or "tags"}
         self._policy, self._lock = Policy(ModelConfig.parse(keys, "partner")), Lock()
         self._limits = Limits(max_tokens, context=self._policy.max_positions)
 

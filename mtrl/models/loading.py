@@ -26,11 +26,9 @@ from transformers.utils import cached_file
 
 from mtrl.config import ModelConfig
 from mtrl.errors import UsageError, warn_once
-from mtrl.models.products import cpu_multiplies_bf16
 from mtrl.settings import require_extra
 
 _Config = TypeVar("_Config", bound=ModelConfig)
-_LEAST_WIDTH_FOR_BF16 = 512  # a narrower model spends little of its time on products
 _ANY_NUMBER = re.compile(r"\d+")
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -70,15 +68,9 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def narrows_weights(config: ModelConfig, device: torch.device) -> bool:
-    """Whether a CPU is to hold this model's frozen linear layers in bf16."""
-    if device.type != "cpu" or config.precision != "auto" or not cpu_multiplies_bf16():
-        return device.type == "cpu" and config.precision == "bf16"
-    try:
-        own = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError):  # `load_model` names the fault
-        return False
-    return bool(getattr(own, "hidden_size", 0) >= _LEAST_WIDTH_FOR_BF16)
+def narrows_weights(precision: str, device: torch.device) -> bool:
+    """Whether a CPU is to hold frozen linear layers in bf16. RL learned less so, hence not auto."""
+    return device.type == "cpu" and precision == "bf16"
 
 
 def load_tokenizer(source: str, base: str) -> Any:

@@ -78,8 +78,7 @@ class Policy:
                 "weights in 4 bits cannot be changed: train a LoRA on them, or a plain LoRA further"
             )
         may_narrow = not (loaded or self.quantized) and lora_rank != 0
-        base = config.model_copy(update={"model": self.source})
-        self.narrow = may_narrow and narrows_weights(base, self.device)
+        self.narrow = may_narrow and narrows_weights(config.precision, self.device)
         """On a CPU: the frozen linear layers are in bf16, and all else is in float32."""
         self.bf16 = not self.narrow and uses_bf16(config.precision, self.device)
         """The whole model runs under autocast."""

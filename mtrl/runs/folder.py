@@ -17,7 +17,6 @@ from mtrl.files.documents import parse_json, read_yaml
 
 FORMAT_VERSION = 1
 CONFIG_VERSION = 2
-GPU_BF16 = "gpu-bf16"
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
 ADAPTER = "adapter"
@@ -44,12 +43,11 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Version 1 knew only tags, and its precision auto meant fp32 on every CPU."""
+    """Version 1 knew no other tool format than tags."""
     document = read_yaml(path)
     keys = without_version(document, str(path), CONFIG_VERSION)
     if document.get("version") in (1, "1"):
         keys.setdefault("tool_format", "tags")
-        keys |= {"precision": GPU_BF16} if keys.get("precision") == "auto" else {}
     return keys
 
 

@@ -12,7 +12,7 @@ from mtrl import registry
 from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_url
-from mtrl.runs.folder import CONFIG, GPU_BF16, RunFolder, read_config
+from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
 _PATH_KEYS = ("model", "data", "corpus", "demos")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url")
@@ -78,8 +78,6 @@ def resumed(
     if issubclass(kind, SamplerKeys) and not saved.get("vllm_url"):
         saved.setdefault("sampler", "local")  # which a run from before this key has used
     before = stored_keys(kind.parse(saved, str(path)))
-    if before["precision"] == GPU_BF16 and keys.get("precision") == "auto":
-        keys = {**keys, "precision": GPU_BF16}  # which is what auto meant when the run began
     if keys.get("tool_format") == "auto":  # which was settled when the run began
         keys = {**keys, "tool_format": before["tool_format"]}
     config = parse_keys(kind, merge_keys(saved, keys), "resume")

@@ -1,21 +1,18 @@
-"""bf16 on a CPU, what `auto` means for new and stored runs, and running out of memory."""
+"""bf16 on a CPU, the sizes that a GPU gets, and running out of memory."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_models import load, save_model
-from training import algorithm_for, episode_of, gradient_of, settled
+from training import algorithm_for, episode_of, gradient_of
 from trees import branching_rows, draw, gradients, policy_of
 
-import mtrl
 from mtrl import UsageError
-from mtrl.cli.flags import keys_of
 from mtrl.config import EvalConfig, TrainConfig
-from mtrl.models import fused_layer, loading
+from mtrl.models import fused_layer
 from mtrl.models.loading import suited_to_device
 from mtrl.models.tree import block_attention, decoder
 from mtrl.models.tree.engine import TreeEngine
@@ -26,11 +23,6 @@ from mtrl.types import Row
 def wide(tmp_path_factory):
     sizes = {"hidden_size": 512, "intermediate_size": 256, "head_dim": 64, "attention_bias": True}
     return str(save_model(tmp_path_factory.mktemp("wide"), **sizes))
-
-
-@pytest.fixture
-def has_bf16(monkeypatch):
-    monkeypatch.setattr(loading, "cpu_multiplies_bf16", lambda: True)
 
 
 def test_a_cpu_in_bf16_narrows_only_its_frozen_linear_layers(wide):
@@ -88,29 +80,10 @@ def test_a_model_trained_in_bf16_on_a_cpu_is_exported_with_all_of_its_lora(wide,
     torch.testing.assert_close(saved, expected, atol=1e-7, rtol=0)
 
 
-def test_auto_takes_bf16_only_where_it_is_faster(wide, tiny, has_bf16, monkeypatch):
-    cases = [(wide, 4, {}), (wide, None, {}), (wide, 0, {}), (tiny, 4, {})]
-    cases += [(wide, 4, {"precision": precision}) for precision in ("fp32", "gpu-bf16")]
-    policies = [load(model, rank, **keys) for model, rank, keys in cases]
-    assert [policy.narrow for policy in policies] == [True, True, False, False, False, False]
+def test_a_cpu_takes_bf16_only_when_asked(wide):
+    policies = [load(wide, 4, **keys) for keys in ({}, {"precision": "bf16"})]
+    assert [policy.narrow for policy in policies] == [False, True]
     assert all(isinstance(policy.engine, TreeEngine) and not policy.bf16 for policy in policies)
-    monkeypatch.setattr(loading, "cpu_multiplies_bf16", lambda: False)
-    assert not load(wide, 4).narrow
-
-
-def test_a_config_of_version_1_stays_in_fp32_on_a_cpu(coin, tiny, tmp_path):
-    def precisions(**keys):
-        by_resuming = settled(coin, keys, tmp_path, resume=True)[1].precision
-        return by_resuming, keys_of(coin, tmp_path / "config.yaml", None)["precision"]
-
-    keys = {"model": tiny, "warmup": 0, "steps": 0, "eval_episodes": 1, "max_turn_tokens": 2}
-    mtrl.train(coin, out=tmp_path, **keys)
-    stored = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    assert (stored["version"], *precisions()) == (2, "auto", "auto")
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored | {"version": 1}))
-    assert precisions() == precisions(precision="auto") == ("gpu-bf16", "gpu-bf16")
-    mtrl.train(coin, out=tmp_path, resume=True, steps=1, precision="auto")
-    assert precisions() == precisions(precision="auto") == ("gpu-bf16", "gpu-bf16")
 
 
 def test_a_gpu_gets_larger_sizes_unless_the_user_set_them(monkeypatch):

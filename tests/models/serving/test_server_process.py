@@ -37,7 +37,6 @@ KEYS = {
     "max_turn_tokens": 4,
     "learning_rate": 1e-2,
     "device": "cpu",
-    "precision": "gpu-bf16",
 }
 GB = 10**9
 
