@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--keys", type=json.loads, default={}, help="more settings, as JSON")
+    parser.add_argument("--own-keys", type=json.loads, default={}, help="for this checkout alone")
     arguments = parser.parse_args()
     if not (arguments.checkout / "mtrl" / "__init__.py").is_file():
         parser.error(f"{arguments.checkout} is not a checkout of mtrl")
@@ -91,8 +92,10 @@ def main() -> None:
     keys |= {"steps": arguments.steps, **arguments.keys}
 
     with TemporaryDirectory() as scratch:
-        checkouts = {"this": ROOT, "other": arguments.checkout.resolve()}
-        sides = {name: Side(path, keys, Path(scratch, name)) for name, path in checkouts.items()}
+        sides = {
+            "this": Side(ROOT, keys | arguments.own_keys, Path(scratch, "this")),
+            "other": Side(arguments.checkout.resolve(), keys, Path(scratch, "other")),
+        }
         try:
             while running := [side for side in sides.values() if side.process.poll() is None]:
                 for side in running:

@@ -1,8 +1,8 @@
 """One training step of mt-grpo beside one of TRL's GRPOTrainer.
 
 Both sides get the same warmed-up model, tasks, group size, token limits, precision and LoRA, and
-take as many optimiser steps. Each step runs in a process of its own, the sides in turn. It needs
-the extra `trl`. Results go to stdout, and progress to stderr; docs/speed.md explains them.
+take as many optimiser steps. Each step runs in a process of its own, the sides in turn.
+Results go to stdout, and progress to stderr; docs/speed.md explains them.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -62,8 +61,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--tune", action=argparse.BooleanOptionalAction, help=tune)
     arguments = parser.parse_args()
 
-    if not find_spec("trl"):
-        parser.error('it needs TRL: pip install ".[trl]"')
     if arguments.hotpotqa is None and (data := os.environ.get("MTRL_TEST_DATA")):
         arguments.hotpotqa = Path(data, "hotpotqa", "hotpot_dev_distractor_v1.json")
     named, arguments.workloads = arguments.workloads, arguments.workloads or list(WORKLOADS)
