@@ -6,11 +6,23 @@ from argparse import ArgumentError
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
 from sglang_server import SGLangStandIn
 from stand_ins import listening
 from vllm_server import VLLMStandIn
 
 _KINDS = {"vllm": VLLMStandIn, "sglang": SGLangStandIn}
+KEYS = {
+    "trainer": "training:by_parity",
+    "warmup": 0,
+    "steps": 1,
+    "tasks_per_step": 1,
+    "eval_episodes": 1,
+    "max_turn_tokens": 4,
+    "learning_rate": 1e-2,
+    "device": "cpu",
+}
+"""A short run for these programs to serve."""
 
 
 class Programs:
@@ -51,3 +63,10 @@ def installed_in(folder):
             (folder / kind).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (folder / kind).chmod(0o755)
         yield programs
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
