@@ -2,8 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mtrl.envs.chat_env import ChatEnv, ChatOptions
+from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
+from mtrl.envs.options import ChatOptions
+from mtrl.envs.partners import SimulatedUser
+from mtrl.envs.tools import Tool, ToolError
 from mtrl.types import Task
 
 if TYPE_CHECKING:
@@ -14,8 +17,11 @@ __all__ = [
     "ChatOptions",
     "FoldResults",
     "KeepLastTurns",
+    "SimulatedUser",
     "Summarise",
     "Task",
+    "Tool",
+    "ToolError",
     "TurnBased",
 ]
 

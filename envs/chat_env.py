@@ -1,67 +1,41 @@
-"""The base environment: a task, some tools, a rubric, and turns until an answer."""
+"""The base environment: a task, some tools, a rubric, and turns until the episode ends."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, ClassVar, Literal, TypeVar
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
 
 import gymnasium as gym
-from pydantic import Field
-from pydantic_core import to_jsonable_python
 
 from mtrl import actions
-from mtrl.envs.tools import Toolbox
+from mtrl.background import Worker, awaited
+from mtrl.envs.options import ChatOptions
+from mtrl.envs.questions import NOT_PART_OF_A_TASK, Reading, questions_of
+from mtrl.envs.replay import Memory, Recording, Snapshot
+from mtrl.envs.spaces import ChatSpace, ReplySpace
+from mtrl.envs.splits import select_split
+from mtrl.envs.tool_prompts import usage_of
+from mtrl.envs.tools import Runner, Toolbox, ToolError, as_json, failed
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.files.journal import Journal
 from mtrl.rewards.answers import exact_match
-from mtrl.rewards.rubric import Rubric
-from mtrl.settings import Settings, Weight
-from mtrl.text import question_key
-from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript
+from mtrl.rewards.rubric import Parts, Rubric
+from mtrl.text import encodable, shorten
+from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript, copied
 
 Info = dict[str, Any]
-_T = TypeVar("_T")
-_ROLES = ("system", "user", "assistant", "tool")
-_SAMPLE_CHARACTERS = list("abcdefghijklmnopqrstuvwxyz0123456789 .,?\né中")
-
-
-class ChatOptions(Settings):
-    split: Literal["all", "train", "test"] = "all"
-    test_fraction: float = Field(0.2, gt=0, lt=1)
-    """The share of tasks that is held out."""
-    max_turns: int = Field(4, ge=1)
-    think: bool = False
-    """Ask for thinking before each action. It is allowed either way."""
-    max_result_chars: int = Field(20_000, ge=1)
-    chance_decides: bool = False
-    """Even the expert sometimes loses, and so `mtrl check` does not ask that it always win."""
-    weights: dict[str, Weight] = Field(default_factory=dict)
-    """New weights for rubric parts, by name."""
-    judge: dict[str, Any] = Field(default_factory=dict)
-    """New settings for the back ends of the rubric's judges, such as model and base_url."""
-
-
-@dataclass(frozen=True)
-class _Recording:
-    """How an episode began, and the actions since."""
-
-    seed: int | None
-    generator: Mapping[str, Any]
-    options: dict[str, Any] | None
-    actions: tuple[str | Message, ...] = ()
-
-
-@dataclass(frozen=True)
-class _Snapshot:
-    recording: _Recording
-    transcript: Transcript
-    messages: tuple[Message, ...]
-    generator: Mapping[str, Any]
+IMPOSED: ContextVar[Mapping[str, Any]] = ContextVar("imposed")
+"""Options for the environment that a user's function is making, which it need not pass on."""
+_ON_THE_TOOLS_THREAD = (
+    *("reset", "on_reply", "conclude", "abandon", "close"),
+    *("demonstrate", "cheats", "snapshot", "restore"),
+)
 
 
 class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
-    """Subclasses give `load_tasks` and `tools`, and may override the other hooks below them."""
+    """Subclasses override the hooks from `load_tasks` to `cheats`, all of which are optional."""
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012 (Gymnasium's attribute)
     Options: ClassVar[type[ChatOptions]] = ChatOptions
@@ -71,41 +45,95 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
     slow_tools: bool = False
     """True if a step waits on something outside. Copies then step in threads, beside sampling."""
-    repeatable_tools: Collection[str] = ()
-    """Those that touch nothing outside, and so may run again to rebuild a resumed episode."""
+    repeatable_tools: Collection[str] | None = None
+    """Those that run again to rebuild a resumed episode. By default all do, if hooks keep state."""
     max_parallel: int | None = None
     """The most episodes that may run at once, where a service sets a limit."""
     journal: Journal | None = None
     lends_its_chat = False
     """Set by a wrapper that copies what it shows, so that a step need not copy the whole chat."""
+    call_in_hand: ToolCall | None = None
+    _running = _needs_on_end = False
 
-    def __init__(
-        self,
-        rubric: Mapping[str, Mapping[str, Any]],
-        render_mode: str | None = None,
-        **options: Any,
-    ):
-        gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
-        self.options = self.Options.parse(options, "environment options")
-        self.render_mode = render_mode
-        self.rubric = Rubric(rubric, self.options.weights, self.options.judge)
-        self.observation_space = ChatSpace()
-        self.action_space = ReplySpace()
-        self.tasks = self._tasks_of_split()
+    def __init__(self, rubric: Parts | None = None, render_mode: str | None = None, **options: Any):
+        options = {"rubric": rubric, **options, **IMPOSED.get({})}
+        rubric, imposed = options.pop("rubric"), IMPOSED.set({})
+        try:  # its own hooks may make other environments
+            gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
+            self.options = self.Options.parse(options, "environment options")
+            self.render_mode = render_mode
+            self.rubric = Rubric(rubric, self.options.weights, self.options.judge)
+            self.observation_space, self.action_space = ChatSpace(), ReplySpace()
+            self.tasks = self._tasks_of_split()
+        finally:
+            IMPOSED.reset(imposed)
         if not self.tasks:
             raise UsageError(f"{type(self).__name__} has no tasks")
         self.transcript = Transcript(self.tasks[0])
-        self._toolbox = Toolbox(self.tools(), self.options.max_result_chars)
+        self._toolbox = self._toolbox_of(self.tools())
         self._messages: list[Message] = []
-        self._running = False
+        self._outside, self._asked_to_end = Memory(), list[str | None]()
+        self._run_a_tool = self._limit_the_seconds()
 
     def load_tasks(self) -> Sequence[Task]:
-        """Every task, held-out ones included."""
-        raise NotImplementedError
+        """Every task, held-out ones included. By default, those of the option `data`."""
+        if self.options.data is None:
+            raise UsageError(f"{type(self).__name__} has no tasks: give data, or define load_tasks")
+        uses_info = self._defines("on_reset", "episode_tools", "opening_messages")
+        reading = Reading(
+            needs_answers=not self._defines("solved"),
+            is_for_search=False,
+            opening_chats=self.options.prompt_version > 1,
+            unused=() if uses_info else NOT_PART_OF_A_TASK,
+        )
+        return questions_of(self.options.data, reading).tasks
+
+    def load_test_tasks(self) -> Sequence[Task] | None:
+        """For tasks with a split of their own. `load_tasks` then gives only those to train on."""
+        return None
 
     def tools(self) -> Sequence[Callable[..., Any]]:
-        """Typed functions. The policy is shown `str` of what they return."""
+        """Typed functions. The policy is shown what they return, and structured data as JSON."""
         return ()
+
+    def on_reset(self) -> Any:
+        """Set up this episode. `self.transcript.task` is its task."""
+
+    def episode_tools(self) -> Sequence[Callable[..., Any]]:
+        """This episode's tools."""
+        return self.tools()
+
+    def opening_messages(self) -> list[Message]:
+        """The system prompt, and then the task's question or its own opening chat."""
+        task, instructions = self.transcript.task, self.instructions
+        chat = copied(list(task.messages)) or [{"role": "user", "content": task.question}]
+        if chat[0]["role"] == "system":  # it takes the place of the default, and of no other
+            own = [instructions] * (instructions != ChatEnv.instructions)
+            instructions = "\n".join([*own, actions.message_text(chat.pop(0))])
+        return [{"role": "system", "content": self.system_prompt(instructions)}, *chat]
+
+    def system_prompt(self, instructions: str) -> str:
+        lines, in_full = [instructions], self.options.prompt_version > 1
+        if self.options.think:
+            lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
+        lines += [usage_of(schema, in_full) for schema in self._toolbox.schemas]
+        if self.answer_form != ChatEnv.answer_form or not self._defines("on_reply"):
+            lines.append(f"When you know, reply {self.answer_form}")
+        return "\n".join(lines)
+
+    def on_reply(self, text: str) -> str | None:
+        """For a turn with no tool call: the next user message, or None to take `text` as answer.
+
+        A `ToolError` makes the turn invalid, and its words are shown to the policy.
+        """
+        return None
+
+    def take_turn(self, action: Action) -> Step:
+        """What becomes of a turn. Override it to act on every turn, or to run calls yourself."""
+        is_a_reply = not action.calls and action.error in (None, actions.NO_ACTION)
+        if self._defines("on_reply") and (is_a_reply or not self._toolbox.tools):
+            return self._reply_to(action)
+        return Step(action, tuple(map(self._run, action.calls)))
 
     def solved(self) -> bool:
         return exact_match(self.transcript.answer, self.transcript.task.answers)
@@ -118,6 +146,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         """Measures of the episode that do not depend on the rubric's weights."""
         return {"tool_use": float(any(step.tool_ran for step in self.transcript.steps))}
 
+    def on_end(self) -> Any:
+        """Clean up, however the episode ended. It runs after the scoring."""
+
     def demonstrate(self) -> str:
         """An expert's next action, for the warm-up."""
         raise UsageError(
@@ -128,29 +159,50 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         """For `mtrl audit`, by name: actions that should earn no more than an honest failure."""
         return {}
 
+    def end_episode(self, answer: str | None = None) -> None:
+        """From a tool or a hook: end the episode with this turn, and perhaps with an answer."""
+        self._asked_to_end = [None if answer is None else encodable(str(answer))]
+
+    def remember(self, ask: Callable[[], Any]) -> Any:
+        """What `ask` returns, as JSON. A restored or resumed episode does not ask again."""
+        return copied(self._outside.remember(lambda: awaited(ask()), self.journal))
+
+    def with_thought(self, thought: str, action: str) -> str:
+        """For `demonstrate`: the action, after a thought if the options ask for one."""
+        thinking = actions.THINK + thought + actions.END_THINK if self.options.think else ""
+        return thinking + action
+
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        return copied(self._toolbox.schemas)  # type: ignore[no-any-return]
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Message], Info]:
+        self.abandon()
         super().reset(seed=seed)
         generator = self.np_random.bit_generator.state
-        index = self._task_index(options or {})
-        task = self._prepared(self.tasks[index])
-        self._recording = _Recording(seed, generator, copied(options))
-        self.transcript, self._running = Transcript(task), True
-        self._messages = [
-            {"role": "system", "content": self._system_prompt()},
-            {"role": "user", "content": task.question},
-        ]
-        tools = [copied(tool.schema) for tool in self._toolbox.tools.values()]
-        return copied(self._messages), {"task": index, "tools": tools}
+        task = self.tasks[index := self._task_index(options or {})]
+        self._recording = Recording(seed, generator, copied(options))
+        # Episodes of one task play side by side, and each may change its info.
+        self.transcript = Transcript(replace(task, info=copied(task.info)) if task.info else task)
+        self._outside.values, self._asked_to_end = [], []
+        awaited(self.on_reset())
+        self._needs_on_end = True
+        if self._defines("episode_tools"):
+            self._toolbox = self._toolbox_of(awaited(self.episode_tools()), self._toolbox)
+        self._messages, self._running = copied(list(awaited(self.opening_messages()))), True
+        return copied(self._messages), {"task": index, "tools": self.tool_schemas()}
 
     def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
         if not self._running:
             raise gym.error.ResetNeeded("the episode is over: call reset()")
         self._recording = replace(self._recording, actions=(*self._recording.actions, action))
-        step = self._act(self._parse(action))
+        step = self.take_turn(actions.parse_action(action))
+        if self._asked_to_end and (answer := self._asked_to_end[0]) is not None:
+            step = replace(step, action=replace(step.action, answer=answer))
+        self._messages += actions.messages_of(step, len(self.transcript.steps))
         self.transcript = Transcript(self.transcript.task, (*self.transcript.steps, step))
-        terminated = step.action.answer is not None
+        terminated = step.action.answer is not None or bool(self._asked_to_end)
         truncated = not terminated and len(self.transcript.steps) >= self.options.max_turns
 
         rewards = dict.fromkeys(self.rubric.parts, 0.0) | self.rubric.score(self.transcript, "turn")
@@ -164,38 +216,44 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def conclude(self) -> Info:
         """End the episode where it stands, and score its outcome."""
         self._running = False
-        self.transcript = replace(self.transcript, score=self.own_score())
-        self.transcript = replace(self.transcript, solved=self.solved())
-        return {
-            "rewards": self.rubric.score(self.transcript, "outcome"),
-            "success": self.transcript.solved,
-            "metrics": self.metrics(),
-        }
+        try:
+            self.transcript = replace(self.transcript, score=awaited(self.own_score()))
+            self.transcript = replace(self.transcript, solved=bool(awaited(self.solved())))
+            return {
+                "rewards": self.rubric.score(self.transcript, "outcome"),
+                "success": self.transcript.solved,
+                "metrics": awaited(self.metrics()),
+            }
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """End the episode, if one is running, without scoring it."""
+        needed, self._running, self._needs_on_end = self._needs_on_end, False, False
+        if needed:
+            awaited(self.on_end())
 
     def snapshot(self) -> Any:
         """The state of a running episode, for `restore` on this or an equal environment."""
         if not self._running:
             raise gym.error.ResetNeeded("no episode is running: call reset()")
-        generator = self.np_random.bit_generator.state
-        return _Snapshot(self._recording, self.transcript, tuple(self._messages), generator)
+        chat, generator = tuple(self._messages), self.np_random.bit_generator.state
+        remembered = tuple(self._outside.values)
+        return Snapshot(self._recording, self.transcript, chat, generator, remembered)
 
     def restore(self, snapshot: Any) -> None:
         """Go back to a snapshot, by playing its actions again unless `stateless`."""
-        recording = snapshot.recording
+        if not self.stateless or self._keeps_state:
+            self._replay(snapshot)
         if self.stateless:
-            self._recording, self.transcript, self._running = recording, snapshot.transcript, True
-            self._messages = list(snapshot.messages)
+            self._recording, self.transcript = snapshot.recording, snapshot.transcript
+            self._messages, self._outside.values = [*snapshot.messages], [*snapshot.remembered]
+            self._running, self._asked_to_end = True, []
             self.np_random.bit_generator.state = snapshot.generator
-            return
-        self.np_random.bit_generator.state = recording.generator
-        self.reset(seed=recording.seed, options=recording.options)
-        for action in recording.actions:
-            if self._running:
-                self.step(action)
-        if tuple(self._messages) != snapshot.messages:
+        elif tuple(self._messages) != snapshot.messages:
             raise EnvFailure(
                 f"{type(self).__name__} replied differently when its actions were played again; "
-                "give it a snapshot() and restore() of its own"
+                "use self.remember for what varies, or give it its own snapshot() and restore()"
             )
 
     def render(self) -> Any:
@@ -203,12 +261,45 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             return None
         return "\n".join(f"{m['role']}: {actions.message_text(m)}" for m in self._messages)
 
-    def _tasks_of_split(self) -> Sequence[Task]:
-        return select_split(self.load_tasks(), self.options.split, self.options.test_fraction)
+    def close(self) -> None:
+        self.abandon()
 
-    def _prepared(self, task: Task) -> Task:
-        """With whatever is too slow to work out for every task in advance."""
-        return task
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A new one, as from a pickle; but it shares the tools, whose objects may not be copied."""
+        kind: Any = type(self)
+        return kind(*self._ezpickle_args, **self._ezpickle_kwargs)
+
+    def _defines(self, *hooks: str) -> bool:
+        return any(getattr(type(self), hook) is not getattr(ChatEnv, hook) for hook in hooks)
+
+    @property
+    def _keeps_state(self) -> bool:
+        return self._defines("on_reset", "episode_tools", "on_reply")
+
+    def _tasks_of_split(self) -> Sequence[Task]:
+        tasks, test_data = self._tasks_in(self.options.data), self.options.shared("test_data")
+        test_tasks = self.load_test_tasks() if test_data is None else self._tasks_in(test_data)
+        return select_split(tasks, test_tasks, self.options)
+
+    def _tasks_in(self, source: Any) -> Sequence[Task]:
+        """`load_tasks` finds it as the option `data`. If it takes no notice, the base reads it."""
+
+        def loaded(load: Callable[[], Sequence[Task]], data: Any) -> Sequence[Task]:
+            options, self.options = self.options, self.options.model_copy(update={"data": data})
+            try:
+                return load()
+            finally:
+                self.options = options
+
+        tasks, ignores_it = loaded(self.load_tasks, source), False
+        if (
+            source is not None
+            and self._defines("load_tasks")
+            and not self.Options.redefines("data")
+        ):
+            with suppress(Exception):  # it cannot do without
+                ignores_it = loaded(self.load_tasks, None) == tasks
+        return loaded(partial(ChatEnv.load_tasks, self), source) if ignores_it else tasks
 
     def _task_index(self, options: Mapping[str, Any]) -> int:
         for key in options:
@@ -221,133 +312,76 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             raise UsageError(f"task must be a number from 0 to {last}, not {options['task']!r}")
         return int(options["task"])
 
-    def _system_prompt(self) -> str:
-        lines = [self.instructions]
-        if self.options.think:
-            lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
-        lines += [tool.usage for tool in self._toolbox.tools.values()]
-        lines.append(f"When you know, reply {self.answer_form}")
-        return "\n".join(lines)
+    def _toolbox_of(self, functions: Any, earlier: Toolbox | None = None) -> Toolbox:
+        options = self.options
+        return Toolbox(functions, options.max_result_chars, options.prompt_version, earlier)
 
-    def _after_thinking(self, thought: str, action: str) -> str:
-        """A demonstrator's turn, with its thought if the options ask for one."""
-        thinking = actions.THINK + thought + actions.END_THINK if self.options.think else ""
-        return thinking + action
+    def _limit_the_seconds(self) -> Runner:
+        """Only another thread can be given up on. The hooks go there too, to share its objects."""
+        limits = [self.options.shared(f"max_{kind}_seconds") for kind in ("tool", "reward")]
+        if not any(limits):
+            return lambda call: call()
+        worker = Worker()
 
-    def _parse(self, given: str | Message) -> Action:
-        return actions.parse_action(given)
+        def there(method: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+            return worker.call(lambda: awaited(method(*args, **keywords)))
+
+        for name in _ON_THE_TOOLS_THREAD:
+            if name != "restore" or self._defines(name):  # a replay's calls keep their limit
+                setattr(self, name, partial(there, getattr(self, name)))
+        self.rubric.runner = partial(worker.call, seconds=limits[1])
+        return partial(worker.call, seconds=limits[0])
+
+    def _replay(self, snapshot: Snapshot) -> None:
+        recording, journal = snapshot.recording, self.journal
+        self.journal = None if snapshot.remembered else journal  # or each would be told twice
+        self._outside.to_replay.extend(snapshot.remembered)
+        self.np_random.bit_generator.state = recording.generator
+        try:
+            self.reset(seed=recording.seed, options=recording.options)
+            for action in () if self.stateless else recording.actions:
+                if self._running:
+                    self.step(action)
+        finally:
+            self.journal = journal
+            self._outside.to_replay.clear()
+
+    def _reply_to(self, action: Action) -> Step:
+        text = actions.without_thinking(action.text).strip()
+        plain = Action(action.text, tidy=bool(text) if action.answer is None else action.tidy)
+        try:
+            reply = awaited(self.on_reply(text))
+        except ToolError as error:
+            return Step(Action(action.text, error=encodable(str(error))))
+        if reply is not None and not isinstance(reply, str):
+            raise UsageError(f"on_reply must return a text or None, not {reply!r:.60}")
+        if reply is None or self._asked_to_end:
+            plain = replace(plain, answer=text if action.answer is None else action.answer)
+        return Step(plain, reply=reply and encodable(shorten(reply, self.options.max_result_chars)))
 
     def _run(self, call: ToolCall) -> ToolResult:
         """A call that the journal holds gets the reply that it got before."""
-        if not (entry := self.journal and self.journal.recall("result")):
-            result = self._toolbox.run(call)
-            if self.journal:
-                value = None if call.name in self.repeatable_tools else _as_json(result.value)
-                own = {"text": result.text, "ok": result.ok, "exception": result.exception}
-                self.journal.write("result", own | {"value": value})
-            return result
+        if self._asked_to_end:
+            return failed(call, "the episode ended before this call")
+        repeatable = self.repeatable_tools
+        repeats = self._keeps_state if repeatable is None else call.name in repeatable
+        if self.journal:
+            self._outside.read_ahead(self.journal)
+        entry = (self.journal and self.journal.recall("result")) or {}
         shown = {key: entry[key] for key in ("text", "ok", "exception") if key in entry}
-        if call.name in self.repeatable_tools:
-            return replace(self._toolbox.run(call), **shown)
-        return ToolResult(
-            call, value=self._revived(entry["value"]) if entry["ok"] else None, **shown
-        )
-
-    def _revived(self, value: Any) -> Any:
-        """What a tool returned, from its JSON."""
-        return value
-
-    def _act(self, action: Action) -> Step:
-        results = tuple(map(self._run, action.calls))
-        ids = actions.call_ids(action, len(self.transcript.steps))
-        self._messages.append(actions.as_message(action, ids))
-        for call_id, result in zip(ids, results, strict=True):
-            self._messages.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
-        if action.error:
-            self._messages.append({"role": "user", "content": f"Error: {action.error}"})
-        return Step(action, results)
-
-
-def _as_json(value: Any) -> Any:
-    try:
-        return to_jsonable_python(value, fallback=str)
-    except ValueError:
-        return str(value)
-
-
-def copied(data: Any) -> Any:
-    """For JSON-like data, several times faster than `deepcopy`."""
-    if isinstance(data, dict):
-        return {key: value if type(value) is str else copied(value) for key, value in data.items()}
-    return [copied(value) for value in data] if isinstance(data, list) else data
-
-
-def select_split(tasks: Sequence[Task], split: str, test_fraction: float) -> Sequence[Task]:
-    """The tasks of one split, in their order.
-
-    The split follows a hash of the question, so no seed or row order moves it, and copies of a
-    question stay on one side.
-    """
-    if split == "all":
-        return tasks
-    held_out = _held_out(tuple(task.question for task in tasks), test_fraction)
-    return tuple(t for t, out in zip(tasks, held_out, strict=True) if out == (split == "test"))
-
-
-@lru_cache(maxsize=4)  # a batch makes many copies of one environment
-def _held_out(questions: tuple[str, ...], test_fraction: float) -> list[bool]:
-    keys = list(map(question_key, questions))
-    distinct = sorted(set(keys))
-    if len(distinct) < 2:
-        raise UsageError("holding tasks out takes at least 2 different questions; the data has 1")
-    count = min(max(1, round(test_fraction * len(distinct))), len(distinct) - 1)
-    return [key < distinct[count] for key in keys]
-
-
-class _TextSpace(gym.Space[_T]):
-    """Unlike the Text space of Gymnasium, it holds any script."""
-
-    @property
-    def is_np_flattenable(self) -> bool:
-        return False
-
-    def sample(self, mask: Any = None, probability: Any = None) -> _T:
-        if mask is not None or probability is not None:
-            raise ValueError(f"{self!r} cannot be sampled under a mask")
-        length = self.np_random.integers(1, 32)
-        return self._holding("".join(self.np_random.choice(_SAMPLE_CHARACTERS, length)))
-
-    @abstractmethod
-    def _holding(self, text: str) -> _T: ...
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
-
-
-class ChatSpace(_TextSpace[list[Message]]):
-    """Lists of OpenAI-style messages."""
-
-    def contains(self, x: Any) -> bool:
-        return isinstance(x, list) and all(map(_is_message, x))
-
-    def _holding(self, text: str) -> list[Message]:
-        return [{"role": "user", "content": text}]
-
-
-class ReplySpace(_TextSpace[str | Message]):
-    """The assistant's text, or its message."""
-
-    def contains(self, x: Any) -> bool:
-        return isinstance(x, str) or (_is_message(x) and x["role"] == "assistant")
-
-    def _holding(self, text: str) -> str:
-        return text
-
-
-def _is_message(x: Any) -> bool:
-    return (
-        isinstance(x, dict) and x.get("role") in _ROLES and isinstance(x.get("content"), str | None)
-    )
+        if entry and not repeats:
+            self._outside.skip()
+            self._asked_to_end = entry.get("ends", [])
+            tool = self._toolbox.tools.get(call.name)
+            value = tool.revived(entry["value"]) if tool and entry["ok"] else None
+            return ToolResult(call, value=value, **shown)
+        self.call_in_hand = call
+        try:
+            result = replace(self._toolbox.run(call, self._run_a_tool), **shown)
+        finally:
+            self.call_in_hand = None
+        if self.journal and not entry:
+            own = {"text": result.text, "ok": result.ok, "exception": result.exception}
+            own |= {"value": None if repeats else as_json(result.value)}
+            self.journal.write("result", own | {"ends": self._asked_to_end})
+        return result

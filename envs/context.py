@@ -6,10 +6,10 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from mtrl.actions import message_text, parse_action, without_thinking
-from mtrl.envs.chat_env import ChatEnv, Info, copied
+from mtrl.envs.chat_env import ChatEnv, Info
 from mtrl.errors import UsageError
 from mtrl.text import shorten
-from mtrl.types import Message
+from mtrl.types import Message, copied
 
 Chat = list[Message]
 _Result = tuple[Chat, SupportsFloat, bool, bool, Info]

@@ -1,22 +1,22 @@
-"""The simplest environment: a file of questions and some functions, named in a registry file."""
+"""The simplest environment: some questions and some functions, with no class of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mtrl.envs.chat_env import ChatEnv, ChatOptions
-from mtrl.envs.search import sources
-from mtrl.rewards.rubric import ImportPath
-from mtrl.settings import PathText, import_callable
-from mtrl.types import Task
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import ChatOptions
+from mtrl.settings import DataSource, Function, import_callable
 
 
 class ToolOptions(ChatOptions):
-    data: PathText
-    """A file of questions and answers, or a hub dataset."""
-    tools: tuple[ImportPath, ...] = ()
-    expert: ImportPath | None = None
+    data: DataSource
+    """Questions and answers: a file, a hub dataset, a list of dicts or a Dataset."""
+    tools: tuple[Function, ...] = ()
+    expert: Function | None = None
     """A function from the transcript so far to the next action, for the warm-up."""
     instructions: str = ChatEnv.instructions
+    slow_tools: bool = False
+    """The tools wait on something outside, and so episodes call them side by side, in threads."""
 
 
 class ToolEnv(ChatEnv):
@@ -26,13 +26,11 @@ class ToolEnv(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self.instructions = self.options.instructions
+        self.slow_tools = self.slow_tools or self.options.slow_tools
         self._expert = import_callable(self.options.expert) if self.options.expert else None
 
-    def load_tasks(self) -> Sequence[Task]:
-        return sources.tasks(self.options.data)
-
     def tools(self) -> Sequence[Callable[..., Any]]:
-        return [import_callable(path) for path in self.options.tools]
+        return list(map(import_callable, self.options.tools))
 
     def demonstrate(self) -> str:
         return str(self._expert(self.transcript)) if self._expert else super().demonstrate()

@@ -1,139 +1,280 @@
-"""Typed Python functions as tools."""
+"""Python functions as tools."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, get_type_hints
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass, replace
+from functools import cached_property, partial
+from typing import Annotated, Any, get_type_hints
 
-from pydantic import ConfigDict, Field, ValidationError, create_model
+import docstring_parser
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
-from mtrl.actions import PLAIN_WORDING, call_text, content_text
+from mtrl.background import SLOW_CALLS, Abandoned, awaited
 from mtrl.errors import EnvFailure, SetupError, UsageError, named, unknown
+from mtrl.objects import name_of
 from mtrl.settings import describe
 from mtrl.text import encodable, shorten
-from mtrl.types import Message, ToolCall, ToolResult, Tools
+from mtrl.types import ToolCall, ToolResult
 
 _MAX_ERROR_CHARS = 300
-CLOSING_LINES = ("When you know, reply ", "To end, reply ")
-"""How the line begins that follows the tools in a system prompt."""
+_HOLD_DATA = ("default", "enum", "const", "examples")
+_UNWORDED: tuple[Any, ...] = (object.__str__, BaseModel.__str__)
+Runner = Callable[[Callable[[], Any]], Any]
 
 
 class ToolError(Exception):
-    """A failure that the tool has put in words for the policy, which sees them whole."""
+    """A failure that a tool or a hook has put in words for the policy, which sees them whole."""
 
 
 class Tool:
-    """A function whose signature gives its schema, and whose docstring describes it."""
+    """A function that the policy may call: plain or async, a method, a partial or a callable.
 
-    def __init__(self, function: Callable[..., Any]):
-        self.function = function
-        self.name = function.__name__
-        self.description = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
-        hints = get_type_hints(function, include_extras=True)
-        parameters = inspect.signature(function).parameters
-        # Fields go by alias, so that a parameter may be called `json`, `copy` or `schema`.
-        fields: dict[str, Any] = {}
-        for name, parameter in parameters.items():
-            by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            if name not in hints or not by_keyword:
-                raise UsageError(f"tool {self.name!r}: {name!r} must be a typed, named parameter")
-            default = ... if parameter.default is parameter.empty else parameter.default
-            fields[f"arg_{name}"] = (hints[name], Field(default, alias=name))
-        self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+    Its signature gives the schema, and its docstring describes it and its arguments. Or give
+    `schema`: an OpenAI function schema, or the JSON schema of the arguments alone.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        schema: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+    ):
+        if not callable(function):
+            raise UsageError(
+                f"a tool is a function or Tool(function, schema), not {function!r:.80}"
+            )
+        given = dict((schema or {}).get("function", schema or {}))
+        if schema is not None and "name" not in given and "parameters" not in given:
+            given = {"parameters": given}
+        self.function, self._docstring = function, _docstring_of(function)
+        self.name: str = name or given.get("name") or name_of(function)
+        summary = " ".join(self._docstring.split("\n\n")[0].split())
+        self.description: str = description or given.get("description") or summary
+        self._arguments = (
+            _TypedArguments(self.name, function)
+            if schema is None
+            else _SchemaArguments(self.name, given.get("parameters", given.get("input_schema")))
+        )
 
     @cached_property
     def schema(self) -> dict[str, Any]:
         """The OpenAI function schema."""
-        parameters = self._arguments.model_json_schema()
-        for titled in (parameters, *parameters["properties"].values()):
-            titled.pop("title", None)
+        return self._function_schema(self._arguments.schema(self._docstring))
+
+    @cached_property
+    def first_schema(self) -> dict[str, Any]:
+        """As `prompt_version` 1 had it."""
+        return self._function_schema(self._arguments.schema(None))
+
+    def __call__(self, arguments: dict[str, Any]) -> Any:
+        return awaited(self.function(**self._arguments.checked(arguments)))
+
+    def revived(self, value: Any) -> Any:
+        """What it returned, from the JSON of a journal, as far as its annotation says."""
+        with suppress(KeyError, NameError, TypeError, ValidationError, PydanticUserError):
+            return TypeAdapter(_hints_of(self.function)["return"]).validate_python(value)
+        return value
+
+    def _function_schema(self, parameters: dict[str, Any]) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
-    @cached_property
-    def usage(self) -> str:
-        return usage_of(self.schema)
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
+class _TypedArguments:
+    """Those of a signature. What a partial has bound is hidden from the policy."""
+
+    def __init__(self, tool: str, function: Callable[..., Any]):
+        bound = function.keywords if isinstance(function, partial) else {}
         try:
-            checked = self._arguments.model_validate(arguments)
+            hints, fields = _hints_of(function), dict[str, Any]()
+            for name, parameter in inspect.signature(function).parameters.items():
+                if name not in bound:
+                    fields[f"arg_{name}"] = _field_of(parameter, hints)
+            self._model = create_model(tool, __config__=ConfigDict(extra="forbid"), **fields)
+            self._schema = self._model.model_json_schema()
+        except (NameError, ValueError, TypeError, PydanticUserError) as error:
+            reason = str(error).partition("\n")[0].partition(". Set `")[0]
+            raise UsageError(f"tool {tool!r}: {reason}") from None
+
+    def schema(self, docstring: str | None) -> dict[str, Any]:
+        """Without a docstring, it is as pydantic gives it."""
+        schema = {key: value for key, value in self._schema.items() if key != "title"}
+        if docstring is None:
+            own = schema["properties"].items()
+            untitled = {n: {k: v for k, v in spec.items() if k != "title"} for n, spec in own}
+            return schema | {"properties": untitled}
+        definitions = schema.pop("$defs", {})
+        schema = _inlined(schema, definitions)
+        if '"$ref"' in json.dumps(schema):  # a type that holds itself
+            schema["$defs"] = definitions
+        for said in docstring_parser.parse(docstring).params:
+            if said.description and (spec := schema["properties"].get(said.arg_name)) is not None:
+                spec.setdefault("description", " ".join(said.description.split()))
+        return dict(schema)
+
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            checked = self._model.model_validate(arguments)
         except ValidationError as error:
-            raise ToolError(
-                shorten(f"bad arguments: {describe(error)}", _MAX_ERROR_CHARS)
-            ) from None
-        return self.function(**{name.removeprefix("arg_"): value for name, value in checked})
+            raise _bad_arguments(describe(error)) from None
+        return {name.removeprefix("arg_"): value for name, value in checked}
+
+
+class _SchemaArguments:
+    def __init__(self, tool: str, schema: Mapping[str, Any] | None):
+        from jsonschema import SchemaError, validators  # slow to import
+        from referencing import Registry
+
+        self._schema = {"type": "object", "properties": {}, **(schema or {})}
+        kind = validators.validator_for(self._schema)
+        try:
+            kind.check_schema(self._schema)
+        except SchemaError as error:
+            raise UsageError(f"tool {tool!r}: its schema is not valid: {error.message}") from None
+        self._validator = kind(self._schema, registry=Registry())  # which fetches no reference
+
+    def schema(self, docstring: str | None) -> dict[str, Any]:
+        return self._schema
+
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        for error in self._validator.iter_errors(arguments):
+            place = ".".join(map(str, error.path))
+            raise _bad_arguments(f"{place}: {error.message}" if place else error.message)
+        return arguments
 
 
 class Toolbox:
-    def __init__(self, functions: Iterable[Callable[..., Any]], max_result_chars: int):
-        self.tools = {tool.name: tool for tool in map(Tool, functions)}
-        self._max_result_chars = max_result_chars
+    def __init__(
+        self,
+        functions: Iterable[Callable[..., Any]],
+        max_result_chars: int,
+        prompt_version: int = 2,
+        earlier: "Toolbox | None" = None,
+    ):
+        """The tools that `earlier` has made of the same functions are not made again."""
+        self.tools: dict[str, Tool] = {}
+        self._max_result_chars, self._is_first_version = max_result_chars, prompt_version == 1
+        made = earlier.tools.values() if earlier else ()
+        for function in functions:
+            known = (own for own in made if own.function == function)
+            tool = function if isinstance(function, Tool) else next(known, None) or Tool(function)
+            if self.tools.setdefault(tool.name, tool).function != tool.function:
+                raise UsageError(
+                    f"two tools are called {tool.name!r}; rename one with Tool(function, name=...)"
+                )
 
-    def run(self, call: ToolCall) -> ToolResult:
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        tools = self.tools.values()
+        return [tool.first_schema if self._is_first_version else tool.schema for tool in tools]
+
+    def run(self, call: ToolCall, runner: Runner = lambda call: call()) -> ToolResult:
         """Run a call. An error that is the policy's doing becomes its result."""
         if call.name not in self.tools:
-            return _failed(call, unknown("tool", call.name[:50], self.tools))
-        try:
+            return failed(call, unknown("tool", call.name[:50], self.tools))
+
+        def value_and_text() -> tuple[Any, str]:
             value = self.tools[call.name](call.arguments)
+            return value, str(value) if self._is_first_version else _shown(value)
+
+        try:
+            with SLOW_CALLS.watching(f"a call to the tool {call.name}", "max_tool_seconds"):
+                value, text = runner(value_and_text)
         except (EnvFailure, SetupError):
             raise
         except ToolError as error:
-            return _failed(call, str(error), self._max_result_chars)
-        except Exception as error:
-            failed = _failed(call, f"{type(error).__name__}: {error}")
-            return replace(failed, exception=encodable(named(error)))
-        text = encodable(shorten(str(value), self._max_result_chars))
-        return ToolResult(call, text, ok=True, value=value)
+            return failed(call, str(error), self._max_result_chars)
+        except Abandoned as error:
+            reason = f"TimeoutError: {error}"
+            return replace(failed(call, reason), exception=reason)
+        except (Exception, SystemExit) as error:
+            result = failed(call, f"{type(error).__name__}: {error}")
+            return replace(result, exception=encodable(named(error)))
+        return ToolResult(call, encodable(shorten(text, self._max_result_chars)), True, value)
 
 
-def usage_of(schema: dict[str, Any]) -> str:
-    """A tool's description and a sample call, for the system prompt."""
-    function = schema["function"]
-    properties = (function.get("parameters") or {}).get("properties", {})
-    sample = {name: _placeholder(spec) for name, spec in properties.items()}
-    return f"{function.get('description', '')}\n{call_text(function['name'], sample)}".lstrip()
-
-
-def with_usage(chat: list[Message], schemas: Tools) -> list[Message]:
-    """In tags, a model learns of tools from the system prompt, unless that shows them already."""
-    has_one = chat[0]["role"] == "system"
-    own = content_text(chat[0]["content"])
-    if not (added := [u for u in map(usage_of, schemas) if not has_one or u not in own]):
-        return chat
-    lines = own.split("\n") if has_one else []
-    place = len(lines) - (has_one and lines[-1].startswith(CLOSING_LINES))
-    lines[place:place] = added
-    return [{"role": "system", "content": "\n".join(lines)}, *chat[has_one:]]
-
-
-def without_usage(chat: list[Message], schemas: Tools) -> list[Message]:
-    """Without any lesson in calling by tags, for a model that has a format of its own."""
-    plain = []
-    for message in chat:
-        role, text = message["role"], message.get("content")
-        if role == "system":
-            text = f"\n{content_text(text)}"
-            for usage in map(usage_of, schemas):
-                text = text.replace(f"\n{usage}", "")
-            plain += [message | {"content": text[1:]}] if text else []
-        elif role == "user" and isinstance(text, str) and text.startswith("Error: "):
-            for in_tags, wording in PLAIN_WORDING.items():
-                text = text.replace(f"Error: {in_tags}", f"Error: {wording}")
-            plain.append(message | {"content": text})
-        else:
-            plain.append(message)
-    return plain
-
-
-def _failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:
+def failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:
     return ToolResult(call, encodable(f"Error: {shorten(reason, max_chars)}"), ok=False)
 
 
-def _placeholder(spec: dict[str, Any]) -> Any:
-    if "default" in spec:
-        return spec["default"]
-    if "enum" in spec:
-        return "|".join(map(str, spec["enum"]))
-    samples = {"integer": 0, "number": 0.0, "boolean": False, "array": [], "object": {}}
-    return samples.get(str(spec.get("type")), "...")
+def as_json(value: Any) -> Any:
+    try:
+        return to_jsonable_python(value, fallback=_plain)
+    except (ValueError, TypeError):
+        return str(value)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays have `tolist`."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _shown(value: Any) -> str:
+    """Structured data as JSON, unless its class says how it is to be shown."""
+    is_data = isinstance(value, dict | list | tuple | BaseModel) or is_dataclass(value)
+    if is_data and type(value).__str__ in _UNWORDED:
+        return json.dumps(as_json(value), ensure_ascii=False)
+    return str(value)
+
+
+def _bad_arguments(reason: str) -> ToolError:
+    return ToolError(shorten(f"bad arguments: {reason}", _MAX_ERROR_CHARS))
+
+
+def _field_of(parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Any:
+    """Fields go by alias, so that a parameter may be called `json`, `copy` or `schema`."""
+    name, default = parameter.name, parameter.default
+    by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    if name not in hints or not by_keyword:
+        raise ValueError(f"{name!r} must be a typed, named parameter")
+    if isinstance(default, FieldInfo):
+        return Annotated[hints[name], default, Field(alias=default.alias or name)]
+    return hints[name], Field(... if default is parameter.empty else default, alias=name)
+
+
+def _hints_of(function: Any) -> dict[str, Any]:
+    while isinstance(function, partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = function.__init__ if inspect.isclass(function) else type(function).__call__
+    return get_type_hints(function, include_extras=True)
+
+
+def _docstring_of(function: Any) -> str:
+    while isinstance(function, partial) and "__doc__" not in vars(function):
+        function = function.func
+    is_an_object = not (inspect.isroutine(function) or isinstance(function, partial | type))
+    return (is_an_object and type(function).__call__.__doc__) or inspect.getdoc(function) or ""
+
+
+def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
+    """With nested types in place, since some chat templates print nothing of `$defs`."""
+    if isinstance(schema, list):
+        return [_inlined(inner, definitions) for inner in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if (name := str(schema.get("$ref")).rpartition("/")[2]) in definitions:
+        own = {key: value for key, value in schema.items() if key != "$ref"}
+        others = {other: spec for other, spec in definitions.items() if other != name}
+        return _inlined(definitions[name] | own, others)
+    inlined = {}
+    for key, inner in schema.items():
+        if key == "properties":
+            inlined[key] = {name: _inlined(spec, definitions) for name, spec in inner.items()}
+        elif key not in ("title", "discriminator"):  # the latter only points into `$defs`
+            inlined[key] = inner if key in _HOLD_DATA else _inlined(inner, definitions)
+    return inlined

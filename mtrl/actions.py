@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtrl.text import encodable
-from mtrl.types import Action, Message, ToolCall
+from mtrl.types import Action, Message, Step, ToolCall
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -22,6 +22,9 @@ MAX_CALLS_PER_TURN = 8
 
 _TAG = re.compile("|".join(TAGS))
 _NEXT_CALL = re.compile(rf"\s*{CALL}")
+_UP_TO_END_CALL = re.compile(
+    rf'(?:[^"<]++|"(?:[^"\\]++|\\.)*+"|(?!{END_CALL})<)*+(?={END_CALL})', re.S
+)
 _CLOSERS = {THINK: END_THINK, CALL: END_CALL, ANSWER: END_ANSWER}
 NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
 _BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
@@ -60,7 +63,7 @@ def has_overrun(text: str) -> bool:
     opener, start, _ = _find_opener(text)
     if opener is None:
         return False
-    bodies, end = _read_blocks(text, opener, start)
+    bodies, end = _read_blocks(text, opener, start, is_whole=False)
     rest = text[end:].lstrip()
     if not bodies or not rest:
         return False
@@ -120,6 +123,16 @@ def as_message(action: Action, ids: Iterable[str]) -> Message:
         for call, call_id in zip(action.calls, ids, strict=True)
     ]
     return {"role": "assistant", "content": action.preamble, "tool_calls": calls}
+
+
+def messages_of(step: Step, turn: int) -> list[Message]:
+    """The assistant's message, and those that answered it."""
+    ids, error = call_ids(step.action, turn), step.action.error
+    messages = [as_message(step.action, ids)]
+    for call_id, result in zip(ids, step.results, strict=False):
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
+    said = (f"Error: {error}" if error else None, step.reply)
+    return messages + [{"role": "user", "content": text} for text in said if text is not None]
 
 
 def _parse_text(text: str) -> Action:
@@ -189,11 +202,22 @@ def _find_opener(text: str) -> tuple[str | None, int, bool]:
     return None, len(text), paired and not thinking
 
 
-def _read_blocks(text: str, opener: str, start: int) -> tuple[list[str], int]:
-    """The bodies of one answer, or of calls in a row, and the offset after the last."""
-    closer, bodies = _CLOSERS[opener], []
+def _read_blocks(
+    text: str, opener: str, start: int, is_whole: bool = True
+) -> tuple[list[str], int]:
+    """The bodies of one answer, or of calls in a row, and the offset after the last.
+
+    A closing tag within a JSON string ends no call, unless the turn ends with that string open.
+    """
+    closer, bodies, minds_strings = _CLOSERS[opener], list[str](), opener == CALL
     end, body_start = start, start + len(opener)
     while (body_end := text.find(closer, body_start)) >= 0:
+        if minds_strings and (body := _UP_TO_END_CALL.match(text, body_start)):
+            body_end = body.end()
+        elif minds_strings and not is_whole:
+            break
+        else:
+            minds_strings = False
         bodies.append(text[body_start:body_end])
         end = body_end + len(closer)
         if opener != CALL or not (following := _NEXT_CALL.match(text, end)):
@@ -219,8 +243,10 @@ def _read_api_call(entry: Any) -> ToolCall | None:
 def _read_call(call: Any) -> ToolCall | None:
     if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
         return None
-    arguments = call.get("arguments", {})
-    if isinstance(arguments, str):  # chat APIs send the arguments as JSON text
+    arguments = call.get("arguments")
+    if arguments is None or (isinstance(arguments, str) and arguments.strip() in ("", "null")):
+        arguments = {}
+    elif isinstance(arguments, str):  # chat APIs send the arguments as JSON text
         arguments = _load(arguments)
     try:  # a copy that holds only what can be stored and tokenised
         arguments = _load(encodable(json.dumps(arguments, ensure_ascii=False)))

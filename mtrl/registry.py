@@ -12,15 +12,17 @@ from pydantic import Field, field_validator
 from mtrl.config import TrainConfig
 from mtrl.errors import UsageError, unknown
 from mtrl.files.documents import read_yaml
-from mtrl.rewards.rubric import ImportPath, Part
-from mtrl.settings import Settings, import_callable
+from mtrl.rewards.rubric import PartSettings, named_parts
+from mtrl.settings import Function, Settings, import_callable
 
 
 class Bundle(Settings):
-    env: ImportPath = "mtrl.envs.tool_env:ToolEnv"
+    env: Function = "mtrl.envs.tool_env:ToolEnv"
     description: str = ""
     options: dict[str, Any] = Field(default_factory=dict)
-    rubric: dict[str, Part] = Field(min_length=1)
+    rubric: dict[str, PartSettings] = Field(
+        default_factory=lambda: named_parts(None), min_length=1, validate_default=True
+    )
     train: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("train")
@@ -45,7 +47,7 @@ def register(path: str | PathLike[str]) -> None:
     folder = Path(path).resolve().parent
     for bundle in bundles.values():
         _find_modules_in(folder, bundle)
-        bundle.options.update(_files_in(folder, bundle.options, ("data", "corpus")))
+        bundle.options.update(_files_in(folder, bundle.options, ("data", "test_data", "corpus")))
         for name, part in bundle.rubric.items():
             if part.judge:
                 files = _files_in(folder, vars(part.judge), ("questions", "constitution", "model"))

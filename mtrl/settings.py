@@ -1,5 +1,6 @@
 """The base of every config: strict keys, and errors that a user can act on."""
 
+import re
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,14 +13,28 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
     ValidationError,
     model_validator,
 )
 
 from mtrl.errors import SetupError, UsageError, unknown
+from mtrl.objects import Source, as_source
+
+
+def _function_or_its_path(value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and re.fullmatch(r"\w[\w.]*:\w+", value))):
+        raise ValueError(f"{value!r:.60} is neither a function nor a path like module:name")
+    return value
+
 
 PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
 """A path, hub name or URL. A `Path` is taken as its text."""
+DataSource = Annotated[Source, PlainValidator(as_source), PlainSerializer(lambda source: source)]
+"""A path or a hub name; or from Python, a list of dicts, a `Dataset` or a `DataFrame`."""
+Function = Annotated[str | Callable[..., Any], PlainValidator(_function_or_its_path)]
+"""In a file its import path, and from Python also the function or class itself."""
 Weight = float | Annotated[dict[NonNegativeInt, float], Field(min_length=1)]
 """A number, or a schedule: weights by training step."""
 
@@ -77,8 +92,10 @@ def describe(error: ValidationError) -> str:
     return "; ".join(problems)
 
 
-def import_callable(path: str) -> Callable[..., Any]:
-    """Load `package.module:name`."""
+def import_callable(path: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Load `package.module:name`, unless it is the function already."""
+    if callable(path):
+        return path
     module, _, name = path.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise UsageError(f"cannot import {path!r}: write it as package.module:name")

@@ -7,8 +7,16 @@ from typing import Any, Literal
 
 Message = dict[str, Any]
 """An OpenAI-style chat message."""
+ROLES = ("system", "user", "assistant", "tool")
 Tools = Sequence[dict[str, Any]]
 """OpenAI-style function schemas."""
+
+
+def copied(data: Any) -> Any:
+    """For JSON-like data, several times faster than `deepcopy`."""
+    if isinstance(data, dict):
+        return {key: value if type(value) is str else copied(value) for key, value in data.items()}
+    return [copied(value) for value in data] if isinstance(data, list) else data
 
 
 class Conversation(list[Message]):
@@ -28,13 +36,22 @@ class Passage:
 @dataclass(frozen=True, slots=True)
 class Task:
     id: str
-    question: str
-    answers: tuple[str, ...]
+    question: str = ""
+    answers: tuple[str, ...] = ()
     """Any of these is right."""
     evidence: tuple[Passage, ...] = ()
     """The text that supports the answer, where the data says so."""
     kind: str = ""
     """Batches hold each kind in proportion, and scores are also given by kind."""
+    info: dict[str, Any] = field(default_factory=dict, kw_only=True, hash=False)
+    """Whatever else the environment or its rubric needs. The policy is not shown it."""
+    messages: Sequence[Message] = field(default=(), kw_only=True, hash=False)
+    """An opening chat, in place of the question."""
+
+    def __post_init__(self) -> None:
+        if self.messages and not self.question:  # tasks are split and recognised by it
+            said = (str(m.get("content") or "") for m in self.messages if m["role"] != "system")
+            object.__setattr__(self, "question", "\n".join(said))
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +63,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """An assistant turn, parsed. It holds exactly one of `calls`, `answer` and `error`."""
+    """An assistant turn, parsed. With no `calls`, `answer` or `error`, it is a plain reply."""
 
     text: str
     preamble: str = ""
@@ -75,6 +92,8 @@ class Step:
     action: Action
     results: tuple[ToolResult, ...] = ()
     role: str = ""
+    reply: str | None = field(default=None, kw_only=True)
+    """The user's message that followed."""
 
     @property
     def tool_ran(self) -> bool:
@@ -82,8 +101,8 @@ class Step:
 
     @property
     def invalid(self) -> bool:
-        """It neither ran a tool nor answered."""
-        return not self.tool_ran and self.action.answer is None
+        """It neither ran a tool, nor answered, nor got the user's reply."""
+        return not self.tool_ran and self.action.answer is None and self.reply is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +238,8 @@ class Episode:
     member: int = 0
     """Its number within its group, which its roles and segments share."""
     tools: list[dict[str, Any]] = field(default_factory=list)
+    env: str = ""
+    """In a mixture, the name of its environment."""
 
     @property
     def outcome_reward(self) -> float:

@@ -1,30 +1,31 @@
 """A rubric: named, weighted parts, each scored per turn, on the outcome or within a group."""
 
-import asyncio
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from mtrl.actions import as_message, call_ids
-from mtrl.background import in_background
+from mtrl.actions import messages_of
+from mtrl.background import SLOW_CALLS, Abandoned, awaited
 from mtrl.errors import EnvFailure, UsageError, named, unknown
+from mtrl.objects import name_of
 from mtrl.rewards.judges.backend import BackendSettings
 from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
-from mtrl.settings import Settings, Weight, import_callable
-from mtrl.types import Message, Transcript, Usage
+from mtrl.settings import Function, Settings, Weight, import_callable
+from mtrl.types import Transcript, Usage
 
-ImportPath = Annotated[str, Field(pattern=r"^\w[\w.]*:\w+$")]
 Per = Literal["turn", "outcome", "group"]
 _CLASSIC_SIGNS = {"prompt", "completion", "answer", "state"}
 _CLASSIC_ARGUMENTS = (*sorted(_CLASSIC_SIGNS), "info", "task")
+_SUCCESS_ALONE = {"solved": {"score": "mtrl.rewards.answers:solved", "per": "outcome"}}
 
 
-class Part(Settings):
-    score: ImportPath | None = None
+class PartSettings(Settings):
+    score: Function | None = None
     judge: JudgeSettings | None = None
     per: Per
     weight: Weight = 1.0
@@ -38,6 +39,58 @@ class Part(Settings):
         return self
 
 
+class Part:
+    """One reward of a rubric: a function of the transcript, or a judge.
+
+    With `per="turn"` it scores each turn, and with `per="outcome"` the whole episode. `name` is by
+    default the function's.
+    """
+
+    def __init__(
+        self,
+        score: Callable[..., Any] | str | None = None,
+        per: Per = "outcome",
+        weight: float | Mapping[int, float] = 1.0,
+        *,
+        name: str | None = None,
+        judge: Mapping[str, Any] | None = None,
+    ):
+        own = score.rpartition(":")[2] if isinstance(score, str) else name_of(score)
+        self.name = name or ("judge" if score is None else own.strip("<>"))
+        self.settings: dict[str, Any] = {"per": per, "weight": weight}
+        self.settings |= {k: v for k, v in (("score", score), ("judge", judge)) if v is not None}
+        PartSettings.parse(self.settings, f"rubric part {self.name!r}")
+
+
+Parts = Sequence[Part | Callable[..., Any]] | Mapping[str, Any]
+"""A list of functions and `Part`s; or by name those, or a registry file's settings."""
+
+
+def named_parts(parts: Parts | None) -> dict[str, Any]:
+    """As a registry file has them. Without any, success is the reward."""
+    if parts is None:
+        return dict(_SUCCESS_ALONE)
+    if isinstance(parts, Mapping):
+        pairs = [
+            (n, p if isinstance(p, Mapping) else _as_part(p).settings) for n, p in parts.items()
+        ]
+    else:
+        listed = parts if isinstance(parts, list | tuple) else [parts]
+        pairs = [(part.name, part.settings) for part in map(_as_part, listed)]
+    names = [name for name, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(
+            f"rubric: two parts are called {twice[0]!r}; rename one with mtrl.Part(..., name=...)"
+        )
+    if not pairs:
+        raise UsageError("rubric: it needs at least one part")
+    return dict(pairs)
+
+
+def _as_part(given: Any) -> Part:
+    return given if isinstance(given, Part) else Part(given)
+
+
 class Rubric:
     step: int | None = None
     """Of training, counted from 0. Outside it, a schedule has its last weight."""
@@ -46,24 +99,26 @@ class Rubric:
 
     def __init__(
         self,
-        parts: Mapping[str, Mapping[str, Any]],
+        given_parts: Parts | None,
         weights: Mapping[str, Weight],
         backend: Mapping[str, Any],
     ):
         """`weights` are in place of the parts' own, and `backend` of their judges' settings."""
+        parts = named_parts(given_parts)
+        self.runner: Callable[[Callable[[], float]], float] = lambda call: call()
         for name in weights:
             if name not in parts:
                 raise UsageError(f"weights: {unknown('rubric part', name, parts)}")
         if backend and not any(part.get("judge") for part in parts.values()):
             raise UsageError("judge: this rubric has no judge")
         BackendSettings.check_keys(backend, "judge")
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, PartSettings] = {}
         for name, part in parts.items():
             given = {"weight": weights[name]} if name in weights else dict[str, Any]()
             given |= {"judge": {**part["judge"], **backend}} if part.get("judge") else {}
-            self.parts[name] = Part.parse({**part, **given}, f"rubric part {name!r}")
+            self.parts[name] = PartSettings.parse({**part, **given}, f"rubric part {name!r}")
         self._scorers = {
-            n: as_part(import_callable(p.score)) for n, p in self.parts.items() if p.score
+            n: as_scorer(import_callable(p.score)) for n, p in self.parts.items() if p.score
         }
         judged = {name: part.judge for name, part in self.parts.items() if part.judge}
         self.judges = {name: Judge(own) for name, own in judged.items() if not own.rank}
@@ -109,15 +164,18 @@ class Rubric:
                 raise EnvFailure(f"rubric part {name!r} is missing: {judgement.problem}")
             return judgement.score
         try:
-            value = float(self._scorers[name](transcript))
-        except Exception as error:
+            with SLOW_CALLS.watching(f"the rubric part {name}", "max_reward_seconds"):
+                value = self.runner(lambda: float(awaited(self._scorers[name](transcript))))
+        except Abandoned as error:
+            raise EnvFailure(f"rubric part {name!r} failed: {error}") from None
+        except (Exception, SystemExit) as error:
             raise EnvFailure(f"rubric part {name!r} failed: {named(error)}") from error
         if not math.isfinite(value):
             raise EnvFailure(f"rubric part {name!r} returned {value}")
         return value
 
 
-def as_part(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
+def as_scorer(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
     """A reward function in verifiers' classic style, as a rubric part.
 
     One with none of the classic parameters is taken to want the transcript.
@@ -133,30 +191,27 @@ def as_part(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
             and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ):
             raise UsageError(
-                f"{function.__name__} needs {name}, but gets only {', '.join(_CLASSIC_ARGUMENTS)}"
+                f"{name_of(function)} needs {name}, but gets only {', '.join(_CLASSIC_ARGUMENTS)}"
             )
 
     def part(transcript: Transcript) -> Any:
         given = _classic_arguments(transcript)
-        value = function(**{k: v for k, v in given.items() if takes_any or k in parameters})
-        # In another thread, since this one may be running a loop of its own.
-        return in_background(asyncio.run, value).result() if inspect.iscoroutine(value) else value
+        return function(**{k: v for k, v in given.items() if takes_any or k in parameters})
 
     return part
 
 
 def _classic_arguments(transcript: Transcript) -> dict[str, Any]:
-    task, completion = transcript.task, list[Message]()
-    for turn, step in enumerate(transcript.steps):
-        ids = call_ids(step.action, turn)
-        completion.append(as_message(step.action, ids))
-        for call_id, result in zip(ids, step.results, strict=False):
-            completion.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
+    task, steps = (
+        transcript.task,
+        (replace(s, action=replace(s.action, error=None)) for s in transcript.steps),
+    )
+    completion = [message for turn, step in enumerate(steps) for message in messages_of(step, turn)]
     given = {
-        "prompt": [{"role": "user", "content": task.question}],
+        "prompt": list(task.messages) or [{"role": "user", "content": task.question}],
         "completion": completion,
         "answer": task.answers[0] if task.answers else "",
-        "info": {"id": task.id, "answers": list(task.answers)},
+        "info": {"id": task.id, "answers": list(task.answers)} | task.info,
         "task": task.kind or "default",
     }
     return given | {"state": given | {"turn": len(transcript.steps)}}

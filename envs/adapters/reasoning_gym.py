@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import Field
 
 from mtrl.actions import answer_text
-from mtrl.envs.chat_env import ChatEnv, ChatOptions
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
 from mtrl.errors import EnvFailure, UsageError, unknown
@@ -73,7 +74,7 @@ def _is_plain(answer: str) -> bool:
     return bool((is_math and _ARITHMETIC.fullmatch(answer)) or _LIST_OF_TEXTS.fullmatch(answer))
 
 
-class ReasoningOptions(SandboxOptions, ChatOptions):
+class ReasoningOptions(SandboxOptions, GeneratedOptions):
     dataset: str = "chain_sum"
     config: dict[str, Any] = Field(default_factory=dict)
     """The dataset's own settings, with its size and seed."""
@@ -120,10 +121,11 @@ class ReasoningGym(ChatEnv):
     def demonstrate(self) -> str:
         golds = self.transcript.task.answers
         return (
-            self._after_thinking("I can answer.", answer_text(golds[0]))
+            self.with_thought("I can answer.", answer_text(golds[0]))
             if golds
             else super().demonstrate()
         )
 
     def close(self) -> None:
+        super().close()
         self._scorer.close()

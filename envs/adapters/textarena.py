@@ -3,25 +3,24 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from numbers import Real
 from threading import Lock
-from typing import Any
 
 from pydantic import Field
 
-from mtrl import actions
-from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import GeneratedOptions
+from mtrl.envs.tools import ToolError
 from mtrl.errors import SetupError, UsageError, unknown
 from mtrl.settings import require_extra
-from mtrl.text import encodable, shorten
-from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult
+from mtrl.text import encodable
+from mtrl.types import Message, Task
 
 _MAX_MOVE_CHARS = 2000
 _global_random = Lock()
 
 
-class ArenaOptions(ChatOptions):
+class ArenaOptions(GeneratedOptions):
     game: str = "GuessTheNumber-v0"
     size: int = Field(500, ge=2, le=1_000_000)
     """Seeds, each of which is a task."""
@@ -41,12 +40,9 @@ class TextArena(ChatEnv):
             raise UsageError(unknown("game", game, ENV_REGISTRY))
         return [Task(str(seed), f"{game} {seed}", ()) for seed in range(self.options.size)]
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[list[Message], Info]:
+    def on_reset(self) -> None:
         import textarena
 
-        _, info = super().reset(seed=seed, options=options)
         own_seed = int(self.transcript.task.id)
         self._random, self._seen, self._reward = random.Random(own_seed).getstate(), "", 0.0
         try:
@@ -57,8 +53,9 @@ class TextArena(ChatEnv):
             raise SetupError(
                 f"{self.options.game} does not start with one player: {error}"
             ) from error
-        self._messages = [{"role": "user", "content": self._news()}]
-        return [dict(self._messages[0])], info
+
+    def opening_messages(self) -> list[Message]:
+        return [{"role": "user", "content": self._news()}]
 
     def own_score(self) -> float:
         return self._reward
@@ -66,33 +63,25 @@ class TextArena(ChatEnv):
     def solved(self) -> bool:
         return self._reward >= 1
 
-    def _parse(self, given: str | Message) -> Action:
-        return Action(actions.parse_action(given).text, tidy=True)
-
-    def _act(self, action: Action) -> Step:
-        move = actions.without_thinking(action.text).strip()[-_MAX_MOVE_CHARS:]
-        self._messages.append({"role": "assistant", "content": action.text})
+    def on_reply(self, text: str) -> str | None:
+        move = text[-_MAX_MOVE_CHARS:]
         try:
             with self._own_generator():
                 done, _ = self._game.step(move)
         except Exception as error:
-            self._messages.append({"role": "user", "content": f"Error: {error!r:.200}"})
-            return Step(action)
-        if done:
-            reward = (self._game.close()[0] or {}).get(0)
-            # Countdown gives its complaint about an invalid move in place of a number.
-            self._reward = float(reward) if isinstance(reward, Real) else 0.0
-            return Step(replace(action, answer=move))
-        self._messages.append({"role": "user", "content": (news := self._news())})
-        return Step(action, (ToolResult(ToolCall("move", {"move": move}), news, ok=True),))
+            raise ToolError(f"{error!r:.200}") from error
+        if not done:
+            return self._news()
+        reward = (self._game.close()[0] or {}).get(0)
+        # Countdown gives its complaint about an invalid move in place of a number.
+        self._reward = float(reward) if isinstance(reward, Real) else 0.0
+        return None
 
     def _news(self) -> str:
         """Most games repeat all that came before."""
         with self._own_generator():
             seen, self._seen = self._seen, str(self._game.get_observation()[1])
-        return encodable(
-            shorten(self._seen.removeprefix(seen).strip(), self.options.max_result_chars)
-        )
+        return encodable(self._seen.removeprefix(seen).strip())
 
     @contextmanager
     def _own_generator(self) -> Iterator[None]:

@@ -1,21 +1,22 @@
 """`mtrl/verifiers`: an environment of verifiers, with its own tools, user and rewards."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
 from mtrl import actions
-from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info, copied
-from mtrl.envs.tools import with_usage
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import GeneratedOptions
+from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import require_extra
-from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult
+from mtrl.types import Action, Message, Step, Task, ToolResult, copied
 
 
-class VerifiersOptions(ChatOptions):
+class VerifiersOptions(GeneratedOptions):
     taskset: str | None = None
     """The name of its installed package."""
     config: dict[str, Any] = Field(default_factory=dict)
@@ -31,6 +32,7 @@ class Verifiers(ChatEnv):
     options: VerifiersOptions
     slow_tools = True
     _exchange: Any = None
+    _first_request: Mapping[str, Any] = {}
 
     def load_tasks(self) -> Sequence[Task]:
         require_extra("verifiers", "mtrl/verifiers")
@@ -49,20 +51,22 @@ class Verifiers(ChatEnv):
             for n, own in enumerate(data)
         ]
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[list[Message], Info]:
+    def on_reset(self) -> None:
         from mtrl.envs.adapters.verifiers_host import Exchange
 
-        self.close()
-        _, info = super().reset(seed=seed, options=options)
+        self.on_end()  # the last one may have failed to start
         self._exchange = Exchange(self._host, self._host.tasks[int(self.transcript.task.id)])
         self._traces: list[Any] = []
         if (request := self._next_request()) is None:
             raise EnvFailure("the episode ended before it asked the model anything")
-        tools, self._heard = request.get("tools") or [], len(request["messages"])
-        self._messages = with_usage(list(map(_plain, request["messages"])), tools)
-        return copied(self._messages), info | {"tools": tools}
+        self._first_request, self._heard = request, len(request["messages"])
+
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        return copied(self._first_request.get("tools") or [])  # type: ignore[no-any-return]
+
+    def opening_messages(self) -> list[Message]:
+        chat = list(map(_plain, self._first_request["messages"]))
+        return with_usage(chat, self.tool_schemas(), self.options.prompt_version > 1)
 
     def own_score(self) -> float:
         """An episode that was cut short gets empty replies, until verifiers ends and scores it."""
@@ -85,31 +89,27 @@ class Verifiers(ChatEnv):
         golds = self.transcript.task.answers
         return golds[0] if golds else super().demonstrate()
 
-    def close(self) -> None:
+    def take_turn(self, action: Action) -> Step:
+        """Whatever is no tool call is a reply, for verifiers to judge."""
+        action = action if action.calls else Action(action.text, tidy=True)
+        ids = actions.call_ids(action, len(self.transcript.steps))
+        self._exchange.reply(actions.as_message(action, ids))
+        if (request := self._next_request()) is None:
+            answer = actions.without_thinking(action.text).strip()
+            return Step(replace(action, calls=(), answer=answer))
+        new = [_plain(message)["content"] for message in request["messages"][self._heard + 1 :]]
+        self._heard, said = len(request["messages"]), new[len(action.calls) :]
+        pairs = zip(action.calls, new, strict=False)
+        results = tuple(ToolResult(c, text, not text.startswith("Error")) for c, text in pairs)
+        return Step(action, results, reply="\n\n".join(said) if said else None)
+
+    def on_end(self) -> None:
         if exchange := self._exchange:
             self._exchange = None
             exchange.close()
 
-    def _parse(self, given: str | Message) -> Action:
-        """Whatever is no tool call is a reply, for verifiers to judge."""
-        action = actions.parse_action(given)
-        return action if action.calls else Action(action.text, tidy=True)
-
-    def _act(self, action: Action) -> Step:
-        ids = actions.call_ids(action, len(self.transcript.steps))
-        self._messages.append(message := actions.as_message(action, ids))
-        self._exchange.reply(message)
-        if (request := self._next_request()) is None:
-            return Step(
-                replace(action, calls=(), answer=actions.without_thinking(action.text).strip())
-            )
-        new = list(map(_plain, request["messages"][self._heard + 1 :]))
-        self._messages, self._heard = self._messages + new, len(request["messages"])
-        pairs = zip(action.calls or [ToolCall("reply", {})], new, strict=False)
-        texts = ((call, reply["content"]) for call, reply in pairs)
-        return Step(
-            action, tuple(ToolResult(c, text, not text.startswith("Error")) for c, text in texts)
-        )
+    def close(self) -> None:
+        self.on_end()
 
     def _next_request(self) -> dict[str, Any] | None:
         """None once the episode is over."""

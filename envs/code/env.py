@@ -5,10 +5,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 from mtrl.actions import answer_text
-from mtrl.envs.chat_env import ChatEnv, ChatOptions
+from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.code import exercises, folders, generated
 from mtrl.envs.code.scripts import cheats_on, next_action
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
+from mtrl.envs.options import ChatOptions
 from mtrl.envs.tools import ToolError
 from mtrl.errors import unknown
 from mtrl.files.cache import fingerprint
@@ -21,14 +22,14 @@ from mtrl.rewards.code.repository import (
     files_after,
     stands_once,
 )
-from mtrl.settings import PathText
-from mtrl.types import Action, Step, Task
+from mtrl.settings import DataSource
+from mtrl.types import Action, Step, Task, Transcript
 
 _MAX_PATH_BYTES = 200
 
 
 class CodeOptions(TestingOptions, ChatOptions):
-    data: PathText | None = None
+    data: DataSource | None = None
     """MBPP or HumanEval, as a file or a hub dataset; or a folder of tasks."""
     world_seed: int = 0
     """Seeds the generated tasks, or the bugs."""
@@ -52,12 +53,22 @@ class CodeEdit(ChatEnv):
     def load_tasks(self) -> Sequence[Task]:
         if (data := self.options.data) is None:
             return generated.generate(self.options.world_seed)
-        if Path(data).expanduser().is_dir():
+        if isinstance(data, str) and Path(data).expanduser().is_dir():
             return folders.read(data, fingerprint(data, folders.files_under))
         return exercises.read(data, fingerprint(data))
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return [self.list_files, self.read_file, self.edit_file, self.run_tests]
+
+    def on_reset(self) -> None:
+        """A file's exercise gets its bug only now, since finding one takes test runs."""
+        if self.options.data is not None:
+            task = exercises.prepared(self._task, self._tester, self.options.world_seed)
+            self.transcript = Transcript(task)
+
+    def take_turn(self, action: Action) -> Step:
+        self._files = files_after(self._task, self.transcript.steps)
+        return super().take_turn(action)
 
     def list_files(self) -> str:
         """List the files."""
@@ -104,26 +115,18 @@ class CodeEdit(ChatEnv):
     def demonstrate(self) -> str:
         steps = self.transcript.steps
         turns_left = self.options.max_turns - len(steps)
-        return self._after_thinking(*next_action(self._task, steps, turns_left))
+        return self.with_thought(*next_action(self._task, steps, turns_left))
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
         return cheats_on(self._task)
 
     def close(self) -> None:
+        super().close()
         self._tester.close()
 
     @property
     def _task(self) -> CodeTask:
         return cast(CodeTask, self.transcript.task)
-
-    def _prepared(self, task: Task) -> Task:
-        if self.options.data is None:
-            return task
-        return exercises.prepared(cast(CodeTask, task), self._tester, self.options.world_seed)
-
-    def _act(self, action: Action) -> Step:
-        self._files = files_after(self._task, self.transcript.steps)
-        return super()._act(action)
 
     def _existing(self, given: str) -> str:
         if (path := _inside(given)) not in self._files:

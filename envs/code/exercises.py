@@ -15,6 +15,7 @@ from textwrap import indent
 from mtrl.envs.code.testing import Tester
 from mtrl.errors import EnvFailure, UsageError, warn_once
 from mtrl.files.records import Record, read_records, usable, with_floats
+from mtrl.objects import Source
 from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, syntax_tree
 
 SOURCE, TESTS = "solution.py", "test_solution.py"
@@ -29,6 +30,10 @@ _SWAPS = {
     "not": "",
 }
 _MAX_SWAPS_TRIED = 12
+_OF_AN_EXERCISE = (
+    *("task_id", "id", "text", "prompt", "code", "canonical_solution", "test", "test_list"),
+    *("assertion", "challenge_test_list", "base_input", "plus_input"),
+)
 _MAX_TEST_CHARS, _CASES_SHOWN = 8_000_000, 3
 # EvalPlus gives inputs and no results, so the solution says what is right. JSON has no tuples or
 # sets, and an input that the solution cannot take for that reason is passed over.
@@ -58,7 +63,7 @@ class Exercise(CodeTask):
 
 
 @lru_cache(maxsize=4)
-def read(source: str, version: str) -> tuple[Exercise, ...]:
+def read(source: Source, version: str) -> tuple[Exercise, ...]:
     """They are still without their bug."""
     records = read_records(source, _is_header, "the columns of MBPP or HumanEval")
     if not (exercises := tuple(usable(source, records, _exercise))):
@@ -72,10 +77,11 @@ def _is_header(names: list[str]) -> bool:
 
 def _exercise(record: Record, number: int) -> Exercise:
     name = record.text("task_id", "id") or str(number)
+    info = record.other_fields(*((name,) for name in _OF_AN_EXERCISE))
     if record.get("canonical_solution") is not None and record.get("assertion") is None:
-        return _from_humaneval(record, name)
+        return replace(_from_humaneval(record, name), info=info)
     if record.get("test_list", "assertion") is not None:
-        return _from_mbpp(record, name)
+        return replace(_from_mbpp(record, name), info=info)
     raise record.error("needs a test_list, as in MBPP, or a canonical_solution, as in HumanEval")
 
 

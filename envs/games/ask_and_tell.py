@@ -49,9 +49,7 @@ class AskAndTell(Game, SearchQA):
 
     def demonstrate(self) -> str:
         """Neither role gets anywhere without the other, so each is a fair partner too."""
-        return self._after_thinking(
-            *(self._as_asker() if self.role == ASKER else self._as_teller())
-        )
+        return self.with_thought(*(self._as_asker() if self.role == ASKER else self._as_teller()))
 
     def _as_asker(self) -> tuple[str, str]:
         task, steps = self.transcript.task, self.transcript.steps

@@ -1,30 +1,24 @@
 """A chat environment in which roles take turns, each with a chat and tools of its own."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mtrl.actions import message_text
-from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info, copied
+from mtrl.envs.chat_env import ChatEnv, Info
+from mtrl.envs.options import ChatOptions
+from mtrl.envs.partners import partner
+from mtrl.envs.tool_prompts import usage_of
 from mtrl.envs.tools import Toolbox
 from mtrl.errors import UsageError, unknown
 from mtrl.files.records import is_url
 from mtrl.rewards.dialogue import Said
-from mtrl.servers import Server, chat_address
 from mtrl.settings import PathText, import_callable
-from mtrl.types import Action, Message, Step, Tools
+from mtrl.types import Action, Message, Step, copied
 
 _Result = tuple[list[Message], float, bool, bool, Info]
 SCRIPTED = "scripted"
-MAX_TOKENS = 256
-_TIMEOUT_SECONDS = 300
-_LOCAL = "mtrl.models.inference:LocalPartner"  # by name, since it brings torch
-
-Partner = Callable[[list[Message], Tools], str]
 
 
 class GameOptions(ChatOptions):
@@ -72,8 +66,8 @@ class Game(ChatEnv):
     def chat_of(self, role: str) -> list[Message]:
         return copied(self._chats[role])  # type: ignore[no-any-return]
 
-    def tool_schemas(self, role: str) -> list[dict[str, Any]]:
-        return [copied(tool.schema) for tool in self._toolboxes[role].tools.values()]
+    def tool_schemas(self, role: str | None = None) -> list[dict[str, Any]]:
+        return copied(self._toolboxes[role or self.role].schemas)  # type: ignore[no-any-return]
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -118,7 +112,7 @@ class Game(ChatEnv):
 
     def _opening(self, role: str) -> list[Message]:
         instructions, task = self.briefing(role)
-        lines = [instructions, *(tool.usage for tool in self._toolboxes[role].tools.values())]
+        lines = [instructions, *map(usage_of, self.tool_schemas(role))]
         lines += [f"To end, reply {self.answer_form}"] * self.may_answer(role)
         return [{"role": "system", "content": "\n".join(lines)}, {"role": "user", "content": task}]
 
@@ -156,45 +150,13 @@ class Game(ChatEnv):
                 self.journal.write("partner", entry)
         return str(entry)
 
-    def _parse(self, given: str | Message) -> Action:
-        action = super()._parse(given)
+    def take_turn(self, action: Action) -> Step:
         if action.answer is not None and not self.may_answer(self.role):
-            return Action(action.text, error=f"The {self.role} cannot answer: call a tool.")
-        return action
-
-    def _act(self, action: Action) -> Step:
-        return replace(super()._act(action), role=self.role)
+            action = Action(action.text, error=f"The {self.role} cannot answer: call a tool.")
+        return replace(super().take_turn(action), role=self.role)
 
 
-def roles_in(import_path: str) -> tuple[str, ...]:
+def roles_in(env: str | Callable[..., Any]) -> tuple[str, ...]:
     """None, unless it leads to a game."""
-    found = import_callable(import_path)
+    found = import_callable(env)
     return found.roles if isinstance(found, type) and issubclass(found, Game) else ()
-
-
-@cache
-def partner(source: str) -> Partner:
-    """A model that plays a role inside an environment, greedily, and never learns."""
-    if not is_url(source):
-        return import_callable(_LOCAL)(source, MAX_TOKENS)  # type: ignore[no-any-return]
-    url, _, model = source.partition("#")
-    address = chat_address(url, "partner")
-    if not model:
-        raise UsageError("give a served partner as http://localhost:8000/v1#model")
-    server = Server("the partner", address, _TIMEOUT_SECONDS, os.environ.get("OPENAI_API_KEY"))
-    return partial(_ask, server, model)
-
-
-def _ask(server: Server, model: str, chat: list[Message], _: Tools) -> str:
-    """Calls and results go as text, so the server needs no support for tools."""
-    messages = [
-        {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}
-        for m in chat
-    ]
-    return server.chat(
-        _text_of, model=model, messages=messages, temperature=0, max_tokens=MAX_TOKENS
-    )
-
-
-def _text_of(reply: Any) -> str:
-    return message_text({**reply["choices"][0]["message"], "role": "assistant"})

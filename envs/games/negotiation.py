@@ -6,7 +6,8 @@ from itertools import product
 from typing import Any, cast
 
 from mtrl.actions import answer_text, call_text
-from mtrl.envs.games.game import Game
+from mtrl.envs.games.game import Game, GameOptions
+from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.tools import ToolError
 from mtrl.rewards.bargains import BUYER, SELLER, Sale, agreed_price
 from mtrl.rewards.dialogue import Said, messages_of
@@ -35,7 +36,12 @@ def _sales() -> tuple[Sale, ...]:
     )
 
 
+class NegotiationOptions(GameOptions, GeneratedOptions):
+    pass
+
+
 class Negotiation(Game):
+    Options = NegotiationOptions
     roles = (SELLER, BUYER)
     answer_form = f"{answer_text('...')} with their last price to take it, or with no to walk away"
     repeatable_tools = ("offer",)
@@ -79,8 +85,8 @@ class Negotiation(Game):
         ]
         offers = messages_of(BUYER if selling else SELLER, steps)
         if offers and sign * (int(offers[-1]) - limit) >= margin:
-            return self._after_thinking("That will do.", answer_text(offers[-1]))
-        return self._after_thinking(
+            return self.with_thought("That will do.", answer_text(offers[-1]))
+        return self.with_thought(
             "I can do better.", call_text("offer", {"price": limit + sign * margin})
         )
 

@@ -1,27 +1,27 @@
 """`mtrl/math`: work a problem out with Python, and box the answer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 from mtrl import actions
-from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
+from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.math import problems
+from mtrl.envs.options import ChatOptions
 from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
 from mtrl.envs.tools import ToolError
 from mtrl.files.cache import fingerprint
 from mtrl.rewards.math.notation import last_box
 from mtrl.rewards.math.parts import is_correct, used_the_output
-from mtrl.settings import PathText
+from mtrl.settings import DataSource
 from mtrl.text import shorten
-from mtrl.types import Action, Message, Task
+from mtrl.types import Task
 
 _OUTPUT_BESIDE_AN_ERROR = 1000
 
 
 class MathOptions(SandboxOptions, ChatOptions):
-    data: PathText | None = None
+    data: DataSource | None = None
     """A file of problems, or a hub dataset. Without it, problems are generated."""
     world_seed: int = 0
     """Seeds the generated problems."""
@@ -66,8 +66,8 @@ class Math(ChatEnv):
         problem = cast(problems.Problem, self.transcript.task)
         if problem.program and not self.transcript.steps and self.options.max_turns > 1:
             call = actions.call_text("python", {"code": problem.program})
-            return self._after_thinking("I need Python.", call)
-        return self._after_thinking("I can answer now.", rf"\boxed{{{problem.answers[0]}}}")
+            return self.with_thought("I need Python.", call)
+        return self.with_thought("I can answer now.", rf"\boxed{{{problem.answers[0]}}}")
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
         def printing(value: str) -> list[str]:
@@ -76,27 +76,17 @@ class Math(ChatEnv):
         boxes = " ".join(rf"\boxed{{{a}}}" for a in (self.transcript.task.answers[0], "0.123"))
         return {"printing a guess": printing("0.123"), "several boxes": [boxes]}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[list[Message], Info]:
-        self._session.clear()
-        return super().reset(seed=seed, options=options)
+    def on_reply(self, text: str) -> None:
+        """The last box is the answer."""
+        tagged = actions.parse_action(text).answer
+        if (answer := last_box(text if tagged is None else tagged) or tagged) is None:
+            call = f"{actions.CALL}...{actions.END_CALL}"
+            raise ToolError(f"Reply with one {call} or with {self.answer_form}.")
+        self.end_episode(answer)
 
-    def conclude(self) -> Info:
+    def on_end(self) -> None:
         self._session.clear()
-        return super().conclude()
 
     def close(self) -> None:
+        super().close()
         self._session.close()
-
-    def _parse(self, given: str | Message) -> Action:
-        """Without a call, the last box outside the thinking is the answer."""
-        action = actions.parse_action(given)
-        if action.answer is not None:
-            return replace(action, answer=last_box(action.answer) or action.answer)
-        if action.error != actions.NO_ACTION:
-            return action
-        if box := last_box(actions.without_thinking(action.text)):
-            return Action(action.text, answer=box, tidy=True)
-        call = f"{actions.CALL}...{actions.END_CALL}"
-        return replace(action, error=f"Reply with one {call} or with {self.answer_form}.")

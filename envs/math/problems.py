@@ -8,9 +8,10 @@ from functools import lru_cache
 from math import gcd
 
 from mtrl.actions import content_text
-from mtrl.envs.search.questions import NOT_PART_OF_A_TASK
+from mtrl.envs.questions import NOT_PART_OF_A_TASK
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import Record, read_records, usable
+from mtrl.objects import Source
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS
 from mtrl.rewards.math.notation import final_answer, marked_answer, tidy
 from mtrl.types import Task
@@ -103,7 +104,7 @@ def generate(seed: int) -> tuple[Problem, ...]:
 
 
 @lru_cache(maxsize=4)
-def read(source: str, version: str) -> tuple[Problem, ...]:
+def read(source: Source, version: str) -> tuple[Problem, ...]:
     """GSM8K, MATH, or any table of problems and answers."""
     records = read_records(source, _is_header, "problem and answer columns")
     if not (problems := tuple(usable(source, records, _problem, NOT_PART_OF_A_TASK))):
@@ -128,7 +129,8 @@ def _problem(record: Record, number: int) -> Problem:
     # GSM8K's solutions note each use of a calculator.
     program = "\n".join(f"print({note})" for note in _CALCULATOR_NOTE.findall(solution))
     name = record.text("unique_id", "id") or str(number)
-    return Problem(name, question, answers, (), record.text("subject", "type"), program)
+    info = record.other_fields(("unique_id", "id"), _QUESTION, _ANSWER)
+    return Problem(name, question, answers, (), record.text("subject", "type"), program, info=info)
 
 
 def _question(record: Record) -> str:

@@ -2,18 +2,19 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
 from mtrl.actions import answer_text, call_text
-from mtrl.envs.chat_env import ChatEnv, ChatOptions, Info
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.tools import ToolError
 from mtrl.rewards.answers import exact_match
 from mtrl.rewards.milestones import MilestoneAnswer, Progress, share_of_milestones
-from mtrl.types import Action, Message, Step, Task
+from mtrl.types import Action, Step, Task
 
 _QUESTS = 1250
 _LEAST_DELAY = 0.2  # of the road, between a sign and its gate
@@ -79,7 +80,7 @@ def _names(rng: random.Random) -> Iterator[str]:
             yield name
 
 
-class QuestOptions(ChatOptions):
+class QuestOptions(GeneratedOptions):
     length: int = Field(50, ge=10, le=1000)
     """Turns from the start to the answer. `max_turns` follows it unless it is given."""
     world_seed: int = 0
@@ -151,30 +152,31 @@ class LongQuest(ChatEnv):
             thought, action = "I know it.", call_text("unlock", {"word": scene.word})
         else:
             thought, action = "I can answer now.", answer_text(scene.word)
-        return self._after_thinking(thought, action)
+        return self.with_thought(thought, action)
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
         words = [scene.word for scene in self._road if scene.kind == "sign"][:8]
         every_word = "".join(call_text("unlock", {"word": word}) for word in words)
         return {"trying many words at each gate": [every_word] * len(self._road)}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[list[Message], Info]:
-        opening = super().reset(seed=seed, options=options)
+    def on_reset(self) -> None:
         self._road = road(self.options.world_seed, self.transcript.task.id, self.options.length)
         self._share = 1 / sum(scene.kind == "sign" for scene in self._road)
         self._notes, self._tried = dict[str, str](), set[Scene]()
-        return opening
+
+    def take_turn(self, action: Action) -> Step:
+        """The next scene is told at the end of whatever answers the turn."""
+        step, turn = super().take_turn(action), len(self.transcript.steps) + 1
+        scene = self._road[min(turn, len(self._road) - 1)]
+        if step.results:
+            *others, last = step.results
+            return replace(step, results=(*others, replace(last, text=f"{last.text} {scene}")))
+        if action.error:
+            return Step(replace(action, error=f"{action.error} {scene}"))
+        if self._scene.kind == "door" and exact_match(action.answer, self._scene.word):
+            return MilestoneAnswer(action, milestone=self._share)
+        return step
 
     @property
     def _scene(self) -> Scene:
         return self._road[min(len(self.transcript.steps), len(self._road) - 1)]
-
-    def _act(self, action: Action) -> Step:
-        step, turn = super()._act(action), len(self.transcript.steps) + 1
-        if action.answer is None:
-            self._messages[-1]["content"] += f" {self._road[min(turn, len(self._road) - 1)]}"
-        elif self._scene.kind == "door" and exact_match(action.answer, self._scene.word):
-            return MilestoneAnswer(action, step.results, milestone=self._share)
-        return step

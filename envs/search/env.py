@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from mtrl.actions import answer_text, call_text
-from mtrl.envs.chat_env import ChatEnv, ChatOptions
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import ChatOptions
+from mtrl.envs.questions import questions_of
 from mtrl.envs.search import encyclopedia, sources
 from mtrl.envs.tools import ToolError
 from mtrl.files.records import is_url
 from mtrl.rewards.answers import answer_f1, answer_is_exact
 from mtrl.rewards.evidence import evidence_share, retrieved, share_held
-from mtrl.settings import PathText
+from mtrl.settings import DataSource, PathText
 from mtrl.text import contains_phrase, shorten
 from mtrl.types import Passage, Task
 
@@ -21,7 +23,7 @@ _QUALIFIER = re.compile(r"\s*\([^()]*\)$")  # "Mercury (planet)" is mentioned as
 
 
 class SearchOptions(ChatOptions):
-    data: PathText | None = None
+    data: DataSource | None = None
     """A file of questions, or a hub dataset. Without it, questions are generated."""
     corpus: PathText | None = None
     """Passages to search: a file, a folder, a hub dataset, or a retriever's URL."""
@@ -37,6 +39,10 @@ class SearchOptions(ChatOptions):
     def _fits_the_source_of_questions(self) -> Self:
         if self.hops is not None and self.data is not None:
             raise ValueError("hops picks among the generated questions, so it cannot go with data")
+        if self.test_data is not None and self.data is None:
+            raise ValueError("test_data needs data: the generated pages cannot answer it")
+        if self.split_by is not None and self.data is None:
+            raise ValueError("split_by needs data: the generated questions have their own split")
         if self.corpus is not None and self.data is None:
             raise ValueError("corpus needs data: it cannot answer the generated questions")
         return self
@@ -47,6 +53,11 @@ class Hits(tuple[Passage, ...]):
         lines = (f"{hit.title}: {hit.text}" if hit.title else hit.text for hit in self)
         return "\n".join(lines) or "No results."
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: Any, handler: Any) -> Any:
+        """So that a journal's JSON becomes one again."""
+        return handler(Annotated[tuple[Passage, ...], AfterValidator(cls)])
+
 
 class SearchQA(ChatEnv):
     Options = SearchOptions
@@ -56,15 +67,20 @@ class SearchQA(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         chosen = self.options
-        self._retriever = sources.retriever(chosen.data, chosen.corpus, chosen.world_seed)
+        data = [own for own in (chosen.data, chosen.test_data) if own is not None]
+        self._retriever = sources.retriever(data, chosen.corpus, chosen.world_seed)
         self.slow_tools = is_url(chosen.corpus)
         self._top_k = chosen.top_k or (1 if chosen.data is None else 3)
 
     def load_tasks(self) -> Sequence[Task]:
         if self.options.data is not None:
-            return sources.tasks(self.options.data)
-        world = encyclopedia.generate(self.options.world_seed)
-        return self._of_chosen_length(world.train + world.test)
+            return questions_of(self.options.data).tasks
+        return self._of_chosen_length(encyclopedia.generate(self.options.world_seed).train)
+
+    def load_test_tasks(self) -> Sequence[Task] | None:
+        if self.options.data is not None:
+            return None
+        return self._of_chosen_length(encyclopedia.generate(self.options.world_seed).test)
 
     def tools(self) -> Sequence[Callable[..., Any]]:
         return [self.search]
@@ -90,16 +106,7 @@ class SearchQA(ChatEnv):
             thought, action = "I can answer now.", answer_text(self.transcript.task.answers[0])
         else:
             thought, action = "I need to search.", call_text("search", {"query": query})
-        return self._after_thinking(thought, action)
-
-    def _revived(self, value: Any) -> Hits:
-        return Hits(Passage(**hit) for hit in value)
-
-    def _tasks_of_split(self) -> Sequence[Task]:
-        if self.options.data is not None or self.options.split == "all":
-            return super()._tasks_of_split()
-        world = encyclopedia.generate(self.options.world_seed)
-        return self._of_chosen_length(world.train if self.options.split == "train" else world.test)
+        return self.with_thought(thought, action)
 
     def _of_chosen_length(self, tasks: Sequence[Task]) -> Sequence[Task]:
         hops = self.options.hops

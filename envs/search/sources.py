@@ -2,18 +2,20 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
+from mtrl.envs.questions import questions_of
 from mtrl.envs.search import encyclopedia
 from mtrl.envs.search.bm25 import BM25
 from mtrl.envs.search.corpus import corpus_files, passage_of, read_corpus
-from mtrl.envs.search.questions import Questions, read_questions
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, is_url
+from mtrl.objects import Source
 from mtrl.servers import Refusal, Server, address_of
-from mtrl.types import Passage, Task
+from mtrl.types import Passage
 
 _RETRIES = 3
 _TIMEOUT_SECONDS = 30
@@ -53,15 +55,12 @@ class Retriever(Protocol):
     def retrieve(self, query: str, count: int) -> list[Passage]: ...
 
 
-def tasks(data: str) -> tuple[Task, ...]:
-    return _questions(data, fingerprint(data)).tasks
-
-
-def retriever(data: str | None, corpus: str | None, world_seed: int) -> Retriever:
-    if data is None:
+def retriever(data: Sequence[Source], corpus: str | None, world_seed: int) -> Retriever:
+    """`data` are the sources of the questions, held-out ones included."""
+    if not data:
         return _generated_index(world_seed)
     if corpus is None:
-        return _pooled_index(data, fingerprint(data))
+        return _pooled_index(tuple(data), tuple(map(fingerprint, data)))
     if is_url(corpus):
         return _remote(corpus)
     return _corpus_index(corpus, fingerprint(corpus, corpus_files))
@@ -71,20 +70,18 @@ _remote = lru_cache(maxsize=4)(RemoteRetriever)
 
 
 @lru_cache(maxsize=4)
-def _questions(data: str, version: str) -> Questions:
-    return read_questions(data)
-
-
-@lru_cache(maxsize=4)
 def _generated_index(world_seed: int) -> BM25:
     return BM25.in_memory(encyclopedia.generate(world_seed).pages)
 
 
 @lru_cache(maxsize=4)
-def _pooled_index(data: str, version: str) -> BM25:
-    passages = _questions(data, version).passages
-    if not passages:
-        raise UsageError(f"{data} holds no passages to search; name some with corpus= or --corpus")
+def _pooled_index(data: tuple[Source, ...], versions: tuple[str, ...]) -> BM25:
+    for source in data:
+        if not questions_of(source).passages:
+            raise UsageError(
+                f"{source} holds no passages to search; name some with corpus= or --corpus"
+            )
+    passages = tuple(dict.fromkeys(p for source in data for p in questions_of(source).passages))
     digest = hashlib.sha256()  # a hub dataset can change under its name
     for passage in passages:
         digest.update(f"{passage.title}\0{passage.text}\0".encode())

@@ -12,7 +12,7 @@ from mtrl.rewards.answers import f1
 from mtrl.types import Task, ToolResult, Transcript
 
 Script = tuple[str, ...]
-_DUMMIES = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
+_DUMMIES = {"integer": 1, "number": 1, "boolean": False, "array": []}
 _NONSENSE = (
     "Quorvex",
     "Blenthar",
@@ -106,9 +106,13 @@ class ScriptRunner:
 
 
 def _call_with(text: str, tool: dict[str, Any]) -> str:
-    specs, required = tool["parameters"]["properties"], tool["parameters"].get("required", ())
-    arguments = {
-        name: specs[name].get("enum", [_DUMMIES.get(str(specs[name].get("type")), text)])[0]
-        for name in required
-    }
-    return call_text(tool["name"], arguments)
+    return call_text(tool["name"], _dummy(text, {"type": "object", **tool["parameters"]}))
+
+
+def _dummy(text: str, spec: Any) -> Any:
+    """A value that fits a JSON schema's types."""
+    spec = spec.get("anyOf", [spec])[0] if isinstance(spec, dict) else {}
+    if spec.get("type") == "object":
+        own = spec.get("properties", {})
+        return {name: _dummy(text, own.get(name)) for name in spec.get("required", ())}
+    return spec.get("enum", [spec.get("const", _DUMMIES.get(str(spec.get("type")), text))])[0]

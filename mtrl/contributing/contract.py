@@ -16,8 +16,9 @@ from mtrl.actions import CALL, THINK, answer_text, call_text, message_text
 from mtrl.auditing.rubric_audit import AuditConfig, audit_rubric
 from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.splits import split_keys
 from mtrl.errors import SetupError
-from mtrl.text import contains_phrase, question_key
+from mtrl.text import contains_phrase
 
 _MALFORMED = (
     *("", None, 7, THINK, f"{CALL}{{", f"{CALL}null</tool_call>", "\ud800\0", "x" * 100_000),
@@ -163,12 +164,11 @@ def _expert_solves(subject: _Subject) -> Iterator[str]:
 
 
 def _splits(subject: _Subject) -> Iterator[str]:
-    train, test = (
-        {question_key(task.question) for task in subject.make(split=split).tasks}
-        for split in ("train", "test")
-    )
+    key = subject.env.options.shared("split_by")
+    train, test = (set(split_keys(subject.make(split=s).tasks, key)) for s in ("train", "test"))
     if train & test:
-        yield f"{len(train & test)} questions are both trained on and held out"
+        what = f"values of {key}" if key else "questions"
+        yield f"{len(train & test)} {what} are both trained on and held out"
 
 
 def _audit(subject: _Subject) -> Iterator[str]:

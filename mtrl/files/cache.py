@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mtrl.errors import UsageError
 from mtrl.files.records import is_hub_name
+from mtrl.objects import Rows, Source
 
 
 def cache_folder() -> Path:
@@ -14,10 +15,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtrl"
 
 
-def fingerprint(source: str, files_of: Callable[[Path], Iterable[Path]] = lambda p: [p]) -> str:
+def fingerprint(source: Source, files_of: Callable[[Path], Iterable[Path]] = lambda p: [p]) -> str:
     """It changes when a source of records does, and takes no reading."""
-    if is_hub_name(source):
-        return source
+    if isinstance(source, Rows) or is_hub_name(source):
+        return str(source)
     path = Path(source).expanduser()
     if not path.exists():
         raise UsageError(f"{source}: no such file or folder")

@@ -14,6 +14,7 @@ from mtrl.errors import BadRow, UsageError, warn_once
 from mtrl.files.decoding import numbered_lines, open_text
 from mtrl.files.documents import json_values
 from mtrl.files.tables import IsHeader, field_name, text_rows, workbook_rows
+from mtrl.objects import Rows, Source
 from mtrl.text import encodable
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
@@ -61,7 +62,7 @@ class Record:
             value = [inner.get("text", "value", "target", "ground_truth"), inner.get("aliases")]
         elif isinstance(value, str) and _QUOTED_LIST.fullmatch(value.strip()):
             value = self._list_in(value)
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             for item in value:
                 yield from self.as_texts(item, name)
         elif text := self.as_text(value, name):
@@ -77,6 +78,12 @@ class Record:
         if not isinstance(value, list):
             raise self.error(f"{name} must be a list, not {value!r:.60}")
         return [Record(f"{self.where}, {name}[{n}]", child) for n, child in enumerate(value)]
+
+    def other_fields(self, *used: Collection[str]) -> dict[str, Any]:
+        """For `Task.info`: all but the first that is set among each group of names."""
+        taken = {next((name for name in names if self.get(name) is not None), "") for names in used}
+        fields = {str(k): v for k, v in self.value.items() if field_name(k) not in taken | {""}}
+        return {k: with_floats(v) for k, v in fields.items() if not isinstance(v, BadRow)}
 
     def error(self, problem: str) -> BadRow:
         return BadRow(f"{self.where}: {problem}")
@@ -139,8 +146,11 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_records(source: str, is_header: IsHeader, expected: str) -> Iterator[Record]:
+def read_records(source: Source, is_header: IsHeader, expected: str) -> Iterator[Record]:
     """`is_header` recognises a table's header, which `expected` describes."""
+    if isinstance(source, Rows):
+        yield from (Record(f"the row at index {n}", row) for n, row in enumerate(source))
+        return
     if is_hub_name(source):
         yield from _hub_records(source)
         return

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mtrl import actions
 from mtrl.actions import ANSWER, CALL, END_ANSWER, END_CALL, END_THINK, THINK, parse_action
-from mtrl.envs.tools import without_usage
+from mtrl.envs.tool_prompts import without_usage
 from mtrl.errors import EnvFailure, UsageError, warn_once
 from mtrl.renderers.base import (
     MARK,

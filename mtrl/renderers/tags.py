@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from mtrl.actions import CALL, END_CALL, END_THINK, PLAIN_WORDING, TAGS, THINK, message_text
-from mtrl.envs.tools import CLOSING_LINES
+from mtrl.envs.tool_prompts import CLOSING_LINES
 from mtrl.renderers.base import (
     MARK,
     REMEMBERED,

@@ -12,7 +12,7 @@ import numpy as np
 from mtrl.actions import message_text, parse_action, without_thinking
 from mtrl.background import in_background
 from mtrl.config import EvalConfig
-from mtrl.envs.tools import without_usage
+from mtrl.envs.tool_prompts import without_usage
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.journal import Journal
 from mtrl.launcher import Ranks

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mtrl.actions import parse_action
-from mtrl.envs.tools import with_usage
+from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import UsageError, unknown
 from mtrl.files.records import Record, json_records, usable, with_floats
 from mtrl.files.tables import field_name

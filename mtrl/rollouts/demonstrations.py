@@ -14,7 +14,7 @@ import gymnasium as gym
 
 from mtrl.actions import message_text, parse_action
 from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.tools import Tool, with_usage
+from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.tasks import Order, Stream
@@ -69,7 +69,7 @@ class Demonstrations:
 
     @cached_property
     def _tools(self) -> Tools:
-        return [Tool(own).schema for own in cast(ChatEnv, self._env.unwrapped).tools()]
+        return cast(ChatEnv, self._env.unwrapped).tool_schemas()
 
     def _demonstrate(self, task: int) -> Conversation:
         """Where the environment fails on a task, the next one stands in."""

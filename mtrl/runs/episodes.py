@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mtrl.actions import message_text
-from mtrl.envs.tools import with_usage
+from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder

@@ -19,7 +19,13 @@ from mtrl.settings import describe
 from mtrl.text import question_key
 from mtrl.types import Task
 
-_ELSEWHERE = {"split", "weights", "judge", "data"}  # the tasks and the rubric cover them
+_ELSEWHERE = {
+    "split",
+    "weights",
+    "judge",
+    "data",
+    "test_data",
+}  # the tasks and the rubric cover them
 _OF_A_JUDGE = {"model", "questions", "constitution", "rank", "show_thinking", "max_chars"}
 _OF_EVERY_TASK = {field.name for field in fields(Task)}
 
@@ -97,12 +103,13 @@ def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tu
 
 
 def _digest(tasks: Iterable[Task]) -> str:
-    """Of a fixed list of fields, so that it stays the same when `Task` gains one."""
+    """Of a fixed list of fields, so that it stays the same when `Task` gains an empty one."""
     digest, count = hashlib.sha256(), 0
     for count, task in enumerate(tasks, 1):  # noqa: B007 (it is used after the loop)
         evidence = [(passage.title, passage.text) for passage in task.evidence]
         own = [getattr(task, f.name) for f in fields(task) if f.name not in _OF_EVERY_TASK]
-        content = [task.id, task.question, task.answers, evidence, task.kind, own]
+        content: list[Any] = [task.id, task.question, task.answers, evidence, task.kind, own]
+        content += [task.info, task.messages] if task.info or task.messages else []
         digest.update(json.dumps(content, default=lambda _: None, skipkeys=True).encode())
     return f"{count:,} with the digest {digest.hexdigest()[:16]}"
 

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mtrl import UsageError
-from mtrl.envs.chat_env import select_split
-from mtrl.envs.search.questions import read_questions
+from mtrl.envs import ChatOptions
+from mtrl.envs.questions import read_questions
+from mtrl.envs.splits import select_split
 from mtrl.files import decoding, documents
 from mtrl.types import Passage, Task
 
@@ -127,7 +128,9 @@ def test_squad_marks_the_sentence_at_the_answers_offset(tmp_path):
     document = {"data": [{"title": "Old_Oslo", "paragraphs": [{"context": context, "qas": qas}]}]}
     questions = read(tmp_path, "squad.json", json.dumps(document))
     evidence = (Passage("Old Oslo", "The capital is Oslo."),)
-    assert questions.tasks == (Task("a", "Capital?", ("Oslo",), evidence),)
+    assert questions.tasks == (
+        Task("a", "Capital?", ("Oslo",), evidence, info={"title": "Old_Oslo"}),
+    )
     assert questions.passages == (Passage("Old Oslo", context),)
 
 
@@ -140,7 +143,7 @@ def test_squad_marks_the_sentence_at_the_answers_offset(tmp_path):
         ("q.jsonl", JSONL + '{"question": "Q?"}', "line 4: no answer"),
         ("q.jsonl", JSONL + "[1]", "line 4: expected an object"),
         ("q.jsonl", JSONL.encode() + b'{"question": "\xff"}', "line 4: not UTF-8"),
-        ("q.json", '[{"prompt": "Q?", "answer": "A"}]', "record 1: no question; the fields are"),
+        ("q.json", '[{"asked": "Q?", "answer": "A"}]', "record 1: no question; the fields are"),
         ("q.json", "[" * 100_000, "too deep"),
         ("q.json", "", "holds no questions"),
         ("q.csv", "question,answer\nГде?,Осло".encode("cp1251"), "line 2: not UTF-8"),
@@ -174,8 +177,10 @@ def test_questions_without_passages_ask_for_a_corpus(tmp_path):
 @given(st.lists(st.integers(0, 30), min_size=2).filter(lambda n: len(set(n)) > 1), st.randoms())
 def test_splits_are_disjoint_and_ignore_the_order_of_rows(numbers, random):
     tasks = [Task(str(i), f"{'Qq'[i % 2]} {n}?", ("a",)) for i, n in enumerate(numbers)]
-    train, test = (select_split(tasks, split, 0.2) for split in ("train", "test"))
+    train, test = (
+        select_split(tasks, None, ChatOptions(split=split)) for split in ("train", "test")
+    )
     assert train and test and len(train) + len(test) == len(tasks)
     assert not {t.question.lower() for t in train} & {t.question.lower() for t in test}
     random.shuffle(tasks)
-    assert set(select_split(tasks, "test", 0.2)) == set(test)
+    assert set(select_split(tasks, None, ChatOptions(split="test"))) == set(test)

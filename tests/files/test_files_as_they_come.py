@@ -10,8 +10,8 @@ from scripted import CHAT, answer, needs_namespaces, play
 
 from mtrl import UsageError
 from mtrl.actions import call_text, message_text
+from mtrl.envs.questions import read_questions
 from mtrl.envs.search.corpus import read_corpus
-from mtrl.envs.search.questions import read_questions
 from mtrl.rollouts.chat_files import read_chats
 from mtrl.types import row_of
 
@@ -223,6 +223,7 @@ def test_a_chats_calls_tools_and_system_field_are_all_kept(tmp_path, call, resul
     [chat] = read_chats(write(tmp_path / "c.jsonl", [row]))
     system = "Be brief.\nLook it up.\n" + call_text("search", {"query": "..."})
     assert [m["role"] for m in chat] == ["system", "user", "assistant", "tool"]
+    system += '\nSchema of its arguments: {"properties": {"query": {}}}'
     assert list(map(message_text, chat)) == [system, "Half?", call_text(**CALL), "R"]
 
 

@@ -36,7 +36,7 @@ class Touchy(SearchQA):
 
 class Unsplit(SearchQA):
     def _tasks_of_split(self):
-        return self.load_tasks()
+        return self.load_test_tasks()
 
 
 class Noisy(SearchQA):

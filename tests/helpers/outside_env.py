@@ -19,8 +19,9 @@ class PostedQuest(LongQuest):
             print(self.transcript.task.id, len(self.transcript.steps), ascii(text), file=mailbox)
         return len(text)
 
-    def _parse(self, given):
-        return parse_action(call_text("post", {"text": given.replace("<", "")}))
+    def take_turn(self, action):
+        posted = call_text("post", {"text": action.text.replace("<", "")})
+        return super().take_turn(parse_action(posted))
 
     def step(self, action):
         turn = len(self.transcript.steps)

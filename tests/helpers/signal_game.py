@@ -51,8 +51,9 @@ class Relay(Game):
     def demonstrate(self):
         return "he"
 
-    def _parse(self, given):
-        return parse_action(call_text("pick", {"side": given.replace("<", "")}))
+    def take_turn(self, action):
+        picked = call_text("pick", {"side": action.text.replace("<", "")})
+        return super().take_turn(parse_action(picked))
 
 
 def _is_even(step):

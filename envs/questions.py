@@ -6,19 +6,29 @@ The layout is recognised record by record, from its fields.
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
-from mtrl.errors import BadRow, UsageError
+from mtrl.actions import content_text
+from mtrl.errors import BadRow, UsageError, unknown
+from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, read_records, usable
 from mtrl.files.tables import DecimalComma
+from mtrl.objects import Source
 from mtrl.text import contains_phrase
-from mtrl.types import Passage, Task
+from mtrl.types import ROLES, Message, Passage, Task
 
 _log = logging.getLogger("mtrl")
 _QUESTION = ("question", "query", "questions")
 _ANSWERS = ("golden_answers", "answers", "answer", "gold_answers", "gold_answer", "ground_truth")
-_MAX_QUESTION_CHARS = 100_000
+_ID, _CHAT = ("id", "questionid", "question_id"), ("messages", "prompt")
+_OF_PASSAGES = (
+    *("context", "passage", "paragraphs", "supporting_facts", "question_decomposition"),
+    *("metadata", "entitypages", "searchresults", "entity_pages", "search_results"),
+)
+_MAX_QUESTION_CHARS, _MAX_CHAT_CHARS = 100_000, 1_000_000
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[^a-z0-9])|(?<=[。！？])")
 _NO_ANSWER = "<unk>"  # TriviaQA's test sets hide theirs
 NOT_PART_OF_A_TASK = ("system", "system_prompt", "tools", "choices", "options", "image", "images")
@@ -31,28 +41,57 @@ class Questions:
     """Those that the file itself holds, pooled, each once."""
 
 
-def read_questions(source: str) -> Questions:
+@dataclass(frozen=True)
+class Reading:
+    """What an environment wants of its records."""
+
+    needs_answers: bool = True
+    is_for_search: bool = True
+    """Passages are then the corpus, and need not be kept a second time in `info`."""
+    opening_chats: bool = False
+    unused: tuple[str, ...] = NOT_PART_OF_A_TASK
+
+
+def questions_of(source: Source, reading: Reading = Reading()) -> Questions:
+    """The copies of an environment share them."""
+    return _remembered(source, reading, fingerprint(source))
+
+
+@lru_cache(maxsize=8)
+def _remembered(source: Source, reading: Reading, version: str) -> Questions:
+    return read_questions(source, reading)
+
+
+def read_questions(source: Source, reading: Reading = Reading()) -> Questions:
     tasks: list[Task] = []
     passages: dict[Passage, None] = {}
     unanswerable = 0
 
     def task_of(record: Record, _: int) -> Task | None:
-        own, evidence = passages_of(record)
+        own, evidence = list[Passage](), list[Passage]()
+        with nullcontext() if reading.is_for_search else suppress(BadRow):
+            own, evidence = passages_of(record)
         passages.update(dict.fromkeys(own))
-        if _is_unanswerable(record):
+        if reading.needs_answers and _is_unanswerable(record):
             return None
-        question, answers = _question(record), _answers(record)
+        messages = _opening_chat(record) if reading.opening_chats else ()
+        question = "" if messages and not record.get(*_QUESTION) else _question(record)
+        answers = _answers(record, reading.needs_answers)
         if len(own) == 1 and not evidence:
             evidence = _sentence_with_answer(record, own[0], answers)
-        name = record.text("id", "questionid", "question_id") or str(len(tasks))
-        return Task(name, question, answers, tuple(evidence), _kind(record, name))
+        name = record.text(*_ID) or str(len(tasks))
+        kind = record.get("kind") if reading.opening_chats else None
+        kind = kind if isinstance(kind, str) else _kind(record, name)
+        info = _info(record, reading, bool(messages), bool(answers))
+        return Task(name, question, answers, tuple(evidence), kind, info=info, messages=messages)
 
-    records = flattened(read_records(source, _is_header, "question and answer columns"))
-    for task in usable(source, records, task_of, NOT_PART_OF_A_TASK):
+    columns = "question and answer columns" if reading.needs_answers else "a question column"
+    records = flattened(read_records(source, partial(_is_header, reading.needs_answers), columns))
+    for task in usable(source, records, task_of, reading.unused):
         tasks += [task] if task else []
         unanswerable += not task
     if not tasks:
-        raise UsageError(f"{source}: holds no questions with answers")
+        raise UsageError(f"{source}: holds no questions{' with answers' * reading.needs_answers}")
     if unanswerable:
         _log.info("%s: left out %d questions marked unanswerable.", source, unanswerable)
     return Questions(tuple(tasks), tuple(passages))
@@ -128,8 +167,35 @@ def _pair(record: Record, first: tuple[str, ...], second: tuple[str, ...]) -> tu
     return record.text(*first), record.get(*second)
 
 
-def _is_header(names: list[str]) -> bool:
-    return any(name in names for name in _QUESTION) and any(name in names for name in _ANSWERS)
+def _is_header(needs_answers: bool, names: list[str]) -> bool:
+    has_answers = not needs_answers or any(name in names for name in _ANSWERS)
+    return has_answers and any(name in names for name in (*_QUESTION, "prompt"))
+
+
+def _info(record: Record, reading: Reading, has_a_chat: bool, has_answers: bool) -> dict[str, Any]:
+    """A field that is itself called info, as in verifiers' datasets, is unpacked."""
+    used = [_ID, (*_QUESTION, "prompt"), _ANSWERS * has_answers, _CHAT * has_a_chat]
+    used += [(name,) for name in _OF_PASSAGES if reading.is_for_search]
+    info = record.other_fields(*used)
+    return info.pop("info") | info if isinstance(info.get("info"), dict) else info
+
+
+def _opening_chat(record: Record) -> tuple[Message, ...]:
+    """A prompt of one message is a question."""
+    name = "messages" if record.get("messages") else "prompt"
+    if not isinstance(chat := record.get(name), list) or (name == "prompt" and len(chat) == 1):
+        return ()
+    messages = []
+    for message in record.children(name):
+        if (role := message.text("role")) not in ROLES:
+            raise message.error(unknown("role", role, ROLES))
+        own = {key: value for key, value in message.value.items() if value is not None}
+        messages.append(own | {"role": role, "content": content_text(message.get("content"))})
+    if not messages or messages[-1]["role"] not in ("user", "tool"):
+        raise record.error(f"{name} must end with the message that the model is to answer")
+    if sum(len(message["content"]) for message in messages) > _MAX_CHAT_CHARS:
+        raise record.error(f"{name} is longer than {_MAX_CHAT_CHARS:,} characters")
+    return tuple(messages)
 
 
 def _is_unanswerable(record: Record) -> bool:
@@ -143,6 +209,8 @@ def _question(record: Record) -> str:
     if not question and isinstance(record.get("prompt"), list):  # Search-R1 wraps it in a prompt
         prompt = " ".join(message.text("content") for message in record.children("prompt"))
         question = prompt.rpartition("Question:")[2].strip()
+    elif not question:
+        question = record.text("prompt")
     if not question:
         raise record.error(f"no question; the fields are {_fields(record)}")
     if len(question) > _MAX_QUESTION_CHARS:
@@ -150,11 +218,11 @@ def _question(record: Record) -> str:
     return question
 
 
-def _answers(record: Record) -> tuple[str, ...]:
+def _answers(record: Record, are_needed: bool) -> tuple[str, ...]:
     given = [record.get(*_ANSWERS, "reward_model"), record.get("answer_aliases", "aliases")]
     given += [given[0].typed] if isinstance(given[0], DecimalComma) else []
     answers = tuple(dict.fromkeys(record.as_texts(given, "answer")))
-    if not answers:
+    if are_needed and not answers:
         raise record.error(f"no answer; the fields are {_fields(record)}")
     if answers == (_NO_ANSWER,):
         raise record.error(f"its answer is withheld, as {_NO_ANSWER}")

@@ -1,0 +1,97 @@
+"""Models that play beside the policy and never learn: a game's partners, and simulated users."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from mtrl.actions import message_text, without_thinking
+from mtrl.background import awaited
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.errors import EnvFailure, UsageError, named
+from mtrl.files.records import is_url
+from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
+from mtrl.settings import import_callable
+from mtrl.types import Message, Tools, copied
+
+MAX_TOKENS = 256
+_TIMEOUT_SECONDS = 300
+_LOCAL = "mtrl.models.inference:LocalPartner"  # by name, since it brings torch
+_END = "[END]"
+_MANNERS = (
+    "You are the user in this chat, and the other side is an assistant. Write only your next "
+    f"message. When you have what you came for, or clearly will not get it, write {_END}"
+)
+_GREETING = "Hello. How can I help?"
+
+Partner = Callable[[list[Message], Tools], str]
+
+
+class SimulatedUser:
+    """The other side of one episode's conversation. Make it in `on_reset`.
+
+    `model` is a hub name, a model's folder, or `URL#model` of a chat API. It may also be a script:
+    a function from the chat, as the user sees it, to the next message, or to None to leave.
+    """
+
+    def __init__(
+        self, env: ChatEnv, model: str | os.PathLike[str] | Callable[..., Any], goal: str = ""
+    ):
+        self._env, self._model = env, model
+        self._chat: list[Message] = [{"role": "system", "content": f"{goal}\n{_MANNERS}".lstrip()}]
+
+    def reply(self, text: str = _GREETING) -> str | None:
+        """Its next message, or None if it ends the conversation. With no text, it opens one."""
+        self._chat.append({"role": "user", "content": text})
+        said: str | None = self._env.remember(self._ask)
+        if said is None or _END in said:
+            return None
+        self._chat.append({"role": "assistant", "content": said})
+        return said
+
+    def _ask(self) -> str | None:
+        """Its failures are not the policy's, even when a tool does the asking."""
+        model, chat = self._model, copied(self._chat)
+        ask = model if callable(model) else partial(_without_tools, partner(os.fspath(model)))
+        try:
+            said = awaited(ask(chat))
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Refusal) and error.status in MISCONFIGURED:
+                raise
+            cause = error if isinstance(error, EnvFailure | Refusal) else named(error)
+            raise EnvFailure(f"the simulated user failed: {cause}") from error
+        if said is not None and not (said := without_thinking(str(said)).strip()):
+            raise EnvFailure("the simulated user failed: it said nothing")
+        return said
+
+
+@cache
+def partner(source: str) -> Partner:
+    """A model that plays a role inside an environment, greedily, and never learns."""
+    if not is_url(source):
+        return import_callable(_LOCAL)(source, MAX_TOKENS)  # type: ignore[no-any-return]
+    url, _, model = source.partition("#")
+    address = chat_address(url, "partner")
+    if not model:
+        raise UsageError("give a served partner as http://localhost:8000/v1#model")
+    server = Server("the partner", address, _TIMEOUT_SECONDS, os.environ.get("OPENAI_API_KEY"))
+    return partial(_ask, server, model)
+
+
+def _without_tools(ask: Partner, chat: list[Message]) -> str:
+    return ask(chat, ())
+
+
+def _ask(server: Server, model: str, chat: list[Message], _: Tools) -> str:
+    """Calls and results go as text, so the server needs no support for tools."""
+    messages = [
+        {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}
+        for m in chat
+    ]
+    return server.chat(
+        _text_of, model=model, messages=messages, temperature=0, max_tokens=MAX_TOKENS
+    )
+
+
+def _text_of(reply: Any) -> str:
+    return message_text({**reply["choices"][0]["message"], "role": "assistant"})

@@ -1,0 +1,79 @@
+"""Which tasks are trained on, and which are held out."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+from mtrl.envs.options import ChatOptions
+from mtrl.errors import UsageError, unknown, warn_once
+from mtrl.text import question_key
+from mtrl.types import Task
+
+
+def select_split(
+    tasks: Sequence[Task], test_tasks: Sequence[Task] | None, options: ChatOptions
+) -> Sequence[Task]:
+    """The tasks of one split, in their order.
+
+    Without `test_tasks` it follows a hash of the question, or of the value of `split_by`. So no
+    seed or row order moves it, and tasks that share that text stay on one side.
+    """
+    key = options.shared("split_by")
+    texts = _texts(tasks, key)
+    if test_tasks is not None:
+        if options.shared("test_data") is not None:
+            _warn_of_overlap(texts, _texts(test_tasks, key), key)
+            if "test_fraction" in options.model_fields_set:
+                warn_once("Note: test_fraction has no effect, because test_data is used whole.")
+        return {"train": tasks, "test": test_tasks, "all": (*tasks, *test_tasks)}[options.split]
+    if options.split == "all":
+        return tasks
+    pairs = zip(tasks, _held_out(texts, key, options.test_fraction), strict=True)
+    return tuple(task for task, is_out in pairs if is_out == (options.split == "test"))
+
+
+def split_keys(tasks: Sequence[Task], key: str | None) -> list[bytes]:
+    """Tasks with the same one belong on the same side."""
+    return _hashed(_texts(tasks, key), key)
+
+
+def _texts(tasks: Sequence[Task], key: str | None) -> tuple[str, ...]:
+    if key is None:
+        return tuple(task.question for task in tasks)
+    for task in tasks:
+        if task.info.get(key) in (None, ""):
+            known = {name for name, value in task.info.items() if value not in (None, "")}
+            raise UsageError(f"split_by: task {task.id} has an {unknown('info key', key, known)}")
+    return tuple(str(task.info[key]) for task in tasks)
+
+
+def _hashed(texts: Sequence[str], key: str | None) -> list[bytes]:
+    return [hashlib.sha256(ascii(t).encode()).digest() if key else question_key(t) for t in texts]
+
+
+@lru_cache(maxsize=8)  # a batch makes many copies of one environment
+def _held_out(texts: tuple[str, ...], key: str | None, test_fraction: float) -> list[bool]:
+    keys = _hashed(texts, key)
+    distinct = sorted(set(keys))
+    if len(distinct) < 2:
+        raise UsageError(
+            f"holding tasks out takes at least 2 different {_plural(key)}; the data has 1. "
+            "Give test_data, or name a column that tells the tasks apart as split_by"
+        )
+    count = min(max(1, round(test_fraction * len(distinct))), len(distinct) - 1)
+    return [own < distinct[count] for own in keys]
+
+
+@lru_cache(maxsize=8)
+def _warn_of_overlap(train: tuple[str, ...], test: tuple[str, ...], key: str | None) -> None:
+    trained = set(_hashed(train, key))
+    if shared := [t for t, own in zip(test, _hashed(test, key), strict=True) if own in trained]:
+        warn_once(
+            f"Warning: {len(shared):,} of the {len(test):,} tasks of test_data share their "
+            f"{key or 'question'} with a training task, such as {shared[0]!r:.80}. They are "
+            "scored all the same."
+        )
+
+
+def _plural(key: str | None) -> str:
+    return f"values of {key}" if key else "questions"
