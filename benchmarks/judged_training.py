@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import cyclopts
 
@@ -18,7 +19,7 @@ ARMS = {
 def main(out: Path, seeds: int = 5, steps: int = 40) -> None:
     print("", "turn reward", "before", "after", "mean over training", "", sep=" | ")
     for name, (env, weights) in ARMS.items():
-        keys = {"model": "tiny", "steps": steps, "weights": weights, "eval_episodes": 200}
+        keys: Any = {"model": "tiny", "steps": steps, "weights": weights, "eval_episodes": 200}
         rows = []
         for seed in range(seeds):
             run = out / f"{name}-{seed}"

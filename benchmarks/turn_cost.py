@@ -22,9 +22,9 @@ from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
 from mtrl.models.sources import load_policy
 from mtrl.rollouts.collector import play
-from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import to_json
 

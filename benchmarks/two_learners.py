@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import cyclopts
 
@@ -18,7 +19,7 @@ ARMS = {"both": ROLES, "asker": ROLES[:1], "teller": ROLES[1:]}
 def main(out: Path, seeds: int = 3, steps: int = 30) -> None:
     print("", "learning", "before", "after", *(f"{role}'s drift" for role in ROLES), "", sep=" | ")
     for name, learners in ARMS.items():
-        keys = {"model": "tiny", "learners": learners, "steps": steps, "eval_episodes": TASKS}
+        keys: Any = {"model": "tiny", "learners": learners, "steps": steps, "eval_episodes": TASKS}
         runs = [out / f"{name}-{seed}" for seed in range(seeds)]
         scores = [
             mtrl.train(ENV, out=run, resume=True, seed=seed, **keys)["scores"]

@@ -56,7 +56,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     _running = _needs_on_end = False
 
     def __init__(self, rubric: Parts | None = None, render_mode: str | None = None, **options: Any):
-        options = {"rubric": rubric, **options, **IMPOSED.get({})}
+        self.imposed = IMPOSED.get({})
+        options = {"rubric": rubric, **options, **self.imposed}
+        render_mode = options.pop("render_mode", render_mode)
         rubric, imposed = options.pop("rubric"), IMPOSED.set({})
         try:  # its own hooks may make other environments
             gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)

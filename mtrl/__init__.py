@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mtrl import plugins
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.registry import register
+from mtrl.rewards.rubric import Part
 
 if TYPE_CHECKING:
     from mtrl.auditing.api import audit
@@ -19,7 +20,17 @@ if TYPE_CHECKING:
     from mtrl.evaluation.api import evaluate
     from mtrl.trainers.api import train
 
-__all__ = ["EnvFailure", "UsageError", "audit", "check", "compare", "evaluate", "register", "train"]
+__all__ = [
+    "EnvFailure",
+    "Part",
+    "UsageError",
+    "audit",
+    "check",
+    "compare",
+    "evaluate",
+    "register",
+    "train",
+]
 
 register(Path(__file__).parent / "registry.yaml")
 plugins.register_installed()

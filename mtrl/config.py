@@ -7,13 +7,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, NonNegativeInt, TypeAdapter, field_validator, model_validator
 
+from mtrl.objects import require_objects, with_rows
 from mtrl.servers import chat_address
-from mtrl.settings import Commas, PathText, Settings, Weight
+from mtrl.settings import Commas, DataSource, PathText, Settings, Weight
 from mtrl.trainer_settings import TrainerSettings
 
 OWN_KEYS: tuple[str, ...] = ("data", "corpus", "weights")
 """Options of an environment that a config holds as keys of their own."""
 
+CONTEXT_KEYS = ("summarise_every", "keep_turns", "keep_results")
+OWN_LIMITS = (
+    *("max_turn_tokens", "max_episode_tokens", "max_context_tokens"),
+    *("max_episode_seconds", "max_episode_cost", "length_cost", *CONTEXT_KEYS),
+)
+"""The settings that may differ between the environments of a mixture."""
 LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_target_modules")
 TINY = "tiny"
 _TINY_KEYS = {
@@ -54,8 +61,12 @@ def with_defaults(bundle_keys: Mapping[str, Any], keys: Mapping[str, Any]) -> di
 
 
 class EnvConfig(Settings):
-    data: PathText | None = None
+    data: DataSource | None = None
     """A file of tasks, or a hub dataset."""
+    test_data: DataSource | None = None
+    """Held-out tasks, which are used whole. All of data is then trained on."""
+    split_by: str | None = None
+    """A column of the data. Tasks that share its value are all trained on, or all held out."""
     corpus: PathText | None = None
     """Passages to search: a file, a folder, a hub dataset, or a retriever's URL."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -64,6 +75,11 @@ class EnvConfig(Settings):
     """Rubric weights, as in --weights.evidence 0.2."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of tasks, the sampling and new weights."""
+
+    @field_validator("options")
+    @classmethod
+    def _read_rows_once(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return with_rows(options)
 
     @model_validator(mode="after")
     def _one_place_for_each_key(self) -> Self:
@@ -74,8 +90,11 @@ class EnvConfig(Settings):
 
     def env_options(self) -> dict[str, Any]:
         """The keywords for `gym.make`."""
-        named = {"data": self.data, "corpus": self.corpus, "weights": self.weights or None}
-        return self.options | {key: value for key, value in named.items() if value is not None}
+        named = {key: getattr(self, key) for key in ("data", "test_data", "split_by", "corpus")}
+        named |= {"weights": self.weights or None}
+        options = self.options | {key: value for key, value in named.items() if value is not None}
+        require_objects(options)
+        return options
 
 
 class ModelConfig(EnvConfig):
@@ -120,7 +139,7 @@ class ModelConfig(EnvConfig):
     summarise_every: int | None = Field(None, ge=0)
     """After so many turns, have the policy write a summary that replaces them."""
     max_episode_seconds: float | None = Field(None, gt=0)
-    """How long an episode may take. It is checked between turns, as is the cost."""
+    """How long an episode may take. A tool or a hook that hangs is then given up on."""
     max_episode_cost: float | None = Field(None, gt=0)
     """What an episode may cost, at input_price, output_price and call_price."""
     input_price: float = Field(0.0, ge=0)
@@ -242,7 +261,7 @@ class RunKeys(TrainerSettings, ModelConfig):
     token_budget: int | None = Field(None, ge=1)
     """Stop with the step that brings the sampled tokens to this many."""
     eval_episodes: int = Field(120, ge=1)
-    """Held-out tasks scored before the warm-up, after it, and at the end."""
+    """Held-out tasks of each environment, scored before the warm-up, after it, and at the end."""
     lora_rank: int = Field(16, ge=0)
     """The rank of the LoRA; 0 trains every weight."""
     lora_alpha: float | None = Field(None, gt=0)

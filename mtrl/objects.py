@@ -11,6 +11,8 @@ from typing import Any, Self
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from mtrl.errors import UsageError
+
 _OPENING = "<from Python: "
 
 
@@ -52,6 +54,13 @@ def as_source(given: Any) -> Source:
     return Rows(given)
 
 
+def with_rows(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Records are read once here, and not by each copy of the environment."""
+    given = {name: options.get(name) for name in ("data", "test_data")}
+    tables = {name: own for name, own in given.items() if hasattr(own, "__len__")}
+    return {**options, **{n: as_source(t) for n, t in tables.items() if not isinstance(t, Mapping)}}
+
+
 def name_of(function: Any) -> str:
     """What its author called a function, a class, a partial or a callable object."""
     while isinstance(function, partial) and not hasattr(function, "__name__"):
@@ -74,6 +83,15 @@ def storable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(storable, value))
     return _as_json(value)
+
+
+def require_objects(settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        for description in descriptions_in(value):
+            raise UsageError(
+                f"the run was given {name} from Python ({description}), and has stored no copy. "
+                "Give the same again, from Python"
+            )
 
 
 def descriptions_in(value: Any) -> Iterator[str]:

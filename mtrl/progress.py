@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching. This base is silent; the command line draws it."""
+"""What a run tells whoever is watching. This base is silent; mtrl/runs/watch.py draws it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

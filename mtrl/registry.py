@@ -1,19 +1,28 @@
-"""Registry files: names for an environment with its options and rubric."""
+"""Names for an environment with its options and rubric, from registry files or from Python."""
 
+import re
 import sys
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import gymnasium as gym
-from pydantic import Field, field_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from mtrl.config import TrainConfig
-from mtrl.errors import UsageError, unknown
+from mtrl.errors import UsageError, unknown, warn_once
 from mtrl.files.documents import read_yaml
-from mtrl.rewards.rubric import PartSettings, named_parts
+from mtrl.objects import with_rows
+from mtrl.rewards.rubric import Parts, PartSettings, named_parts
 from mtrl.settings import Function, Settings, import_callable
+
+_NAME = r"^([\w.-]+/)?[\w.-]+$"
+_MIXTURE = r"([^\s=]+=\d+(\.\d+)?(e[+-]\d+)?( |$))+"
+_SHARE: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, allow_inf_nan=False)])
+_NEWER_THAN_510E928 = ("mtrl/sql", "mtrl/support")
+"""A user may have taken these names first."""
 
 
 class Bundle(Settings):
@@ -24,6 +33,7 @@ class Bundle(Settings):
         default_factory=lambda: named_parts(None), min_length=1, validate_default=True
     )
     train: dict[str, Any] = Field(default_factory=dict)
+    _is_from_python: bool = False
 
     @field_validator("train")
     @classmethod
@@ -34,20 +44,56 @@ class Bundle(Settings):
 
 class RegistryFile(Settings):
     version: Literal[1]
-    bundles: dict[Annotated[str, Field(pattern=r"^([\w.-]+/)?[\w.-]+$")], Bundle]
+    bundles: dict[Annotated[str, Field(pattern=_NAME)], Bundle]
 
 
 FILE = "registry.yaml"
+_FILES = ("data", "test_data", "corpus")
 BUNDLES: dict[str, Bundle] = {}
 
 
-def register(path: str | PathLike[str]) -> None:
-    """Make every bundle of a registry file available to `gym.make` and to the trainers."""
+def register(
+    path: str | PathLike[str],
+    *,
+    env: str | Callable[..., Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    rubric: Parts | None = None,
+    train: Mapping[str, Any] | None = None,
+    description: str | None = None,
+) -> None:
+    """Make environments available to `gym.make` and to the trainers.
+
+    Alone, `path` is a registry file. With any other argument it is the name of one new bundle,
+    which replaces an earlier one of that name. `env` is then a class, or a function that makes an
+    environment; without it, `options` give the `data` and the `tools`. `rubric` is a list of
+    reward functions and `Part`s; without it, success is the reward. `train` holds the training
+    settings that suit the bundle.
+    """
+    given = {"env": env, "options": options, "train": train, "description": description}
+    given = {key: value for key, value in given.items() if value is not None}
+    if not given and rubric is None:
+        return _register_file(path)
+    if not re.match(_NAME, name := str(path)):
+        raise UsageError(
+            f"a bundle's name is like me/shop, in letters, digits, . and -, not {name!r}"
+        )
+    bundle = Bundle.parse(given | ({} if rubric is None else {"rubric": named_parts(rubric)}), name)
+    try:
+        bundle.options.update(
+            with_rows(bundle.options) | _files_in(Path.cwd(), bundle.options, _FILES)
+        )
+    except ValueError as error:
+        raise UsageError(f"{name}: data: {error}") from None
+    bundle._is_from_python = True
+    return add({name: bundle}, "register")
+
+
+def _register_file(path: str | PathLike[str]) -> None:
     bundles = RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles
     folder = Path(path).resolve().parent
     for bundle in bundles.values():
         _find_modules_in(folder, bundle)
-        bundle.options.update(_files_in(folder, bundle.options, ("data", "test_data", "corpus")))
+        bundle.options.update(_files_in(folder, bundle.options, _FILES))
         for name, part in bundle.rubric.items():
             if part.judge:
                 files = _files_in(folder, vars(part.judge), ("questions", "constitution", "model"))
@@ -79,19 +125,57 @@ def _find_modules_in(folder: Path, bundle: Bundle) -> None:
 
 
 def add(bundles: dict[str, Bundle], where: str) -> None:
-    new = {name: bundle for name, bundle in bundles.items() if BUNDLES.get(name) != bundle}
-    if taken := [name for name in new if name in gym.registry]:
-        raise UsageError(f"{where}: the name {taken[0]!r} is already registered")
+    new = {n: own for n, own in bundles.items() if own._is_from_python or BUNDLES.get(n) != own}
+    for name in (name for name in new if name in gym.registry):
+        if name in _NEWER_THAN_510E928 and _is_ours(name):
+            warn_once(f"Note: your own {name} is used in place of the one that comes with mtrl.")
+        elif not (new[name]._is_from_python and name in BUNDLES):
+            raise UsageError(f"{where}: the name {name!r} is already registered")
     for name, bundle in new.items():
-        rubric = {
-            part_name: part.model_dump(exclude_none=True)
-            for part_name, part in bundle.rubric.items()
-        }
-        gym.register(name, entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
+        rubric = {n: part.model_dump(exclude_none=True) for n, part in bundle.rubric.items()}
+        gym.registry.pop(name, None)
+        if bundle._is_from_python:
+            from mtrl.envs.factories import Factory  # `import mtrl` stays quick
+
+            own = {"rubric": rubric} if "rubric" in bundle.model_fields_set else {}
+            gym.register(name, entry_point=Factory(bundle.env, bundle.options | own))
+        else:
+            gym.register(name, entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
         BUNDLES[name] = bundle
 
 
+def _is_ours(name: str) -> bool:
+    return str(BUNDLES[name].env).startswith(f"mtrl.envs.{name.rpartition('/')[2]}.")
+
+
+def mixture_name(shares: Mapping[str, Any]) -> str:
+    """It is spelled as on the command line, so that it can be stored and typed again."""
+    if not shares:
+        raise UsageError("a mixture needs at least one environment")
+    words = []
+    for name, share in shares.items():
+        try:
+            words.append(f"{name}={_SHARE.validate_python(share):g}")
+        except ValidationError:
+            raise UsageError(
+                f"the share of {name} must be a number above 0, not {share!r}"
+            ) from None
+    return " ".join(words)
+
+
+def members_of(name: str) -> dict[str, float]:
+    """A mixture's environments with their shares; none for a single environment."""
+    pairs = (word.split("=") for word in name.split() if re.fullmatch(_MIXTURE, name))
+    return {member: float(share) for member, share in pairs}
+
+
 def require(name: str) -> Bundle:
+    """A mixture has the training settings on which its members agree."""
+    if re.fullmatch(_MIXTURE, name):
+        first, *others = (require(member).train for member in members_of(name))
+        return Bundle(train={k: v for k, v in first.items() if all(o.get(k) == v for o in others)})
+    if name.startswith("python/") and name not in BUNDLES:
+        raise UsageError(f"{name} was given as a Python object, and so must be given from Python")
     if name not in BUNDLES:
         raise UsageError(unknown("environment", name, BUNDLES))
     return BUNDLES[name]
@@ -100,4 +184,6 @@ def require(name: str) -> Bundle:
 def make(name: str, /, **options: Any) -> gym.Env[Any, Any]:
     """`gym.make` for a bundle, with our error for a mistyped name."""
     import_callable(require(name).env)
+    if name not in BUNDLES:
+        raise UsageError(f"this takes one environment, and {name} is a mixture")
     return gym.make(name, disable_env_checker=True, **options)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike, fspath
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
@@ -16,6 +16,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 
@@ -31,9 +32,21 @@ def _function_or_its_path(value: Any) -> Any:
 
 PathText = Annotated[str, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
 """A path, hub name or URL. A `Path` is taken as its text."""
-DataSource = Annotated[Source, PlainValidator(as_source), PlainSerializer(lambda source: source)]
-"""A path or a hub name; or from Python, a list of dicts, a `Dataset` or a `DataFrame`."""
-Function = Annotated[str | Callable[..., Any], PlainValidator(_function_or_its_path)]
+if TYPE_CHECKING:
+    DataSource = Source
+    NameOrFunction = str | Callable[..., Any]
+else:  # as flags, they are plain text
+    _AS_IT_IS = PlainSerializer(lambda value: value)
+    DataSource = Annotated[str, PlainValidator(as_source), _AS_IT_IS]
+    """A path or a hub name; or from Python, a list of dicts, a `Dataset` or a `DataFrame`."""
+    NameOrFunction = Annotated[
+        str, WrapValidator(lambda v, text: v if callable(v) else text(v)), _AS_IT_IS
+    ]
+Function = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_function_or_its_path),
+    PlainSerializer(lambda function: function),
+]
 """In a file its import path, and from Python also the function or class itself."""
 Weight = float | Annotated[dict[NonNegativeInt, float], Field(min_length=1)]
 """A number, or a schedule: weights by training step."""

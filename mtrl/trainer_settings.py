@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from mtrl.settings import Settings
+from mtrl.settings import NameOrFunction, Settings
 
 
 class BatchSettings(Settings):
@@ -14,6 +14,8 @@ class BatchSettings(Settings):
     """The learning rate of RL: by default 1.5e-4 with LoRA, else 5e-6."""
     tasks_per_step: int = Field(12, ge=1)
     """The tasks in a batch. Each is played by a group of episodes."""
+    task_sampler: NameOrFunction | None = None
+    """How tasks are chosen: disagreement, or module:function. By default, in shuffled passes."""
     group_size: int = Field(4, ge=2)
     """The episodes of each task."""
     updates_per_step: int = Field(4, ge=1)

@@ -6,17 +6,17 @@ from contextlib import ExitStack, closing, contextmanager
 from math import ceil
 from os import PathLike
 from pathlib import Path
-from typing import Any
-
-import gymnasium as gym
+from typing import Any, Unpack
 
 from mtrl.actions import THINK, message_text
+from mtrl.arguments import Env, name_and_keys
 from mtrl.config import TINY, TrainConfig
+from mtrl.envs.splits import split_keys
 from mtrl.errors import UsageError, unknown, warn_once
-from mtrl.evaluation.faults import with_warnings_logged
 from mtrl.evaluation.lineage import among, trained_on
 from mtrl.evaluation.scores import held_out_tasks
 from mtrl.files.atomic import DRAFT_SUFFIX
+from mtrl.keywords import TrainKeywords, with_keywords
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.placement import join
@@ -26,47 +26,68 @@ from mtrl.models.sources import load_policies, load_policy, suited_to_model
 from mtrl.progress import Progress
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.conflicts import SERVER, Features, conflict_in, features_of, refuse_conflicts
-from mtrl.rollouts.demonstrations import Demonstrations
-from mtrl.rollouts.environments import EnvPool, name_and_keys, pool_of, roles_with_a_policy
+from mtrl.rollouts.demonstrations import Demos, demonstrations_of
+from mtrl.rollouts.environments import note_unshared_settings, pool_of, roles_with_a_policy
+from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.tasks import sampler_of
 from mtrl.runs.checkpoints import needs_own_models
+from mtrl.runs.faults import with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint, keys_of
 from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
 from mtrl.runs.launch import resolve_config, stored_keys
 from mtrl.runs.trackers import check_tracker
+from mtrl.runs.watch import watcher
 from mtrl.trainers.algorithms.base import Algorithm
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
-from mtrl.trainers.catalog import config_class, note_ignored, trainer_class
-from mtrl.trainers.loop import Loop
+from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
+from mtrl.trainers.loop import Callback, Loop
 from mtrl.trainers.partner_pool import PartnerPool
 from mtrl.trainers.trainer import RLTrainer, Trainer
-from mtrl.types import Task
 
 _SHORT_EPISODE = 32
 _VALIDATION_SHARE = 0.1
 
 
+@with_keywords(TrainConfig)
 def train(
-    env: str | gym.Env[Any, Any],
+    env: Env,
     *,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
-    **keys: Any,
+    callbacks: Sequence[Callback] = (),
+    progress: bool = True,
+    **keys: Unpack[TrainKeywords],
 ) -> dict[str, Any]:
     """Warm up and train a model, and score it on held-out tasks before and after.
 
-    `env` is a registered name, or what `gym.make` returned. `keys` are those of `mtrl train`,
-    such as `trainer`, `model` and `steps`. The result is what `mtrl train --json` prints.
+    `env` is a registered name, a class, a function that makes an environment, or an environment;
+    or for a mixture, a dict from those to their shares. `keys` are the settings of `mtrl train`,
+    such as `trainer`, `model` and `steps`. `data` may also be a list of dicts or a `Dataset`,
+    `rubric` a list of reward functions, and `model` and `tokenizer` loaded ones.
+
+    Each of `callbacks` gets the metrics of every step after the warm-up, and ends training by
+    returning False. The result is what `mtrl train --json` prints.
     """
-    name, keys = name_and_keys(env, keys)
-    return with_warnings_logged(
-        run_training(name, keys, Path(out) if out else None, resume, Progress())
-    )
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UsageError(f"callbacks must be a list of functions, not {callbacks!r:.60}")
+    name, settings = name_and_keys(env, keys)
+    if "trainer" in settings:
+        settings["trainer"] = trainer_name(settings["trainer"])
+    folder = Path(out) if out else None
+    result = run_training(name, settings, folder, resume, watcher(progress), callbacks)
+    return with_warnings_logged(result)
 
 
 def run_training(
-    env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
+    env: str,
+    keys: dict[str, Any],
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     with open_run(env, keys, out, resume, progress, is_alone=True) as loop:
+        loop.callbacks = callbacks
         return {"env": env, **loop.run()}
 
 
@@ -74,6 +95,7 @@ def check_combination(env: str, config: TrainConfig) -> Features:
     roles = roles_with_a_policy(env, config)
     own_models = config.lora_rank > 0 and needs_own_models(config, roles)
     refuse_conflicts(features := features_of(config, roles, own_models))
+    sampler_of(config.task_sampler)
     for role in config.learners:
         if role not in roles:
             raise UsageError(f"learners: {unknown('role', role, roles)}")
@@ -95,6 +117,7 @@ def open_run(
     suits_a_server = not conflict_in({SERVER: SERVER, **check_combination(env, config)})
     if is_alone:
         note_ignored(env, keys, [config.trainer])
+        note_unshared_settings(env, keys)
     check_tracker(config.log_to)
     ranks, config = join(pick_device(config.device)), suited_to_device(config)
     server = server_for(
@@ -104,10 +127,10 @@ def open_run(
     with ExitStack() as stack:
         envs = stack.enter_context(pool_of(env, config, "train"))
         test = stack.enter_context(pool_of(env, config, "test"))
-        validation, set_aside = _validation_tasks(envs.env.tasks, config)
+        validation, set_aside = _validation_tasks(envs, config)
         if not (resume and run.is_run):
             config = suited_to_model(env, config, keys)
-        demos = Demonstrations(envs.wrapped, test.env.tasks, config.demos, config.seed, set_aside)
+        demos = demonstrations_of(envs, test.tasks, config, config.seed, set_aside)
         if config.warmup:
             demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
         policies = load_policies(env, config, config.lora_rank, ranks)
@@ -139,7 +162,7 @@ def open_run(
         ranks.once(lambda: fingerprint.write(run.path))
         if isinstance(inference, ServedInference) and inference.process and ranks.is_first:
             inference.process.move_log(run.path / SERVER_LOG)
-        is_long = envs.env.options.max_turns > _SHORT_EPISODE or bool(config.segment_turns)
+        is_long = envs.max_turns > _SHORT_EPISODE or bool(config.segment_turns)
         if is_long if config.journal is None else config.journal:
             collector.journals = run.path / JOURNALS
             collector.journals.mkdir(parents=True, exist_ok=True)
@@ -147,14 +170,26 @@ def open_run(
         yield loop
 
 
-def _validation_tasks(tasks: Sequence[Task], config: TrainConfig) -> tuple[list[int], set[int]]:
-    """Those that are scored, and those with the same questions, which are not trained on."""
-    if not config.validate_every:
-        return [], set()
-    scored = held_out_tasks(tasks, min(config.eval_episodes, ceil(len(tasks) * _VALIDATION_SHARE)))
-    set_aside = among(tasks, keys_of(tasks[number].question for number in scored))
-    if len(set_aside) == len(tasks):
-        raise UsageError("validate_every needs more training tasks, so that some can be set aside")
+def _validation_tasks(envs: EnvPool, config: TrainConfig) -> tuple[list[int], set[int]]:
+    """Those that are scored, and those that belong on their side, which are not trained on."""
+    scored, set_aside = list[int](), set[int]()
+    for member in envs.members if config.validate_every else ():
+        tasks = member.env.tasks
+        keys = split_keys(tasks, member.env.options.shared("split_by"))
+        count = min(config.eval_episodes, ceil(len(tasks) * _VALIDATION_SHARE))
+        if member.env.options.shared("split_by"):  # a tenth of the tasks might touch every value
+            values = sorted(set(keys))
+            taken = set(values[: ceil(len(values) * _VALIDATION_SHARE)])
+            own = held_out_tasks(tasks, count, {n for n, k in enumerate(keys) if k not in taken})
+        else:
+            own = held_out_tasks(tasks, count)
+            taken = {keys[number] for number in own}
+        if taken == set(keys):
+            raise UsageError(
+                "validate_every needs more training tasks, so that some can be set aside"
+            )
+        scored += (member.numbers[number] for number in own)
+        set_aside.update(n for n, key in zip(member.numbers, keys, strict=True) if key in taken)
     return scored, set_aside
 
 
@@ -163,19 +198,19 @@ def _fingerprint(
     envs: EnvPool,
     test: EnvPool,
     policies: Mapping[str, Policy],
-    demos: Demonstrations,
+    demos: Demos,
 ) -> Fingerprint:
     # tiny differs between machines, and without a LoRA a checkpoint holds all of it.
     models = {} if config.model == TINY and not config.lora_rank else policies
     digests = {role: policy.digest for role, policy in models.items()}
-    fingerprint = Fingerprint.of({"train": envs.env, "test": test.env}, digests)
+    fingerprint = Fingerprint.of({"train": envs.by_name, "test": test.by_name}, digests)
     earlier = trained_on([config.model, *config.models.values()])
-    if config.eval_split == "test" and (seen := among(test.env.tasks, earlier)):
+    if config.eval_split == "test" and (seen := among(test.tasks, earlier)):
         warn_once(
-            f"Warning: the model has been trained on {len(seen):,} of the {len(test.env.tasks):,} "
+            f"Warning: the model has been trained on {len(seen):,} of the {len(test.tasks):,} "
             "test tasks, so these scores are not held out. Use the data and the split of its run."
         )
-    questions = [*(task.question for task in envs.env.tasks), *demos.questions]
+    questions = [*(task.question for task in envs.tasks), *demos.questions]
     fingerprint.trained_on = sorted(earlier | keys_of(questions))
     return fingerprint
 
@@ -186,7 +221,7 @@ def _make_trainer(
     kind: type[Algorithm],
     inference: LocalInference,
     collector: Collector,
-    demos: Demonstrations,
+    demos: Demos,
 ) -> Trainer:
     policies = inference.policies
     if not issubclass(kind, PolicyGradient):
@@ -206,7 +241,7 @@ def _note_what_will_not_do(
     config: TrainConfig,
     kind: type[Algorithm],
     policies: Mapping[str, Policy],
-    demos: Demonstrations,
+    demos: Demos,
 ) -> None:
     imitates = config.warmup or not issubclass(kind, PolicyGradient)
     for key in ("lora_alpha", "lora_dropout", "lora_target_modules"):

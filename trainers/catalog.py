@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 from mtrl.config import TrainConfig, with_defaults
 from mtrl.errors import UsageError, unknown
+from mtrl.objects import name_of
 from mtrl.registry import require
 from mtrl.settings import import_callable, require_extra
 from mtrl.trainer_settings import RLSettings, TrainerSettings
 
 _ENTRY_POINTS = "mtrl.trainers"
+FROM_PYTHON: dict[str, Any] = {}
 
 
 class Entry(NamedTuple):
@@ -55,6 +57,14 @@ def trainers() -> dict[str, Entry]:
     return _BUILT_IN | {name: entry for name, entry in plugged.items() if name not in _BUILT_IN}
 
 
+def trainer_name(trainer: Any) -> Any:
+    """A class or a credit function gets one, which holds for as long as this process lives."""
+    if not callable(trainer):
+        return trainer
+    FROM_PYTHON[name := f"python:{name_of(trainer).strip('<>')}"] = trainer
+    return name
+
+
 def entry_of(name: str) -> Entry:
     """`name` is a trainer's, or `package.module:name`, or `file.py:name`."""
     if ":" in name:
@@ -73,7 +83,13 @@ def trainer_class(name: str) -> Any:
 
     path = entry_of(name).path
     source, _, attribute = path.rpartition(":")
-    found = _from_file(Path(source), attribute) if source.endswith(".py") else import_callable(path)
+    if source == "python" and path not in FROM_PYTHON:
+        raise UsageError(
+            f"the trainer {attribute} was a Python object, so give it again from Python"
+        )
+    found = FROM_PYTHON.get(path) or (
+        _from_file(Path(source), attribute) if source.endswith(".py") else import_callable(path)
+    )
     if isinstance(found, type) and issubclass(found, Algorithm):
         return found
     if isinstance(found, type) or not callable(found):

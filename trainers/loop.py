@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,13 @@ from statistics import fmean
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from mtrl.errors import UsageError
-from mtrl.evaluation.faults import added, faults_in, note_cut_off_turns, warning_about
 from mtrl.evaluation.scores import (
     Scores,
-    held_out_tasks,
+    held_out_in,
     judge_usage,
     leading,
     paired_gain,
@@ -28,11 +28,12 @@ from mtrl.models.export import write_models
 from mtrl.models.loading import save_tensors
 from mtrl.models.memory import peak_mb
 from mtrl.progress import Progress
-from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream
 from mtrl.runs.checkpoints import OPEN_EPISODES, Checkpoints, RunState, read_state
 from mtrl.runs.episodes import episode_record
+from mtrl.runs.faults import added, faults_in, note_cut_off_turns, warning_about
 from mtrl.runs.folder import ADAPTER, EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
 from mtrl.runs.plots import draw_curve
 from mtrl.runs.trackers import tracking
@@ -43,10 +44,14 @@ from mtrl.trainers.trainer import Trainer
 from mtrl.types import Episode
 
 _LOG = logging.getLogger("mtrl")
+Callback = Callable[[dict[str, Any]], object]
 
 
 class Loop:
     """Picks up from the folder's latest checkpoint, if it has one. Making it changes no file."""
+
+    callbacks: Sequence[Callback] = ()
+    _was_stopped = False
 
     def __init__(
         self,
@@ -177,7 +182,8 @@ class Loop:
             (self._trainer.steps, self._state.steps),
             (self._config.token_budget, self._state.tokens),
         )
-        return any(limit is not None and used >= limit for limit, used in limits)
+        reached = (limit is not None and used >= limit for limit, used in limits)
+        return self._was_stopped or any(reached)
 
     def _step(self, phase: str, step: int) -> int:
         """Take and log a step, and return the tokens that it spent."""
@@ -205,7 +211,14 @@ class Loop:
         self._run.append(EPISODES, _training_records(trainer.take_credited()))
         self._log(metrics)
         self._progress.step(metrics, result.episodes)
+        if phase == "train" and self.callbacks:
+            self._was_stopped = self._policy.ranks.once(partial(self._call_back, metrics))
         return result.tokens
+
+    def _call_back(self, metrics: dict[str, Any]) -> bool:
+        """Whether one of them said False, as NumPy may have spelled it."""
+        answers = [callback(dict(metrics)) for callback in self.callbacks]
+        return any(isinstance(answer, bool | np.bool_) and not answer for answer in answers)
 
     def _schedule_the_rates(self) -> dict[str, float]:
         """It returns the rate as a metric, unless that never changes."""
@@ -285,7 +298,7 @@ class Loop:
             state.scored_at = state.tokens
 
     def _play_held_out(self, title: str, progress: Progress) -> list[Episode]:
-        tasks = held_out_tasks(self._held_out.env.tasks, self._config.eval_episodes)
+        tasks = held_out_in(self._held_out, self._config.eval_episodes)
         return self._play(self._held_out, tasks, title, progress)
 
     def _play(
@@ -343,7 +356,7 @@ class Loop:
 
     def _tasks_digest(self) -> str:
         digest = hashlib.sha256()
-        for task in (*self._trainer.collector.envs.env.tasks, *self._held_out.env.tasks):
+        for task in (*self._trainer.collector.envs.tasks, *self._held_out.tasks):
             digest.update(json.dumps([task.question, task.answers]).encode())
         return digest.hexdigest()
 

@@ -12,15 +12,16 @@ import numpy as np
 import torch
 
 from mtrl.config import TrainConfig
-from mtrl.evaluation.scores import by_name, judge_usage, leading, measures
+from mtrl.evaluation.scores import by_env, by_name, judge_usage, leading, measures
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import load_tensors
 from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import Collector, Slot
-from mtrl.rollouts.demonstrations import Demonstrations
+from mtrl.rollouts.demonstrations import Demos
 from mtrl.rollouts.groups import FAILED
+from mtrl.rollouts.task_samplers import Attempt
 from mtrl.rollouts.tasks import Stream
-from mtrl.runs.checkpoints import AVERAGE, OPEN_EPISODES, POOL, SEGMENTS, WEIGHTS
+from mtrl.runs.checkpoints import ATTEMPTS, AVERAGE, OPEN_EPISODES, POOL, SEGMENTS, WEIGHTS
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import RunFolder
 from mtrl.trainers.algorithms.base import Algorithm, Files, Metrics
@@ -82,13 +83,13 @@ class Trainer:
         kind: type[Algorithm],
         policies: Mapping[str, Policy],
         collector: Collector,
-        demos: Demonstrations,
+        demos: Demos,
     ):
         self.config, self.collector, self._demos = config, collector, demos
         made: dict[Policy, Trainee] = {}
         for role, policy in policies.items():
             if policy not in made:
-                algorithm = kind(config, policy, collector.envs.env.options.max_turns)
+                algorithm = kind(config, policy, collector.envs.max_turns)
                 algorithm.is_in_a_game = len(policies) > 1
                 made[policy] = Trainee(role if made else "", algorithm)
         self.trainees = list(made.values())
@@ -185,6 +186,9 @@ class RLTrainer(Trainer):
         files = super().state(steps)
         if steps and self.pool:
             files[POOL] = self.pool.state()
+        if steps and self.collector.tasks.sampler:
+            attempts = torch.tensor(self.collector.tasks.history, dtype=torch.float64)
+            files[ATTEMPTS] = {"attempts": attempts}
         if steps and (slots := self.collector.slots):
             ended = [FAILED] * self.config.group_size
             table = [[s.group, s.flushes is not None, *(s.flushes or ended)] for s in slots]
@@ -195,6 +199,9 @@ class RLTrainer(Trainer):
         super().load(checkpoint, steps)
         if steps and self.pool:
             self.pool.load(checkpoint / POOL)
+        if steps and self.collector.tasks.sampler:
+            rows = load_tensors(checkpoint / ATTEMPTS)["attempts"].tolist()
+            self.collector.tasks.history = [Attempt(int(t), int(n), *rest) for t, n, *rest in rows]
         if steps and self.collector.slots:
             self.collector.slots = _read_slots(checkpoint / SEGMENTS)
             stored = placed_episodes(RunFolder(checkpoint), "train", OPEN_EPISODES)
@@ -254,6 +261,8 @@ def _step_metrics(
 ) -> Metrics:
     """A game's are those of the role that begins, and then each role's under its name."""
     metrics = batch_metrics(leading(played)) | judge_usage(played).figures()
+    for env, episodes in by_env(played).items():
+        metrics |= {f"{env}/{name}": value for name, value in batch_metrics(episodes).items()}
     if len(by_role) == 1:
         return metrics | figures[next(iter(by_role))]
     for role, episodes in by_role.items():

@@ -25,9 +25,9 @@ from mtrl.models.sampling import LocalSampler
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.collector import play
-from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.sampler import Draw
 
 SHAPES = ((48, 500), (64, 2000), (256, 2000))

@@ -13,9 +13,10 @@ from pydantic import ValidationError
 
 from mtrl import launcher, plugins
 from mtrl.cli import commands  # noqa: F401 (it adds them to app)
-from mtrl.cli.display import printable, stdout_kept_for_json
+from mtrl.cli.display import stdout_kept_for_json
 from mtrl.cli.flags import GroupedHelp, app, unknown_flag
 from mtrl.errors import EnvFailure, UsageError
+from mtrl.runs.terminal import printable
 from mtrl.settings import describe
 
 _QUIET_LIBRARIES = {

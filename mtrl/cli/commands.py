@@ -15,9 +15,20 @@ from mtrl.auditing.api import audit
 from mtrl.auditing.rubric_audit import AuditConfig
 from mtrl.background import in_background
 from mtrl.cli import display
-from mtrl.cli.flags import Env, Flags, Json, Port, Switch, app, given, keys_of, unknown_flag
+from mtrl.cli.flags import (
+    Env,
+    Flags,
+    Json,
+    MoreEnvs,
+    Port,
+    Switch,
+    app,
+    env_of,
+    given,
+    keys_of,
+    unknown_flag,
+)
 from mtrl.cli.play import play_episode
-from mtrl.cli.watch import TerminalProgress
 from mtrl.comparison.config import CompareConfig, CrossplayConfig, resolve_comparison
 from mtrl.comparison.crossplay import run_crossplay
 from mtrl.config import EnvConfig, EvalConfig, RenderConfig, TrainConfig, merge_keys
@@ -29,6 +40,8 @@ from mtrl.evaluation.lineage import usual_keys
 from mtrl.progress import Progress
 from mtrl.runs.episodes import export_chats
 from mtrl.runs.launch import resolve_config
+from mtrl.runs.terminal import printable
+from mtrl.runs.watch import TerminalProgress
 from mtrl.trainers.catalog import config_class, trainers
 from mtrl.view.page import serving, write_page
 from mtrl.view.viewer import Viewer
@@ -70,7 +83,7 @@ class Job:
 def _report(result: Keys, show: Show) -> None:
     show(result)
     for warning in result["warnings"]:
-        print(display.printable(f"Warning: {warning}"), file=sys.stderr)
+        print(printable(f"Warning: {warning}"), file=sys.stderr)
     if result["misleading"]:
         raise SystemExit(1)
 
@@ -82,13 +95,14 @@ _NO_FLAGS = Job()
 def train(
     env: Env,
     /,
-    *,
+    *others: MoreEnvs,
     job: Job = _NO_FLAGS,
     help_all: Annotated[Switch, Parameter(help="Show every setting.")] = False,
     flags: Annotated[TrainConfig | None, Flags] = None,
     **own_settings: str,
 ) -> None:
     """Warm up, train, and score on held-out tasks before and after."""
+    env = env_of(env, *others)
     own = {name.replace("-", "_"): value for name, value in own_settings.items()}
     keys = keys_of(env, job.config, flags) | own
     if own and not job.resume and config_class(keys.get("trainer", "grpo")) is TrainConfig:
@@ -101,10 +115,14 @@ def train(
 
 @app.command
 def compare(
-    env: Env, /, *, job: Job = _NO_FLAGS, flags: Annotated[CompareConfig | None, Flags] = None
+    env: Env,
+    /,
+    *others: MoreEnvs,
+    job: Job = _NO_FLAGS,
+    flags: Annotated[CompareConfig | None, Flags] = None,
 ) -> None:
     """Compare trainers from one warm start, on one budget of tokens, over several seeds."""
-    keys = keys_of(env, job.config, flags)
+    keys = keys_of(env := env_of(env, *others), job.config, flags)
     resolve_comparison(env, keys, job.out, job.resume)
     from mtrl.comparison.experiment import run_comparison
 
@@ -113,9 +131,14 @@ def compare(
 
 @app.command(name="eval")
 def eval_(
-    env: Env, /, *, job: Job = _NO_FLAGS, flags: Annotated[EvalConfig | None, Flags] = None
+    env: Env,
+    /,
+    *others: MoreEnvs,
+    job: Job = _NO_FLAGS,
+    flags: Annotated[EvalConfig | None, Flags] = None,
 ) -> None:
     """Score a model on held-out tasks. With --out, episodes are journalled there turn by turn."""
+    env = env_of(env, *others)
     job.run("eval", env, keys_of(env, job.config, flags), run_evaluation, display.show_evaluation)
 
 

@@ -1,7 +1,6 @@
-"""Tables and episodes for the terminal. Model and file text is shown as text, never as markup."""
+"""Results as tables for the terminal. Model and file text is shown as text, never as markup."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -10,34 +9,16 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from mtrl.actions import message_text
-from mtrl.evaluation.faults import in_words
+from mtrl.runs.faults import in_words
 from mtrl.runs.folder import CURVE, MODEL
-from mtrl.text import shorten
-from mtrl.types import Episode
+from mtrl.runs.terminal import console, printable
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used", "milestones")
 _STAGES = {"base": "before warm-up", "warmup": "after warm-up"}
-_MAX_SHOWN_CHARS, _MAX_SHOWN_MESSAGES = 240, 18
 _json_stream: ContextVar[TextIO] = ContextVar("json_stream")
-
-
-def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: str) -> str:
-    """Without the control characters that would drive the terminal."""
-    return _CONTROL.sub("\ufffd", text)
-
-
-def rewards_text(rewards: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:+.2f}" for name, value in rewards.items() if value) or "0"
 
 
 @contextmanager
@@ -149,27 +130,6 @@ def show_crossplay(result: Mapping[str, Any]) -> None:
         )
 
 
-def episode_table(episode: Episode) -> Table:
-    said = Column("sample episode", overflow="fold")
-    table = Table("", said, "reward", "advantage", box=box.SIMPLE_HEAD)
-    turns = iter(episode.turns)
-    for number, message in enumerate(episode.messages):
-        if number == _MAX_SHOWN_MESSAGES:
-            table.add_row("", f"and {len(episode.messages) - number} more messages", style="dim")
-            break
-        role = message["role"]
-        text = printable(shorten(message_text(message), _MAX_SHOWN_CHARS))
-        if role == "assistant" and (turn := next(turns, None)):
-            advantage = "" if turn.advantage is None else f"{turn.advantage:+.2f}"
-            table.add_row(role, text, rewards_text(turn.rewards), advantage)
-        elif role != "system":
-            table.add_row(role, text, style="dim")
-    table.add_row(
-        "outcome", "solved" if episode.success else "not solved", rewards_text(episode.outcome)
-    )
-    return table
-
-
 def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
     first = next(iter(columns.values()))
     caption = f"{first.get('tasks', first['episodes'])} tasks; 95% intervals in brackets"
@@ -183,6 +143,9 @@ def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
         table.add_row(
             printable(f"success, {kind}"), *("" if r is None else f"{r:.0%}" for r in rates)
         )
+    for env in first.get("by_env", ()):
+        cells = (_cell("success", score["by_env"].get(env, {})) for score in columns.values())
+        table.add_row(f"success, {env}", *cells)
     for role in first.get("roles", ()):
         rewards = (score["roles"].get(role, {}).get("reward", 0) for score in columns.values())
         table.add_row(f"reward, {role}", *(f"{reward:.2f}" for reward in rewards))

@@ -29,6 +29,9 @@ Json = Annotated[bool, Parameter(negative=(), help="Print the result as JSON.")]
 Switch = Annotated[bool, Parameter(negative=())]
 Port = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
 Env = Annotated[str, Parameter(help="An environment's name, from mtrl list.")]
+MoreEnvs = Annotated[
+    str, Parameter(help="More environments, for a mixture. NAME=3 gives one a larger share.")
+]
 _COMMON = {
     "Model and data": ("model", "data", "lora_rank", "max_turn_tokens", "sampler"),
     "Training": ("trainer", "warmup", "steps", "learning_rate", "tasks_per_step", "group_size"),
@@ -44,6 +47,15 @@ _OWNERS: dict[str, type[Settings]] = {
     "The warm-up, memory and logs": config.RunKeys,
     "Scoring, games and clusters": config.TrainConfig,
 }
+
+
+def env_of(*words: str) -> str:
+    if len(words) == 1 and "=" not in words[0]:
+        return words[0]
+    shares = {name: share or 1 for name, _, share in (word.partition("=") for word in words)}
+    if len(shares) < len(words):
+        raise UsageError("the mixture names an environment twice; give it a share, as in NAME=2")
+    return registry.mixture_name(shares)
 
 
 def keys_of(env: str, file: Path | None, flags: EnvConfig | None) -> dict[str, Any]:

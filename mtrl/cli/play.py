@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl.actions import TAGS, answer_text, call_text, message_text
-from mtrl.cli.display import console, printable, rewards_text
+from mtrl.runs.terminal import console, printable, rewards_text
 
 
 def play_episode(

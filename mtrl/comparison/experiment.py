@@ -5,47 +5,53 @@ from math import ceil
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Unpack
 
-import gymnasium as gym
-
+from mtrl.arguments import Env, name_and_keys
 from mtrl.comparison.config import CONFIG, CompareConfig, Variant, resolve_comparison
 from mtrl.comparison.report import write_report
 from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, default_workers, run_jobs
 from mtrl.config import RunKeys
 from mtrl.errors import UsageError
-from mtrl.evaluation.faults import warning_about, with_warnings_logged
+from mtrl.keywords import CompareKeywords, with_keywords
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.sources import suited_to_model
 from mtrl.progress import Progress
-from mtrl.rollouts.environments import is_fixed, name_and_keys, pool_of, roles_of
+from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
+from mtrl.runs.faults import warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys
 from mtrl.runs.trackers import check_tracker
+from mtrl.runs.watch import watcher
 from mtrl.trainers.api import check_combination
-from mtrl.trainers.catalog import config_class, note_ignored, trainer_class
+from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
 
 _WARM_START = "warm-start"
 _RATE_STEP = 3
 _SEARCH_SEED_OFFSET = 1_000_000
 
 
+@with_keywords(CompareConfig)
 def compare(
-    env: str | gym.Env[Any, Any],
+    env: Env,
     *,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
-    **keys: Any,
+    progress: bool = True,
+    **keys: Unpack[CompareKeywords],
 ) -> dict[str, Any]:
     """Compare trainers. `keys` and the result are those of `mtrl compare --json`.
 
-    It starts processes, so a script must call it under `if __name__ == "__main__":`.
+    It takes the same Python objects as `train`. It starts processes, so cloudpickle must be able to
+    copy them, and a script must call it under `if __name__ == "__main__":`.
     """
-    name, keys = name_and_keys(env, keys)
+    name, settings = name_and_keys(env, keys)
+    if isinstance(trainers := settings.get("trainers"), list | tuple):
+        settings["trainers"] = list(map(trainer_name, trainers))
     folder = Path(out) if out else None
-    return with_warnings_logged(run_comparison(name, keys, folder, resume, Progress()))
+    return with_warnings_logged(run_comparison(name, settings, folder, resume, watcher(progress)))
 
 
 def run_comparison(
@@ -75,7 +81,7 @@ class _Experiment:
     def __init__(self, env: str, config: CompareConfig, folder: Path, progress: Progress):
         self._env, self._config, self._folder, self._progress = env, config, folder, progress
         self._device = pick_device(config.device)
-        self._shared = suited_to_device(config).model_dump(include=set(RunKeys.model_fields))
+        self._shared = {k: v for k, v in suited_to_device(config) if k in RunKeys.model_fields}
         self._variants = list(map(Variant.parse, config.trainers))
         self._rate_keys, self._rates = {}, {}
         for variant in self._variants:
@@ -86,7 +92,7 @@ class _Experiment:
             self._rates[variant] = _rates_around(own.learning_rate_of(key), config.rates)
         check_tracker(config.log_to)
         with pool_of(env, config, "train") as train, pool_of(env, config, "test") as test:
-            now = Fingerprint.of({"train": train.env, "test": test.env}, {})
+            now = Fingerprint.of({"train": train.by_name, "test": test.by_name}, {})
         now.require_as_in(folder / _WARM_START)  # the runs that have finished are not opened again
 
     def run(self) -> dict[str, Any]:

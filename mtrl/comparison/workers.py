@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import psutil
 import torch
 
@@ -23,6 +24,7 @@ from mtrl.progress import Progress
 from mtrl.runs.folder import RESULT, RunFolder
 from mtrl.runs.trends import COLLAPSE_LOG
 from mtrl.trainers.api import open_run
+from mtrl.trainers.catalog import FROM_PYTHON
 
 _EXPECTED_ERRORS = (UsageError, EnvFailure, OSError, FloatingPointError)
 _MEMORY_OVER_WARM_START = 2
@@ -64,7 +66,7 @@ def run_jobs(
                 if waiting:
                     job, (reader, writer) = waiting.pop(0), context.Pipe(duplex=False)
                     place = _Place.of(device, slot, workers, job.env)
-                    process = context.Process(target=_work, args=(job, place, writer))
+                    process = context.Process(target=_work, args=(_pickled(job, place), writer))
                     process.start()
                     writer.close()
                     running[reader] = process, job, slot
@@ -85,7 +87,8 @@ class _Place:
     environ: dict[str, str]
     threads: int
     gpu: int | None
-    bundle: registry.Bundle
+    bundles: dict[str, registry.Bundle]
+    trainers: dict[str, Any]
     log_level: int
 
     @classmethod
@@ -93,7 +96,8 @@ class _Place:
         gpu = slot % torch.cuda.device_count() if device.type == "cuda" else None
         threads = max(1, min(torch.get_num_threads(), _cores() // workers))
         level = logging.getLogger("mtrl").getEffectiveLevel()
-        return cls(dict(os.environ), threads, gpu, registry.require(env), level)
+        bundles = {name: registry.require(name) for name in registry.members_of(env) or [env]}
+        return cls(dict(os.environ), threads, gpu, bundles, FROM_PYTHON, level)
 
 
 def _context(device: torch.device) -> Any:
@@ -104,7 +108,19 @@ def _context(device: torch.device) -> Any:
     return context
 
 
-def _work(job: Job, place: _Place, report: Connection) -> None:
+def _pickled(job: Job, place: _Place) -> bytes:
+    """cloudpickle also takes closures, and what a notebook defines."""
+    try:
+        return bytes(cloudpickle.dumps((job, place)))
+    except Exception as error:
+        raise UsageError(
+            f"compare cannot copy the environment to its workers ({error}). Open connections and "
+            "clients in on_reset, or define the tools in a module that can be imported"
+        ) from error
+
+
+def _work(pickled: bytes, report: Connection) -> None:
+    job, place = cloudpickle.loads(pickled)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and ends us
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(place.environ)
@@ -114,7 +130,8 @@ def _work(job: Job, place: _Place, report: Connection) -> None:
     if place.gpu is not None:
         torch.cuda.set_device(place.gpu)
     try:
-        registry.add({job.env: place.bundle}, "compare")
+        registry.add(place.bundles, "compare")
+        FROM_PYTHON.update(place.trainers)
         with open_run(job.env, job.keys, job.out, RunFolder(job.out).is_run, Progress()) as loop:
             if job.base_score:
                 loop.adopt_score("base", *job.base_score)

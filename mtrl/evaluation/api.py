@@ -7,33 +7,29 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
-
-import gymnasium as gym
+from typing import Any, Unpack
 
 from mtrl import launcher
+from mtrl.arguments import Env, name_and_keys
 from mtrl.config import EvalConfig, merge_keys
 from mtrl.errors import UsageError, warn_once
-from mtrl.evaluation.faults import note_cut_off_turns, warning_about, with_warnings_logged
-from mtrl.evaluation.lineage import among, trained_on, usual_keys
-from mtrl.evaluation.scores import held_out_tasks, judge_usage, paired_scores, scores_of
+from mtrl.evaluation.lineage import among, split_by_hand, trained_on, usual_keys
+from mtrl.evaluation.scores import held_out_in, judge_usage, paired_scores, scores_of
 from mtrl.files.atomic import write_atomically
+from mtrl.keywords import EvalKeywords, with_keywords
 from mtrl.progress import Progress
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.chat_api import ChatAPI
 from mtrl.rollouts.collector import play, unless_all_failed
 from mtrl.rollouts.conflicts import SERVER, conflict_in, features_of, refuse_conflicts
-from mtrl.rollouts.environments import (
-    EnvPool,
-    name_and_keys,
-    pool_of,
-    roles_with_a_policy,
-)
+from mtrl.rollouts.environments import pool_of, roles_with_a_policy
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream
 from mtrl.runs.checkpoints import needs_own_models
 from mtrl.runs.episodes import episode_record
+from mtrl.runs.faults import note_cut_off_turns, warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import (
     EPISODES,
@@ -46,24 +42,29 @@ from mtrl.runs.folder import (
     write_config,
 )
 from mtrl.runs.launch import MACHINE_KEYS, note_a_new_start, parse_keys, resumed, stored_keys
-from mtrl.types import Episode, Task
+from mtrl.runs.watch import watcher
+from mtrl.types import Episode
 
 _SERVED = {"max_turn_tokens": 2048, "parallel_episodes": 8}
 _LEAST_BEFORE_STOPPING = 30
 
 
+@with_keywords(EvalConfig)
 def evaluate(
-    env: str | gym.Env[Any, Any],
+    env: Env,
     *,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
-    **keys: Any,
+    progress: bool = True,
+    **keys: Unpack[EvalKeywords],
 ) -> dict[str, Any]:
-    """Score a model on held-out tasks. `keys` and the result are those of `mtrl eval --json`."""
+    """Score a model on held-out tasks. `keys` and the result are those of `mtrl eval --json`.
+
+    `env`, `data`, `rubric`, `model` and `tokenizer` may be Python objects, as for `train`.
+    """
+    name, settings = name_and_keys(env, keys)
     folder = Path(out) if out else None
-    return with_warnings_logged(
-        run_evaluation(*name_and_keys(env, keys), folder, resume, Progress())
-    )
+    return with_warnings_logged(run_evaluation(name, settings, folder, resume, watcher(progress)))
 
 
 def run_evaluation(
@@ -91,7 +92,7 @@ def run_evaluation(
         refuse_conflicts(used)
     with ExitStack() as stack:
         envs, inferences = stack.enter_context(pool_of(env, config, config.split)), {}
-        tasks, trained = _tasks_to_play(config, envs.env.tasks)
+        tasks, trained = _tasks_to_play(config, envs)
         for name, own in sides.items():
             suits_a_server = not conflict_in({SERVER: SERVER, **features[name]})
             inferences[name] = stack.enter_context(_inference(env, own, roles, suits_a_server))
@@ -217,20 +218,19 @@ def _fingerprint(config: EvalConfig, envs: EnvPool, sides: dict[str, Inference])
     digests = dict(sides["score"].digests)
     if rival := sides.get("against"):
         digests |= {f"{role} against".strip(): own for role, own in rival.digests.items()}
-    return Fingerprint.of({config.split: envs.env}, digests)
+    return Fingerprint.of({config.split: envs.by_name}, digests)
 
 
-def _tasks_to_play(config: EvalConfig, tasks: Sequence[Task]) -> tuple[list[int], int]:
+def _tasks_to_play(config: EvalConfig, envs: EnvPool) -> tuple[list[int], int]:
     """With them comes the number of the split's tasks that one of the models was trained on."""
-    seen = among(tasks, trained_on([config.model, config.against, *config.models.values()]))
+    seen = among(envs.tasks, trained_on([config.model, config.against, *config.models.values()]))
+    left_out = seen - split_by_hand(envs) if config.split == "test" else set()
     if seen and config.split != "train":
-        share = f"the model was trained on {len(seen):,} of these {len(tasks):,} tasks"
-        if config.split == "test" and len(seen) == len(tasks):
+        share = f"the model was trained on {len(seen):,} of these {len(envs.tasks):,} tasks"
+        if any(left_out.issuperset(member.numbers) for member in envs.members):
             raise UsageError(f"{share}, so none is held out; to score them anyway, use --split all")
-        warn_once(
-            f"Note: {share}, which are {'scored too' if config.split == 'all' else 'left out'}."
-        )
-    return held_out_tasks(tasks, config.episodes, seen if config.split == "test" else ()), len(seen)
+        warn_once(f"Note: {share}, which are {'left out' if left_out else 'scored too'}.")
+    return held_out_in(envs, config.episodes, left_out), len(seen)
 
 
 def _resolve_config(

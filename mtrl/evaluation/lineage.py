@@ -7,8 +7,10 @@ from typing import Any
 
 from mtrl import registry
 from mtrl.config import EnvConfig, ModelConfig
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
+from mtrl.objects import descriptions_in, storable
 from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed
+from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.checkpoints import run_of
 from mtrl.runs.fingerprint import Fingerprint, keys_of
 from mtrl.runs.folder import RunFolder
@@ -17,7 +19,12 @@ from mtrl.types import Task
 _log = logging.getLogger("mtrl")
 _LIMITS = ("max_turn_tokens", "max_episode_tokens", "max_context_tokens", "max_observation_tokens")
 _BUDGETS = ("thinking_budget", "episode_thinking_budget")
-_CHOOSE_TASKS = ("hops", "test_fraction")  # options that belong to the run's own data
+_CHOOSE_TASKS = (
+    "hops",
+    "test_fraction",
+    "test_data",
+    "split_by",
+)  # options that belong to the run's own data
 
 
 def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,6 +56,12 @@ def among(tasks: Sequence[Task], keys: set[str]) -> set[int]:
     return {n for n, task in enumerate(tasks if keys else ()) if keys_of([task.question]) <= keys}
 
 
+def split_by_hand(envs: EnvPool) -> set[int]:
+    """The tasks that the user has declared held out, whatever questions they repeat."""
+    own = (m for m in envs.members if any(map(m.env.options.shared, ("test_data", "split_by"))))
+    return {task for member in own for task in member.numbers}
+
+
 def _of_the_run(
     env: str, run: RunFolder, saved: Mapping[str, Any], given: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -61,11 +74,20 @@ def _of_the_run(
     names = ["weights", "length_cost", *_LIMITS]
     names += () if given.get("sweep") or given.get("against_url") else _BUDGETS
     data = given.get("data")
-    if data is None or str(Path(data).expanduser().resolve()) == saved.get("data"):
-        names += ["data", "corpus"]
+    if data is None or _as_stored(data) == saved.get("data"):
+        names += ["data", "test_data", "split_by", "corpus"]
     else:
         options = {key: value for key, value in options.items() if key not in _CHOOSE_TASKS}
+    if any(descriptions_in(options.get("rubric"))) and "rubric" not in given.get("options", {}):
+        warn_once("Note: the run's rubric was given from Python. Give it again to get its reward.")
+        del options["rubric"]
+        names.remove("weights")
     return {name: saved[name] for name in names if name in saved} | {"options": options}
+
+
+def _as_stored(data: Any) -> Any:
+    source = EnvConfig.parse({"data": data}, "eval").data
+    return str(Path(source).expanduser().resolve()) if isinstance(source, str) else storable(source)
 
 
 def _by_its_config(run: RunFolder) -> set[str]:

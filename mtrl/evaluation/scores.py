@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from mtrl.evaluation.faults import faults_in, misleads
+from mtrl.errors import EnvFailure
+from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Order, Stream
+from mtrl.runs.faults import faults_in, misleads
 from mtrl.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
 from mtrl.types import Episode, Task, Usage
 
@@ -49,8 +52,40 @@ def held_out_tasks(tasks: Sequence[Task], count: int, but_for: Collection[int] =
     return [number for number in taken if number not in but_for][:count]
 
 
+def held_out_in(envs: EnvPool, count: int, but_for: Collection[int] = ()) -> list[int]:
+    """So many of each environment, which take turns, since scoring may stop early."""
+    own = (
+        [
+            m.numbers[n]
+            for n in held_out_tasks(
+                m.env.tasks, count, {t - m.numbers.start for t in but_for if t in m.numbers}
+            )
+        ]
+        for m in envs.members
+    )
+    return [task for tasks in zip_longest(*own) for task in tasks if task is not None]
+
+
+def by_env(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
+    """Outside a mixture, it is empty."""
+    split: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        split.setdefault(episode.env, []).append(episode)
+    return {name: own for name, own in split.items() if name}
+
+
 def scores_of(episodes: Sequence[Episode]) -> Scores:
     """The mean of each measure, with its 95% interval over tasks. Failures are only counted."""
+    scores = _scores_of(episodes)
+    if members := by_env(episodes):
+        for name, own in members.items():
+            if all(episode.failure for episode in own):
+                raise EnvFailure(f"all {len(own)} episodes of {name} failed: {own[0].failure}")
+        scores["by_env"] = {name: _scores_of(own) for name, own in members.items()}
+    return scores
+
+
+def _scores_of(episodes: Sequence[Episode]) -> Scores:
     games = leading(episodes)
     scored = [episode for episode in games if not episode.failure]
     by_task = list(_by_task(scored).values())

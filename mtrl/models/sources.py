@@ -12,9 +12,10 @@ from mtrl.models.adapters import Adapter
 from mtrl.models.loading import digest_of, end_ids_of, load_tokenizer
 from mtrl.models.policy import Policy
 from mtrl.models.tiny.pretraining import tiny_folder
+from mtrl.objects import descriptions_in
 from mtrl.renderers.base import Renderer
 from mtrl.renderers.choice import renderer_for
-from mtrl.rollouts.demonstrations import Demonstrations
+from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import pool_of, roles_of, roles_with_a_policy
 from mtrl.runs.checkpoints import STATE, WEIGHTS, folders_of, run_of
 from mtrl.runs.fingerprint import Fingerprint
@@ -156,7 +157,9 @@ def _start_of(
     run = RunFolder.existing(checkpoint.resolve().parent.parent)
     env, trained = config_of(run)
     start = trained.models.get(role, trained.model)
-    start = str(_tiny(env, trained)) if start == TINY else start
+    if start == TINY:  # the objects that the run was given are not stored, but may be here again
+        again = {k: v for k, v in config if any(descriptions_in(getattr(trained, k, None)))}
+        start = str(_tiny(env, trained.model_copy(update=again)))
     return (
         run,
         config.model_copy(update={"model": start, "load_in_4bit": trained.load_in_4bit}),
@@ -169,8 +172,9 @@ def _shape_of(config: RunKeys) -> list[Any]:
 
 
 def _tiny(env: str, config: ModelConfig) -> Path:
-    source = config.demos if isinstance(config, RunKeys) else None
+    if not isinstance(config, RunKeys):  # it is made from the expert, whatever is being shown
+        config = config.model_copy(update={"demos": None})
     if roles_of(env):  # it learns every role
         config = config.model_copy(update={"models": {}, "summarise_every": None})
     with pool_of(env, config, "train") as train, pool_of(env, config, "test") as test:
-        return tiny_folder(Demonstrations(train.wrapped, test.env.tasks, source, seed=0))
+        return tiny_folder(demonstrations_of(train, test.tasks, config, seed=0))

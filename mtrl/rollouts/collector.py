@@ -14,10 +14,10 @@ from mtrl.config import TrainConfig
 from mtrl.errors import EnvFailure
 from mtrl.launcher import ALONE, Ranks
 from mtrl.rollouts.actors import Inference
-from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch, Group, Groups
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.tasks import Order, Stream
+from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.tasks import Stream, TaskSource
 from mtrl.types import Episode
 
 
@@ -44,7 +44,7 @@ def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
 
 
 class Collector:
-    """A step's tasks and seeds follow from its number. Only the `slots` of segments are state."""
+    """A step's tasks and seeds follow from its number, the `slots` and the `tasks.history`."""
 
     def __init__(
         self,
@@ -57,8 +57,8 @@ class Collector:
         self._config, self.envs, self.inference = config, envs, inference
         self.limits = Limits.of(config, *inference.contexts)
         self.journals: Path | None = None
-        kinds = [task.kind for task in envs.env.tasks]
-        self._order = Order(kinds, [config.seed, Stream.TASKS], set_aside)
+        self.tasks = TaskSource(envs, config.seed, set_aside, config.task_sampler)
+        self._chosen: dict[int, list[int]] = {}
         runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
         self.max_staleness = config.max_staleness if runs_ahead else 0
         self._ahead: dict[int, Future[list[Episode]]] = {}
@@ -76,6 +76,9 @@ class Collector:
         else:
             share = partial(_play_share, self._batch_of(step, name), self.inference)
             episodes = _from_all_ranks(self.inference, share)
+        if self.tasks.sampler:
+            self.tasks.record(step, self._tasks_of(step), episodes)
+            self._chosen.pop(step - 1, None)
         return unless_all_failed(episodes)
 
     def play(self, batch: Batch) -> list[Episode]:
@@ -105,11 +108,20 @@ class Collector:
     def _newest_group(self) -> int:
         return max(slot.group for slot in self.slots)
 
+    def _tasks_of(self, step: int) -> list[int]:
+        """A batch that runs ahead cannot know how those just before it went."""
+        count = self._config.tasks_per_step
+        if not self.tasks.sampler:
+            return self.tasks.take(step * count, count)
+        if step not in self._chosen:
+            self._chosen[step] = self.tasks.take(step * count, count, step - self.max_staleness)
+        return self._chosen[step]
+
     def _batch_of(self, step: int, name: str = "") -> Batch:
         config, stem = self._config, f"step-{step}-{name}".rstrip("-")
         return Batch(
             self.envs,
-            self._order.take(step * config.tasks_per_step, config.tasks_per_step),
+            self._tasks_of(step),
             config.group_size,
             [config.seed, Stream.ROLLOUTS, step],
             replace(
@@ -156,7 +168,7 @@ class Collector:
         groups = self._segments = self._segments or Groups(batch, self.inference, ranks, patience)
         for number, slot in list(enumerate(self.slots))[ranks.share]:
             if number not in self._own_groups or self._own_groups[number].has_ended:
-                [task] = self._order.take(slot.group, 1)
+                [task] = self.tasks.take(slot.group, 1)
                 pairs = zip(batch.starts(task, slot.group), slot.flushes or (), strict=True)
                 self._own_groups[number] = groups.add([replace(s, flushes=n) for s, n in pairs])
         return groups.advance(step)

@@ -26,6 +26,7 @@ CONFLICTS: list[tuple[str, Sequence[str], str]] = [
         "unfinished episodes are resumed from their journals",
     ),
     ("`segment_turns`", ["`partner_pool`"], "a partner would change in the middle of an episode"),
+    ("`segment_turns`", ["`task_sampler`"], "a sampler learns from groups that end within a step"),
     (ROLES, ["`summarise_every`", CHAT_API], f"that works for one role only, so {_FIX_A_ROLE}"),
     (ONE_ROLE, [TEAM], "they take a game with models in two or more roles"),
     ("`self_play`", [MODELS], "one model plays every role, so give it as model"),
@@ -51,7 +52,7 @@ def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = Fa
     names = ("branching", "segment_turns", "kl_coef", "partner_pool", "summarise_every", "sweep")
     used = {
         f"`{name}`": name
-        for name in (*names, "self_play", "load_in_4bit", "fsdp")
+        for name in (*names, "task_sampler", "self_play", "load_in_4bit", "fsdp")
         if getattr(config, name, None)
     }
     used |= {ROLES: ROLES} if len(roles) > 1 else {ONE_ROLE: ONE_ROLE}

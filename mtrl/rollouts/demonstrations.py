@@ -6,18 +6,22 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 import gymnasium as gym
 
 from mtrl.actions import message_text, parse_action
+from mtrl.background import Abandoned, Worker
+from mtrl.config import ModelConfig
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rollouts.chat_files import read_chats
-from mtrl.rollouts.tasks import Order, Stream
+from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL
+from mtrl.rollouts.tasks import Interleaving, Order, Stream
 from mtrl.runs.episodes import best_episodes
 from mtrl.text import question_key
 from mtrl.types import Conversation, Message, Task, Tools
@@ -36,17 +40,17 @@ class Demonstrations:
         source: str | None,
         seed: int,
         set_aside: Collection[int] = (),
+        seconds: float | None = None,
     ):
         """`set_aside` are those of the environment's own tasks that are kept for validation."""
-        self._env, self._seed, self._chats = env, seed, None
+        self._env, self._seed, self._chats, self._seconds = env, seed, None, seconds
         tasks = cast(ChatEnv, env.unwrapped).tasks
         kinds = [task.kind for task in tasks]
         self.questions: list[str] = []
         """Those of a file's or a run's chats."""
         if source is not None:
             chats = list(_read(Path(source).expanduser()))
-            unseen = (*held_out, *(tasks[number] for number in set_aside))
-            questions = {question_key(task.question) for task in unseen}
+            questions = {question_key(task.question) for task in held_out}
             self._chats = [c for c in chats if question_key(_question(c)) not in questions]
             if not self._chats:
                 raise UsageError(f"{source}: every chat asks a held-out question")
@@ -60,15 +64,24 @@ class Demonstrations:
         indices = self._order.take(start, count)
         if self._chats is not None:
             return [self._with_tools(self._chats[index]) for index in indices]
-        return [self._demonstrate(index) for index in indices]
+        return [self._demonstrate_in_time(index) for index in indices]
+
+    def _demonstrate_in_time(self, task: int) -> Conversation:
+        if self._seconds is None:
+            return self._demonstrate(task)
+        try:
+            seconds = max(self._seconds, LEAST_SECONDS_FOR_A_CALL)
+            return Worker().call(partial(self._demonstrate, task), seconds)
+        except Abandoned:
+            raise EnvFailure("a demonstration took longer than max_episode_seconds") from None
 
     def _with_tools(self, chat: Conversation) -> Conversation:
         """One that makes calls, and names no tools, has the environment's."""
         calls = (parse_action(m).calls for m in chat if m["role"] == "assistant")
-        return chat if chat.tools or not any(calls) else Conversation(chat, self._tools)
+        return chat if chat.tools or not any(calls) else Conversation(chat, self.tools)
 
     @cached_property
-    def _tools(self) -> Tools:
+    def tools(self) -> Tools:
         return cast(ChatEnv, self._env.unwrapped).tool_schemas()
 
     def _demonstrate(self, task: int) -> Conversation:
@@ -81,6 +94,48 @@ class Demonstrations:
         return demonstration(self._env, last, self._seed)
 
 
+class MixedDemonstrations:
+    """Those of a mixture's experts, by share."""
+
+    def __init__(self, parts: Sequence[Demonstrations], shares: Sequence[float]):
+        self._parts, self._interleaving = parts, Interleaving(shares)
+        self.distinct, self.questions = sum(part.distinct for part in parts), list[str]()
+
+    def take(self, start: int, count: int) -> list[Conversation]:
+        places = self._interleaving.take(start, count)
+        return [self._parts[part].take(index, 1)[0] for part, index in places]
+
+
+Demos = Demonstrations | MixedDemonstrations
+
+
+def demonstrations_of(
+    envs: EnvPool,
+    held_out: Sequence[Task],
+    config: ModelConfig,
+    seed: int,
+    set_aside: Collection[int] = (),
+) -> Demos:
+    if source := getattr(config, "demos", None):
+        unseen = [*held_out, *(envs.tasks[number] for number in set_aside)]
+        demos = Demonstrations(envs.wrapped, unseen, source, seed)
+        demos.tools = [tool for member in envs.members for tool in member.env.tool_schemas()]
+        return demos
+    parts = [
+        Demonstrations(
+            member.wrapped,
+            held_out,
+            None,
+            seed,
+            {task - member.numbers.start for task in set_aside},
+            member.limits.get("max_episode_seconds", config.max_episode_seconds),
+        )
+        for member in envs.members
+    ]
+    shares = [member.share for member in envs.members]
+    return MixedDemonstrations(parts, shares) if len(parts) > 1 else parts[0]
+
+
 def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversation:
     """Where the chat is rewritten or has several roles, it is one of its contexts, at random.
 
@@ -90,7 +145,8 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
     contexts: list[Conversation] = []
     latest: dict[str, Conversation] = {}
     tools: dict[str, Tools] = {}
-    while "success" not in info:
+    has_ended = False
+    while not has_ended:
         role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
         known, tools[role] = latest.get(role), info.get("tools", tools.get(role, ()))
         if not known or _unweighted(known) != chat[: len(known)]:
@@ -98,7 +154,8 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
             contexts.append(known := Conversation(seen, tools[role]))
             latest[role] = known
         known += chat[len(known) :]
-        chat, _, _, _, info = env.step(action)
+        chat, _, terminated, truncated, info = env.step(action)
+        has_ended = terminated or truncated
         known += info.get("new_messages", chat[len(known) :])[:1]
     if len(contexts) == 1 and "new_messages" not in info:
         return Conversation(chat, contexts[0].tools)

@@ -1,112 +1,56 @@
-"""Making a configured environment, and lending copies of it to episodes."""
+"""Making a run's environments from its settings."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Collection
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import gymnasium as gym
 
 from mtrl import registry
-from mtrl.background import Worker
-from mtrl.config import OWN_KEYS, ModelConfig, merge_keys
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.config import CONTEXT_KEYS, OWN_LIMITS, ModelConfig, merge_keys
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
-from mtrl.envs.games.game import SCRIPTED, roles_in
-from mtrl.errors import EnvFailure, UsageError, named, unknown, warn_once
+from mtrl.envs.games.game import SCRIPTED, Game, roles_in
+from mtrl.errors import UsageError, unknown, warn_once
 from mtrl.files.records import is_url
-from mtrl.rollouts.scheduler import Pending
+from mtrl.objects import with_rows
+from mtrl.rollouts.pool import EnvPool, Member
 
-_T = TypeVar("_T")
-CONTEXT_WRAPPERS: dict[str, Any] = {
-    "summarise_every": Summarise,
-    "keep_turns": KeepLastTurns,
-    "keep_results": FoldResults,
-}
+CONTEXT_WRAPPERS = dict(zip(CONTEXT_KEYS, (Summarise, KeepLastTurns, FoldResults), strict=True))
 """By their settings, from the inside out."""
-
-
-class PooledEnv:
-    def __init__(self, wrapped: gym.Env[Any, Any]):
-        self.wrapped, self.core = wrapped, cast(ChatEnv, wrapped.unwrapped)
-        self.core.rubric.defers_judges = True
-        self.worker: Worker | None = None
-
-    async def call(self, method: Callable[..., _T], *args: Any, **keywords: Any) -> _T:
-        """With a worker, all of an episode's calls run in its thread, beside sampling."""
-        try:
-            if self.worker is None:
-                return method(*args, **keywords)
-            future = self.worker.submit(partial(method, *args, **keywords))
-            return await Pending(future, outside="environment")
-        except (EnvFailure, UsageError):
-            raise
-        except Exception as error:  # a fault on one task must not cost all the others
-            raise EnvFailure(f"the environment raised {named(error)}") from error
-
-
-class EnvPool:
-    """Copies are made as they are needed, and reused. `wrapped` and `env` are the first one."""
-
-    def __init__(self, make_env: Callable[[], gym.Env[Any, Any]], parallel_episodes: int):
-        self._make_env, first = make_env, PooledEnv(make_env())
-        self.parallel_episodes = min(
-            parallel_episodes, first.core.max_parallel or parallel_episodes
-        )
-        if self.parallel_episodes < parallel_episodes:
-            warn_once(f"Note: max_sandboxes allows {self.parallel_episodes} episodes at a time.")
-        self._made, self._idle = [first], [first]
-        self.wrapped, self.env = first.wrapped, first.core
-
-    @contextmanager
-    def lend(self, in_a_thread: bool) -> Iterator[PooledEnv]:
-        if not self._idle:
-            self._made.append(PooledEnv(self._make_env()))
-            self._idle.append(self._made[-1])
-        env = self._idle.pop()
-        env.worker = Worker() if in_a_thread else None
-        try:
-            yield env
-        finally:
-            if env.worker:
-                env.worker.stop()
-        env.core.journal = None  # the demonstrator plays on the first copy too
-        self._idle.append(env)
-
-    def close(self) -> None:
-        for env in self._made:
-            env.wrapped.close()
 
 
 def pool_of(env: str, config: ModelConfig, split: str) -> closing[EnvPool]:
     if "split" in config.options:
         raise UsageError("split is not an option here: train and eval split the tasks themselves")
-    return closing(EnvPool(partial(_make, env, config, split), config.parallel_episodes))
+    if not (shares := registry.members_of(env)):
+        make = partial(_make, env, config, config.env_options(), split)
+        return closing(EnvPool(make, config.parallel_episodes))
+    members = (_member(name, shares, config, split) for name in shares)
+    with ExitStack() as unless_all_are_made:
+        pool = EnvPool(next(members), config.parallel_episodes)
+        unless_all_are_made.callback(pool.close)
+        for member in members:
+            pool.add(member)
+        unless_all_are_made.pop_all()
+    return closing(pool)
 
 
-def name_and_keys(env: str | gym.Env[Any, Any], keys: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A batch needs many copies of an environment, so an instance is turned back into its spec."""
-    if isinstance(env, str):
-        return env.removeprefix("mtrl:"), keys
-    spec = env.spec
-    key_of = {f"{w.__module__}:{w.__name__}": key for key, w in CONTEXT_WRAPPERS.items()}
-    wrappers = spec.additional_wrappers if spec else ()
-    if spec is None or spec.max_episode_steps or any(w.entry_point not in key_of for w in wrappers):
-        raise UsageError(
-            "give a registered name, or what gym.make returned with no wrapper but a context policy"
-        )
-    keys = {
-        key_of[w.entry_point]: size for w in wrappers for size in (w.kwargs or {}).values()
-    } | keys
-    defaults = gym.spec(spec.id).kwargs
-    options = {key: value for key, value in spec.kwargs.items() if value != defaults.get(key)}
-    for unused in ("split", "render_mode"):
-        options.pop(unused, None)
-    own: dict[str, Any] = {key: options.pop(key) for key in OWN_KEYS if key in options}
-    return spec.id, merge_keys({**own, "options": options}, keys)
+def note_unshared_settings(env: str, given: Collection[str]) -> None:
+    """A mixture has one trainer, which cannot follow every bundle's advice."""
+    taken = {*registry.require(env).train, *OWN_LIMITS, *given}
+    for name in registry.members_of(env):
+        if left := [key for key in registry.require(name).train if key not in taken]:
+            warn_once(
+                f"Note: the mixture does not use the settings {', '.join(left)} of {name}, because "
+                "its other environments do not share them. Give them yourself to use them."
+            )
 
 
 def roles_of(env: str) -> tuple[str, ...]:
+    for name in registry.members_of(env):
+        if roles_of(name):
+            raise UsageError(f"a mixture cannot hold {name}, because that is a game with roles")
     return roles_in(registry.require(env).env)
 
 
@@ -129,9 +73,35 @@ def _partners(config: ModelConfig) -> dict[str, str]:
     return {**config.options.get("partners", {}), **fixed}
 
 
-def _make(name: str, config: ModelConfig, split: str) -> gym.Env[Any, Any]:
+def _member(name: str, shares: dict[str, float], config: ModelConfig, split: str) -> Member:
+    """Options under its name are its own, and the others are for every member."""
+    shared, own = config.env_options(), dict[str, Any]()
+    for key in list(shared):
+        # A flag's hyphens have become underscores.
+        owners = [n for n in shares if n.replace("-", "_") == key.replace("-", "_")]
+        if "/" in key and not owners:
+            raise UsageError(f"options: {unknown('environment', key, shares)}")
+        if owners and not isinstance(options := shared.pop(key), dict):
+            raise UsageError(f"options: {key} takes options of its own, as in {key}.max_turns")
+        own |= options if name in owners else {}
+    limits = {k: v for k, v in registry.require(name).train.items() if k in OWN_LIMITS}
+    limits |= {key: own.pop(key) for key in OWN_LIMITS if key in own}
+    prices = config.model_dump(include={"input_price", "output_price", "call_price"})
+    checked = ModelConfig.parse(prices | limits, f"options of {name}")
+    limits = {key: getattr(checked, key) for key in limits}
+    options = with_rows(merge_keys(shared, own))
+    make = partial(_make, name, config.model_copy(update=limits), options, split)
+    try:
+        return Member(make, name, shares[name], limits)
+    except UsageError as error:
+        raise type(error)(f"{name}: {error}") from error
+
+
+def _make(name: str, config: ModelConfig, options: dict[str, Any], split: str) -> gym.Env[Any, Any]:
     partners = {"partners": _partners(config)} if roles_of(name) else {}
-    env = registry.make(name, **config.env_options() | partners, split=split)
+    env = registry.make(name, **options | partners | {"split": split})
+    if isinstance(core := env.unwrapped, Game) and len(core.players) > 1 and not partners:
+        raise UsageError(f"{name} makes a game with several players; give its class or its name")
     for key, wrapper in CONTEXT_WRAPPERS.items():
         if size := getattr(config, key):
             env = wrapper(env, size)

@@ -10,9 +10,9 @@ import numpy as np
 
 from mtrl.launcher import Ranks
 from mtrl.rollouts.actors import Inference
-from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.judging import Played, ask_the_judges
 from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.scheduler import Pending, Scheduler
 from mtrl.rollouts.session import CurrentStep, Session, Snapshot, Start, rollout
 from mtrl.types import Episode
@@ -42,11 +42,13 @@ class Batch:
 
     def starts(self, task: int, group: int) -> list[Start]:
         env_seed = int(np.random.SeedSequence([*self.seed, group]).generate_state(1)[0])
-        starts = []
+        starts, env = [], self.envs.member_of(task)
         for member in range(self.group_size):
             seed = np.random.SeedSequence([*self.seed, group, 1 + member])
             journal = self.journals and Path(f"{self.journals}-{group}-{member}.jsonl")
-            starts.append(Start(task, group, member, env_seed, seed, journal))
+            starts.append(
+                Start(env, task - env.numbers.start, group, member, env_seed, seed, journal)
+            )
         return starts
 
 
@@ -102,9 +104,10 @@ class Groups:
         ready = [group for group in self._playing if group.is_ready]
         self._playing = [group for group in self._playing if not group.has_ended]
         batch = [played for group in ready for played in self._take_from(group)]
-        rubric = self._batch.envs.env.rubric
-        rubric.step = step
-        ask_the_judges(rubric, batch, self._ranks)
+        for member in self._batch.envs.members:
+            member.env.rubric.step = step
+            own = [played for played in batch if played.episodes[0].env == member.name]
+            ask_the_judges(member.env.rubric, own, self._ranks)
         return [episode for played in batch for episode in played.episodes]
 
     def close(self) -> None:
@@ -112,7 +115,7 @@ class Groups:
 
     def _take_from(self, group: Group) -> list[Played]:
         """A ranking judge compares outcomes, so an ended episode then waits for its whole group."""
-        taken, holds_back = [], self._batch.envs.env.rubric.rankers and not group.has_ended
+        taken, holds_back = [], group.starts[0].env.env.rubric.rankers and not group.has_ended
         for session in group.sessions:
             if session.played and not (holds_back and session.has_ended):
                 taken.append(session.played)
@@ -154,8 +157,8 @@ class Groups:
             place = Pending[None]()
             heappush(self._queue, (session.start.group, session.start.member, place))
             await place
-        envs = self._batch.envs
-        with envs.lend(self._inference.always_threads or envs.env.slow_tools) as env:
+        in_a_thread = self._inference.always_threads or session.has_a_deadline
+        with session.start.env.lend(in_a_thread) as env:
             await rollout(session, env)
         if not session.start.keeps_snapshots:
             session.release()

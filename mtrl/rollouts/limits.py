@@ -1,11 +1,21 @@
 """What an episode may spend."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from mtrl.config import ModelConfig
 from mtrl.types import Ending
+
+_FIELDS = {
+    "max_turn_tokens": "turn",
+    "max_episode_tokens": "episode",
+    "max_episode_seconds": "seconds",
+    "max_episode_cost": "cost",
+    "length_cost": "length_cost",
+}
 
 
 @dataclass
@@ -75,6 +85,12 @@ class Limits:
             output_price=config.output_price,
             call_price=config.call_price,
         )
+
+    def with_own(self, own: Mapping[str, Any]) -> "Limits":
+        """With the settings of one environment of a mixture. The context can only shrink."""
+        limits = {name: own[key] for key, name in _FIELDS.items() if key in own}
+        contexts = filter(None, (self.context, own.get("max_context_tokens")))
+        return replace(self, **limits, context=min(contexts, default=None)) if own else self
 
     @property
     def budgeted(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import isclose, isfinite
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -12,14 +13,14 @@ from mtrl.envs.chat_env import Info
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.files.journal import Journal
 from mtrl.rollouts.actors import Actor, Chat
-from mtrl.rollouts.environments import PooledEnv
 from mtrl.rollouts.judging import Played
 from mtrl.rollouts.limits import Limits, Spent
+from mtrl.rollouts.pool import Member, PooledEnv
 from mtrl.rollouts.scheduler import Pending
 from mtrl.rollouts.servers.client import ServerStopped
 from mtrl.types import Ending, Episode, Message, Turn, context_ids
 
-_OPENING_MESSAGES = 2
+LEAST_SECONDS_FOR_A_CALL = 5.0
 
 
 async def rollout(session: "Session", env: PooledEnv) -> None:
@@ -27,11 +28,11 @@ async def rollout(session: "Session", env: PooledEnv) -> None:
     try:
         messages, info = await session.begin(env)
         while (action := await session.chat(messages, info)) is not None:
-            messages, _, terminated, truncated, info = await env.call(env.wrapped.step, action)
-            session.record(messages, info, truncated)
+            messages, reward, terminated, truncated, info = await env.step(messages, action)
+            session.record(messages, reward, info, terminated, truncated)
             if terminated:
                 break
-        session.finish(info if "success" in info else await env.call(env.core.conclude))
+        session.finish(info if "success" in info else await env.conclude())
     except ServerStopped:
         raise
     except EnvFailure as failure:
@@ -51,7 +52,9 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Start:
+    env: Member
     task: int
+    """Among those of its own environment."""
     group: int
     member: int
     env_seed: int
@@ -80,10 +83,14 @@ class Session:
 
     def __init__(self, start: Start, limits: Limits, step: CurrentStep):
         self.start, self._step = start, step
-        self._limits, self._spent = limits.for_group(start.env_seed), Spent()
+        self._limits, self._spent = (
+            limits.with_own(start.env.limits).for_group(start.env_seed),
+            Spent(),
+        )
         self._chats: dict[str, Chat] = {}
         self._ending: Ending | None = None
-        self._bootstraps = True
+        self._opening = 0  # the number of its opening messages
+        self._bootstraps, self._from_wrappers = True, dict[str, float]()
         self._flushed: dict[str, int] = {}  # each role's turns that earlier segments held
         self._resume: Pending[None] | None = None
         self.snapshots: list[Snapshot] = []
@@ -94,8 +101,10 @@ class Session:
     async def begin(self, env: PooledEnv) -> tuple[list[Message], Info]:
         start, self._env, self._clock = self.start, env, monotonic()
         self._journal = env.core.journal = Journal(start.journal) if start.journal else None
+        env.seconds_for_a_call = self._seconds_for_a_call
         env.core.rubric.step, options = self._step.number, {"task": start.task}
         messages, info = await env.call(env.wrapped.reset, seed=start.env_seed, options=options)
+        self._opening = max(2, len(messages))
         self._spent.steps = len(env.core.transcript.steps)  # a partner may have begun
         if not (snapshot := start.snapshot):
             return messages, info
@@ -142,13 +151,20 @@ class Session:
             self._env.core.rubric.step = turn.version
         return reply.action
 
-    def record(self, messages: list[Message], info: Info, truncated: bool) -> None:
+    def record(
+        self, messages: list[Message], reward: float, info: Info, terminated: bool, truncated: bool
+    ) -> None:
         """What the environment made of the latest turn."""
         chat, core, spent = self._chats[self._role], self._env.core, self._spent
         episode, turn = chat.episode, chat.episode.turns[-1]
         added, new_steps = info.get("new_messages"), core.transcript.steps[spent.steps :]
         episode.messages = messages if added is None else episode.messages + added
         turn.rewards = core.rubric.of_the(info["rewards"], outcome=False)
+        if not isclose(reward, parts := sum(info["rewards"].values()), abs_tol=1e-6):
+            if not isfinite(reward):
+                raise EnvFailure(f"the environment returned a reward of {reward}")
+            own = self._from_wrappers if terminated or truncated else turn.rewards
+            own["wrapper"] = float(reward) - parts  # as from a RewardWrapper
         turn.invalid, turn.got_reply = info["invalid"], messages[-1]["role"] != "assistant"
         results = new_steps[0].results if new_steps else ()  # the rest are a partner's
         turn.tool_calls = [(r.call.name, r.exception) for r in results if r.ok or r.exception]
@@ -156,6 +172,8 @@ class Session:
         spent.steps += len(new_steps)
         spent.calls += len(results)
         spent.thinking += turn.thinking_tokens
+        if self._env.has_hung:  # a resumed episode makes that call again
+            self._journal, self._ending = None, "seconds"
         spent.seconds += self._seconds_of_the_turn()
         if turn.stop == "token_limit" and turn.invalid:
             self._ending, self._bootstraps = self._room.tightest, not truncated
@@ -169,7 +187,9 @@ class Session:
             episode, rewards = chat.episode, info.get("outcomes", {}).get(role, info["rewards"])
             episode.messages = info.get("chats", {}).get(role, episode.messages)
             episode.ending = self._ending if was_truncated and self._ending else "terminated"
-            episode.outcome = self._env.core.rubric.of_the(rewards, outcome=True)
+            episode.outcome = (
+                self._env.core.rubric.of_the(rewards, outcome=True) | self._from_wrappers
+            )
             episode.success = bool(info["success"])
             episode.metrics = info["metrics"] | episode.metrics
             if not (was_truncated and self._bootstraps):
@@ -205,13 +225,20 @@ class Session:
             self._step.actor(role).release(chat)
 
     @property
+    def has_a_deadline(self) -> bool:
+        """Its calls must then run in another thread, which can be given up on."""
+        return self._limits.seconds is not None
+
+    @property
     def _is_replaying(self) -> bool:
         return self.flushes < self.start.flushes
 
     def _chat_of(self, role: str) -> Chat:
         if role not in self._chats:
             start, task = self.start, self._env.core.tasks[self.start.task]
-            episode = Episode(task.id, start.group, task.kind, role=role, member=start.member)
+            episode = Episode(
+                task.id, start.group, task.kind, role=role, member=start.member, env=start.env.name
+            )
             self._chats[role] = Chat(episode, start.seed)
         return self._chats[role]
 
@@ -252,9 +279,16 @@ class Session:
                 played.steps.append(chat.steps[own])
                 self._flushed[role] = own.stop
             if not (role or self.start.keeps_snapshots):  # the next segment repeats only these
-                chat.episode.messages = chat.episode.messages[:_OPENING_MESSAGES]
+                chat.episode.messages = chat.episode.messages[: self._opening]
         self.played = None if self._is_replaying else played
         self.flushes += 1
+
+    def _seconds_for_a_call(self) -> float | None:
+        """A call that is merely the last gets time enough to end the episode in good order."""
+        if (limit := self._limits.seconds) is None:
+            return None
+        left = limit - self._spent.seconds - (monotonic() - self._clock)
+        return max(left, limit / 2, LEAST_SECONDS_FOR_A_CALL)
 
     def _seconds_of_the_turn(self) -> float:
         """Where they count they are journalled, so that a resumed episode ends as it would have."""

@@ -1,11 +1,24 @@
-"""The order in which a run meets its tasks. It is a function of the seed and holds no state."""
+"""The order in which a run meets its tasks."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
+from heapq import merge
+from itertools import count as count_up
+from itertools import groupby, islice
+from statistics import fmean, pstdev
+from typing import cast
 
 import numpy as np
+
+from mtrl.errors import UsageError, named, unknown
+from mtrl.objects import name_of
+from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.task_samplers import SAMPLERS, Attempt, TaskSampler
+from mtrl.settings import import_callable
+from mtrl.types import Episode
 
 
 class Stream(IntEnum):
@@ -16,6 +29,7 @@ class Stream(IntEnum):
     ROLLOUTS = auto()
     EVALUATION = auto()
     PARTNERS = auto()
+    TASK_SAMPLER = auto()
 
 
 class Order:
@@ -39,3 +53,91 @@ class Order:
         for members in self._by_kind.values():
             places[members] = (rng.permutation(len(members)) + rng.random()) / len(members)
         return [self.items[index] for index in places.argsort(kind="stable")]
+
+
+class Interleaving:
+    """Several endless sequences as one, in which every stretch holds each by its share."""
+
+    def __init__(self, shares: Sequence[float]):
+        def places(source: int, share: float) -> Iterator[tuple[float, int, int]]:
+            return (((index + 0.5) / share, source, index) for index in count_up())
+
+        self._coming = merge(*(places(*own) for own in enumerate(shares)))
+        self._known: list[tuple[int, int]] = []
+
+    def take(self, start: int, count: int) -> list[tuple[int, int]]:
+        """For each position, which sequence it is from, and where in that it stands."""
+        missing = max(0, start + count - len(self._known))
+        self._known += (place[1:] for place in islice(self._coming, missing))
+        return self._known[start : start + count]
+
+
+class TaskSource:
+    """Shares decide the environment, and then a shuffled order or a task sampler the task."""
+
+    def __init__(
+        self,
+        envs: EnvPool,
+        seed: int,
+        set_aside: Collection[int],
+        sampler: str | TaskSampler | None,
+    ):
+        self._envs, self._seed = envs, seed
+        self._interleaving = Interleaving([member.share for member in envs.members])
+        self._orders = [
+            Order(
+                [task.kind for task in member.env.tasks],
+                [seed, Stream.TASKS, *[number] * bool(number)],
+                {task - member.numbers.start for task in set_aside},
+            )
+            for number, member in enumerate(envs.members)
+        ]
+        self.sampler = sampler_of(sampler)
+        self.history: list[Attempt] = []
+        """It is kept only for a sampler, and is the only state."""
+
+    def take(self, start: int, count: int, before_step: int = 0) -> list[int]:
+        """A sampler learns of the attempts `before_step`."""
+        places, chosen = self._interleaving.take(start, count), {}
+        for source, order in enumerate(self._orders):
+            if own := [index for other, index in places if other == source]:
+                sampled = self.sampler and self._sample(source, own[0], len(own), before_step)
+                chosen[source] = iter(sampled or order.take(own[0], len(own)))
+        return [self._envs.members[source].numbers[next(chosen[source])] for source, _ in places]
+
+    def record(self, step: int, tasks: Sequence[int], episodes: Sequence[Episode]) -> None:
+        """In a game, the role that begins counts."""
+        scored = (e for e in episodes if not e.failure and e.role == episodes[0].role)
+        for number, members in groupby(scored if self.sampler else (), lambda e: e.group):
+            group = list(members)
+            success, spread = fmean(e.success for e in group), pstdev(e.reward for e in group)
+            self.history.append(Attempt(tasks[number], step, success, spread))
+
+    def _sample(self, source: int, start: int, count: int, before_step: int) -> list[int]:
+        """The sampler sees one environment's tasks, without those that are set aside."""
+        member, items = self._envs.members[source], self._orders[source].items
+        index_of = {member.numbers[item]: index for index, item in enumerate(items)}
+        known = (a for a in self.history if a.step < before_step and a.task in index_of)
+        history = [attempt._replace(task=index_of[attempt.task]) for attempt in known]
+        rng = np.random.default_rng([self._seed, Stream.TASK_SAMPLER, source, start])
+        sampler, tasks = cast(TaskSampler, self.sampler), [member.env.tasks[n] for n in items]
+        try:
+            chosen = list(map(operator.index, sampler(tasks, history, count, rng)))
+        except Exception as error:
+            raise UsageError(
+                f"the task sampler {name_of(sampler)} failed: {named(error)}"
+            ) from error
+        if len(chosen) != count or not all(0 <= index < len(items) for index in chosen):
+            raise UsageError(
+                f"the task sampler {name_of(sampler)} must return {count} numbers from 0 to "
+                f"{len(items) - 1}, not {chosen!r:.80}"
+            )
+        return [items[index] for index in chosen]
+
+
+def sampler_of(given: str | TaskSampler | None) -> TaskSampler | None:
+    if not isinstance(given, str):
+        return given
+    if ":" not in given and given not in SAMPLERS:
+        raise UsageError(unknown("task sampler", given, SAMPLERS))
+    return SAMPLERS.get(given) or import_callable(given)

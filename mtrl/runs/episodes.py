@@ -20,7 +20,12 @@ _EPISODE = TypeAdapter(Episode)
 
 def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, Any]:
     """`phase` is "train", or the held-out scoring that the episode belongs to."""
-    return {"phase": phase, "step": step, **_EPISODE.dump_python(episode, warnings=False)}
+    return {
+        "phase": phase,
+        "step": step,
+        "reward": float(episode.reward),
+        **_EPISODE.dump_python(episode, warnings=False),
+    }
 
 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
@@ -48,7 +53,10 @@ def best_episodes(path: Path) -> list[Episode]:
     )
     for episode in read_episodes(run, phase):
         if episode.success:
-            task = (episode.task_id, repr(episode.messages[:2]))  # a file's ids may repeat
+            task = (
+                episode.env + episode.task_id,
+                repr(episode.messages[:2]),
+            )  # a file's ids may repeat
             best[task] = max(best.get(task, episode), episode, key=_merit)
     if not best:
         raise UsageError(

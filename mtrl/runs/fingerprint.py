@@ -13,6 +13,7 @@ from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import UsageError
 from mtrl.files.atomic import write_atomically
 from mtrl.files.records import is_url
+from mtrl.objects import storable
 from mtrl.runs.folder import FINGERPRINT, read_record, to_json
 from mtrl.runs.launch import without_secrets
 from mtrl.settings import describe
@@ -41,21 +42,23 @@ class Fingerprint(BaseModel):
     """The keys of the questions that the model may have learned from."""
 
     @classmethod
-    def of(cls, envs: Mapping[str, ChatEnv], models: Mapping[str, str]) -> Self:
-        env = next(iter(envs.values()))
-        options = json.loads(
-            env.options.model_dump_json(exclude=_ELSEWHERE, fallback=lambda _: None)
-        )
+    def of(cls, splits: Mapping[str, Mapping[str, ChatEnv]], models: Mapping[str, str]) -> Self:
+        """Each split has its environments by name. Outside a mixture, the one name is empty."""
+        envs = next(iter(splits.values()))
+        options = {name: _options_of(env) for name, env in envs.items()}
         rubric = {}
-        for name, part in env.rubric.parts.items():
-            judge = part.judge and part.judge.model_dump(mode="json", include=_OF_A_JUDGE)
-            rubric[name] = part.model_dump(mode="json", exclude={"judge"}) | (judge or {})
+        for owner, env in envs.items():
+            for name, part in env.rubric.parts.items():
+                judge = part.judge and part.judge.model_dump(mode="json", include=_OF_A_JUDGE)
+                own = storable(part.model_dump(exclude={"judge"})) | (judge or {})
+                rubric[f"{owner} {name}".lstrip()] = own
+        tasks = {
+            f"{name} {split}".lstrip(): _digest(env.tasks)
+            for split, own in splits.items()
+            for name, env in own.items()
+        }
         return cls(
-            tasks={split: _digest(own.tasks) for split, own in envs.items()},
-            options=_without_urls(without_secrets(options))
-            | {"env": env.spec and env.spec.entry_point},
-            rubric=rubric,
-            models=dict(models),
+            tasks=tasks, options=options.get("", options), rubric=rubric, models=dict(models)
         )
 
     @classmethod
@@ -96,6 +99,13 @@ class Fingerprint(BaseModel):
 
 def keys_of(questions: Iterable[str]) -> set[str]:
     return {question_key(question)[:8].hex() for question in questions}
+
+
+def _options_of(env: ChatEnv) -> dict[str, Any]:
+    options = storable({name: value for name, value in env.options if name not in _ELSEWHERE})
+    made_by = env.spec and env.spec.entry_point
+    own = {"env": made_by if isinstance(made_by, str | None) else storable(type(env))}
+    return {**_without_urls(without_secrets(options)), **own}
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -12,10 +12,12 @@ from mtrl import registry
 from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_url
+from mtrl.objects import require_objects, storable
 from mtrl.runs.folder import CONFIG, RunFolder, read_config
 
-_PATH_KEYS = ("model", "data", "corpus", "demos")
+_PATH_KEYS = ("model", "data", "test_data", "corpus", "demos")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url")
+_MAY_HOLD_OBJECTS = {"data", "test_data", "options", "task_sampler"}
 _SECRET = re.compile(r"(^|[_-])(api[_-]?key|secret|password|token|authorization)$", re.I)
 _Keys = TypeVar("_Keys", bound=ModelConfig)
 MACHINE_KEYS = {
@@ -87,12 +89,14 @@ def resumed(
             raise UsageError(
                 f"cannot resume {path.parent}: its {key} is {before[key]}, not {value}"
             )
+    require_objects(dict(config))
     return config
 
 
 def stored_keys(config: ModelConfig) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no secret."""
-    keys = config.model_dump(mode="json")
+    keys = config.model_dump(mode="json", exclude=_MAY_HOLD_OBJECTS)
+    keys = {name: keys[name] if name in keys else storable(value) for name, value in config}
     keys["options"] = without_secrets(keys["options"])
     for key in _URL_KEYS:
         if is_url(keys.get(key)):
@@ -111,7 +115,9 @@ def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
     """Local paths become absolute, so that a run resumes from any working folder."""
     config = kind.parse(keys, where)
     paths: dict[str, Any] = {
-        key: _absolute(value) for key in _PATH_KEYS if (value := getattr(config, key, None))
+        key: _absolute(value)
+        for key in _PATH_KEYS
+        if (value := getattr(config, key, None)) and isinstance(value, str)
     }
     if config.model == TINY or getattr(config, "base_url", None):
         del paths["model"]
@@ -138,6 +144,7 @@ def _absolute(text: str) -> str:
 
 def default_folder(env: str, title: str, resume: bool) -> Path:
     """The first free `runs/ENV-TITLE-N`; when resuming, the last one taken."""
-    stem = f"{env.rpartition('/')[2]}-{title.rpartition(':')[2]}"
+    names = "+".join(name.rpartition("/")[2] for name in registry.members_of(env) or [env])
+    stem = f"{names}-{title.rpartition(':')[2]}"
     free = next(n for n in count(1) if not Path("runs", f"{stem}-{n}").exists())
     return Path("runs", f"{stem}-{max(free - 1, 1) if resume else free}")

@@ -9,7 +9,7 @@ from chat_servers import completion, scripted_server
 from sums_env import agent, refusal, register
 
 import mtrl
-from mtrl.evaluation.faults import faults_in, misleads
+from mtrl.runs.faults import faults_in, misleads
 from mtrl.types import Episode
 
 pytestmark = pytest.mark.usefixtures("no_backoff")

@@ -15,8 +15,8 @@ from mtrl import registry
 from mtrl.actions import answer_text, call_text
 from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts import collector
-from mtrl.rollouts.environments import EnvPool
 from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.pool import EnvPool
 from mtrl.types import Episode, Turn
 
 answer = answer_text

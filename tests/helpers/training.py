@@ -10,7 +10,7 @@ from mtrl.config import TrainConfig
 from mtrl.models.inference import LocalInference
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.demonstrations import Demonstrations
-from mtrl.rollouts.environments import EnvPool
+from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.launch import resolve_config
 from mtrl.trainers.catalog import config_class, trainer_class

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: the warm-up, and the `sft` trainer that carries it on."""
 
 from mtrl.errors import UsageError
-from mtrl.rollouts.demonstrations import Demonstrations
+from mtrl.rollouts.demonstrations import Demos
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.learner import Update
 from mtrl.types import Conversation, Row, row_of
@@ -10,7 +10,7 @@ from mtrl.types import Conversation, Row, row_of
 class SFT(Algorithm):
     learning_rate_key = "sft_learning_rate"
 
-    def imitate(self, demos: Demonstrations, start: int, count: int) -> tuple[Metrics, int]:
+    def imitate(self, demos: Demos, start: int, count: int) -> tuple[Metrics, int]:
         """One update. With its metrics come the tokens that it was trained on."""
         rows = self._rows(demos.take(start, count))
         if not (rows or any(self._rows(demos.take(n, 1)) for n in range(demos.distinct))):

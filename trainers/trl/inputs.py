@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from math import gcd
 from typing import Any
 
-import gymnasium as gym
-
+from mtrl.arguments import Env, name_and_keys
 from mtrl.config import ModelConfig
 from mtrl.errors import UsageError
 from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
+from mtrl.registry import members_of
 from mtrl.rollouts.collector import play, unless_all_failed
-from mtrl.rollouts.environments import name_and_keys, pool_of
+from mtrl.rollouts.environments import pool_of
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
 from mtrl.settings import require_extra
@@ -20,7 +20,7 @@ from mtrl.types import Episode
 Columns = dict[str, list[Any]]
 
 
-def for_trl(env: str | gym.Env[Any, Any], **keys: Any) -> dict[str, Any]:
+def for_trl(env: Env, **keys: Any) -> dict[str, Any]:
     """Keywords for `trl.GRPOTrainer`, which then trains on an environment's training tasks.
 
     `keys` are those that `train` and `evaluate` share, such as `data` and `max_turn_tokens`.
@@ -30,6 +30,8 @@ def for_trl(env: str | gym.Env[Any, Any], **keys: Any) -> dict[str, Any]:
     from datasets import Dataset
 
     name, keys = name_and_keys(env, keys)
+    if members_of(name):
+        raise UsageError("for_trl takes no mixture, because TRL would not keep to its shares")
     rollouts = _LiveRollouts(name, ModelConfig.parse(keys, "for_trl"))
     return {
         "train_dataset": Dataset.from_dict({"prompt": list(rollouts.task_of)}),
@@ -100,7 +102,7 @@ class _LiveRollouts:
     def __init__(self, env: str, config: ModelConfig):
         self._config, self._envs = config, pool_of(env, config, "train").__enter__()
         # TRL passes on the prompt alone, and two tasks may ask the same question.
-        self.task_of = {f"{n}: {t.question}": n for n, t in enumerate(self._envs.env.tasks)}
+        self.task_of = {f"{n}: {t.question}": n for n, t in enumerate(self._envs.tasks)}
         self._policy: Policy | None = None
         self._calls = 0
 

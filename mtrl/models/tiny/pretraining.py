@@ -30,7 +30,7 @@ from mtrl.files.cache import cache_folder
 from mtrl.models.loading import as_os_error
 from mtrl.models.tiny.tokenizer import WORD, make_tokenizer, rare_words
 from mtrl.renderers.tags import TagRenderer
-from mtrl.rollouts.demonstrations import Demonstrations
+from mtrl.rollouts.demonstrations import Demos
 from mtrl.types import Message, Row, row_of
 
 MAX_POSITIONS = 4096
@@ -236,7 +236,7 @@ class Pretraining:
         return float(loss.item())
 
 
-def tiny_folder(demos: Demonstrations) -> Path:
+def tiny_folder(demos: Demos) -> Path:
     """A model's folder, named after the demonstrations that it is made from."""
     try:
         opening = demos.take(0, min(_CHATS_IN_KEY, demos.distinct))
@@ -260,7 +260,7 @@ def tiny_folder(demos: Demonstrations) -> Path:
     return folder
 
 
-def _make(demos: Demonstrations, folder: Path) -> None:
+def _make(demos: Demos, folder: Path) -> None:
     _log.info("Making tiny for this environment. That happens once, and takes a minute or so.")
     started, threads = perf_counter(), torch.get_num_threads()
     torch.set_num_threads(1)  # rounding follows the thread count, and more would gain little

@@ -1,5 +1,6 @@
-"""Progress on the terminal: bars with the time left, a line per step, and sample episodes."""
+"""Progress on a terminal or in a notebook: bars, a line per step, and sample episodes."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,9 +10,10 @@ from typing import Any
 
 import rich.progress as bars
 
-from mtrl.cli.display import console, episode_table, printable
-from mtrl.evaluation.faults import faults_in, in_words, kind_of
+from mtrl import launcher
 from mtrl.progress import Progress
+from mtrl.runs.faults import faults_in, in_words, kind_of
+from mtrl.runs.terminal import console, episode_table, printable
 from mtrl.types import Episode
 
 _SAMPLE_EVERY_STEPS = 8
@@ -38,7 +40,7 @@ class TerminalProgress(Progress):
 
     def started(self, run: Path) -> None:
         self.run = run
-        self._console.print(f"Run folder: {run}", soft_wrap=True)
+        self._print(f"Run folder: {run}", soft_wrap=True)
 
     @contextmanager
     def bar(
@@ -63,10 +65,12 @@ class TerminalProgress(Progress):
             display.update(task, completed=completed, left=left)
             # A log file gets no live bar.
             if left and not self._console.is_terminal and monotonic() - logged > _LOG_EVERY_SECONDS:
-                self._console.print(f"{title}: {completed}/{total}, {left}")
+                self._print(f"{title}: {completed}/{total}, {left}")
                 logged = monotonic()
 
-        with bars.Progress(*columns, console=self._console, refresh_per_second=2) as display:
+        with bars.Progress(
+            *columns, console=self._console, refresh_per_second=2, redirect_stdout=False
+        ) as display:
             task = display.add_task(title, total=total, completed=done, left="")
             yield advance
 
@@ -74,27 +78,53 @@ class TerminalProgress(Progress):
         step = metrics["step"]
         for name, what in _WARNINGS.items():
             if metrics.get(name):
-                self._console.print(f"step {step}: {metrics[name]} {what}.", style="yellow")
+                self._print(f"step {step}: {metrics[name]} {what}.", style="yellow")
         if not episodes:
             return
         for line in in_words(faults_in(episodes)):
             if (kind := kind_of(line.partition(": ")[2])) not in self._told:
                 self._told.add(kind)
-                self._console.print(
-                    printable(f"step {step}: {line}"), style="yellow", soft_wrap=True
-                )
+                self._print(printable(f"step {step}: {line}"), style="yellow", soft_wrap=True)
         cells = [
             f"{name.replace('_', ' ')} {metrics[name]:{spec}}"
             for name, spec in _STEP_LINE.items()
             if metrics.get(name) is not None
         ]
-        self._console.print(f"step {step:>3}", *cells, sep="  ", soft_wrap=True)
+        self._print(f"step {step:>3}", *cells, sep="  ", soft_wrap=True)
         if (metrics.get("truncated_turns") or 0) > 0.5:
-            self._console.print(
-                "Most turns hit a token limit; see --max-turn-tokens.", style="yellow"
-            )
+            self._print("Most turns hit a token limit; see --max-turn-tokens.", style="yellow")
         if step % _SAMPLE_EVERY_STEPS == 1:
-            self._console.print(episode_table(max(episodes, key=_spread_of_credit)))
+            self._print(episode_table(max(episodes, key=_spread_of_credit)))
+
+    def _print(self, *things: Any, **style: Any) -> None:
+        self._console.print(*things, **style)
+
+
+class NotebookProgress(TerminalProgress):
+    """A notebook cannot move the cursor, which the terminal's bars need."""
+
+    @contextmanager
+    def bar(
+        self, title: str, total: int, done: int = 0, at_once: int = 1
+    ) -> Iterator[Callable[..., None]]:
+        from tqdm import tqdm
+
+        with tqdm(desc=title, total=total, initial=done, file=sys.stdout) as bar:
+            yield lambda units=1: bar.update(min(units, total - bar.n))
+
+    def _print(self, *things: Any, **style: Any) -> None:
+        from tqdm import tqdm
+
+        with self._console.capture() as captured:
+            super()._print(*things, **style)
+        tqdm.write(captured.get(), file=sys.stdout, end="")
+
+
+def watcher(shows: bool) -> Progress:
+    """For a call from Python."""
+    if not (shows and launcher.is_first_rank()):
+        return Progress()
+    return NotebookProgress() if "ipykernel" in sys.modules else TerminalProgress()
 
 
 def _spread_of_credit(episode: Episode) -> float:

@@ -59,7 +59,8 @@ def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
     """None, unless so many of its episodes are unscored that the score misleads."""
     scored, unscored = score["episodes"], score["failed_episodes"]
     if not misleads(unscored, total := scored + unscored):
-        return []
+        members = score.get("by_env", {}).items()
+        return [line for name, own in members for line in warning_about(f"{title} on {name}", own)]
     solved = score["success"] * scored
     cause = "".join(
         f" The commonest cause: {own['cause']}" for own in score.get("failures", ())[:1]

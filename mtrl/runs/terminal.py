@@ -1,0 +1,49 @@
+"""Episodes on a terminal. Model and file text is shown as text, never as markup."""
+
+import re
+from collections.abc import Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from mtrl.actions import message_text
+from mtrl.text import shorten
+from mtrl.types import Episode
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MAX_SHOWN_CHARS, _MAX_SHOWN_MESSAGES = 240, 18
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_jupyter=False)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would drive the terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def rewards_text(rewards: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:+.2f}" for name, value in rewards.items() if value) or "0"
+
+
+def episode_table(episode: Episode) -> Table:
+    said = Column("sample episode", overflow="fold")
+    table = Table("", said, "reward", "advantage", box=box.SIMPLE_HEAD)
+    turns = iter(episode.turns)
+    for number, message in enumerate(episode.messages):
+        if number == _MAX_SHOWN_MESSAGES:
+            table.add_row("", f"and {len(episode.messages) - number} more messages", style="dim")
+            break
+        role = message["role"]
+        text = printable(shorten(message_text(message), _MAX_SHOWN_CHARS))
+        if role == "assistant" and (turn := next(turns, None)):
+            advantage = "" if turn.advantage is None else f"{turn.advantage:+.2f}"
+            table.add_row(role, text, rewards_text(turn.rewards), advantage)
+        elif role != "system":
+            table.add_row(role, text, style="dim")
+    table.add_row(
+        "outcome", "solved" if episode.success else "not solved", rewards_text(episode.outcome)
+    )
+    return table
