@@ -32,13 +32,22 @@ class SimulatedUser:
 
     `model` is a hub name, a model's folder, or `URL#model` of a chat API. It may also be a script:
     a function from the chat, as the user sees it, to the next message, or to None to leave.
+    `opening` is a first message that it has already sent, such as the task's question.
     """
 
     def __init__(
-        self, env: ChatEnv, model: str | os.PathLike[str] | Callable[..., Any], goal: str = ""
+        self,
+        env: ChatEnv,
+        model: str | os.PathLike[str] | Callable[..., Any],
+        goal: str = "",
+        *,
+        opening: str = "",
     ):
         self._env, self._model = env, model
         self._chat: list[Message] = [{"role": "system", "content": f"{goal}\n{_MANNERS}".lstrip()}]
+        if opening:  # some chat templates insist that the other side speaks first
+            self._chat.append({"role": "user", "content": _GREETING})
+            self._chat.append({"role": "assistant", "content": opening})
 
     def reply(self, text: str = _GREETING) -> str | None:
         """Its next message, or None if it ends the conversation. With no text, it opens one."""
