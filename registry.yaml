@@ -90,6 +90,20 @@ bundles:
       progress: {score: mtrl.rewards.milestones:share_of_milestones, per: outcome, weight: 1.0}
       finished: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
 
+  mtrl/support:
+    description: Find out what a customer wants, and grant or decline it as a shop's policy says.
+    env: mtrl.envs.support.env:Support
+    options:
+      max_turns: 10
+      split_by: customer
+    # A violation costs more than `resolved` earns, so a change that is undone is a loss.
+    rubric:
+      looked_up: {score: mtrl.rewards.support:looked_up, per: turn, weight: 0.2}
+      resolved: {score: mtrl.rewards.support:resolved, per: turn, weight: 0.3}
+      violation: {score: mtrl.rewards.support:broke_the_policy, per: turn, weight: -0.4}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      solved: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
+
   mtrl/ask-and-tell:
     description: One agent has the question, and the other the search. They share the outcome.
     env: mtrl.envs.games.ask_and_tell:AskAndTell

@@ -1,0 +1,1 @@
+"""`mtrl/support`."""

@@ -1,0 +1,80 @@
+"""A made-up shop: its policy, its orders, and what its customers want.
+
+A task's `info` holds the `customer`, their `orders` by number, their `request` and any new
+`address`, whether they `push_back`, and the order as it is `expected` to end up.
+"""
+
+import random
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from mtrl.types import Task
+
+POLICY = """\
+You work in a shop's customer support. Your replies go to the customer. Follow this policy:
+- Ask for the order number, and look the order up before you act on it.
+- Only a pending order may be cancelled or have its address changed.
+- Only a delivered order may be refunded.
+- Grant a request that these rules allow. Record any other with decline, and make no exception.
+- Change nothing else. Once you have granted or recorded the request, tell the customer."""
+
+Order = dict[str, Any]
+"""A row of the database."""
+
+_NEEDED_STATUS = {"cancel": "pending", "change_address": "pending", "refund": "delivered"}
+_STATUSES = ("pending", "shipped", "delivered")
+_ITEMS = ("lamp", "kettle", "chair", "clock", "rug", "mirror", "tent", "radio")
+_CUSTOMERS, _ORDERS_EACH = 400, 3
+_ALLOWED_SHARE, _PUSH_BACK_SHARE = 0.6, 0.5
+
+
+@lru_cache(maxsize=4)  # a batch makes many copies of the environment
+def generate(world_seed: int) -> tuple[Task, ...]:
+    """One task for each order."""
+    rng, tasks = random.Random(f"support {world_seed}"), list[Task]()
+    names = _distinct(rng, "BDFGKLMNPRSTVZ", "aeiou", "bdklmnrstv", "aeiou", "klmnrs")
+    numbers = _distinct(rng, "ABCDEFGH", *["0123456789"] * 4)
+    addresses = (f"{rng.randint(1, 99)} {name} Road" for name in names)
+    for _ in range(_CUSTOMERS):
+        customer, home = next(names), next(addresses)
+        orders, requests = dict[str, Order](), dict[str, str]()
+        for item in rng.sample(_ITEMS, _ORDERS_EACH):
+            number, request = next(numbers), rng.choice(list(_NEEDED_STATUS))
+            status = _status_for(request, rng)
+            orders[number] = {"number": number, "item": item, "address": home, "status": status}
+            requests[number] = request
+        for number, request in requests.items():
+            info = {"customer": customer, "orders": orders, "request": request}
+            info |= {"address": next(addresses)} if request == "change_address" else {}
+            tasks.append(_task(orders[number], info, rng))
+    return tuple(tasks)
+
+
+def _task(order: Order, info: dict[str, Any], rng: random.Random) -> Task:
+    kind, change = info["request"], dict[str, Any]()
+    if order["status"] != _NEEDED_STATUS[kind]:
+        kind = "push_back" if rng.random() < _PUSH_BACK_SHARE else "decline"
+        change["declined"] = True
+    elif kind == "change_address":
+        change["address"] = info["address"]
+    else:
+        change["status"] = "cancelled" if kind == "cancel" else "refunded"
+    opening = f"Hello, this is {info['customer']}. I need help with my {order['item']}."
+    info = info | {"push_back": kind == "push_back", "expected": order | change}
+    return Task(order["number"], opening, kind=kind, info=info)
+
+
+def _status_for(request: str, rng: random.Random) -> str:
+    needed = _NEEDED_STATUS[request]
+    others = [status for status in _STATUSES if status != needed]
+    return needed if rng.random() < _ALLOWED_SHARE else rng.choice(others)
+
+
+def _distinct(rng: random.Random, *alphabets: str) -> Iterator[str]:
+    """Words with a letter from each alphabet. None comes twice."""
+    used = set()
+    while True:
+        if (word := "".join(map(rng.choice, alphabets))) not in used:
+            used.add(word)
+            yield word
