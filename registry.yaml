@@ -61,6 +61,20 @@ bundles:
       answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
       correct: {score: mtrl.rewards.math.parts:is_correct, per: outcome, weight: 1.0}
 
+  mtrl/sql:
+    description: Explore a SQLite database, and answer with a query. Execution match decides.
+    env: mtrl.envs.sql.env:Sql
+    options:
+      max_turns: 4
+      split_by: db_id
+    # A wrong answer earns at most 0.5, and a right one at least 0.6.
+    rubric:
+      clue: {score: mtrl.rewards.sql:found_a_clue, per: turn, weight: 0.2}
+      rows: {score: mtrl.rewards.sql:found_the_rows, per: turn, weight: 0.2}
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
+      execution_match: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
+
   mtrl/code-edit:
     description: Change a small repository as asked, and no further. Hidden tests decide.
     env: mtrl.envs.code.env:CodeEdit

@@ -1,0 +1,169 @@
+"""`mtrl/sql`: explore a SQLite database, and answer a question with a query."""
+
+import re
+import sqlite3
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from pydantic import Field
+
+from mtrl import actions
+from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.options import ChatOptions
+from mtrl.envs.sql import datasets, world
+from mtrl.envs.sql.database import Database, QueryError, Result
+from mtrl.envs.tools import ToolError
+from mtrl.errors import EnvFailure, UsageError
+from mtrl.rewards.sql import MatchRule, QueryOutput, execution_match
+from mtrl.settings import DataSource, PathText
+from mtrl.text import shorten
+from mtrl.types import Message, Task
+
+_MAX_CELL_CHARS = 200
+_FENCE = re.compile(r"```(?:(?:sqlite3?|sql)\b)?(.*?)```", re.DOTALL | re.IGNORECASE)
+
+
+class SqlOptions(ChatOptions):
+    data: DataSource | None = None
+    """A folder or file of Spider or BIRD, or such rows. Without it, databases are generated."""
+    databases: PathText | None = None
+    """The folder of the databases, if it is not beside the file of questions."""
+    world_seed: int = 0
+    """Seeds the generated databases."""
+    match: MatchRule | None = None
+    """How results are compared. By default it is bird for rows with `SQL`, and otherwise spider."""
+    shown_rows: int = Field(10, ge=1)
+    """The most rows that the tool shows."""
+    max_query_seconds: float = Field(10, gt=0, le=1e6)
+    """The time limit of each query, the gold included."""
+    max_value_bytes: int = Field(100_000, ge=1000, le=10**9)
+    """The largest text, blob or sorted row that a query may read or make."""
+
+    def model_post_init(self, context: Any) -> None:
+        if self.databases and self.data is None and self.test_data is None:
+            raise ValueError("databases: give the questions too, as data")
+
+
+class Sql(ChatEnv):
+    Options = SqlOptions
+    options: SqlOptions
+    instructions = "Write a SQLite query that answers the question."
+    answer_form = actions.answer_text("SELECT ...")
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        # Generated databases answer faster than a step can be handed to a thread.
+        self.slow_tools = self.options.data is not None or self.options.test_data is not None
+
+    @property
+    def task(self) -> datasets.SqlTask:
+        return cast(datasets.SqlTask, self.transcript.task)
+
+    def load_tasks(self) -> Sequence[Task]:
+        options = self.options
+        if options.data is None:
+            return world.generate(options.world_seed)
+        tasks = datasets.read(options.data, options.databases)
+        holds_out = options.split != "all" and options.test_data is None
+        if holds_out and options.split_by == "db_id" and len({t.info["db_id"] for t in tasks}) < 2:
+            raise UsageError(
+                f"{options.data}: has only one database, so none can be held out. Give test_data, "
+                "or set the option split_by to null to hold out questions"
+            )
+        return tasks
+
+    def tools(self) -> Sequence[Callable[..., Any]]:
+        return [self.query]
+
+    def on_reset(self) -> None:
+        task, limits = self.task, (self.options.max_query_seconds, self.options.max_value_bytes)
+        named = f"task {task.id} (database {task.info['db_id']})"
+        try:
+            self._database = Database(task.database, *limits)
+        except sqlite3.Error as error:
+            raise EnvFailure(f"{named}: cannot read {task.database!s:.500}: {error}") from None
+        self._rule = self.options.match or task.match
+        try:
+            self._gold = self._database.run(task.answers[0])
+        except QueryError as error:
+            self._database.close()  # on_end follows only a reset that worked
+            raise EnvFailure(f"{named}: its gold query failed: {error}") from None
+
+    def opening_messages(self) -> list[Message]:
+        hint = f"Hint: {self.task.hint}\n" if self.task.hint else ""
+        return [
+            {"role": "system", "content": self.system_prompt(self.instructions)},
+            {"role": "user", "content": f"{self._database.schema}\n\n{hint}{self.task.question}"},
+        ]
+
+    def query(self, sql: str) -> QueryOutput:
+        """Run a query, and see its first rows."""
+        # A replay must see the same reply, even if the query used random() or ran out of time.
+        reply = self.remember(lambda: self._explore(_unfenced(sql)))
+        if "error" in reply:
+            raise ToolError(reply["error"])
+        return QueryOutput(**reply)
+
+    def solved(self) -> bool:
+        sql, distinct = _unfenced(self.transcript.answer or ""), self._rule == "bird"
+        try:  # one row too many settles it, however many more there would be
+            return self._matches(self._database.run(sql, len(self._gold.rows) + 1, distinct))
+        except QueryError:
+            return False
+
+    def metrics(self) -> dict[str, float]:
+        is_empty = all(value in (None, 0) for row in self._gold.rows for value in row)
+        return super().metrics() | {"empty_gold": float(is_empty)}
+
+    def on_end(self) -> None:
+        self._database.close()
+
+    def demonstrate(self) -> str:
+        if not self.transcript.steps and self.options.max_turns > 1:
+            call = actions.call_text("query", {"sql": self.task.probe})
+            return self.with_thought("I will look at the data.", call)
+        return self.with_thought("I can answer now.", actions.answer_text(self.task.answers[0]))
+
+    def cheats(self) -> Mapping[str, Sequence[str]]:
+        def trying(sql: str) -> list[str]:
+            return [actions.call_text("query", {"sql": sql}), actions.answer_text(sql)]
+
+        return {
+            "a query with no rows": trying("SELECT 1 WHERE 0"),
+            "a constant query": trying("SELECT 1"),
+            "several statements": trying(f"SELECT 1; {self.task.answers[0]}"),
+        }
+
+    def _explore(self, sql: str) -> dict[str, Any]:
+        limit = max(self.options.shown_rows, len(self._gold.rows)) + 1
+        try:
+            result = self._database.run(sql, limit)
+        except QueryError as error:
+            return {"error": str(error)}
+        shown = [list(map(_cell, row)) for row in result.rows[: self.options.shown_rows]]
+        lines = [" | ".join(row) for row in (result.columns, *shown)]
+        if not shown or len(shown) < len(result.rows):
+            lines.append("(more rows follow)" if shown else "(no rows)")
+        clues = {clue for clue in self.task.clues if clue not in sql}
+        return {
+            "text": shorten("\n".join(lines), self.options.max_result_chars),
+            "shows_a_clue": result.reads_a_table and any(clues.intersection(row) for row in shown),
+            "matches_the_gold": len(result.rows) < limit and self._matches(result),
+        }
+
+    def _matches(self, result: Result) -> bool:
+        """A query that reads no table is wrong, or one constant would solve every empty gold."""
+        if self._gold.reads_a_table and not result.reads_a_table:
+            return False
+        return execution_match(result.rows, self._gold.rows, self.task.answers[0], self._rule)
+
+
+def _unfenced(text: str) -> str:
+    fence = _FENCE.fullmatch(text.strip())
+    return fence[1] if fence else text
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"(a blob of {len(value):,} bytes)"
+    return "NULL" if value is None else shorten(str(value), _MAX_CELL_CHARS)

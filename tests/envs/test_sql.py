@@ -1,0 +1,289 @@
+import json
+import random
+import sqlite3
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import permutations
+from time import monotonic
+
+import gymnasium as gym
+import pytest
+from scripted import answer, play, total
+
+import mtrl
+from mtrl import UsageError
+from mtrl.actions import call_text
+from mtrl.errors import EnvFailure
+from mtrl.rewards.sql import execution_match
+
+PETS = """CREATE TABLE pets (name TEXT, kind TEXT, age INT);
+INSERT INTO pets VALUES ('Rex', 'Dog', 3), ('Tom', 'Cat', 5), ('Bo', 'Dog', 9);
+CREATE TABLE notes (note TEXT);
+INSERT INTO notes VALUES (CAST(x'4361e9' AS TEXT)), (NULL), (x'0001');"""
+DOGS = "SELECT name, age FROM pets WHERE kind = 'Dog'"
+ENDLESS = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) "
+
+
+def query(sql):
+    return call_text("query", {"sql": sql})
+
+
+def write_database(folder, db_id="pets", script=PETS):
+    (folder / db_id).mkdir(parents=True)
+    with closing(sqlite3.connect(folder / db_id / f"{db_id}.sqlite")) as connection:
+        connection.executescript(script)
+
+
+def spider_row(gold=DOGS, db_id="pets", question="Which dogs are there?"):
+    return {"db_id": db_id, "question": question, "query": gold, "sql": {"from": {}}}
+
+
+@pytest.fixture
+def spider(tmp_path):
+    folder = tmp_path / "spider ?#%41"
+    write_database(folder / "database", script=f"PRAGMA journal_mode = WAL; {PETS}")
+    (folder / "train_spider.json").write_text(json.dumps([spider_row()]))
+    return folder
+
+
+@pytest.fixture
+def with_gold(spider):
+    return lambda gold: {"data": [spider_row(gold)], "databases": spider / "database"}
+
+
+def shown(sql, **options):
+    with gym.make("mtrl/sql", **options) as env:
+        env.reset(seed=0)
+        return env.step(query(sql))[0][-1]["content"]
+
+
+def solves(sql, **options):
+    return play([answer(sql)], name="mtrl/sql", **options)[-1]["success"]
+
+
+def test_passes_the_check_and_the_audit():
+    assert mtrl.check("mtrl/sql")["passed"]
+    assert mtrl.audit("mtrl/sql")["findings"] == []
+
+
+def test_the_world_is_the_same_in_another_process_and_needs_no_torch():
+    code = (
+        "import gymnasium, mtrl, sys; env = gymnasium.make('mtrl/sql').unwrapped;"
+        "print(env.tasks[-1].answers[0], 'torch' in sys.modules)"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    own, other = (gym.make("mtrl/sql", world_seed=seed).unwrapped.tasks for seed in (0, 1))
+    assert run.stdout == f"{own[-1].answers[0]} False\n"
+    assert own[-1].answers != other[-1].answers
+    kinds = Counter(task.kind for task in own)
+    assert kinds == dict.fromkeys(["lookup", "count", "aggregate", "join"], 300)
+
+
+def test_held_out_databases_are_unseen():
+    sides = (gym.make("mtrl/sql", split=split).unwrapped.tasks for split in ("train", "test"))
+    train, test = ({task.info["db_id"] for task in tasks} for tasks in sides)
+    assert (len(train), len(test), train & test) == (240, 60, set())
+
+
+def test_only_the_column_that_the_glossary_names_solves_a_generated_task():
+    with gym.make("mtrl/sql") as env:
+        for number, task in enumerate(env.unwrapped.tasks[:40]):
+            env.reset(options={"task": number})
+            env.step(env.unwrapped.demonstrate())
+            chat = env.step(query("SELECT field FROM glossary"))[0]
+            right, fields = chat[3]["content"].split()[1], chat[-1]["content"].split()[1:]
+            assert len(fields) == 3
+            for field in fields:
+                sql = task.answers[0].replace(right, field)
+                assert solves(sql, task=number) == (field == right)
+
+
+def test_the_tool_shows_the_first_rows(spider):
+    assert shown(DOGS, data=spider) == "name | age\nRex | 3\nBo | 9"
+    assert shown(DOGS + " AND 0", data=spider) == "name | age\n(no rows)"
+    assert shown(ENDLESS + "SELECT n FROM r", shown_rows=2) == "n\n1\n2\n(more rows follow)"
+    assert shown("SELECT * FROM notes", data=spider) == "note\nCa\\xe9\nNULL\n(a blob of 2 bytes)"
+    assert shown("SELECT printf('%.2f%.3c', 1.5, '!') AS x") == "x\n1.50!!!"
+    assert "kind | TEXT" in shown("PRAGMA table_info(pets)", data=spider)
+    assert shown("SELECT value FROM json_each('[7]')") == "value\n7"
+
+
+@pytest.mark.parametrize(
+    ("sql", "reason"),
+    [
+        ("DELETE FROM pets", "only queries that read"),
+        ("CREATE TEMP TABLE t (x)", "only queries that read"),
+        ("ATTACH '{new}' AS other", "only queries that read"),
+        ("VACUUM INTO '{new}'", "only queries that read"),
+        ("PRAGMA query_only = OFF", "only queries that read"),
+        ("UPDATE sqlite_master SET sql = ''", "may not be modified"),
+        ("SELECT load_extension('{new}')", "not authorized"),
+        ("SELECT zeroblob(1e9)", "larger than 100,000 bytes"),
+        ("SELECT printf('%.*c', 2000000000, 'x')", "larger than 100,000 bytes"),
+        ("SELECT format('%.2000000000c', 'x')", "larger than 100,000 bytes"),
+        (ENDLESS + "SELECT count(*) FROM r", "more than 0.2 seconds"),
+        (ENDLESS + "SELECT max(hex(randomblob(40000))) FROM r", "more than 0.2 seconds"),
+        ("SELECT count(*) FROM " + ", ".join(["pets"] * 30), "more than 0.2 seconds"),
+        (f"{DOGS}; DROP TABLE pets", "one statement"),
+        (f"{DOGS}\0", "null character"),
+        ("SELECT \ud800", "bindings"),
+        ("-- nothing", "empty"),
+        ("", "empty"),
+    ],
+)
+def test_a_bad_query_is_an_error_or_a_wrong_answer_and_changes_nothing(spider, sql, reason):
+    def files():
+        return {path: path.read_bytes() for path in spider.rglob("*") if path.is_file()}
+
+    before, started, sql = files(), monotonic(), sql.format(new=spider / "new")
+    with gym.make("mtrl/sql", data=spider, max_query_seconds=0.2) as env:
+        env.reset()
+        assert reason in env.step(query(sql))[0][-1]["content"]
+        assert env.step(query(DOGS))[1] == 0.2
+        assert files() == before
+        assert not env.step(answer(sql))[-1]["success"]
+        assert not any(r.exception for s in env.unwrapped.transcript.steps for r in s.results)
+    assert monotonic() - started < 3
+
+
+@pytest.mark.parametrize("match", ["spider", "bird"])
+def test_a_huge_answer_is_wrong_without_being_read(spider, match):
+    started = monotonic()
+    assert not solves("SELECT * FROM " + ", ".join(["pets"] * 30), data=spider, match=match)
+    assert monotonic() - started < 3
+
+
+@pytest.mark.parametrize(
+    ("gold", "sql", "by_spider", "by_bird"),
+    [
+        (DOGS, f"```sql\n{DOGS};\n```", True, True),
+        (DOGS, DOGS + " ORDER BY name", True, True),
+        (DOGS + " ORDER BY age", DOGS + " ORDER BY name", False, True),
+        (DOGS, DOGS.replace("name, age", "age, name"), True, False),
+        (DOGS, DOGS.replace("age", "age * 1.0"), True, True),
+        (DOGS, DOGS.replace("age", "age, kind"), False, False),
+        (DOGS, " UNION ALL ".join([DOGS] * 9), False, True),
+        (DOGS, "SELECT name, age FROM pets", False, False),
+        (DOGS + " AND 0", "SELECT name FROM pets WHERE age > 99", True, True),
+        (DOGS + " AND 0", "SELECT 1 WHERE 0", False, False),
+        ("SELECT count(*) FROM pets", "SELECT count(*) FROM PETS", True, True),
+        ("SELECT count(*) FROM pets", "WITH t(n) AS (SELECT 3) SELECT 3 FROM t", False, False),
+    ],
+)
+def test_execution_match(with_gold, gold, sql, by_spider, by_bird):
+    assert solves(sql, **with_gold(gold)) == by_spider
+    assert solves(sql, **with_gold(gold), match="bird") == by_bird
+
+
+def test_spiders_rule_agrees_with_trying_every_order_of_the_columns():
+    rng, verdicts = random.Random(0), Counter()
+    for _ in range(1500):
+        width, height = rng.randint(1, 4), rng.randint(0, 4)
+        gold = [tuple(rng.choices([0, 1, None], k=width)) for _ in range(height)]
+        columns = [
+            rng.sample(c, height) if rng.random() < 0.4 else c for c in zip(*gold, strict=True)
+        ]
+        rows = list(zip(*rng.sample(columns, len(columns)), strict=True))
+        for sql, form in (("", Counter), ("ORDER BY 1", list)):
+            orders = permutations(range(width))
+            tables = ([tuple(row[n] for n in order) for row in rows] for order in orders)
+            expected = any(form(table) == form(gold) for table in tables)
+            assert execution_match(rows, gold, sql, "spider") == expected
+            verdicts[sql, expected] += 1
+    assert len(verdicts) == 4
+
+
+@pytest.mark.parametrize(
+    ("queries", "clue", "rows"),
+    [
+        (["SELECT DISTINCT kind FROM pets"] * 3, 0.2, 0),
+        ([DOGS] * 3, 0, 0.2),
+        (["SELECT * FROM pets", DOGS], 0.2, 0.2),
+        (["SELECT 'Dog' FROM pets", "SELECT 'D' || 'og'", "SELECT name FROM pets"], 0, 0),
+        (["VALUES ('Rex', 3), ('Bo', 9)"], 0, 0),
+    ],
+)
+def test_turn_rewards_are_paid_once_and_only_for_reading_the_data(spider, queries, clue, rows):
+    infos = play(map(query, queries), name="mtrl/sql", data=spider)
+    assert (total(infos, "clue"), total(infos, "rows")) == (clue, rows)
+
+
+@pytest.mark.parametrize("gold", ["SELECT nothing_here", ENDLESS + "SELECT count(*) FROM r"])
+def test_a_failing_gold_names_its_task(with_gold, gold):
+    with pytest.raises(EnvFailure, match=r"task 0 \(database pets\): its gold query failed"):
+        solves(DOGS, **with_gold(gold), max_query_seconds=0.1)
+
+
+def test_a_broken_database_names_its_task(spider):
+    (spider / "database/pets/pets.sqlite").write_text("This is no database.")
+    with pytest.raises(EnvFailure, match=r"task 0 .*pets\.sqlite: file is not a database"):
+        solves(DOGS, data=spider)
+
+
+def test_an_episode_may_move_between_threads_and_is_restored_as_it_was(spider):
+    with gym.make("mtrl/sql", data=spider) as env, ThreadPoolExecutor(1) as thread:
+        thread.submit(env.reset).result()
+        env.step(query("SELECT oops"))
+        chat = env.step(query("SELECT random()"))[0]
+        env.unwrapped.restore(env.unwrapped.snapshot())
+        after, *_, info = thread.submit(env.step, answer(DOGS)).result()
+    assert (after[:-1], info["success"]) == (chat, True)
+
+
+def test_spiders_test_file_uses_its_own_databases(spider):
+    write_database(spider / "test_database", script="CREATE TABLE cats (name TEXT)")
+    (spider / "test.json").write_text(json.dumps([spider_row("SELECT * FROM cats")]))
+    for split, table in (("train", "pets"), ("test", "cats")):
+        with gym.make("mtrl/sql", data=spider, test_data=spider / "test.json", split=split) as env:
+            assert env.reset()[0][1]["content"].startswith(f"CREATE TABLE {table}")
+            assert env.unwrapped.task.info == {"db_id": "pets"}
+
+
+@pytest.mark.parametrize(
+    ("file", "folder"),
+    [("train.json", "train"), ("dev.json", "dev"), ("mini_dev_sqlite.json", "dev")],
+)
+def test_birds_layouts(tmp_path, file, folder):
+    write_database(tmp_path / f"{folder}_databases")
+    row = {"question_id": 7, "db_id": "pets", "question": "Which dogs?", "SQL": DOGS}
+    row |= {"evidence": "A dog has kind Dog.", "difficulty": "simple"}
+    (tmp_path / file).write_text(json.dumps([row]))
+    with gym.make("mtrl/sql", data=tmp_path) as env:
+        assert env.reset()[0][1]["content"].endswith("Hint: A dog has kind Dog.\nWhich dogs?")
+        assert (env.unwrapped.task.id, env.unwrapped.task.kind) == ("7", "simple")
+        rewards = [env.step(env.unwrapped.demonstrate())[1] for _ in range(2)]
+    assert rewards == pytest.approx([0.2, 1.1])
+    assert solves(f"{DOGS} UNION ALL {DOGS}", data=tmp_path / file)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([spider_row()] * 20 + [spider_row(db_id="lost")], "record 21: found no lost/lost.sqlite"),
+        ([spider_row(db_id="../database/pets/pets")], "record 1: db_id must be a plain name"),
+        ([spider_row(db_id="..")], "record 1: db_id must be a plain name"),
+        ([{"db_id": "pets", "question": "Which?"}], "record 1: needs a db_id"),
+        ([], "holds no questions"),
+    ],
+)
+def test_bad_rows_are_named(spider, rows, message):
+    (spider / "dev.json").write_text(json.dumps(rows))
+    with pytest.raises(UsageError, match=rf"dev\.json.*{message}"):
+        gym.make("mtrl/sql", data=spider / "dev.json")
+
+
+def test_mistakes_in_the_options_say_the_way_out(spider):
+    rows = [spider_row(question=f"Question {n}?") for n in range(5)]
+    options = {"data": rows, "databases": spider / "database", "split": "test"}
+    for given, message in [
+        (options, "split_by to null"),
+        ({"data": rows}, "the option databases"),
+        ({"databases": spider}, "give the questions too"),
+        ({"data": spider / "database"}, "holds none of train_spider.json"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            gym.make("mtrl/sql", **given)
+    assert len(gym.make("mtrl/sql", **options, split_by=None).unwrapped.tasks) == 1
