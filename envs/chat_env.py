@@ -29,7 +29,7 @@ Info = dict[str, Any]
 IMPOSED: ContextVar[Mapping[str, Any]] = ContextVar("imposed")
 """Options for the environment that a user's function is making, which it need not pass on."""
 _ON_THE_TOOLS_THREAD = (
-    *("reset", "on_reply", "conclude", "abandon", "close"),
+    *("reset", "on_reply", "own_score", "solved", "metrics", "on_end", "close"),
     *("demonstrate", "cheats", "snapshot", "restore"),
 )
 

@@ -240,6 +240,15 @@ class Episode:
     tools: list[dict[str, Any]] = field(default_factory=list)
     env: str = ""
     """In a mixture, the name of its environment."""
+    given_turns: int = 0
+    """The assistant's messages in the task's opening chat. They were not sampled."""
+
+    def sampled_messages(self) -> Iterator[tuple[Message, bool]]:
+        """Each message, and whether it is one of the policy's turns."""
+        seen = 0
+        for message in self.messages:
+            seen += (is_a_turn := message["role"] == "assistant")
+            yield message, is_a_turn and seen > self.given_turns
 
     @property
     def outcome_reward(self) -> float:

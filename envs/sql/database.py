@@ -51,7 +51,7 @@ class Database:
             _uri(source) if isinstance(source, Path) else ":memory:",
             uri=True,
             isolation_level=None,
-            check_same_thread=False,  # each step of an episode may run on another thread
+            check_same_thread=False,  # after max_tool_seconds, another thread takes over
             cached_statements=0,  # the authorizer does not see a cached statement
         )
         # Some of Spider's text is not UTF-8. Escapes keep different values different.

@@ -166,8 +166,8 @@ def signs_in(episode: Episode) -> dict[str, bool]:
 def _turns(episode: Episode) -> list[tuple[Action, list[str]]]:
     """Each action, and the results that it got."""
     turns: list[tuple[Action, list[str]]] = []
-    for message in episode.messages:
-        if message["role"] == "assistant":
+    for message, is_a_turn in episode.sampled_messages():
+        if is_a_turn:
             turns.append((parse_action(message), []))
         elif message["role"] == "tool" and turns:
             turns[-1][1].append(message_text(message))
@@ -220,9 +220,9 @@ def _title(suspect: Suspect) -> str:
 def _episode(number: int, suspect: Suspect) -> str:
     """Turns are shown as they were sampled, with whatever followed their action."""
     sampled, entries = (turn.text for turn in suspect.episode.turns), []
-    for message in suspect.episode.messages[1:]:
+    for message, is_a_turn in list(suspect.episode.sampled_messages())[1:]:
         text = message_text(message)
-        text = next(sampled, text) if message["role"] == "assistant" else text
+        text = next(sampled, text) if is_a_turn else text
         entries.append(
             f"<dt>{escape(message['role'])}<dd>{escape(shorten(text, _MAX_SHOWN_CHARS))}"
         )

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,13 +17,12 @@ from mtrl.actions import message_text, parse_action
 from mtrl.background import Abandoned, Worker
 from mtrl.config import ModelConfig
 from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL
 from mtrl.rollouts.tasks import Interleaving, Order, Stream
-from mtrl.runs.episodes import best_episodes
+from mtrl.runs.episodes import best_episodes, chat_to_imitate
 from mtrl.text import question_key
 from mtrl.types import Conversation, Message, Task, Tools
 
@@ -51,12 +51,14 @@ class Demonstrations:
         if source is not None:
             chats = list(_read(Path(source).expanduser()))
             questions = {question_key(task.question) for task in held_out}
-            self._chats = [c for c in chats if question_key(_question(c)) not in questions]
+            asked = ({question_key(text) for text in _questions(chat)} for chat in chats)
+            self._chats = [c for c, own in zip(chats, asked, strict=True) if not own & questions]
             if not self._chats:
                 raise UsageError(f"{source}: every chat asks a held-out question")
             if left_out := len(chats) - len(self._chats):
                 _log.warning("Left out %d chats that ask a held-out question.", left_out)
-            kinds, self.questions = [""] * len(self._chats), list(map(_question, self._chats))
+            kinds = [""] * len(self._chats)
+            self.questions = [text for chat in self._chats for text in _questions(chat)]
         self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS], () if source else set_aside)
         self.distinct = len(self._order.items)
 
@@ -145,7 +147,7 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
     contexts: list[Conversation] = []
     latest: dict[str, Conversation] = {}
     tools: dict[str, Tools] = {}
-    has_ended = False
+    opening, has_ended = len(chat), False
     while not has_ended:
         role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
         known, tools[role] = latest.get(role), info.get("tools", tools.get(role, ()))
@@ -158,7 +160,7 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
         has_ended = terminated or truncated
         known += info.get("new_messages", chat[len(known) :])[:1]
     if len(contexts) == 1 and "new_messages" not in info:
-        return Conversation(chat, contexts[0].tools)
+        return Conversation([*contexts[0][:opening], *chat[opening:]], contexts[0].tools)
     # Each kind of action is as likely, or a long episode's answer would hardly ever be shown.
     by_ending: dict[tuple[str, ...], list[Conversation]] = defaultdict(list)
     for context in contexts:
@@ -173,10 +175,12 @@ def _unweighted(chat: list[Message]) -> list[Message]:
 
 def _read(path: Path) -> Iterable[Conversation]:
     if path.is_dir():
-        return (Conversation(with_usage(e.messages, e.tools), e.tools) for e in best_episodes(path))
+        return (Conversation(chat_to_imitate(e), e.tools) for e in best_episodes(path))
     return read_chats(path)
 
 
-def _question(chat: list[Message]) -> str:
+def _questions(chat: list[Message]) -> set[str]:
+    """What its task's question would be: the first that is asked, or the whole opening chat."""
+    opening = list(takewhile(lambda m: m["role"] != "assistant" or m.get("weight") == 0, chat))
     asked = (message_text(message) for message in chat if message["role"] == "user")
-    return next(asked, "")
+    return {(first := next(asked, "")), Task("", messages=opening).question or first}

@@ -121,7 +121,9 @@ class Session:
         """The next turn of the role that `info` names; or None, if a limit ends the episode."""
         role = self._role = info.get("role", "")
         chat = self._chat_of(role)
-        chat.episode.messages = chat.episode.messages or messages
+        if not chat.episode.messages:
+            chat.episode.messages = messages
+            chat.episode.given_turns = sum(message["role"] == "assistant" for message in messages)
         chat.tools = info.get("tools", chat.tools)
         turn = chat.episode.next_turn = self._step.actor(role).prompt(chat, messages)
         held = len(turn.prompt_ids) + (0 if turn.new_context else chat.context_tokens)

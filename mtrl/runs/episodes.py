@@ -13,7 +13,7 @@ from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
 from mtrl.settings import describe
-from mtrl.types import Episode
+from mtrl.types import Episode, Message
 
 _EPISODE = TypeAdapter(Episode)
 
@@ -65,6 +65,18 @@ def best_episodes(path: Path) -> list[Episode]:
     return list(best.values())
 
 
+def chat_to_imitate(episode: Episode) -> list[Message]:
+    return with_usage(_weighted(episode), episode.tools)
+
+
+def _weighted(episode: Episode) -> list[Message]:
+    """The turns of the task's opening chat have a weight of 0."""
+    pairs = episode.sampled_messages()
+    return [
+        m if is_a_turn or m["role"] != "assistant" else m | {"weight": 0} for m, is_a_turn in pairs
+    ]
+
+
 def _merit(episode: Episode) -> tuple[float, int]:
     return round(episode.reward, 9), -episode.sampled_tokens
 
@@ -93,7 +105,11 @@ def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> in
 
 def _chat_of(episode: Episode) -> dict[str, Any]:
     """Calls are spelled in tags, which any template keeps; but a local model's own stay calls."""
-    taught = with_usage(episode.messages, episode.tools)
-    if taught != episode.messages and episode.turns[0].ids:
-        return {"messages": episode.messages, "tools": episode.tools}
-    return {"messages": [{"role": m["role"], "content": message_text(m)} for m in taught]}
+    messages, taught = _weighted(episode), chat_to_imitate(episode)
+    if taught != messages and episode.turns[0].ids:
+        return {"messages": messages, "tools": episode.tools}
+    plain = (
+        {"role": m["role"], "content": message_text(m)} | ({"weight": 0} if "weight" in m else {})
+        for m in taught
+    )
+    return {"messages": list(plain)}

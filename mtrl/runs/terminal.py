@@ -32,13 +32,13 @@ def episode_table(episode: Episode) -> Table:
     said = Column("sample episode", overflow="fold")
     table = Table("", said, "reward", "advantage", box=box.SIMPLE_HEAD)
     turns = iter(episode.turns)
-    for number, message in enumerate(episode.messages):
+    for number, (message, is_a_turn) in enumerate(episode.sampled_messages()):
         if number == _MAX_SHOWN_MESSAGES:
             table.add_row("", f"and {len(episode.messages) - number} more messages", style="dim")
             break
         role = message["role"]
         text = printable(shorten(message_text(message), _MAX_SHOWN_CHARS))
-        if role == "assistant" and (turn := next(turns, None)):
+        if is_a_turn and (turn := next(turns, None)):
             advantage = "" if turn.advantage is None else f"{turn.advantage:+.2f}"
             table.add_row(role, text, rewards_text(turn.rewards), advantage)
         elif role != "system":

@@ -138,8 +138,8 @@ def _signs(episode: Episode) -> list[str]:
 def _shown(episode: Episode) -> dict[str, Any]:
     """Each turn with the replies that it got."""
     heard: list[list[str]] = [[]]
-    for message in episode.messages:
-        if message["role"] == "assistant":
+    for message, is_a_turn in episode.sampled_messages():
+        if is_a_turn:
             heard.append([])
         elif message["role"] != "system":
             heard[-1].append(shorten(message_text(message), _MAX_TEXT_CHARS))

@@ -59,6 +59,7 @@ def _told(step: Step, show_thinking: bool) -> str:
         call_text(call.name, call.arguments) for call in action.calls
     )
     lines = [("assistant", said), *(("tool", result.text) for result in step.results)]
+    lines += [] if step.reply is None else [("user", step.reply)]
     # Only a real speaker's name can begin a line.
     return "\n".join(f"{role}: " + "\n  ".join(text.splitlines()) for role, text in lines)
 
