@@ -15,7 +15,7 @@ from mtrl.envs.options import ChatOptions
 from mtrl.envs.questions import NOT_PART_OF_A_TASK, Reading, questions_of
 from mtrl.envs.replay import Memory, Recording, Snapshot
 from mtrl.envs.spaces import ChatSpace, ReplySpace
-from mtrl.envs.splits import select_split
+from mtrl.envs.splits import SplitRule, select_split
 from mtrl.envs.tool_prompts import usage_of
 from mtrl.envs.tools import Runner, Toolbox, ToolError, as_json, failed
 from mtrl.errors import EnvFailure, UsageError, unknown
@@ -52,6 +52,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     journal: Journal | None = None
     lends_its_chat = False
     """Set by a wrapper that copies what it shows, so that a step need not copy the whole chat."""
+    split_rule = SplitRule()
     call_in_hand: ToolCall | None = None
     _running = _needs_on_end = False
 
@@ -279,9 +280,16 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return self._defines("on_reset", "episode_tools", "on_reply")
 
     def _tasks_of_split(self) -> Sequence[Task]:
-        tasks, test_data = self._tasks_in(self.options.data), self.options.shared("test_data")
+        """A class may have had these options before this one did, with a meaning of its own."""
+        options, tasks = self.options, self._tasks_in(self.options.data)
+        key, test_data = options.split_by, options.test_data
+        if options.redefines("split_by") and not any(task.info for task in tasks):
+            key = None
+        if options.redefines("test_data") and self._defines("load_tasks"):
+            test_data = None
+        self.split_rule = SplitRule(key, test_data is not None)
         test_tasks = self.load_test_tasks() if test_data is None else self._tasks_in(test_data)
-        return select_split(tasks, test_tasks, self.options)
+        return select_split(tasks, test_tasks, options, self.split_rule)
 
     def _tasks_in(self, source: Any) -> Sequence[Task]:
         """`load_tasks` finds it as the option `data`. If it takes no notice, the base reads it."""
@@ -320,7 +328,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def _limit_the_seconds(self) -> Runner:
         """Only another thread can be given up on. The hooks go there too, to share its objects."""
-        limits = [self.options.shared(f"max_{kind}_seconds") for kind in ("tool", "reward")]
+        limits = self.options.max_tool_seconds, self.options.max_reward_seconds
         if not any(limits):
             return lambda call: call()
         worker = Worker()

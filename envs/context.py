@@ -1,6 +1,6 @@
 """Wrappers that keep a long chat within a model's context. They take any chat environment."""
 
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -21,6 +21,8 @@ _MAX_SUMMARY_CHARS, _DEMONSTRATED_CHARS = 20_000, 400
 class _Context(gym.Wrapper[Chat, Any, Chat, Any], gym.utils.RecordConstructorArgs):
     """`info["new_messages"]` holds what a step added, whether or not it is shown."""
 
+    _given = 0  # the task's own messages, which may hold turns of the assistant
+
     def __init__(self, env: gym.Env[Any, Any], least: int, **size: Any):
         gym.utils.RecordConstructorArgs.__init__(self, **size)
         gym.Wrapper.__init__(self, env)
@@ -34,6 +36,7 @@ class _Context(gym.Wrapper[Chat, Any, Chat, Any], gym.utils.RecordConstructorArg
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Chat, Info]:
         chat, info = self.env.reset(seed=seed, options=options)
+        self._given = len(chat)
         return copied(self._shown(chat)), info
 
     def step(self, action: Any) -> _Result:
@@ -52,7 +55,7 @@ class KeepLastTurns(_Context):
         super().__init__(env, 1, turns=turns)
 
     def _shown(self, chat: Chat) -> Chat:
-        return _opening(chat) + _last_turns(chat, self._size)
+        return _opening(chat, self._given) + _last_turns(chat, self._size, self._given)
 
 
 class FoldResults(_Context):
@@ -62,9 +65,10 @@ class FoldResults(_Context):
         super().__init__(env, 1, keep=keep)
 
     def _shown(self, chat: Chat) -> Chat:
-        recent = _last_turns(chat, self._size)
-        older = chat[: len(chat) - len(recent)]
-        return [m | {"content": FOLDED} if m["role"] == "tool" else m for m in older] + recent
+        recent = _last_turns(chat, self._size, self._given)
+        older = chat[self._given : len(chat) - len(recent)]
+        folded = (m | {"content": FOLDED} if m["role"] == "tool" else m for m in older)
+        return [*chat[: self._given], *folded, *recent]
 
 
 class Summarise(_Context):
@@ -126,14 +130,16 @@ class Summarise(_Context):
         return copied(self._chat), 0.0, False, False, info | {"new_messages": new}
 
 
-def _opening(chat: Chat) -> Chat:
-    return list(takewhile(lambda message: message["role"] != "assistant", chat))
+def _opening(chat: Chat, given: int) -> Chat:
+    """With a summary, if one follows the task."""
+    rest = takewhile(lambda message: message["role"] != "assistant", islice(chat, given, None))
+    return [*chat[:given], *rest]
 
 
-def _last_turns(chat: Chat, count: int) -> Chat:
+def _last_turns(chat: Chat, count: int, given: int = 0) -> Chat:
     """It reads only as far back as it must."""
     start = len(chat)
-    for index in reversed(range(len(chat))):
+    for index in reversed(range(given, len(chat))):
         if chat[index]["role"] == "assistant":
             start, count = index, count - 1
             if not count:

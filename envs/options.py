@@ -37,13 +37,9 @@ class ChatOptions(Settings):
 
     @classmethod
     def redefines(cls, name: str) -> bool:
-        """Whether a subclass declares that option itself, and so gives it its own meaning."""
+        """Whether a subclass declares that option itself, for a default or a meaning of its own."""
         own = (base for base in cls.__mro__ if base is not ChatOptions)
         return any(name in inspect.get_annotations(base) for base in own)
-
-    def shared(self, name: str) -> Any:
-        """An option's value; or None if a subclass had taken its name before this class did."""
-        return None if self.redefines(name) else getattr(self, name)
 
 
 class GeneratedOptions(ChatOptions):
@@ -51,5 +47,5 @@ class GeneratedOptions(ChatOptions):
 
     def model_post_init(self, context: Any) -> None:
         for name in ("data", "test_data"):
-            if self.shared(name) is not None:
+            if getattr(self, name) is not None and not self.redefines(name):
                 raise ValueError(f"{name}: this environment makes its own tasks, and reads none")

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from mtrl.envs.options import ChatOptions
 from mtrl.errors import UsageError, unknown, warn_once
@@ -10,18 +11,23 @@ from mtrl.text import question_key
 from mtrl.types import Task
 
 
+class SplitRule(NamedTuple):
+    key: str | None = None
+    """That of `split_by`."""
+    has_test_data: bool = False
+
+
 def select_split(
-    tasks: Sequence[Task], test_tasks: Sequence[Task] | None, options: ChatOptions
+    tasks: Sequence[Task], test_tasks: Sequence[Task] | None, options: ChatOptions, rule: SplitRule
 ) -> Sequence[Task]:
     """The tasks of one split, in their order.
 
     Without `test_tasks` it follows a hash of the question, or of the value of `split_by`. So no
     seed or row order moves it, and tasks that share that text stay on one side.
     """
-    key = options.shared("split_by")
-    texts = _texts(tasks, key)
+    texts = _texts(tasks, key := rule.key)
     if test_tasks is not None:
-        if options.shared("test_data") is not None:
+        if rule.has_test_data:
             _warn_of_overlap(texts, _texts(test_tasks, key), key)
             if "test_fraction" in options.model_fields_set:
                 warn_once("Note: test_fraction has no effect, because test_data is used whole.")

@@ -2,19 +2,19 @@
 import mtrl
 from mtrl.rewards import Transcript
 
-stock = {f"A{n}": str(n * 7919 % 1000) for n in range(100, 700)}
-rows = [
-    {"question": f"How many {sku} are left?", "answer": n, "sku": sku} for sku, n in stock.items()
-]
+stock = {f"A{n * 37 % 900 + 100}": str(n * 7919 % 1000) for n in range(600)}
+news = ["{} has become {}. How many are left?", "{1} replaces {0}. How many are left?"]
+asked = {item: news[n % 2].format(f"A{n + 100}", item) for n, item in enumerate(stock)}
+rows = [{"question": asked[item], "answer": stock[item], "item": item} for item in stock]
 
 
-def count(sku: str) -> str:
+def count(item: str) -> str:
     """Say how many of an item are in stock."""
-    return stock[sku]
+    return stock.get(item, "No such item.")
 
 
 def expert(episode: Transcript) -> str:
-    call = f'{{"name": "count", "arguments": {{"sku": "{episode.task.info["sku"]}"}}}}'
+    call = f'{{"name": "count", "arguments": {{"item": "{episode.task.info["item"]}"}}}}'
     answer = f"<answer>{episode.task.answers[0]}</answer>"
     return answer if episode.steps else f"<tool_call>{call}</tool_call>"
 

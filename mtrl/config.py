@@ -86,6 +86,9 @@ class EnvConfig(Settings):
         for key in OWN_KEYS:
             if key in self.options:
                 raise ValueError(f"give {key} as a key of its own, not among the options")
+        for key in ("test_data", "split_by"):
+            if key in self.options and getattr(self, key) is not None:
+                raise ValueError(f"give {key} as a key or among the options, not as both")
         return self
 
     def env_options(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ from mtrl.envs.games.ask_and_tell import AskAndTellOptions
 from mtrl.envs.math.env import MathOptions
 from mtrl.envs.quest.env import QuestOptions
 from mtrl.envs.search.env import SearchOptions
+from mtrl.envs.sql.env import SqlOptions
+from mtrl.envs.support.env import SupportOptions
 from mtrl.envs.tool_env import ToolOptions
 from mtrl.files.records import is_hub_name
 from mtrl.rewards.judges.judge import JudgeSettings
@@ -104,6 +106,40 @@ def test_the_multiply_example_trains(tmp_path, tiny):
     assert (first[1] > 0, last[-1]["success"]) == (True, True)
 
 
+@pytest.mark.slow
+def test_the_notebook_example_goes_from_rows_to_a_model_that_has_learned(tmp_path):
+    assert len((ROOT / "examples" / "notebook.py").read_text().splitlines()) <= 25
+    assert "'final': " in output_of("notebook.py", cwd=tmp_path)
+    scores = json.loads((tmp_path / "runs/stock/result.json").read_text())["scores"]
+    assert scores["final"]["success"] > scores["base"]["success"] + 0.1
+    assert (tmp_path / "runs/stock/model/model.safetensors").is_file()
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+
+
+def test_the_code_on_the_pages_about_python_runs(tmp_path, tiny, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = SMALL | {"model": tiny, "warmup": 0}
+    monkeypatch.setattr(mtrl, "train", partial(mtrl.train, **small), raising=False)
+    names = {}
+    for page in ("python.md", "tools.md", "environments.md", "mixtures.md"):
+        for code in code_of(page):
+            exec(code, names)
+    assert names["result"]["steps"] == 1
+    assert list(names["mixed"]["scores"]["final"]["by_env"]) == ["mtrl/sql", "mtrl/support"]
+    assert envs.Tool(names["ship"])({"to": {"street": "Elm"}})["to"].floor == 0
+    shop = names["Shop"](data=[{"question": "Hello.", "item": "tea"}])
+    shop.reset()
+    actions = [
+        "Yes?",
+        '<tool_call>{"name": "sell", "arguments": {"item": "tea"}}</tool_call>',
+        "Bye.",
+    ]
+    assert [shop.step(action)[1] for action in actions] == [0, 0, 1]
+
+
 def test_the_constitution_example_trains(tmp_path, tiny):
     assert "after: reward" in output_of("constitution.py", tiny, tiny, "1", cwd=tmp_path)
 
@@ -156,6 +192,8 @@ def test_the_docs_name_every_public_name_and_key():
         VerifiersOptions,
         ReasoningOptions,
         ArenaOptions,
+        SqlOptions,
+        SupportOptions,
     )
     names += [key for keys in (*configs, *options) for key in keys.model_fields]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", DOCS)] == []

@@ -175,9 +175,9 @@ def _validation_tasks(envs: EnvPool, config: TrainConfig) -> tuple[list[int], se
     scored, set_aside = list[int](), set[int]()
     for member in envs.members if config.validate_every else ():
         tasks = member.env.tasks
-        keys = split_keys(tasks, member.env.options.shared("split_by"))
+        keys = split_keys(tasks, member.env.split_rule.key)
         count = min(config.eval_episodes, ceil(len(tasks) * _VALIDATION_SHARE))
-        if member.env.options.shared("split_by"):  # a tenth of the tasks might touch every value
+        if member.env.split_rule.key:  # a tenth of the tasks might touch every value
             values = sorted(set(keys))
             taken = set(values[: ceil(len(values) * _VALIDATION_SHARE)])
             own = held_out_tasks(tasks, count, {n for n, k in enumerate(keys) if k not in taken})

@@ -13,6 +13,7 @@ from gymnasium.utils.env_checker import check_env
 
 from mtrl import registry
 from mtrl.actions import CALL, THINK, answer_text, call_text, message_text
+from mtrl.arguments import OneEnv, name_and_keys
 from mtrl.auditing.rubric_audit import AuditConfig, audit_rubric
 from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.envs.chat_env import ChatEnv
@@ -51,8 +52,9 @@ class _Subject:
         return seen
 
 
-def check(env: str, **keys: Any) -> dict[str, Any]:
+def check(env: OneEnv, **keys: Any) -> dict[str, Any]:
     """Test a bundle against the contract. `keys` and the result are as for `mtrl check`."""
+    env, keys = name_and_keys(env, keys)
     config, results = AuditConfig.parse(keys, "check"), dict[str, list[str]]()
     with ExitStack() as stack:
 
@@ -164,7 +166,7 @@ def _expert_solves(subject: _Subject) -> Iterator[str]:
 
 
 def _splits(subject: _Subject) -> Iterator[str]:
-    key = subject.env.options.shared("split_by")
+    key = subject.env.split_rule.key
     train, test = (set(split_keys(subject.make(split=s).tasks, key)) for s in ("train", "test"))
     if train & test:
         what = f"values of {key}" if key else "questions"

@@ -58,7 +58,7 @@ def among(tasks: Sequence[Task], keys: set[str]) -> set[int]:
 
 def split_by_hand(envs: EnvPool) -> set[int]:
     """The tasks that the user has declared held out, whatever questions they repeat."""
-    own = (m for m in envs.members if any(map(m.env.options.shared, ("test_data", "split_by"))))
+    own = (m for m in envs.members if any(m.env.split_rule))
     return {task for member in own for task in member.numbers}
 
 
@@ -82,6 +82,9 @@ def _of_the_run(
         warn_once("Note: the run's rubric was given from Python. Give it again to get its reward.")
         del options["rubric"]
         names.remove("weights")
+    for name in {"test_data", "split_by"} & {*given, *given.get("options", {})}:
+        names = [own for own in names if own != name]  # it may have been given in the other place
+        options.pop(name, None)
     return {name: saved[name] for name in names if name in saved} | {"options": options}
 
 

@@ -289,8 +289,7 @@ class Session:
         """A call that is merely the last gets time enough to end the episode in good order."""
         if (limit := self._limits.seconds) is None:
             return None
-        left = limit - self._spent.seconds - (monotonic() - self._clock)
-        return max(left, limit / 2, LEAST_SECONDS_FOR_A_CALL)
+        return max(limit - self._spent.seconds, limit / 2, LEAST_SECONDS_FOR_A_CALL)
 
     def _seconds_of_the_turn(self) -> float:
         """Where they count they are journalled, so that a resumed episode ends as it would have."""

@@ -53,10 +53,8 @@ def best_episodes(path: Path) -> list[Episode]:
     )
     for episode in read_episodes(run, phase):
         if episode.success:
-            task = (
-                episode.env + episode.task_id,
-                repr(episode.messages[:2]),
-            )  # a file's ids may repeat
+            opening = episode.messages[: 2 + 2 * episode.given_turns]  # a file's ids may repeat
+            task = (episode.env + episode.task_id, repr(opening))
             best[task] = max(best.get(task, episode), episode, key=_merit)
     if not best:
         raise UsageError(

@@ -16,7 +16,7 @@ from mtrl.envs.tools import Tool, Toolbox
 from mtrl.types import ToolCall
 
 BUNDLES = ["mtrl/search-qa", "mtrl/search-qa-paper", "mtrl/math", "mtrl/code-edit"]
-BUNDLES += ["mtrl/long-quest", "mtrl/ask-and-tell", "mtrl/negotiation"]
+BUNDLES += ["mtrl/long-quest", "mtrl/ask-and-tell", "mtrl/negotiation", "mtrl/sql", "mtrl/support"]
 
 
 @pytest.mark.parametrize("name", BUNDLES)

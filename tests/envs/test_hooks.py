@@ -13,7 +13,8 @@ from training import log_of
 
 import mtrl
 from mtrl.actions import call_text
-from mtrl.envs import ChatEnv, SimulatedUser, Task, ToolError
+from mtrl.envs import ChatEnv, KeepLastTurns, SimulatedUser, Task, ToolError
+from mtrl.rewards.judges.questions import case_of
 
 ROWS = [{"question": f"Order {n}, please.", "item": f"item {n}", "cart": []} for n in range(10)]
 
@@ -142,7 +143,9 @@ def test_on_end_runs_in_the_episodes_thread_after_a_failure(caplog):
 
 
 def test_check_and_audit_pass_a_conversation(shop):
-    assert mtrl.check("test/shop")["failures"] == []
+    assert mtrl.check("test/shop")["failures"] == mtrl.check(Shop, data=ROWS)["failures"] == []
+    [finding, *_] = mtrl.audit(Shop, data=ROWS, rubric=[lambda own: len(own.steps)])["findings"]
+    assert "lambda" in finding or "honest failure" in finding
 
 
 @pytest.mark.parametrize("options", [{}, {"max_tool_seconds": 30}])
@@ -259,21 +262,37 @@ def test_a_task_may_open_with_a_chat(tmp_path, column):
     assert Task("a", messages=CHAT).question == env.tasks[0].question
 
 
-def test_an_opening_chat_is_not_trained_on(tiny, tmp_path):
-    class Sums(ChatEnv):
-        def demonstrate(self):
-            return answer("4")
+class Sums(ChatEnv):
+    def demonstrate(self):
+        return answer("4")
 
+
+def test_an_opening_chat_is_context_and_is_never_imitated(mtrl_, tiny):
     rows = [
         {"messages": [*CHAT[:3], {"role": "user", "content": f"{n}?"}], "answer": 4}
         for n in range(5)
     ]
-    mtrl.register("test/sums", env=Sums, options={"data": rows})
-    from mtrl.config import RenderConfig
-    from mtrl.models.preview import render_episode
+    mtrl.register("test/opening", env=Sums, options={"data": rows})
+    with scripted_server(lambda body: completion(answer("4"))) as server:
+        mtrl.evaluate("test/opening", model="m", base_url=server.url, split="all", out="run")
+    assert mtrl_("export run --out chats.jsonl")[0] == 0
+    for demos in ("", "--demos run", "--demos chats.jsonl"):
+        turns = json.loads(mtrl_(f"render test/opening --model {tiny} --json {demos}")[1])["turns"]
+        assert [turn["message"]["content"] for turn in turns if turn["trained"]] == [answer("4")]
+    line = f"train test/opening --model {tiny} --demos run --warmup 1 --steps 0 --max-turn-tokens 1"
+    status, _, err = mtrl_(line)
+    assert (status, "Left out 1 chats that ask a held-out question" in err) == (0, True)
 
-    turns = render_episode("test/sums", RenderConfig(model=tiny))["turns"]
-    assert [turn["message"]["content"] for turn in turns if turn["trained"]] == [answer("4")]
+    env = KeepLastTurns(gym.make("test/opening"), 1)
+    opening, _ = env.reset(seed=0)
+    assert opening[1:3] == CHAT[1:3]
+    assert [env.step("Hm.")[0][:-2] for _ in range(3)] == [opening] * 3
+
+
+def test_a_judge_reads_what_the_user_said(shop):
+    shop.step("Which?")
+    [told] = case_of(shop.unwrapped.transcript, show_thinking=False)["conversation"]
+    assert told == "assistant: Which?\nuser: I want item 1."
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,13 @@ def test_a_class_that_had_these_options_first_keeps_their_meaning():
 
     assert list(map(len, questions(Old))) == [4, 1]
 
+    class New(ChatEnv):
+        class Options(ChatOptions):
+            split_by: str = "shop"
+
+    data = rows(range(4), shop="a") + rows(range(4, 8), shop="b")
+    assert list(map(len, questions(New, data=data))) == [4, 4]
+
 
 def test_a_trained_model_is_scored_on_all_of_test_data(tiny, tmp_path):
     keys = {"data": rows(range(4)), "test_data": rows(range(2, 7)), "max_turn_tokens": 1}
