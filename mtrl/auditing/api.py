@@ -15,7 +15,7 @@ from mtrl.runs.folder import RunFolder
 def audit(target: OneEnv | PathLike[str], **keys: Any) -> dict[str, Any]:
     """Play cheats against a bundle's rubric, or look for them in a run's episodes.
 
-    `target` is an environment, as for `train`, or a run's folder. `keys` and the result are those of
+    `target` is an environment or a run's folder. `keys` and the result are those of
     `mtrl audit --json`.
     """
     if not isinstance(target, PathLike):
