@@ -212,18 +212,28 @@ def _read_blocks(
     closer, bodies, minds_strings = _CLOSERS[opener], list[str](), opener == CALL
     end, body_start = start, start + len(opener)
     while (body_end := text.find(closer, body_start)) >= 0:
-        if minds_strings and (body := _UP_TO_END_CALL.match(text, body_start)):
-            body_end = body.end()
-        elif minds_strings and not is_whole:
-            break
-        else:
-            minds_strings = False
+        if minds_strings and _ends_in_a_string(text[body_start:body_end]):
+            if body := _UP_TO_END_CALL.match(text, body_start):
+                body_end = body.end()
+            elif is_whole:
+                minds_strings = False
+            else:
+                break
         bodies.append(text[body_start:body_end])
         end = body_end + len(closer)
         if opener != CALL or not (following := _NEXT_CALL.match(text, end)):
             break
         body_start = following.end()
     return bodies, end
+
+
+def _ends_in_a_string(text: str) -> bool:
+    """Whether it is good JSON so far, and stops within a string."""
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        return str(error).startswith("Unterminated string")
+    return False
 
 
 def _load(text: str) -> Any:

@@ -9,6 +9,7 @@ from scripted import scored
 from mtrl.cli import display
 from mtrl.config import TrainConfig
 from mtrl.runs.folder import RunFolder
+from mtrl.runs.terminal import episode_table
 
 TRAINERS = "sft grpo grpo-merged mt-grpo ppo mt-ppo trl-sft trl-grpo trl-mt-grpo"
 QUICK = "--warmup 2 --steps 1 --tasks-per-step 4 --eval-episodes 2 --max-turn-tokens 32"
@@ -38,7 +39,7 @@ def test_flags_win_over_a_config_file_and_eval_agrees_with_train(mtrl_, warmed, 
     result = json.loads(mtrl_(f"{line} --json")[1])
     config = RunFolder(tmp_path / "a").read_config()
     assert (config["seed"], config["clip"], config["weights"]) == (6, 0.1, {"heads": 0.25})
-    assert config["options"] == {"max_turns": 2, "think": False}
+    assert config["options"] == {"max_turns": 2, "think": False, "prompt_version": 1}
 
     scores = json.loads(mtrl_(f"eval {coin} --model a --episodes 2 {options} --json")[1])
     assert scores.items() >= result["scores"]["final"].items()
@@ -95,7 +96,7 @@ def test_an_ascii_terminal_survives_other_scripts(mtrl_, tmp_path, monkeypatch):
 
 def test_model_text_is_never_markup_or_an_escape(capsys):
     episode = scored([0], 0, messages=[{"role": "assistant", "content": "[/b][red]\x1b[2J:cat:"}])
-    display.console().print(display.episode_table(episode))
+    display.console().print(episode_table(episode))
     assert "[/b][red]\ufffd[2J:cat:" in capsys.readouterr().out
 
 

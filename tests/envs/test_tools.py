@@ -213,6 +213,11 @@ def test_any_text_can_be_an_argument(pieces):
     assert has_overrun(call + "It says")
 
 
+def test_a_stray_quote_does_not_keep_a_broken_call_open():
+    assert has_overrun('<tool_call>{"name": " {"side": "a"}}</tool_call>It says')
+    assert parse_action('<tool_call>{"name": "a}</tool_call>').error.startswith("A tool call is")
+
+
 @pytest.mark.parametrize("arguments", ["", " ", "null", None, {}, "{}"])
 def test_empty_arguments_are_no_arguments(arguments):
     entry = {"function": {"name": "f", "arguments": arguments}}

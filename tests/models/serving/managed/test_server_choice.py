@@ -143,6 +143,7 @@ def test_a_run_from_before_these_keys_resumes_on_the_built_in_sampler(
     stored = yaml.safe_load(path.read_text())
     old = {k: v for k, v in stored.items() if not k.startswith(("sampler", "server_", "sglang_"))}
     path.write_text(yaml.safe_dump(old | {"version": 1}))
+    (tmp_path / "run" / "fingerprint.json").unlink()  # which that release did not write
     gpus(["0"])
     assert len(train(steps=2, resume=True)) == 2
     assert programs.pids == []
