@@ -142,6 +142,15 @@ bundles:
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
       surplus: {score: mtrl.rewards.bargains:share_of_the_surplus, per: outcome, weight: 1.0}
 
+  mtrl/agent:
+    description: Your own agent, written for the OpenAI API. Name it as the option agent or command.
+    env: mtrl.envs.agent.env:Agent
+    options:
+      max_turns: 32
+    rubric:
+      given: {score: mtrl.rewards.answers:step_reward, per: turn}
+      returned: {score: mtrl.rewards.answers:own_score, per: outcome}
+
   mtrl/verifiers:
     description: An environment of verifiers, named by the option taskset.
     env: mtrl.envs.adapters.verifiers:Verifiers

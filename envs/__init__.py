@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mtrl.envs.agent.exchange import AgentSession
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
 from mtrl.envs.options import ChatOptions
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from mtrl.envs.games.turn_based import TurnBased
 
 __all__ = [
+    "AgentSession",
     "ChatEnv",
     "ChatOptions",
     "FoldResults",

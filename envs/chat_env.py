@@ -18,10 +18,10 @@ from mtrl.envs.spaces import ChatSpace, ReplySpace
 from mtrl.envs.splits import SplitRule, select_split
 from mtrl.envs.tool_prompts import usage_of
 from mtrl.envs.tools import Runner, Toolbox, ToolError, as_json, failed
-from mtrl.errors import EnvFailure, UsageError, unknown
+from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown
 from mtrl.files.journal import Journal
 from mtrl.rewards.answers import exact_match
-from mtrl.rewards.rubric import Parts, Rubric
+from mtrl.rewards.rubric import Parts, Rubric, named_parts
 from mtrl.text import encodable, shorten
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript, copied
 
@@ -41,6 +41,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     Options: ClassVar[type[ChatOptions]] = ChatOptions
     instructions: str = "Answer the question."
     answer_form: ClassVar[str] = actions.answer_text("...")
+    own_parts: ClassVar[Mapping[str, Any]] = {}
+    """For an environment that brings its own rewards. A given rubric adds to them."""
     stateless: ClassVar[bool] = False
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
     slow_tools: bool = False
@@ -65,7 +67,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
             self.options = self.Options.parse(options, "environment options")
             self.render_mode = render_mode
-            self.rubric = Rubric(rubric, self.options.weights, self.options.judge)
+            parts = {} if rubric is None and self.own_parts else named_parts(rubric)
+            self.rubric = Rubric(
+                {**self.own_parts, **parts}, self.options.weights, self.options.judge
+            )
             self.observation_space, self.action_space = ChatSpace(), ReplySpace()
             self.tasks = self._tasks_of_split()
         finally:
@@ -154,7 +159,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def demonstrate(self) -> str:
         """An expert's next action, for the warm-up."""
-        raise UsageError(
+        raise NoDemonstrator(
             f"{type(self).__name__} has no demonstrator: give --demos, or skip with --warmup 0"
         )
 

@@ -28,7 +28,7 @@ def usage_of(schema: dict[str, Any], in_full: bool = True) -> str:
 def with_usage(chat: list[Message], schemas: Tools, in_full: bool = True) -> list[Message]:
     """In tags, a model learns of tools from the system prompt, unless that shows them already."""
     has_one = chat[0]["role"] == "system"
-    own = content_text(chat[0]["content"])
+    own = content_text(chat[0].get("content"))
     missing = (tool for tool in schemas if not has_one or usage_of(tool, False) not in own)
     if not (added := [usage_of(tool, in_full) for tool in missing]):
         return chat

@@ -102,6 +102,15 @@ def message_text(message: Message) -> str:
     return content_text(message.get("content"))
 
 
+def message_key(message: Message) -> str:
+    """What a message says, however a client has spelled it. Clients often drop the thinking."""
+    if message["role"] != "assistant":
+        return json.dumps([message["role"], content_text(message.get("content"))])
+    action = parse_action(message)
+    prose = without_thinking(action.preamble if action.calls else action.text).strip()
+    return json.dumps([prose, [(c.name, c.arguments) for c in action.calls]], sort_keys=True)
+
+
 def call_ids(action: Action, turn: int) -> list[str]:
     """A call that was made in text has none of its own."""
     return [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]

@@ -20,6 +20,10 @@ class SetupError(UsageError):
     """A tool lacks something that no episode can do without, such as a sandbox or a key."""
 
 
+class NoDemonstrator(UsageError):
+    pass
+
+
 class EnvFailure(RuntimeError):
     """A server or scorer broke. The policy is not to blame, so the episode goes unscored."""
 

@@ -1,9 +1,7 @@
 """Names for an environment with its options and rubric, from registry files or from Python."""
 
 import re
-import sys
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,12 +14,17 @@ from mtrl.errors import UsageError, unknown, warn_once
 from mtrl.files.documents import read_yaml
 from mtrl.objects import with_rows
 from mtrl.rewards.rubric import Parts, PartSettings, named_parts
-from mtrl.settings import Function, Settings, import_callable
+from mtrl.settings import Function, Settings, import_callable, make_importable
 
 _NAME = r"^([\w.-]+/)?[\w.-]+$"
 _MIXTURE = r"([^\s=]+=\d+(\.\d+)?(e[+-]\d+)?( |$))+"
 _SHARE: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, allow_inf_nan=False)])
-_NEWER_THAN_510E928 = ("mtrl/sql", "mtrl/support")
+_NEWER_THAN_510E928 = {
+    "mtrl/sql": "mtrl.envs.sql.env:Sql",
+    "mtrl/support": "mtrl.envs.support.env:Support",
+    "mtrl/agent": "mtrl.envs.agent.env:Agent",
+    "mtrl/openenv": "mtrl.envs.adapters.openenv:OpenEnv",
+}
 """A user may have taken these names first."""
 
 
@@ -110,24 +113,20 @@ def _files_in(folder: Path, keys: dict[str, Any], names: tuple[str, ...]) -> dic
 
 
 def _find_modules_in(folder: Path, bundle: Bundle) -> None:
-    """A module that lies beside it need not be installed."""
     named = [
         bundle.env,
         *(part.score for part in bundle.rubric.values()),
-        bundle.options.get("expert"),
+        *map(bundle.options.get, ("expert", "agent")),
     ]
     tools = bundle.options.get("tools")
     for path in filter(None, [*named, *(tools if isinstance(tools, list) else ())]):
-        top = str(path).partition(":")[0].partition(".")[0]
-        beside = top.isidentifier() and any((folder / name).exists() for name in (top, f"{top}.py"))
-        if beside and top not in sys.modules and find_spec(top) is None:
-            sys.path.append(str(folder))
+        make_importable(path, folder)
 
 
 def add(bundles: dict[str, Bundle], where: str) -> None:
     new = {n: own for n, own in bundles.items() if own._is_from_python or BUNDLES.get(n) != own}
     for name in (name for name in new if name in gym.registry):
-        if name in _NEWER_THAN_510E928 and _is_ours(name):
+        if name in _NEWER_THAN_510E928 and str(BUNDLES[name].env) == _NEWER_THAN_510E928[name]:
             warn_once(f"Note: your own {name} is used in place of the one that comes with mtrl.")
         elif not (new[name]._is_from_python and name in BUNDLES):
             raise UsageError(f"{where}: the name {name!r} is already registered")
@@ -142,10 +141,6 @@ def add(bundles: dict[str, Bundle], where: str) -> None:
         else:
             gym.register(name, entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
         BUNDLES[name] = bundle
-
-
-def _is_ours(name: str) -> bool:
-    return str(BUNDLES[name].env).startswith(f"mtrl.envs.{name.rpartition('/')[2]}.")
 
 
 def mixture_name(shares: Mapping[str, Any]) -> str:

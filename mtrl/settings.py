@@ -1,10 +1,12 @@
 """The base of every config: strict keys, and errors that a user can act on."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike, fspath
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
@@ -117,6 +119,20 @@ def import_callable(path: str | Callable[..., Any]) -> Callable[..., Any]:
     except Exception as error:  # a module is a program, and fails as it likes
         raise UsageError(f"cannot import {path!r}: {type(error).__name__}: {error}") from error
     return found
+
+
+def make_importable(path: object, folder: Path) -> None:
+    """A module that lies in the folder need not be installed."""
+    top = str(path).partition(":")[0].partition(".")[0]
+    beside = top.isidentifier() and any((folder / name).exists() for name in (top, f"{top}.py"))
+    if beside and top not in sys.modules and find_spec(top) is None:
+        sys.path.append(str(folder))
+
+
+def import_beside(path: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Also from the working folder, which the `mtrl` command does not have on its path."""
+    make_importable(path, Path.cwd())
+    return import_callable(path)
 
 
 def require_extra(extra: str, needed_by: str) -> None:

@@ -20,6 +20,7 @@ STOP_WORDS = frozenset(
     )
 )
 _WORD = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FRACTION = re.compile("[¼-¾⅐-⅞]")
 _POWER = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 ARTICLES = frozenset({"a", "an", "the"})
@@ -84,6 +85,11 @@ def contains_phrase(text: str, phrase: str) -> bool:
 def encodable(text: str) -> str:
     """Replace lone surrogates, which JSON can spell but no tokenizer or index accepts."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would drive a terminal."""
+    return _CONTROL.sub("\ufffd", text)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -94,6 +94,8 @@ class Step:
     role: str = ""
     reply: str | None = field(default=None, kw_only=True)
     """The user's message that followed."""
+    reward: float = field(default=0.0, kw_only=True)
+    """That of an environment which rewards its own steps."""
 
     @property
     def tool_ran(self) -> bool:

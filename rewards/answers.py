@@ -42,6 +42,10 @@ def own_score(transcript: Transcript) -> float:
     return transcript.score or 0.0
 
 
+def step_reward(transcript: Transcript) -> float:
+    return transcript.steps[-1].reward
+
+
 def answer_is_exact(transcript: Transcript) -> float:
     return float(exact_match(transcript.answer, transcript.task.answers))
 

@@ -12,7 +12,7 @@ from mtrl.actions import THINK, message_text
 from mtrl.arguments import Env, name_and_keys
 from mtrl.config import TINY, TrainConfig
 from mtrl.envs.splits import split_keys
-from mtrl.errors import UsageError, unknown, warn_once
+from mtrl.errors import NoDemonstrator, UsageError, unknown, warn_once
 from mtrl.evaluation.lineage import among, trained_on
 from mtrl.evaluation.scores import held_out_tasks
 from mtrl.files.atomic import DRAFT_SUFFIX
@@ -131,8 +131,7 @@ def open_run(
         if not (resume and run.is_run):
             config = suited_to_model(env, config, keys)
         demos = demonstrations_of(envs, test.tasks, config, config.seed, set_aside)
-        if config.warmup:
-            demos.take(0, 1)  # an environment with no demonstrator fails now, not after scoring
+        config = _with_a_possible_warmup(config, keys, demos)
         policies = load_policies(env, config, config.lora_rank, ranks)
         if is_alone:
             _note_what_will_not_do(config, kind, policies, demos)
@@ -168,6 +167,21 @@ def open_run(
             collector.journals.mkdir(parents=True, exist_ok=True)
         progress.started(run.path)
         yield loop
+
+
+def _with_a_possible_warmup(
+    config: TrainConfig, given: Mapping[str, Any], demos: Demos
+) -> TrainConfig:
+    """One that was asked for, and has no demonstrator, fails now and not after the scoring."""
+    try:
+        for part in demos.parts if config.warmup else ():
+            part.take(0, 1)
+    except NoDemonstrator as error:
+        if "warmup" in given or not issubclass(trainer_class(config.trainer), PolicyGradient):
+            raise
+        warn_once(f"Note: there is no warm-up, because {str(error).partition(':')[0]}.")
+        return config.model_copy(update={"warmup": 0})
+    return config
 
 
 def _validation_tasks(envs: EnvPool, config: TrainConfig) -> tuple[list[int], set[int]]:

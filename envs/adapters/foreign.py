@@ -1,8 +1,8 @@
 """A Gymnasium environment over chats that meets the contract, and is no `ChatEnv`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import gymnasium as gym
 
@@ -12,19 +12,9 @@ from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.spaces import ChatSpace
 from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import UsageError
-from mtrl.types import Action, Message, Step, Task, ToolResult, Transcript, copied
+from mtrl.types import Action, Message, Step, Task, ToolResult, copied
 
 _SEEDS = 1000
-
-
-@dataclass(frozen=True, slots=True)
-class _RewardedStep(Step):
-    reward: float = 0.0
-
-
-def step_reward(transcript: Transcript) -> float:
-    step = transcript.steps[-1]
-    return step.reward if isinstance(step, _RewardedStep) else 0.0
 
 
 class ForeignOptions(GeneratedOptions):
@@ -35,15 +25,15 @@ class Foreign(ChatEnv):
     """The last step's reward is the outcome, and each earlier one is its turn's."""
 
     Options = ForeignOptions
+    own_parts: ClassVar[Mapping[str, Any]] = {
+        "step": {"score": "mtrl.rewards.answers:step_reward", "per": "turn"},
+        "outcome": {"score": "mtrl.rewards.answers:own_score", "per": "outcome"},
+    }
 
     def __init__(self, env: gym.Env[Any, Any], rubric: Any = None, **options: Any):
         self._env, self._tools = env, list[dict[str, Any]]()
         self._own_tasks = getattr(env.unwrapped, "tasks", None)
-        own = {
-            "step": {"score": step_reward, "per": "turn"},
-            "outcome": "mtrl.rewards.answers:own_score",
-        }
-        super().__init__(rubric or own, **options)
+        super().__init__(rubric, **options)
 
     def load_tasks(self) -> Sequence[Task]:
         """Without `tasks`, a seed is a task."""
@@ -88,7 +78,7 @@ class Foreign(ChatEnv):
         results = tuple(ToolResult(call, text, is_valid) for call, text in pairs)
         reply = "\n\n".join(said[len(results) :]) if is_valid and not results else None
         plain = Action(action.text, action.preamble, action.calls, tidy=is_valid)
-        return _RewardedStep(plain, results, reward=float(reward), reply=reply)
+        return Step(plain, results, reward=float(reward), reply=reply)
 
     def own_score(self) -> float:
         return self._outcome

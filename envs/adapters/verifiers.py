@@ -1,38 +1,38 @@
-"""`mtrl/verifiers`: an environment of verifiers, with its own tools, user and rewards."""
+"""`mtrl/verifiers`: an environment of verifiers, which calls the model as an outside agent."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import Field
 
 from mtrl import actions
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.agent.endpoint import endpoint
+from mtrl.envs.agent.env import ExchangeEnv, ExchangeOptions
+from mtrl.envs.agent.exchange import AgentSession, Ending
+from mtrl.envs.agent.runners import FunctionRunner, Runner
+from mtrl.envs.chat_env import Info
 from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import require_extra
-from mtrl.types import Action, Message, Step, Task, ToolResult, copied
+from mtrl.types import Action, Message, Task
 
 
-class VerifiersOptions(GeneratedOptions):
+class VerifiersOptions(ExchangeOptions, GeneratedOptions):
     taskset: str | None = None
     """The name of its installed package."""
     config: dict[str, Any] = Field(default_factory=dict)
     """verifiers' own `env` block."""
     size: int = Field(10_000, ge=1)
     """The most tasks to load, since a taskset may be endless."""
-    success_at: float = 1.0
-    """The reward that counts as a success."""
+    user: str | None = None
+    """For an environment with a simulated user: its model, as `URL#model` of a chat API."""
 
 
-class Verifiers(ChatEnv):
+class Verifiers(ExchangeEnv):
     Options = VerifiersOptions
     options: VerifiersOptions
-    slow_tools = True
-    _exchange: Any = None
-    _first_request: Mapping[str, Any] = {}
 
     def load_tasks(self) -> Sequence[Task]:
         require_extra("verifiers", "mtrl/verifiers")
@@ -41,8 +41,9 @@ class Verifiers(ChatEnv):
         options = self.options
         if options.taskset is None:
             raise UsageError("name the verifiers environment, as in --options.taskset my-package")
+        config = json.dumps(options.config)
         self._host = host_for(
-            options.taskset, json.dumps(options.config), options.max_turns, options.size
+            options.taskset, config, options.max_turns, options.size, options.user
         )
         data = [task.data for task in self._host.tasks]
         alike = len({own.prompt_text for own in data}) < 2  # then its seeds differ, not its prompts
@@ -51,85 +52,54 @@ class Verifiers(ChatEnv):
             for n, own in enumerate(data)
         ]
 
-    def on_reset(self) -> None:
-        from mtrl.envs.adapters.verifiers_host import Exchange
+    def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
+        traces = self._traces = list[Any]()
 
-        self.on_end()  # the last one may have failed to start
-        self._exchange = Exchange(self._host, self._host.tasks[int(self.transcript.task.id)])
-        self._traces: list[Any] = []
-        if (request := self._next_request()) is None:
-            raise EnvFailure("the episode ended before it asked the model anything")
-        self._first_request, self._heard = request, len(request["messages"])
+        async def agent(task: Task, _: AgentSession) -> float:
+            traces.extend(
+                await self._host.play(int(task.id), endpoint().shared_url, session.api_key)
+            )
+            return float(sum(trace.reward for trace in traces))
 
-    def tool_schemas(self) -> list[dict[str, Any]]:
-        return copied(self._first_request.get("tools") or [])  # type: ignore[no-any-return]
+        return FunctionRunner(agent, self.transcript.task, session, on_end)
 
     def opening_messages(self) -> list[Message]:
-        chat = list(map(_plain, self._first_request["messages"]))
-        return with_usage(chat, self.tool_schemas(), self.options.prompt_version > 1)
+        return self._with_usage(super().opening_messages())
+
+    def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
+        chat, *rest = super().step(action)
+        return self._with_usage(chat), *rest  # type: ignore[return-value]
+
+    def completion_of(self, action: Action, turn: int) -> Message:
+        """With the thinking in its text, where verifiers' rewards look for it."""
+        return actions.as_message(action, actions.call_ids(action, turn))
+
+    def wind_down(self) -> None:
+        """It gets empty replies, until verifiers ends the episode and scores it."""
+        while self.reply_with_nothing():
+            pass
 
     def own_score(self) -> float:
-        """An episode that was cut short gets empty replies, until verifiers ends and scores it."""
-        while not self._traces:
-            self._exchange.reply({"role": "assistant", "content": ""})
-            self._next_request()
-        return float(sum(trace.reward for trace in self._traces))
-
-    def solved(self) -> bool:
-        return (self.transcript.score or 0) >= self.options.success_at
+        score = super().own_score()
+        if not self._traces:  # verifiers itself takes a model's bad output without failing
+            raise EnvFailure("verifiers did not finish the episode within max_agent_seconds")
+        return score
 
     def metrics(self) -> dict[str, float]:
         last = self._traces[-1]
         named = {name: reward.value for name, reward in last.rewards.items() if reward is not None}
         named |= {name: value for name, value in last.metrics.items() if value is not None}
-        used_a_tool = any(step.action.calls and step.tool_ran for step in self.transcript.steps)
+        used_a_tool = any(step.tool_ran for step in self.transcript.steps)
         return {"tool_use": float(used_a_tool)} | {f"verifiers/{n}": v for n, v in named.items()}
 
     def demonstrate(self) -> str:
         golds = self.transcript.task.answers
         return golds[0] if golds else super().demonstrate()
 
-    def take_turn(self, action: Action) -> Step:
-        """Whatever is no tool call is a reply, for verifiers to judge."""
-        action = action if action.calls else Action(action.text, tidy=True)
-        ids = actions.call_ids(action, len(self.transcript.steps))
-        self._exchange.reply(actions.as_message(action, ids))
-        if (request := self._next_request()) is None:
-            answer = actions.without_thinking(action.text).strip()
-            return Step(replace(action, calls=(), answer=answer))
-        new = [_plain(message)["content"] for message in request["messages"][self._heard + 1 :]]
-        self._heard, said = len(request["messages"]), new[len(action.calls) :]
-        pairs = zip(action.calls, new, strict=False)
-        results = tuple(ToolResult(c, text, not text.startswith("Error")) for c, text in pairs)
-        return Step(action, results, reply="\n\n".join(said) if said else None)
-
-    def on_end(self) -> None:
-        if exchange := self._exchange:
-            self._exchange = None
-            exchange.close()
-
-    def close(self) -> None:
-        self.on_end()
-
-    def _next_request(self) -> dict[str, Any] | None:
-        """None once the episode is over."""
-        event = self._exchange.events.get()
-        if isinstance(event, dict):
-            return event
-        if isinstance(event, EnvFailure):
-            raise event
-        if not event.ok:
-            errors = [*event.errors, *(error for trace in event.traces for error in trace.errors)]
-            raise EnvFailure(
-                f"verifiers failed: {errors[-1].message if errors else 'no cause given'}"
-            )
-        self._traces = event.traces
-        return None
+    def _with_usage(self, chat: list[Message]) -> list[Message]:
+        """Like the other bundles, it shows the tools in the system prompt."""
+        return with_usage(chat, self.tool_schemas(), self.options.prompt_version > 1)
 
 
 def _answers(data: Any) -> tuple[str, ...]:
     return () if (answer := getattr(data, "answer", None)) is None else (str(answer),)
-
-
-def _plain(message: Message) -> Message:
-    return message | {"content": actions.content_text(message.get("content"))}

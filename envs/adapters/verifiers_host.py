@@ -1,141 +1,115 @@
-"""A verifiers environment, run in the background with us as its model.
-
-verifiers owns the loop of an episode. Its calls to the model come to an endpoint on loopback, and
-each waits there until `step` has a reply for it.
-"""
+"""A verifiers environment, loaded once and served on an event loop in the background."""
 
 import asyncio
 import atexit
 import json
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from itertools import islice
-from queue import SimpleQueue
-from threading import Thread
+from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import verifiers.v1 as vf
-from aiohttp import web
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.loaders import env_config_type, resolve_env_config
 
+from mtrl.background import in_background
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.types import Message
+from mtrl.servers import chat_address
 
 _HARNESS = "mtrl_verifiers"
 _CLOUD = ('"type":"prime"', '"type":"modal"', "pinference.ai")
-
-
-class Exchange:
-    """One episode. `events` gets each request, and last the finished episode or an error."""
-
-    def __init__(self, host: "Host", task: Any):
-        self.events: SimpleQueue[Any] = SimpleQueue()
-        self.pending: asyncio.Future[Message] | None = None
-        self._host, self._name = host, uuid4().hex
-        host.exchanges[self._name] = self
-        self._running = asyncio.run_coroutine_threadsafe(self._run(task), host.loop)
-
-    def reply(self, message: Message) -> None:
-        assert self.pending is not None
-        self._host.loop.call_soon_threadsafe(_resolve, self.pending, message)
-
-    def close(self) -> None:
-        self._running.cancel()
-        if self.pending:
-            self.reply({"role": "assistant", "content": ""})
-
-    async def _run(self, task: Any) -> None:
-        client = vf.EvalClientConfig(base_url=self._host.url, api_key_var="MTRL_NO_KEY")
-        try:
-            self.events.put(
-                await self._host.env.run_episode(task, vf.ModelContext(self._name, client))
-            )
-        except Exception as error:
-            self.events.put(EnvFailure(f"verifiers failed: {error!r}"))
-        finally:
-            del self._host.exchanges[self._name]
+_USER = "user"
+_SECONDS_TO_START = 600
+_CLASSIC = (
+    "{taskset} is written for verifiers' classic API, which verifiers 0.4 has removed. Install it "
+    "beside verifiers 0.3 in a virtual environment of its own, and run it from there as the "
+    "program of mtrl/agent. docs/ecosystem.md shows how"
+)
 
 
 class Host:
-    def __init__(self, taskset: str, config: dict[str, Any], max_turns: int, size: int):
+    def __init__(
+        self, taskset: str, config: dict[str, Any], max_turns: int, size: int, user: str | None
+    ):
         try:
-            self.env = vf.load_environment(_local_config(taskset, config, max_turns))
+            self.env = vf.load_environment(_local_config(taskset, config, max_turns, user))
             self.tasks = list(islice(self.env.taskset, size))
         except UsageError:
             raise
         except Exception as error:  # its loaders raise many kinds
+            if _is_classic(taskset):
+                raise UsageError(_CLASSIC.format(taskset=taskset)) from error
             raise UsageError(f"verifiers cannot load {taskset!r}: {error}") from error
-        self.exchanges: dict[str, Exchange] = {}
-        self.loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
-        Thread(target=self.loop.run_forever, daemon=True).start()
-        ready: SimpleQueue[Exception | None] = SimpleQueue()
-        self._serving = asyncio.run_coroutine_threadsafe(self._serve(ready), self.loop)
-        if problem := ready.get():
+        self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
+        in_background(self._loop.run_forever)
+        started = Future[None]()
+        self._serving = asyncio.run_coroutine_threadsafe(self._serve(started), self._loop)
+        wait([started, self._serving], _SECONDS_TO_START, FIRST_COMPLETED)
+        if not started.done():
+            problem = self._serving.exception() if self._serving.done() else "it hung"
             raise EnvFailure(f"verifiers did not start: {problem!r}")
         atexit.register(self._close)
 
-    def _close(self) -> None:
-        for exchange in list(self.exchanges.values()):
-            exchange.close()
-        self.loop.call_soon_threadsafe(self._stop.set)
-        self._serving.result(timeout=30)
-
-    async def _serve(self, ready: SimpleQueue[Exception | None]) -> None:
-        app = web.Application(client_max_size=1 << 28)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    async def play(self, task: int, url: str, key: str) -> list[Any]:
+        """The policy's traces. verifiers keeps a client for each URL, so all episodes share one."""
+        context = vf.ModelContext(key, vf.EvalClientConfig(base_url=url, api_key_var="MTRL_NO_KEY"))
+        running = self.env.run_episode(self.tasks[task], context)
         try:
-            await runner.setup()
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
-            self.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-            async with self.env.serving():
-                ready.put(None)
-                await self._stop.wait()
+            episode = await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(running, self._loop)
+            )
         except Exception as error:
-            ready.put(error)
-        finally:
-            await runner.cleanup()
+            raise EnvFailure(f"verifiers failed: {error!r}") from error
+        if not episode.ok:
+            errors = [*episode.errors, *(own for trace in episode.traces for own in trace.errors)]
+            raise EnvFailure(
+                f"verifiers failed: {errors[-1].message if errors else 'no cause given'}"
+            )
+        if not (own := [trace for trace in episode.traces if trace.agent.config.model == key]):
+            raise EnvFailure("verifiers failed: the episode has no trace of the policy")
+        return own
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        body = await request.json()
-        if (exchange := self.exchanges.get(body.get("model"))) is None:
-            raise web.HTTPNotFound
-        exchange.pending = self.loop.create_future()
-        exchange.events.put(body)
-        message = await exchange.pending
-        choice = {
-            "index": 0,
-            "message": message,
-            "finish_reason": "tool_calls" if "tool_calls" in message else "stop",
-        }
-        reply = {
-            "id": uuid4().hex,
-            "object": "chat.completion",
-            "created": 0,
-            "model": body["model"],
-        }
-        return web.json_response(reply | {"choices": [choice]})
+    async def _serve(self, started: Future[None]) -> None:
+        async with self.env.serving():
+            started.set_result(None)
+            await self._stop.wait()
+
+    def _close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        wait([self._serving], 30)
 
 
 @cache
-def host_for(taskset: str, config: str, max_turns: int, size: int) -> Host:
-    return Host(taskset, json.loads(config), max_turns, size)
+def host_for(taskset: str, config: str, max_turns: int, size: int, user: str | None) -> Host:
+    return Host(taskset, json.loads(config), max_turns, size, user)
 
 
-def _local_config(taskset: str, given: dict[str, Any], max_turns: int) -> Any:
+def _local_config(taskset: str, given: dict[str, Any], max_turns: int, user: str | None) -> Any:
     """verifiers' defaults are its vendor's cloud."""
-    agents = list(
+    seats = list(
         agent_config_fields(env_config_type(taskset, given.get("id", "")).model_construct())
     )
-    if len(agents) != 1:
-        raise UsageError(f"{taskset} has the agents {agents}, and mtrl plays exactly one")
+    has_a_user = len(seats) == 2 and _USER in seats
+    if len(seats) != 1 + has_a_user:
+        raise UsageError(f"{taskset} has the agents {seats}; mtrl plays one, beside at most a user")
+    if has_a_user and not user:
+        raise UsageError(f"{taskset} has a simulated user: give its model as the option user")
+    if user and not has_a_user:
+        raise UsageError(f"user: {taskset} has no simulated user; config.id user-sim gives it one")
     local = {"harness": {"id": _HARNESS}, "runtime": {"type": "subprocess"}, "max_turns": max_turns}
-    own = {
-        "taskset": {**given.get("taskset", {}), "id": taskset},
-        agents[0]: local | given.get(agents[0], {}),
-    }
-    config = resolve_env_config(given | own)
+    own = {seat: local | given.get(seat, {}) for seat in seats}
+    if user:
+        url, _, model = user.partition("#")
+        if not model:
+            raise UsageError("user: give it as http://localhost:8000/v1#model")
+        client = {"base_url": str(chat_address(url, "user")), "api_key_var": "OPENAI_API_KEY"}
+        own[_USER] |= {"model": model, "client": {"type": "eval", **client}}
+    config = resolve_env_config(
+        given | own | {"taskset": {**given.get("taskset", {}), "id": taskset}}
+    )
     if sign := next((sign for sign in _CLOUD if sign in config.model_dump_json()), None):
         raise UsageError(
             f"{taskset} is set to use a cloud service ({sign}); override that in config"
@@ -143,6 +117,9 @@ def _local_config(taskset: str, given: dict[str, Any], max_turns: int) -> Any:
     return config
 
 
-def _resolve(pending: "asyncio.Future[Message]", message: Message) -> None:
-    if not pending.done():
-        pending.set_result(message)
+def _is_classic(taskset: str) -> bool:
+    """By its source, since such a module often fails to import under verifiers 0.4."""
+    with suppress(ImportError, ValueError, OSError):
+        spec = find_spec(taskset.rpartition("/")[2].replace("-", "_"))
+        return bool(spec and spec.origin and b"load_environment" in Path(spec.origin).read_bytes())
+    return False

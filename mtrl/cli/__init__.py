@@ -16,8 +16,8 @@ from mtrl.cli import commands  # noqa: F401 (it adds them to app)
 from mtrl.cli.display import stdout_kept_for_json
 from mtrl.cli.flags import GroupedHelp, app, unknown_flag
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.runs.terminal import printable
 from mtrl.settings import describe
+from mtrl.text import printable
 
 _QUIET_LIBRARIES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -40,8 +40,8 @@ from mtrl.evaluation.lineage import usual_keys
 from mtrl.progress import Progress
 from mtrl.runs.episodes import export_chats
 from mtrl.runs.launch import resolve_config
-from mtrl.runs.terminal import printable
 from mtrl.runs.watch import TerminalProgress
+from mtrl.text import printable
 from mtrl.trainers.catalog import config_class, trainers
 from mtrl.view.page import serving, write_page
 from mtrl.view.viewer import Viewer

@@ -14,7 +14,8 @@ from rich.text import Text
 
 from mtrl.runs.faults import in_words
 from mtrl.runs.folder import CURVE, MODEL
-from mtrl.runs.terminal import console, printable
+from mtrl.runs.terminal import console
+from mtrl.text import printable
 
 _RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used", "milestones")
 _STAGES = {"base": "before warm-up", "warmup": "after warm-up"}

@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl.actions import TAGS, answer_text, call_text, message_text
-from mtrl.runs.terminal import console, printable, rewards_text
+from mtrl.runs.terminal import console, rewards_text
+from mtrl.text import printable
 
 
 def play_episode(

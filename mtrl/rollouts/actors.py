@@ -1,15 +1,17 @@
 """What writes a role's turns. Here that is a sampler with its renderer, working in token ids."""
 
+import hashlib
+import json
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from mtrl.actions import closes_an_action, has_overrun, is_thinking, message_text
+from mtrl.actions import closes_an_action, has_overrun, is_thinking, message_key, message_text
 from mtrl.files.journal import Journal
 from mtrl.launcher import ALONE
 from mtrl.renderers.base import TAIL_TOKENS, Renderer
@@ -33,7 +35,35 @@ class Chat:
     sent_back: dict[str, Message] = field(default_factory=dict)
     """Behind a chat API: the server's own message for each of its turns."""
 
-    def added_in(self, messages: list[Message]) -> list[Message] | None:
+    request: Mapping[str, Any] | None = None
+    """An outside agent's limits on the turn in hand. Such an agent may go on from any turn."""
+    turn_after: dict[bytes, int] = field(default_factory=dict)
+    """For an outside agent: each turn, by the digest of the chat that ends with it."""
+    continued: int = 0
+    """The turns that went on from an earlier one."""
+
+    def parent_in(self, messages: list[Message]) -> tuple[int, list[Message]] | None:
+        """The turn that `messages` go on from, and their part from that turn on."""
+        if self.request is None:
+            added = self._added_in(messages)
+            return (len(self.episode.turns) - 1, added) if added else None
+        known = [
+            (n, own) for n, own in enumerate(self._digests(messages)) if own in self.turn_after
+        ]
+        return (self.turn_after[known[-1][1]], messages[known[-1][0] :]) if known else None
+
+    def note_the_reply(self, said: Message) -> None:
+        """`said` is its latest turn, as the agent was given it."""
+        *_, digest = self._digests([*self.messages, said])
+        self.turn_after[digest] = len(self.episode.turns) - 1
+
+    def _digests(self, messages: list[Message]) -> Iterator[bytes]:
+        digest = hashlib.sha256(json.dumps(self.tools, sort_keys=True).encode())
+        for message in messages:
+            digest.update(message_key(message).encode())
+            yield digest.digest()
+
+    def _added_in(self, messages: list[Message]) -> list[Message] | None:
         """Its latest turn and what follows; or None if `messages` do not go on from there."""
         known, added = messages[: len(self.messages)], messages[len(self.messages) :]
         extends = known == self.messages and added and added[0]["role"] == "assistant"
@@ -96,9 +126,14 @@ class TokenActor(Actor):
     temperature: float
 
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
-        if (added := chat.added_in(messages)) is None:
+        if (found := chat.parent_in(messages)) is None:
             return Turn(self.renderer.prompt(messages, chat.tools), new_context=True)
-        return Turn(self.renderer.bridge(chat.episode.turns[-1].ids, added))
+        (number, added), turns = found, chat.episode.turns
+        parent, bridge = turns[number], self.renderer.bridge(turns[number].ids, added)
+        if parent is turns[-1]:
+            return Turn(bridge)
+        # A fork. The prefix tree finds what it shares with the earlier context.
+        return Turn(context_ids(turns[:number], parent) + parent.spoken + bridge, new_context=True)
 
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         return self.renderer.shown(messages, tools)
@@ -150,7 +185,7 @@ class _TurnWriter:
         turn = self._turn
         turn.ids.append(token)
         self._spoken.append(token)
-        is_plain = self._room.thinking is None and not self._has_acted
+        is_plain = self._room.thinking is None and not (self._has_acted or self._room.stop)
         if is_plain and self.max_tokens > 1 and self._renderer.is_ordinary(token):
             self.max_tokens -= 1  # the usual case, for which a GPU waits at every step
             return False
@@ -168,6 +203,10 @@ class _TurnWriter:
         renderer, spoken, turn = self._renderer, self._spoken, self._turn
         if spoken[-1] in renderer.end_ids:
             return "end_of_turn"
+        if stops := self._room.stop:  # a token holds at least one byte
+            tail = renderer.decode(spoken[-max(len(stop.encode()) for stop in stops) - 1 :])
+            if any(stop in tail for stop in stops):
+                return "action_closed"
         if not renderer.is_ordinary(spoken[-1]):
             # Reading the whole turn at every token would make a long thought quadratic.
             tail, thought = renderer.decode(spoken[-TAIL_TOKENS:]), renderer.thought

@@ -74,7 +74,7 @@ class ChatAPI(Inference, Actor):
         return nullcontext({self._role: self})
 
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
-        return Turn([], new_context=chat.added_in(messages) is None)
+        return Turn([], new_context=chat.parent_in(messages) is None)
 
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         return messages if self._in_tags else without_usage(messages, tools)
@@ -114,6 +114,7 @@ class ChatAPI(Inference, Actor):
             "tools": chat.tools,
             "seed": int(seeds[-1]),
             "own": chat.sent_back,
+            "stop": (chat.request or {}).get("stop"),
         }
 
     def _body(self, request: dict[str, Any], in_tags: bool) -> dict[str, Any]:
@@ -132,6 +133,7 @@ class ChatAPI(Inference, Actor):
             else:
                 messages.append(message)
         optional = {"tools": tools, "chat_template_kwargs": config.chat_template_kwargs}
+        optional["stop"] = request["stop"]
         body = {"model": config.model, "messages": messages, "seed": request["seed"]}
         return body | {name: value for name, value in optional.items() if value}
 

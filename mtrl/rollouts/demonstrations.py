@@ -13,10 +13,11 @@ from typing import Any, cast
 
 import gymnasium as gym
 
-from mtrl.actions import message_text, parse_action
+from mtrl.actions import message_key, message_text, parse_action
 from mtrl.background import Abandoned, Worker
 from mtrl.config import ModelConfig
 from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.tool_prompts import with_usage
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.pool import EnvPool
@@ -43,6 +44,7 @@ class Demonstrations:
         seconds: float | None = None,
     ):
         """`set_aside` are those of the environment's own tasks that are kept for validation."""
+        self.parts = [self]
         self._env, self._seed, self._chats, self._seconds = env, seed, None, seconds
         tasks = cast(ChatEnv, env.unwrapped).tasks
         kinds = [task.kind for task in tasks]
@@ -100,12 +102,12 @@ class MixedDemonstrations:
     """Those of a mixture's experts, by share."""
 
     def __init__(self, parts: Sequence[Demonstrations], shares: Sequence[float]):
-        self._parts, self._interleaving = parts, Interleaving(shares)
+        self.parts, self._interleaving = parts, Interleaving(shares)
         self.distinct, self.questions = sum(part.distinct for part in parts), list[str]()
 
     def take(self, start: int, count: int) -> list[Conversation]:
         places = self._interleaving.take(start, count)
-        return [self._parts[part].take(index, 1)[0] for part, index in places]
+        return [self.parts[part].take(index, 1)[0] for part, index in places]
 
 
 Demos = Demonstrations | MixedDemonstrations
@@ -151,7 +153,8 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
     while not has_ended:
         role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
         known, tools[role] = latest.get(role), info.get("tools", tools.get(role, ()))
-        if not known or _unweighted(known) != chat[: len(known)]:
+        chat = with_usage(chat, tools[role]) if "request" in info else chat
+        if not known or list(map(message_key, known)) != list(map(message_key, chat[: len(known)])):
             seen = (m | {"weight": 0} if m["role"] == "assistant" else m for m in chat)
             contexts.append(known := Conversation(seen, tools[role]))
             latest[role] = known
@@ -167,10 +170,6 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
         by_ending[tuple(call.name for call in parse_action(context[-1]).calls)].append(context)
     rng = random.Random(f"{seed} {task}")
     return rng.choice(rng.choice(list(by_ending.values())))
-
-
-def _unweighted(chat: list[Message]) -> list[Message]:
-    return [{key: value for key, value in message.items() if key != "weight"} for message in chat]
 
 
 def _read(path: Path) -> Iterable[Conversation]:

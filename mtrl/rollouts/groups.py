@@ -10,7 +10,7 @@ import numpy as np
 
 from mtrl.launcher import Ranks
 from mtrl.rollouts.actors import Inference
-from mtrl.rollouts.judging import Played, ask_the_judges
+from mtrl.rollouts.judging import Played, ask_the_judges, put_crashes_last
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.scheduler import Pending, Scheduler
@@ -108,6 +108,7 @@ class Groups:
             member.env.rubric.step = step
             own = [played for played in batch if played.episodes[0].env == member.name]
             ask_the_judges(member.env.rubric, own, self._ranks)
+        put_crashes_last(batch)
         return [episode for played in batch for episode in played.episodes]
 
     def close(self) -> None:

@@ -25,6 +25,8 @@ class Played:
     episodes: list[Episode] = field(default_factory=list)
     steps: list[list[int | None]] = field(default_factory=list)
     """For each turn of each record, the transcript's steps up to it."""
+    scores_lowest: bool = False
+    """Its agent crashed on what the model wrote."""
 
     @property
     def has_ended(self) -> bool:
@@ -51,6 +53,17 @@ def ask_the_judges(rubric: Rubric, batch: Sequence[Played], ranks: Ranks) -> Non
                 else:
                     rewards[name] = rubric.weighted(name, judgement.score)
                     (turn or episode).verdicts[name] = judgement.verdicts
+
+
+def put_crashes_last(batch: Sequence[Played]) -> None:
+    """Whatever an agent's outcomes are, making it crash must never be the better choice."""
+    ended = (played for played in batch if played.has_ended and not played.episodes[0].failure)
+    for _, members in groupby(ended, lambda played: played.episodes[0].group):
+        group = list(members)
+        outcomes = [played.episodes[0].outcome for played in group]
+        lowest = min(outcomes, key=lambda outcome: sum(outcome.values()))
+        for played in (played for played in group if played.scores_lowest):
+            played.episodes[0].outcome = dict(lowest)
 
 
 def _score(

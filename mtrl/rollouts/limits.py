@@ -1,6 +1,6 @@
 """What an episode may spend."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +37,8 @@ class Room:
     tokens: dict[Ending, int]
     """Under each limit, which is named by the ending that it would cause."""
     thinking: int | None
+    stop: Sequence[str] = ()
+    """Texts that end the turn."""
 
     @property
     def left(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import isclose, isfinite
+from math import inf, isclose, isfinite
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from mtrl.envs.chat_env import Info
-from mtrl.errors import EnvFailure, UsageError
+from mtrl.envs.tool_prompts import with_usage
+from mtrl.errors import EnvFailure, UsageError, warn_once
 from mtrl.files.journal import Journal
-from mtrl.rollouts.actors import Actor, Chat
+from mtrl.rollouts.actors import Actor, Chat, Reply
 from mtrl.rollouts.judging import Played
 from mtrl.rollouts.limits import Limits, Spent
 from mtrl.rollouts.pool import Member, PooledEnv
@@ -115,7 +116,10 @@ class Session:
             own.episode.member = start.member
             own.episode.turns = [replace(turn, copied=True) for turn in own.episode.turns]
         self._spent = replace(snapshot.spent)
-        return snapshot.messages, {"role": snapshot.role}
+        return snapshot.messages, {
+            "role": snapshot.role,
+            "request": snapshot.chats[snapshot.role].request,
+        }
 
     async def chat(self, messages: list[Message], info: Info) -> str | Message | None:
         """The next turn of the role that `info` names; or None, if a limit ends the episode."""
@@ -124,7 +128,11 @@ class Session:
         if not chat.episode.messages:
             chat.episode.messages = messages
             chat.episode.given_turns = sum(message["role"] == "assistant" for message in messages)
-        chat.tools = info.get("tools", chat.tools)
+        chat.tools, chat.request = info.get("tools", chat.tools), info.get("request")
+        observed, messages = (
+            messages,
+            with_usage(messages, chat.tools) if chat.request else messages,
+        )
         turn = chat.episode.next_turn = self._step.actor(role).prompt(chat, messages)
         held = len(turn.prompt_ids) + (0 if turn.new_context else chat.context_tokens)
         room = self._room = self._limits.room(self._spent, held)
@@ -136,11 +144,15 @@ class Session:
             if not turn.new_context:  # each segment has a random stream of its own
                 [chat.seed] = chat.seed.spawn(1)
         if self.start.keeps_snapshots and self._spent.sampled:
-            await self._keep_a_snapshot(messages)
+            await self._keep_a_snapshot(observed)
         if self._is_replaying and not (self._journal and self._journal.next_kind):
             raise EnvFailure("it ends too soon")
 
         chat.messages = messages
+        if chat.request:
+            chat.continued += chat.parent_in(messages) is not None
+            most = min(room.tokens["turn_tokens"], chat.request["max_tokens"] or inf)
+            room.stop, room.tokens["turn_tokens"] = chat.request["stop"], int(most)
         reply = await self._step.actor(role).write(chat, turn, room, self._journal)
         self._spent.read += reply.read
         self._spent.sampled += reply.written
@@ -151,7 +163,7 @@ class Session:
         chat.episode.next_turn = None
         if self._limits.segment:  # a replayed turn too is scored by the weights of its own step
             self._env.core.rubric.step = turn.version
-        return reply.action
+        return _completion(turn, reply, held) if chat.request else reply.action
 
     def record(
         self, messages: list[Message], reward: float, info: Info, terminated: bool, truncated: bool
@@ -171,6 +183,9 @@ class Session:
         results = new_steps[0].results if new_steps else ()  # the rest are a partner's
         turn.tool_calls = [(r.call.name, r.exception) for r in results if r.ok or r.exception]
         chat.steps.append(spent.steps + 1 if new_steps else None)
+        if chat.request and added:
+            chat.note_the_reply(added[0])
+        self._place_rewards(chat, info)
         spent.steps += len(new_steps)
         spent.calls += len(results)
         spent.thinking += turn.thinking_tokens
@@ -193,6 +208,9 @@ class Session:
                 self._env.core.rubric.of_the(rewards, outcome=True) | self._from_wrappers
             )
             episode.success = bool(info["success"])
+            self._place_rewards(chat, info)
+            if chat.turn_after and len(episode.turns) > 1:
+                episode.metrics["continued_rate"] = chat.continued / (len(episode.turns) - 1)
             episode.metrics = info["metrics"] | episode.metrics
             if not (was_truncated and self._bootstraps):
                 episode.next_turn = None
@@ -207,6 +225,8 @@ class Session:
                 episode.metrics["cut_off_rate"] = float(any(turn.forced for turn in turns))
         self.has_ended = True
         self._flush()
+        if self.played:
+            self.played.scores_lowest = bool(info.get("scores_lowest"))
 
     def fail(self, failure: EnvFailure) -> None:
         if self._is_replaying:
@@ -243,6 +263,17 @@ class Session:
             )
             self._chats[role] = Chat(episode, start.seed)
         return self._chats[role]
+
+    def _place_rewards(self, chat: Chat, info: Info) -> None:
+        """An outside agent may reward a turn long after it was taken."""
+        for step, parts in info.get("turn_rewards", {}).items():
+            turn = chat.episode.turns[number := chat.steps.index(step + 1)]
+            rewards = turn.rewards | parts  # a branch shares the old dict with its trunk
+            if number < self._flushed.get("", 0) and rewards != turn.rewards:
+                warn_once(
+                    "Warning: a reward came after its turn's segment was trained on, and is lost."
+                )
+            turn.rewards = rewards
 
     async def _keep_a_snapshot(self, messages: list[Message]) -> None:
         state = await self._env.call(self._env.wrapped.get_wrapper_attr("snapshot"))
@@ -301,9 +332,18 @@ class Session:
         return self._clock - started
 
 
+def _completion(turn: Turn, reply: Reply, context_tokens: int) -> Message:
+    """With what a server would say about it."""
+    action = reply.action
+    message = action if isinstance(action, dict) else {"role": "assistant", "content": action}
+    usage = {"prompt_tokens": max(context_tokens, reply.read), "completion_tokens": reply.written}
+    reason = "length" if turn.stop == "token_limit" else "stop"
+    return message | {"finish_reason": reason, "usage": usage}
+
+
 def _copy_of(chat: Chat) -> Chat:
     episode = replace(chat.episode, turns=list(chat.episode.turns), metrics={}, next_turn=None)
-    return replace(chat, episode=episode, steps=list(chat.steps))
+    return replace(chat, episode=episode, steps=list(chat.steps), turn_after=dict(chat.turn_after))
 
 
 def _record_of(episode: Episode, own: slice, has_ended: bool) -> Episode:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mtrl.actions import message_text
 from mtrl.envs.tool_prompts import with_usage
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 from mtrl.files.atomic import atomic_file
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
 from mtrl.settings import describe
@@ -52,7 +52,7 @@ def best_episodes(path: Path) -> list[Episode]:
         (RunFolder(path), "score") if is_evaluation else (RunFolder.existing(path), "train")
     )
     for episode in read_episodes(run, phase):
-        if episode.success:
+        if episode.success and _is_one_chat(episode):
             opening = episode.messages[: 2 + 2 * episode.given_turns]  # a file's ids may repeat
             task = (episode.env + episode.task_id, repr(opening))
             best[task] = max(best.get(task, episode), episode, key=_merit)
@@ -61,6 +61,13 @@ def best_episodes(path: Path) -> list[Episode]:
             f"{path}: it has no successful {'training ' * run.is_run}episode to learn from"
         )
     return list(best.values())
+
+
+def _is_one_chat(episode: Episode) -> bool:
+    contexts = sum(turn.new_context for turn in episode.turns)
+    if forks := contexts > 1 and "continued_rate" in episode.metrics:
+        warn_once("Note: episodes in which an agent held several chats are left out.")
+    return not forks
 
 
 def chat_to_imitate(episode: Episode) -> list[Message]:
@@ -88,7 +95,8 @@ def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> in
     count = 0
     with atomic_file(out) as file:
         for episode in read_episodes(RunFolder(source), phase):
-            if episode.turns and not episode.failure and (episode.success or not solved):
+            is_wanted = episode.turns and not episode.failure and (episode.success or not solved)
+            if is_wanted and _is_one_chat(episode):
                 about = {
                     "task": episode.task_id,
                     "reward": float(episode.reward),

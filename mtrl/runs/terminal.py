@@ -1,6 +1,5 @@
 """Episodes on a terminal. Model and file text is shown as text, never as markup."""
 
-import re
 from collections.abc import Mapping
 
 from rich import box
@@ -8,20 +7,14 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from mtrl.actions import message_text
-from mtrl.text import shorten
+from mtrl.text import printable, shorten
 from mtrl.types import Episode
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_SHOWN_CHARS, _MAX_SHOWN_MESSAGES = 240, 18
 
 
 def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, force_jupyter=False)
-
-
-def printable(text: str) -> str:
-    """Without the control characters that would drive the terminal."""
-    return _CONTROL.sub("\ufffd", text)
 
 
 def rewards_text(rewards: Mapping[str, float]) -> str:

@@ -13,7 +13,8 @@ import rich.progress as bars
 from mtrl import launcher
 from mtrl.progress import Progress
 from mtrl.runs.faults import faults_in, in_words, kind_of
-from mtrl.runs.terminal import console, episode_table, printable
+from mtrl.runs.terminal import console, episode_table
+from mtrl.text import printable
 from mtrl.types import Episode
 
 _SAMPLE_EVERY_STEPS = 8

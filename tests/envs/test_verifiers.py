@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import httpx
 import pytest
 from chat_servers import completion, scripted_server
 from scripted import HELPERS, answer, play, search, total
@@ -148,3 +149,54 @@ def test_it_trains(tiny, tmp_path, trainer):
 def test_mistakes_and_the_vendors_cloud_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         gym.make("mtrl/verifiers", **options)
+
+
+def test_it_plays_beside_a_simulated_user():
+    options = {"taskset": "vf-sums", "config": {"id": "user-sim"}, "max_turns": 4, "size": 20}
+    with pytest.raises(UsageError, match="give its model as the option user"):
+        gym.make("mtrl/verifiers", **options)
+    with (
+        scripted_server(following(["Add 3 and 5.", "Sure?", "###DONE###"])) as server,
+        gym.make("mtrl/verifiers", user=f"{server.url}#customer", **options) as env,
+    ):
+        assert env.reset(options={"task": 3})[0][-1]["content"] == "Add 3 and 5."
+        assert env.step("8")[0][-1]["content"] == "Sure?"
+        _, reward, ended, _, info = env.step("8")
+    assert (reward, ended, info["metrics"]["verifiers/user_turns"]) == (1.125, True, 3)
+    assert {request["model"] for request in server.requests} == {"customer"}
+
+
+def test_an_agent_that_trims_its_history_keeps_its_results(monkeypatch):
+    from mtrl.envs.adapters.verifiers_host import Host
+
+    async def trimming(self, task, url, key):
+        """It keeps only the question and the latest turn."""
+        question, latest = {"role": "user", "content": "?"}, []
+        async with httpx.AsyncClient(trust_env=False) as http:
+            for number in range(3):
+                body = {"model": key, "messages": [question, *latest], "tools": [{"name": "add"}]}
+                said = (await http.post(f"{url}/chat/completions", json=body)).json()
+                said = said["choices"][0]["message"]
+                result = {"tool_call_id": said["tool_calls"][0]["id"], "content": str(number)}
+                latest = [said, {"role": "tool", **result}]
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Host, "play", trimming)
+    options = {"taskset": "vf-sums", "max_turns": 4, "size": 20, "max_agent_seconds": 2}
+    with gym.make("mtrl/verifiers", **options) as env:
+        env.reset(options={"task": 3})
+        for number in "01":
+            chat, _, _, _, info = env.step(ADD)
+            assert (len(chat), chat[-1]["content"], info["invalid"]) == (4, number, False)
+            assert env.unwrapped.transcript.steps[-1].results[0].text == number
+        with pytest.raises(mtrl.EnvFailure, match="within max_agent_seconds"):
+            env.step(ADD)
+
+
+def test_a_package_in_the_classic_api_is_told_how_to_run(tmp_path, monkeypatch):
+    (tmp_path / "old_style.py").write_text(
+        "from verifiers import Rubric\ndef load_environment(): ..."
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match=r"classic API.*verifiers 0\.3.*mtrl/agent"):
+        gym.make("mtrl/verifiers", taskset="old-style")

@@ -18,9 +18,9 @@ from typing import TypeVar
 
 import httpx
 
+from mtrl import watchdog
 from mtrl.config import SamplerKeys
 from mtrl.errors import EnvFailure, SetupError, UsageError
-from mtrl.rollouts.servers import watchdog
 from mtrl.rollouts.servers.client import InferenceClient, ServerSpec, ServerStopped
 from mtrl.rollouts.servers.sglang import SGLang
 from mtrl.rollouts.servers.vllm import VLLM

@@ -1,7 +1,7 @@
-"""Runs a server for as long as its owner lives: `python watchdog.py OWNER_PID COMMAND...`.
+"""Runs a program for as long as its owner lives: `python watchdog.py OWNER_PID COMMAND...`.
 
 An owner that is killed cannot clean up, and a server that is left behind keeps its GPUs. So this
-process stands between them, as the leader of a session that holds all of the server's processes.
+process stands between them, as the leader of a session that holds all of the program's processes.
 """
 
 import os

@@ -1,0 +1,1 @@
+"""An agent that was written for the OpenAI API, as an environment."""

@@ -1,0 +1,139 @@
+"""OpenAI's Chat Completions API: its requests, replies and streams."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mtrl.actions import content_text
+from mtrl.envs.agent.exchange import Answer, Exchange, Request
+from mtrl.errors import warn_once
+from mtrl.text import encodable
+from mtrl.types import Message
+
+Json = dict[str, Any]
+_CHANGE_NOTHING = {
+    *("model", "stream", "stream_options", "user", "metadata", "store", "include", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+}
+_NEUTRAL: Json = {
+    **{"n": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "logprobs": False},
+    **{"tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"},
+    **{"response_format": {"type": "text"}, "text": {"format": {"type": "text"}}},
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+class Body(BaseModel):
+    """What both APIs share."""
+
+    model_config = ConfigDict(extra="allow")
+    id_prefix: ClassVar[str]
+
+    model: str = ""
+    stream: bool | None = None
+
+    def request(self, exchange: Exchange) -> Request:
+        raise NotImplementedError
+
+    def reply(self, request: Request, answer: Answer) -> Json:
+        raise NotImplementedError
+
+    def events(self, request: Request, answer: Answer) -> Iterator[Json | str]:
+        """A turn is sampled whole, and so each of its parts is one piece of the stream."""
+        raise NotImplementedError
+
+    def _request(self, messages: list[Message], tools: list[Json], **limits: Any) -> Request:
+        for name, value in (self.model_extra or {}).items():
+            if name not in _CHANGE_NOTHING and value not in (None, {}, [], _NEUTRAL.get(name)):
+                note_unhonoured(f"parameter {name}")
+        functions = [tool for tool in tools if tool.get("type", "function") == "function"]
+        if len(functions) < len(tools):
+            note_unhonoured("tools that are not functions")
+        schemas = [_Function.model_validate(own.get("function", own)).schema_ for own in functions]
+        plain = [_Message.model_validate(message).plain for message in messages]
+        return Request(self.id_prefix + secrets.token_hex(12), plain, schemas, **limits)
+
+
+class ChatBody(Body):
+    id_prefix = "chatcmpl-"
+
+    messages: list[Json] = Field(min_length=1)
+    tools: list[Json] | None = None
+    stop: str | Annotated[list[str], Field(max_length=64)] | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stream_options: Json | None = None
+
+    def request(self, exchange: Exchange) -> Request:
+        stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        most = self.max_completion_tokens or self.max_tokens
+        return self._request(self.messages, self.tools or [], stop=stop, max_tokens=most)
+
+    def reply(self, request: Request, answer: Answer) -> Json:
+        choice = {"index": 0, "message": answer.message, "finish_reason": answer.finish_reason}
+        return self._about(request, "chat.completion", [choice]) | {"usage": _usage(answer)}
+
+    def events(self, request: Request, answer: Answer) -> Iterator[Json | str]:
+        said = {key: value for key, value in answer.message.items() if key != "tool_calls"}
+        calls = enumerate(answer.message.get("tool_calls", ()))
+        for delta in (said, *({"tool_calls": [{"index": n, **call}]} for n, call in calls), {}):
+            reason = None if delta else answer.finish_reason
+            choice = {"index": 0, "delta": delta, "finish_reason": reason}
+            yield self._about(request, "chat.completion.chunk", [choice])
+        if (self.stream_options or {}).get("include_usage"):
+            yield self._about(request, "chat.completion.chunk", []) | {"usage": _usage(answer)}
+        yield "[DONE]"
+
+    def _about(self, request: Request, kind: str, choices: list[Json]) -> Json:
+        about = {"id": request.id, "object": kind, "created": int(time.time())}
+        return about | {"model": self.model, "choices": choices}
+
+
+def note_unhonoured(what: str) -> None:
+    reason = ", because the run's own setting holds" * (what == "parameter temperature")
+    warn_once(f"Note: mtrl cannot honour the agent's {what}{reason}.")
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Json] | None = None
+
+    @property
+    def plain(self) -> Message:
+        parts = self.content if isinstance(self.content, list) else ()
+        if any(part.get("type") not in _TEXT_PARTS for part in parts):
+            note_unhonoured("content that is not text, such as images")
+        others = {k: v for k, v in (self.model_extra or {}).items() if v not in (None, [])}
+        is_silent = self.content is None and self.role == "assistant"
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": None if is_silent else content_text(self.content)} | others
+
+
+class _Parameters(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    properties: Mapping[str, Json | bool] = {}
+    required: list[str] = []
+
+
+class _Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+    @property
+    def schema_(self) -> Json:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        _Parameters.model_validate(parameters)
+        about = {"name": encodable(self.name), "description": encodable(self.description or "")}
+        return {"type": "function", "function": about | {"parameters": parameters}}
+
+
+def _usage(answer: Answer) -> Json:
+    read, written = answer.prompt_tokens, answer.completion_tokens
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -1,0 +1,174 @@
+"""One OpenAI-compatible server on loopback, on which each episode has an address and a key.
+
+A request waits in a coroutine for its turn to be sampled, so any number of agents can wait at once.
+"""
+
+import asyncio
+import hashlib
+import json
+import secrets
+import socket
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import count
+from threading import Lock
+from typing import Any
+
+import uvicorn
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as Http
+from starlette.responses import Response
+from starlette.routing import Route
+
+from mtrl.background import in_background
+from mtrl.envs.agent.chat_completions import Body, ChatBody
+from mtrl.envs.agent.exchange import Exchange, Refused, Request
+from mtrl.envs.agent.responses import ResponsesBody
+from mtrl.settings import describe
+from mtrl.text import encodable
+
+MAX_REQUEST_BYTES = 16_000_000
+_APIS: dict[str, type[Body]] = {"chat/completions": ChatBody, "responses": ResponsesBody}
+_starting = Lock()
+
+
+class _Reward(BaseModel, extra="forbid"):
+    reward: float
+    completion: str | None = None
+
+
+@dataclass
+class _Call:
+    request: Request
+    http: Http
+    was_delivered: bool = False
+
+
+@dataclass
+class _Line:
+    exchange: Exchange
+    calls: dict[bytes, _Call] = field(default_factory=dict)
+    """The latest with each body."""
+
+
+class Endpoint:
+    def __init__(self) -> None:
+        self._lines: dict[str, _Line] = {}
+        self._numbers = count(1)
+        # Named as TCP, or asyncio leaves Nagle's algorithm on, which holds each reply for 40 ms.
+        listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(2048)
+        self._root = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.shared_url = f"{self._root}/shared/v1"
+        """For a client of many episodes, which gives each one's key as the model's name."""
+        route = Route("/{line}/v1/{route:path}", self._serve, methods=["GET", "POST", "DELETE"])
+        quiet: Any = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        config = uvicorn.Config(Starlette(routes=[route]), timeout_keep_alive=3600, **quiet)
+        in_background(asyncio.run, uvicorn.Server(config).serve([listener]))
+
+    def open(self, exchange: Exchange) -> str:
+        """It returns the episode's base URL."""
+        self._lines[name := str(next(self._numbers))] = _Line(exchange)
+        return f"{self._root}/{name}/v1"
+
+    def close(self, url: str) -> None:
+        self._lines.pop(url.split("/")[-2], None)
+
+    async def _serve(self, http: Http) -> Response:
+        route, line = http.path_params["route"].strip("/"), None
+        try:
+            if http.path_params["line"] == "shared":
+                body = await _body_of(http)
+                line = self._line_with(str(json.loads(body)["model"]), *list(self._lines.values()))
+            else:
+                key = http.headers.get("authorization", "").removeprefix("Bearer ")
+                line = self._line_with(key, self._lines.get(http.path_params["line"]))
+                body = await _body_of(http)
+            return await _answer(line, http, route, body)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except Refused as error:
+            refusal = error
+        except ValidationError as error:
+            refusal = Refused(describe(error)[:500])
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            refusal = Refused(f"The request cannot be used: {error!r:.200}")
+        if line and refusal.code == "unsupported":
+            line.exchange.unsupported = str(refusal)
+        said = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.code}
+        return _json({"error": said}, refusal.status)
+
+    def _line_with(self, key: str, *lines: _Line | None) -> _Line:
+        for line in filter(None, lines):
+            if secrets.compare_digest(encodable(key).encode(), line.exchange.key.encode()):
+                return line
+        raise Refused("That is not the key of this episode, or it is over.", "invalid_api_key", 401)
+
+
+def endpoint() -> Endpoint:
+    """It starts when first needed, and lasts as long as the process."""
+    with _starting:
+        return _the_endpoint()
+
+
+_the_endpoint = lru_cache(Endpoint)
+
+
+async def _body_of(http: Http) -> bytes:
+    too_large = Refused(f"A request holds at most {MAX_REQUEST_BYTES:,} bytes.", "too_large", 413)
+    if int(http.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in http.stream():
+        body += chunk
+        if len(body) > MAX_REQUEST_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Response:
+    if route == "models":
+        model = {"id": "policy", "object": "model", "created": 0, "owned_by": "mtrl"}
+        return _json({"object": "list", "data": [model]})
+    if route == "rewards":
+        given = _Reward.model_validate_json(content)
+        line.exchange.reward(given.reward, given.completion)
+        return _json({})
+    if route not in _APIS:
+        known = ", ".join([*_APIS, "models", "rewards"])
+        raise Refused(f"There is no route {route!r:.80}, only {known}.", "unsupported", 404)
+
+    # JSON can spell lone surrogates, which no tokenizer takes.
+    plain = json.loads(encodable(json.dumps(json.loads(content), ensure_ascii=False)))
+    body, digest = _APIS[route].model_validate(plain), hashlib.sha256(content).digest()
+    if (call := line.calls.get(digest)) and await _is_a_retry(http, call):
+        call.http = http
+    else:
+        call = line.calls[digest] = _Call(body.request(line.exchange), http)
+        line.exchange.ask(call.request)
+    answer = await asyncio.wrap_future(call.request.answer)
+    call.was_delivered = call.was_delivered or not await http.is_disconnected()
+    if not body.stream:
+        return _json(body.reply(call.request, answer))
+    events = map(_event, body.events(call.request, answer))
+    return Response("".join(events), media_type="text/event-stream")
+
+
+async def _is_a_retry(http: Http, earlier: _Call) -> bool:
+    """An agent may also ask the same thing twice, to get two samples."""
+    says_so = http.headers.get("x-stainless-retry-count", "0") != "0"  # as openai's clients do
+    return says_so or (not earlier.was_delivered and await earlier.http.is_disconnected())
+
+
+def _event(data: dict[str, Any] | str) -> str:
+    if isinstance(data, str):
+        return f"data: {data}\n\n"
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")

@@ -1,0 +1,267 @@
+"""`mtrl/agent`: the observations are an agent's requests, and an action is a completion."""
+
+import logging
+import re
+import shlex
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from time import monotonic
+from typing import Annotated, Any, ClassVar, cast
+
+from pydantic import BeforeValidator, Field
+
+from mtrl import actions
+from mtrl.envs.agent.endpoint import endpoint
+from mtrl.envs.agent.exchange import AgentSession, Answer, Ending, Exchange, Request
+from mtrl.envs.agent.runners import FunctionRunner, ProgramRunner, Runner
+from mtrl.envs.chat_env import ChatEnv, Info
+from mtrl.envs.options import ChatOptions
+from mtrl.errors import EnvFailure, UsageError
+from mtrl.settings import Function, PathText, import_beside
+from mtrl.text import printable
+from mtrl.types import Action, Message, Step, ToolResult, copied
+
+_SECONDS_TO_WIND_DOWN = 30
+_THOUGHT = re.compile(rf"\s*{actions.THINK}(.*?)(?:{actions.END_THINK}\s*|\Z)", re.S)
+_Words = Annotated[list[PathText], Field(min_length=1)]
+_shown_errors: set[str] = set()
+
+
+class ExchangeOptions(ChatOptions):
+    success_at: float = 1.0
+    """The outcome that counts as a success."""
+    max_agent_seconds: float = Field(600, gt=0, le=1e6)
+    """How long the agent may take from one reply to its next request, or to its end."""
+
+
+class AgentOptions(ExchangeOptions):
+    agent: Function | None = None
+    """A function of the task and the session, plain or async, that returns the outcome."""
+    command: Annotated[
+        _Words | None, BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)
+    ] = None
+    """In place of `agent`: a program that prints the outcome last."""
+    expert: Function | None = None
+    """A function from the transcript so far to the next completion, for the warm-up."""
+    lowest_outcome: float = 0.0
+    """That of an agent which crashes or hangs, unless another of its group scores lower."""
+
+
+class ExchangeEnv(ChatEnv):
+    """Something else owns the episode's loop, and calls the model through an endpoint.
+
+    Beside what every environment gives, `info` holds the pending request's `tools`, its limits as
+    `request`, and as `turn_rewards` what the agent has given to each turn that it has rewarded.
+    """
+
+    Options = ExchangeOptions
+    options: ExchangeOptions
+    slow_tools = True
+    lowest_outcome = 0.0
+    _request: Request | None = None
+    _runner: Runner | None = None
+
+    def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
+        raise NotImplementedError
+
+    def on_reset(self) -> None:
+        self._exchange, self._given = Exchange(), defaultdict[int, float](float)
+        self._url = endpoint().open(self._exchange)
+        self._has_crashed = self._has_no_outcome = False
+        try:
+            session = AgentSession(self._url, self._exchange.key, self._exchange)
+            self._runner = self.start(session, self._exchange.end)
+            if not self._wait_for_the_agent():
+                error = _show_once(self._exchange.ending or Ending())
+                raise EnvFailure(f"the agent ended before it called the model: {error}")
+        except BaseException:
+            self.on_end()
+            raise
+
+    def opening_messages(self) -> list[Message]:
+        return self._pending.messages
+
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        return copied(self._request.tools if self._request else [])  # type: ignore[no-any-return]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], Info]:
+        chat, info = super().reset(seed=seed, options=options)
+        return chat, info | self._about_the_request()
+
+    def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
+        self._completion = action if isinstance(action, Mapping) else {}
+        _, _, terminated, truncated, info = super().step(action)
+        asked = self._exchange.answered[-1]
+        said = asked.answer.result().message
+        if self._request and not terminated:
+            chat, info = self._request.messages, info | self._about_the_request()
+        else:
+            chat = [*asked.messages, said]
+        if "given" in self.own_parts:  # also what it gave while it wound down
+            turns = self._changed if "success" not in info else range(len(self.transcript.steps))
+            info["rewards"]["given"] += self.rubric.weighted("given", self._given_at_the_end)
+            info["turn_rewards"] = self._rewards_of(turns)
+        info |= {"invalid": False, "new_messages": copied([said, *_after_the_last_turn(chat)])}
+        return copied(chat), sum(info["rewards"].values()), terminated, truncated, info
+
+    def take_turn(self, action: Action) -> Step:
+        """Whatever the model wrote goes to the agent, which decides what follows."""
+        asked = self._pending
+        reason = self._completion.get("finish_reason")
+        if places := [action.text.find(stop) for stop in asked.stop if stop in action.text]:
+            action, reason = actions.parse_action(action.text[: min(places)]), "stop"
+        if not (action.calls and asked.tools):
+            is_tidy = action.tidy or action.error == actions.NO_ACTION
+            action = Action(action.text, answer=action.answer, tidy=is_tidy)
+        turn, usage = len(self.transcript.steps), self._completion.get("usage", {})
+        said = self.completion_of(action, turn)
+        finish: Any = "length" if reason == "length" else "tool_calls" if action.calls else "stop"
+        tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+        self._exchange.reply(asked, Answer(said, finish, *tokens))
+
+        following = self._wait_for_the_agent()
+        self._changed, self._given_at_the_end = {turn}, 0.0
+        step = Step(replace(action, answer=None), reward=self._take_rewards())
+        if following is None:
+            text = actions.without_thinking(action.text).strip()
+            self.end_episode(text if action.answer is None else action.answer)
+            return step
+        heard = _after_the_last_turn(following.messages)
+        texts = {m.get("tool_call_id"): m["content"] for m in heard if m["role"] == "tool"}
+        pairs = zip(action.calls, actions.call_ids(action, turn), strict=True)
+        results = [(call, texts[own]) for call, own in pairs if own in texts]
+        told = [message["content"] for message in heard if message["role"] == "user"]
+        answers_it = following.messages[-len(heard) - 1 :][0]
+        is_a_reply = told and actions.message_key(answers_it) == actions.message_key(said)
+        return replace(
+            step,
+            results=tuple(ToolResult(c, t, not t.startswith("Error"), t) for c, t in results),
+            reply="\n\n".join(told) if is_a_reply else None,
+        )
+
+    def completion_of(self, action: Action, turn: int) -> Message:
+        """As servers give it, with a leading thought in a field of its own."""
+        message = actions.as_message(action, actions.call_ids(action, turn))
+        if thought := _THOUGHT.match(text := message["content"]):
+            message |= {"content": text[thought.end() :], "reasoning_content": thought[1].strip()}
+        return message | ({"content": message["content"] or None} if action.calls else {})
+
+    def wind_down(self) -> None:
+        """A limit has ended the episode. The agent is refused, and may still give an outcome."""
+        self._exchange.close()
+        deadline = monotonic() + min(self.options.max_agent_seconds, _SECONDS_TO_WIND_DOWN)
+        while self._exchange.next_request(max(0, deadline - monotonic())):
+            pass
+
+    def reply_with_nothing(self) -> bool:
+        """Outside any turn. It returns whether the agent asks again."""
+        self._pending.answer.set_result(Answer({"role": "assistant", "content": ""}, "stop"))
+        return self._wait_for_the_agent() is not None
+
+    def own_score(self) -> float:
+        if was_cut := self._exchange.ending is None:
+            self.wind_down()
+        self._changed, self._given_at_the_end = set(), self._take_rewards()
+        ending = self._exchange.ending or Ending(error="it did not end")
+        if ending.outcome is not None:
+            return ending.outcome
+        if ending.is_a_servers_fault or self._exchange.unsupported:
+            cause = f"{_show_once(ending)} {self._exchange.unsupported}".strip()
+            raise EnvFailure(f"the agent failed through no fault of the model: {cause}")
+        if not was_cut:
+            _show_once(ending)
+        self._has_crashed, self._has_no_outcome = not was_cut, True
+        return self.lowest_outcome
+
+    def solved(self) -> bool:
+        return not self._has_no_outcome and (self.transcript.score or 0) >= self.options.success_at
+
+    def metrics(self) -> dict[str, float]:
+        steps = self.transcript.steps
+        used_a_tool = any(step.action.calls for step in steps)
+        return {"tool_use": float(used_a_tool), "crash_rate": float(self._has_crashed)}
+
+    def conclude(self) -> Info:
+        info = super().conclude() | {"scores_lowest": self._has_no_outcome}
+        return info | {"turn_rewards": self._rewards_of(range(len(self.transcript.steps)))}
+
+    def on_end(self) -> None:
+        self._exchange.close()
+        endpoint().close(self._url)
+        if runner := self._runner:
+            self._runner = None
+            runner.stop()
+
+    @property
+    def _pending(self) -> Request:
+        return cast(Request, self._request)
+
+    def _wait_for_the_agent(self) -> Request | None:
+        self._request = self._exchange.next_request(seconds := self.options.max_agent_seconds)
+        if self._request is None:
+            self._exchange.end(Ending(error=f"it hung: nothing came for {seconds:g} seconds"))
+        return self._request
+
+    def _about_the_request(self) -> Info:
+        limits = {"stop": list(self._pending.stop), "max_tokens": self._pending.max_tokens}
+        return {"tools": self.tool_schemas(), "request": limits}
+
+    def _take_rewards(self) -> float:
+        taken = self._exchange.take_rewards()
+        for turn, value in taken:
+            self._given[turn] += value
+            self._changed.add(turn)
+        return sum(value for _, value in taken)
+
+    def _rewards_of(self, turns: Any) -> dict[int, dict[str, float]]:
+        own = turns if "given" in self.own_parts else ()
+        return {turn: {"given": self.rubric.weighted("given", self._given[turn])} for turn in own}
+
+
+class Agent(ExchangeEnv):
+    Options = AgentOptions
+    options: AgentOptions
+    own_parts: ClassVar[Mapping[str, Any]] = {
+        "given": {"score": "mtrl.rewards.answers:step_reward", "per": "turn"},
+        "returned": {"score": "mtrl.rewards.answers:own_score", "per": "outcome"},
+    }
+
+    def __init__(self, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        chosen = self.options
+        if (chosen.agent is None) == (chosen.command is None):
+            raise UsageError("give either agent, a function, or command, a program")
+        if chosen.command and not shutil.which(chosen.command[0]):
+            raise UsageError(f"command: there is no program {chosen.command[0]!r}")
+        self._agent, self._expert = (
+            own and import_beside(own) for own in (chosen.agent, chosen.expert)
+        )
+        self.lowest_outcome = chosen.lowest_outcome
+
+    def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
+        if self._agent:
+            return FunctionRunner(self._agent, self.transcript.task, session, on_end)
+        return ProgramRunner(self.options.command or (), self.transcript.task, session, on_end)
+
+    def demonstrate(self) -> str:
+        return str(self._expert(self.transcript)) if self._expert else super().demonstrate()
+
+
+def _after_the_last_turn(chat: list[Message]) -> list[Message]:
+    turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+    return chat[turns[-1] + 1 :] if turns else chat
+
+
+def _show_once(ending: Ending) -> str:
+    """Errors of one type from one place count as the same."""
+    error = ending.error or f"it returned {ending.outcome}"
+    kind = re.sub(r":.*?(\([^()]*, line \d+\))?$", r"\1", error, count=1)
+    if kind not in _shown_errors:
+        _shown_errors.add(kind)
+        said = printable(f"{error}\n{ending.traceback}".strip())
+        logging.getLogger("mtrl").warning("Warning: the agent failed. This is shown once: %s", said)
+    return error

@@ -1,0 +1,138 @@
+"""What passes between one episode's agent and its environment, which run in different threads."""
+
+import math
+import secrets
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from threading import Lock
+from typing import Any, Literal
+
+from mtrl.types import Message
+
+
+class Refused(Exception):
+    """It reaches the agent as an HTTP error, with a status that no client retries."""
+
+    def __init__(self, message: str, code: str = "invalid_request", status: int = 400):
+        super().__init__(message)
+        self.code, self.status = code, status
+
+
+@dataclass(frozen=True)
+class Answer:
+    message: Message
+    finish_reason: Literal["stop", "tool_calls", "length"]
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass
+class Request:
+    """One call to the model, whichever API it came through."""
+
+    id: str
+    """That of its completion."""
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+    max_tokens: int | None = None
+    has_instructions: bool = False
+    """Its first message holds for it alone, and not for a response that names it as previous."""
+    answer: Future[Answer] = field(default_factory=Future)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How the agent ended: with an outcome, or with an error."""
+
+    outcome: float | None = None
+    error: str = ""
+    traceback: str = ""
+    is_a_servers_fault: bool = False
+
+
+class Exchange:
+    def __init__(self) -> None:
+        self.key = f"mtrl-{secrets.token_urlsafe(24)}"
+        self.answered: list[Request] = []
+        """One for each turn."""
+        self.ending: Ending | None = None
+        self.unsupported = ""
+        """Why a request was refused, where no output of the model's can be the cause."""
+        self._events = SimpleQueue[Request | None]()
+        self._requests: list[Request] = []
+        self._rewards: list[tuple[int, float]] = []
+        self._lock, self._is_closed = Lock(), False
+
+    def ask(self, request: Request) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise _over()
+            self._requests.append(request)
+        self._events.put(request)
+
+    def next_request(self, seconds: float) -> Request | None:
+        """None once the agent has ended, or has let `seconds` pass."""
+        with suppress(Empty):
+            request = None if self.ending else self._events.get(timeout=seconds)
+            return None if self.ending else request
+        return None
+
+    def reply(self, request: Request, answer: Answer) -> None:
+        self.answered.append(request)
+        with suppress(InvalidStateError):
+            request.answer.set_result(answer)
+
+    def end(self, ending: Ending) -> None:
+        self.ending = self.ending or ending
+        self._events.put(None)
+
+    def close(self) -> None:
+        """Refuse the requests that wait, and any that follow."""
+        with self._lock:
+            self._is_closed = True
+        for request in self._requests:
+            with suppress(InvalidStateError):
+                request.answer.set_exception(_over())
+
+    def turn_of(self, completion: object) -> int:
+        for turn, request in enumerate(self.answered):
+            if request.id == completion:
+                return turn
+        raise LookupError(f"this episode has no completion with the id {completion!r:.80}")
+
+    def reward(self, value: Any, completion: str | None) -> None:
+        if not self.answered:
+            raise LookupError("there is no turn to reward yet")
+        if not math.isfinite(value := float(value)):
+            raise ValueError(f"a reward must be a finite number, not {value}")
+        turn = len(self.answered) - 1 if completion is None else self.turn_of(completion)
+        with self._lock:
+            self._rewards.append((turn, value))
+
+    def take_rewards(self) -> list[tuple[int, float]]:
+        """Those given since the last call, each with its turn."""
+        with self._lock:
+            taken, self._rewards = self._rewards, []
+        return taken
+
+
+@dataclass(frozen=True)
+class AgentSession:
+    """Where an agent finds its model, for one episode."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    _exchange: Exchange = field(repr=False)
+    model: str = "policy"
+    """Any other name reaches the same model."""
+
+    def reward(self, value: float, completion: str | None = None) -> None:
+        """Add to a turn's reward. `completion` is the `id` of its reply; by default the latest."""
+        self._exchange.reward(value, completion)
+
+
+def _over() -> Refused:
+    return Refused("The episode has reached a limit, and takes no more requests.", "episode_over")

@@ -1,0 +1,160 @@
+"""Running an agent for one episode: a function in a thread of its own, or a program."""
+
+import asyncio
+import ctypes
+import inspect
+import json
+import math
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from tempfile import TemporaryFile
+from threading import Thread
+from typing import IO, Any, Protocol
+
+from mtrl import watchdog
+from mtrl.background import in_background
+from mtrl.envs.agent.exchange import AgentSession, Ending
+from mtrl.envs.tools import as_json
+from mtrl.errors import EnvFailure, named
+from mtrl.types import Task
+
+SERVERS_FAULT_STATUS = 75  # EX_TEMPFAIL of sysexits.h
+_SERVERS_FAULTS = {
+    *("EnvFailure", "ConnectionError", "ConnectionRefusedError", "ConnectionResetError"),
+    *("ConnectError", "ConnectTimeout"),  # httpx
+    *("APIConnectionError", "APITimeoutError", "InternalServerError", "RateLimitError"),  # openai
+}
+_SECONDS_TO_STOP = 1.0
+_TAIL_BYTES = 4000
+
+
+class Runner(Protocol):
+    def stop(self) -> None:
+        """End the agent, if it is still running."""
+
+
+class FunctionRunner:
+    """An async function gets an event loop of its own, so one that blocks holds up no other."""
+
+    def __init__(
+        self,
+        agent: Callable[..., Any],
+        task: Task,
+        session: AgentSession,
+        on_end: Callable[[Ending], None],
+    ):
+        self._cancel: Callable[[], object] | None = None
+        self._is_in_the_agent = True
+        self._thread = Thread(target=self._run, args=(agent, task, session, on_end), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        if self._is_in_the_agent and self._cancel:
+            with suppress(RuntimeError):  # its loop has just closed
+                self._cancel()
+            self._thread.join(_SECONDS_TO_STOP)
+        if self._is_in_the_agent:  # it takes effect once the thread runs Python again
+            thread, error = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+
+    def _run(self, agent: Any, task: Task, session: AgentSession, on_end: Any) -> None:
+        try:
+            outcome = agent(task, session)
+            if inspect.isawaitable(outcome):
+                outcome = asyncio.run(self._cancellable(outcome))
+            ending = _ending_with(outcome, "returned")
+        except BaseException as error:
+            is_a_fault = any(map(_is_a_servers_fault, _with_its_causes(error)))
+            ending = Ending(None, named(error), traceback.format_exc(), is_a_fault)
+        self._is_in_the_agent = False
+        on_end(ending)
+
+    async def _cancellable(self, outcome: Awaitable[Any]) -> Any:
+        task, loop = asyncio.ensure_future(outcome), asyncio.get_running_loop()
+        self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
+        return await task
+
+
+class ProgramRunner:
+    """It runs under the watchdog, which ends it and its children even if this process is killed."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        task: Task,
+        session: AgentSession,
+        on_end: Callable[[Ending], None],
+    ):
+        fields = ("id", "question", "answers", "kind", "info", "messages")
+        variables = {
+            "OPENAI_BASE_URL": session.base_url,
+            "OPENAI_API_KEY": session.api_key,
+            "MTRL_TASK": json.dumps({name: as_json(getattr(task, name)) for name in fields}),
+        }
+        for name in ("no_proxy", "NO_PROXY"):
+            own = os.environ.get(name) or os.environ.get(name.swapcase())
+            variables[name] = f"{own},127.0.0.1" if own else "127.0.0.1"
+        out, err = TemporaryFile(), TemporaryFile()  # noqa: SIM115 (`_wait` closes them)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", watchdog.__file__, str(os.getpid()), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=os.environ | variables,
+                start_new_session=True,
+            )
+        except OSError as error:
+            size = len(variables["MTRL_TASK"])
+            raise EnvFailure(
+                f"cannot start the agent with a task of {size:,} bytes: {error}"
+            ) from None
+        self._ended = in_background(lambda: on_end(self._wait(out, err)))
+
+    def stop(self) -> None:
+        if self._process.poll() is None:
+            watchdog.end_session(self._process.pid, _SECONDS_TO_STOP)
+            wait([self._ended], _SECONDS_TO_STOP)
+
+    def _wait(self, out: IO[bytes], err: IO[bytes]) -> Ending:
+        with out, err:
+            status = self._process.wait()
+            printed, said = _tail(out), _tail(err)
+        if not status:
+            last = printed.rpartition("\n")[2]
+            return _ending_with(last, "printed as its last line")
+        last = said.rpartition("\n")[2]
+        is_a_fault = last.partition(":")[0].rpartition(".")[2] in _SERVERS_FAULTS
+        error = f"exit status {status}: {last[:300]}".removesuffix(": ")
+        return Ending(None, error, said, is_a_fault or status == SERVERS_FAULT_STATUS)
+
+
+def _ending_with(outcome: Any, verb: str) -> Ending:
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(outcome)):
+            return Ending(number)
+    return Ending(error=f"no outcome: it {verb} {outcome!r:.80}, and not a finite number")
+
+
+def _with_its_causes(error: BaseException | None, depth: int = 20) -> Iterator[BaseException]:
+    """Frameworks wrap what a tool or a client raised."""
+    if error and depth:
+        yield error
+        for inner in (error.__cause__, *getattr(error, "exceptions", ())):
+            yield from _with_its_causes(inner, depth - 1)
+
+
+def _is_a_servers_fault(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return bool(names & _SERVERS_FAULTS) or (isinstance(status, int) and status >= 500)
+
+
+def _tail(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    return file.read().decode(errors="replace").strip()
