@@ -177,3 +177,12 @@ bundles:
       max_turns: 30
     rubric:
       reward: {score: mtrl.rewards.answers:own_score, per: outcome}
+
+  mtrl/openenv:
+    description: The environment of an OpenEnv server, named by the option url.
+    env: mtrl.envs.adapters.openenv:OpenEnv
+    options:
+      max_turns: 30
+    rubric:
+      step: {score: mtrl.rewards.answers:step_reward, per: turn}
+      outcome: {score: mtrl.rewards.answers:own_score, per: outcome}

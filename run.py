@@ -19,7 +19,7 @@ PYTHON = str(VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 SIGNS_OF_EXTRAS = {"trl-grpo", "trl-mt-grpo", "trl-sft", "tensorboard", "wandb", "e2b"}
-SIGNS_OF_EXTRAS |= {"verifiers", "reasoning-gym", "textarena"}
+SIGNS_OF_EXTRAS |= {"verifiers", "reasoning-gym", "textarena", "openenv", "mcp"}
 
 
 def main(arguments: list[str]) -> None:

@@ -117,14 +117,11 @@ class _TypedArguments:
             own = schema["properties"].items()
             untitled = {n: {k: v for k, v in spec.items() if k != "title"} for n, spec in own}
             return schema | {"properties": untitled}
-        definitions = schema.pop("$defs", {})
-        schema = _inlined(schema, definitions)
-        if '"$ref"' in json.dumps(schema):  # a type that holds itself
-            schema["$defs"] = definitions
+        schema = with_types_in_place(schema)
         for said in docstring_parser.parse(docstring).params:
             if said.description and (spec := schema["properties"].get(said.arg_name)) is not None:
                 spec.setdefault("description", " ".join(said.description.split()))
-        return dict(schema)
+        return schema
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -148,7 +145,7 @@ class _SchemaArguments:
         self._validator = kind(self._schema, registry=Registry())  # which fetches no reference
 
     def schema(self, docstring: str | None) -> dict[str, Any]:
-        return self._schema
+        return with_types_in_place(self._schema)
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for error in self._validator.iter_errors(arguments):
@@ -261,8 +258,14 @@ def _docstring_of(function: Any) -> str:
     return (is_an_object and type(function).__call__.__doc__) or inspect.getdoc(function) or ""
 
 
+def with_types_in_place(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Some chat templates print nothing of `$defs`. They stay only for a type that holds itself."""
+    definitions = schema.get("$defs", {})
+    whole = dict(_inlined({k: v for k, v in schema.items() if k != "$defs"}, definitions))
+    return whole | {"$defs": definitions} if '"$ref"' in json.dumps(whole) else whole
+
+
 def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
-    """With nested types in place, since some chat templates print nothing of `$defs`."""
     if isinstance(schema, list):
         return [_inlined(inner, definitions) for inner in schema]
     if not isinstance(schema, dict):

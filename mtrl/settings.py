@@ -135,9 +135,9 @@ def import_beside(path: str | Callable[..., Any]) -> Callable[..., Any]:
     return import_callable(path)
 
 
-def require_extra(extra: str, needed_by: str) -> None:
-    """Each of these extras is named after the package that it installs."""
-    if find_spec(extra) is None:
+def require_extra(extra: str, needed_by: str, package: str | None = None) -> None:
+    """`package` is the one that the extra installs, if it is not named after it."""
+    if find_spec(package or extra) is None:
         raise SetupError(
             f"{needed_by} needs the extra {extra!r}: pip install '.[{extra}]' in a clone"
         )

@@ -28,6 +28,8 @@ from mtrl.envs.games.ask_and_tell import AskAndTellOptions
 from mtrl.envs.math.env import MathOptions
 from mtrl.envs.quest.env import QuestOptions
 from mtrl.envs.search.env import SearchOptions
+from mtrl.envs.agent.env import AgentOptions
+from mtrl.envs.adapters.openenv import OpenEnvOptions
 from mtrl.envs.sql.env import SqlOptions
 from mtrl.envs.support.env import SupportOptions
 from mtrl.envs.tool_env import ToolOptions
@@ -193,6 +195,8 @@ def test_the_docs_name_every_public_name_and_key():
         ReasoningOptions,
         ArenaOptions,
         SqlOptions,
+        AgentOptions,
+        OpenEnvOptions,
         SupportOptions,
     )
     names += [key for keys in (*configs, *options) for key in keys.model_fields]

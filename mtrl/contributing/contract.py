@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -60,8 +61,12 @@ def check(env: OneEnv, **keys: Any) -> dict[str, Any]:
 
         def make(**more: Any) -> ChatEnv:
             made = stack.enter_context(registry.make(env, **config.env_options() | more))
-            return cast(ChatEnv, made.unwrapped)
+            copies.append(core := cast(ChatEnv, made.unwrapped))
+            if core.max_parallel:  # a server may allow only one episode at a time
+                vars(core)["reset"] = partial(_alone, core.reset, copies)
+            return core
 
+        copies: list[ChatEnv] = []
         subject = _Subject(env, config, make, make(), make())
         for name, problems in _CHECKS.items():
             try:
@@ -72,6 +77,12 @@ def check(env: OneEnv, **keys: Any) -> dict[str, Any]:
                 results[name] = [f"{type(error).__name__}: {error}"[:500]]
     failures = [f"{name}: {problem}" for name, own in results.items() for problem in own]
     return {"env": env, "checks": results, "failures": failures, "passed": not failures}
+
+
+def _alone(reset: Callable[..., Any], copies: list[ChatEnv], /, **keys: Any) -> Any:
+    for env in copies:
+        env.abandon()
+    return reset(**keys)
 
 
 def _gymnasium(subject: _Subject) -> Iterator[str]:
@@ -174,6 +185,8 @@ def _splits(subject: _Subject) -> Iterator[str]:
 
 
 def _audit(subject: _Subject) -> Iterator[str]:
+    for env in (subject.env, subject.twin):
+        env.abandon()
     yield from audit_rubric(subject.name, subject.config)["findings"]
 
 

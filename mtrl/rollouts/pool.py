@@ -21,6 +21,7 @@ from mtrl.types import Message, Step, Task
 
 _T = TypeVar("_T")
 _SECONDS_TO_CLEAN_UP = 5
+_LIMITS = ("max_sandboxes", "max_sessions")  # the options that set max_parallel
 _HUNG = "it was still running when max_episode_seconds had passed"
 
 
@@ -155,7 +156,8 @@ class EnvPool:
         self.max_turns = max(self.max_turns, member.env.options.max_turns)
         if (most := member.env.max_parallel) and most < self.parallel_episodes:
             self.parallel_episodes = most
-            warn_once(f"Note: max_sandboxes allows {most} episodes at a time.")
+            limit = next((n for n in _LIMITS if hasattr(member.env.options, n)), "max_parallel")
+            warn_once(f"Note: {limit} allows {most} episode{'s' * (most > 1)} at a time.")
 
     @property
     def by_name(self) -> dict[str, ChatEnv]:

@@ -14,6 +14,7 @@ import mtrl
 from mtrl import UsageError, registry
 
 NEED_SETTINGS_OR_HAVE_HOLES = ("mtrl/verifiers", "mtrl/search-qa-judged", "mtrl/search-qa-paper")
+NEED_SETTINGS_OR_HAVE_HOLES += ("mtrl/agent", "mtrl/openenv")
 BUILT_IN = yaml.safe_load((ROOT / "registry.yaml").read_text())["bundles"]
 
 
