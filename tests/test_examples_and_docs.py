@@ -20,16 +20,16 @@ from mtrl.auditing.rubric_audit import AuditConfig
 from mtrl.cli.flags import app, keys_of
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.config import EvalConfig, TrainConfig
+from mtrl.envs.adapters.openenv import OpenEnvOptions
 from mtrl.envs.adapters.reasoning_gym import ReasoningOptions
 from mtrl.envs.adapters.textarena import ArenaOptions
 from mtrl.envs.adapters.verifiers import VerifiersOptions
+from mtrl.envs.agent.env import AgentOptions
 from mtrl.envs.code.env import CodeOptions
 from mtrl.envs.games.ask_and_tell import AskAndTellOptions
 from mtrl.envs.math.env import MathOptions
 from mtrl.envs.quest.env import QuestOptions
 from mtrl.envs.search.env import SearchOptions
-from mtrl.envs.agent.env import AgentOptions
-from mtrl.envs.adapters.openenv import OpenEnvOptions
 from mtrl.envs.sql.env import SqlOptions
 from mtrl.envs.support.env import SupportOptions
 from mtrl.envs.tool_env import ToolOptions

@@ -127,7 +127,9 @@ class OpenEnv(ChatEnv):
         return self._shown(self._send(action))
 
     def _mcp_tool(self, listed: dict[str, Any]) -> Tool:
-        parameters = with_types_in_place(listed.get("input_schema") or listed.get("inputSchema") or {})
+        parameters = with_types_in_place(
+            listed.get("input_schema") or listed.get("inputSchema") or {}
+        )
         description = listed.get("description") or f"The tool {listed['name']}."
         schema = {"name": listed["name"], "description": description, "parameters": parameters}
         return Tool(partial(self._call, listed["name"]), schema)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any, cast
 
 import numpy as np
@@ -63,7 +63,7 @@ def check(env: OneEnv, **keys: Any) -> dict[str, Any]:
             made = stack.enter_context(registry.make(env, **config.env_options() | more))
             copies.append(core := cast(ChatEnv, made.unwrapped))
             if core.max_parallel:  # a server may allow only one episode at a time
-                vars(core)["reset"] = partial(_alone, core.reset, copies)
+                vars(core)["reset"] = wraps(core.reset)(partial(_alone, core.reset, copies))
             return core
 
         copies: list[ChatEnv] = []

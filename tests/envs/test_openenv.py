@@ -218,7 +218,7 @@ def test_a_journal_rebuilds_an_episode_on_the_server(url, tmp_path):
 
 
 def test_it_keeps_the_contract(url):
-    options = {"url": f"{url}/parrot", "size": 10, "max_turns": 3}
+    options = {"url": f"{url}/walk", "size": 10, "max_turns": 3}  # it allows one session
     assert mtrl.check(NAME, options=options, tasks=2)["failures"] == []
 
 
