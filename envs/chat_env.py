@@ -1,7 +1,7 @@
 """The base environment: a task, some tools, a rubric, and turns until the episode ends."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from mtrl import actions
 from mtrl.background import Worker, awaited
+from mtrl.envs.mcp_tools import McpTools
 from mtrl.envs.options import ChatOptions
 from mtrl.envs.questions import NOT_PART_OF_A_TASK, Reading, questions_of
 from mtrl.envs.replay import Memory, Recording, Snapshot
@@ -43,7 +44,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     answer_form: ClassVar[str] = actions.answer_text("...")
     own_parts: ClassVar[Mapping[str, Any]] = {}
     """For an environment that brings its own rewards. A given rubric adds to them."""
-    stateless: ClassVar[bool] = False
+    stateless: bool = False
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
     slow_tools: bool = False
     """True if a step waits on something outside. Copies then step in threads, beside sampling."""
@@ -78,6 +79,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if not self.tasks:
             raise UsageError(f"{type(self).__name__} has no tasks")
         self.transcript = Transcript(self.tasks[0])
+        self._served = McpTools(self.options, self.remember)
+        self._served.connect(type(self), ChatEnv)
+        self._adapt_to_servers()
         self._toolbox = self._toolbox_of(self.tools())
         self._messages: list[Message] = []
         self._outside, self._asked_to_end = Memory(), list[str | None]()
@@ -187,6 +191,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Message], Info]:
         self.abandon()
+        self._adapt_to_servers()  # again, since a subclass's `__init__` has the last word
         super().reset(seed=seed)
         generator = self.np_random.bit_generator.state
         task = self.tasks[index := self._task_index(options or {})]
@@ -198,7 +203,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self._needs_on_end = True
         if self._defines("episode_tools"):
             self._toolbox = self._toolbox_of(awaited(self.episode_tools()), self._toolbox)
-        self._messages, self._running = copied(list(awaited(self.opening_messages()))), True
+        opening = self._served.shown_in(list(awaited(self.opening_messages())))
+        self._messages, self._running = copied(opening), True
         return copied(self._messages), {"task": index, "tools": self.tool_schemas()}
 
     def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
@@ -238,8 +244,11 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def abandon(self) -> None:
         """End the episode, if one is running, without scoring it."""
         needed, self._running, self._needs_on_end = self._needs_on_end, False, False
-        if needed:
-            awaited(self.on_end())
+        try:
+            if needed:
+                awaited(self.on_end())
+        finally:
+            self._served.end_episode()
 
     def snapshot(self) -> Any:
         """The state of a running episode, for `restore` on this or an equal environment."""
@@ -270,7 +279,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return "\n".join(f"{m['role']}: {actions.message_text(m)}" for m in self._messages)
 
     def close(self) -> None:
-        self.abandon()
+        with closing(self._served):
+            self.abandon()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A new one, as from a pickle; but it shares the tools, whose objects may not be copied."""
@@ -328,8 +338,12 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return int(options["task"])
 
     def _toolbox_of(self, functions: Any, earlier: Toolbox | None = None) -> Toolbox:
-        options = self.options
+        options, functions = self.options, self._served.beside(functions)
         return Toolbox(functions, options.max_result_chars, options.prompt_version, earlier)
+
+    def _adapt_to_servers(self) -> None:
+        if repeats := self._served.repeats:
+            self.slow_tools, self.stateless = True, self.stateless and not any(repeats.values())
 
     def _limit_the_seconds(self) -> Runner:
         """Only another thread can be given up on. The hooks go there too, to share its objects."""
@@ -380,6 +394,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             return failed(call, "the episode ended before this call")
         repeatable = self.repeatable_tools
         repeats = self._keeps_state if repeatable is None else call.name in repeatable
+        runner = self._run_a_tool
+        if call.name in self._served.repeats:  # such a call keeps to its time limit by itself
+            repeats, runner = self._served.repeats[call.name], lambda call: call()
         if self.journal:
             self._outside.read_ahead(self.journal)
         entry = (self.journal and self.journal.recall("result")) or {}
@@ -392,7 +409,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             return ToolResult(call, value=value, **shown)
         self.call_in_hand = call
         try:
-            result = replace(self._toolbox.run(call, self._run_a_tool), **shown)
+            result = replace(self._toolbox.run(call, runner), **shown)
         finally:
             self.call_in_hand = None
         if self.journal and not entry:

@@ -1,11 +1,76 @@
 """The options that every environment takes."""
 
 import inspect
-from typing import Any, Literal
+import json
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from mtrl.settings import DataSource, Settings, Weight
+from mtrl.files.records import is_url
+from mtrl.settings import DataSource, PathText, Settings, Weight
+
+_REDACTED = "REDACTED"
+_SECRET_NAME = r"(?:api[_-]?key|secret|password|token|authorization)"
+_SECRET_FLAG = re.compile(rf"-[\w-]*{_SECRET_NAME}", re.I)
+_SECRETS = (r"(://)[^/\s]+(?=@)", r"(://[^\s?]*\?)\S+", rf"({_SECRET_NAME}(?:=|: *))\S.*")
+
+
+def redacted(given: Any) -> Any:
+    """MCP servers as given, without a URL's password and query, or a value named like a secret."""
+    if isinstance(given, dict):
+        return {key: redacted(value) for key, value in given.items()}
+    if isinstance(given, list | tuple):
+        pairs = zip(["", *given], given, strict=False)
+        return [_REDACTED if _SECRET_FLAG.fullmatch(str(a)) else redacted(b) for a, b in pairs]
+    for secret in _SECRETS if isinstance(given, str) else ():
+        given = re.sub(secret, rf"\1{_REDACTED}", given, flags=re.I)
+    return given
+
+
+def from_flag(given: Any) -> Any:
+    """A flag gives a list as JSON."""
+    with suppress(TypeError, ValueError):
+        if isinstance(parsed := json.loads(given), list):
+            return parsed
+    return given
+
+
+class McpServer(Settings):
+    """A list of words stands for its `command`, and a text for its `url`."""
+
+    command: tuple[PathText, ...] = ()
+    url: str | None = None
+    per_episode: bool = False
+    """It holds state, so each episode gets a process, or an HTTP session, of its own."""
+    tools: tuple[str, ...] = ()
+    """The names of those to offer. By default all are."""
+    variables: tuple[str, ...] = ()
+    """The environment variables that the command gets, beside basic ones such as PATH."""
+    key_variable: str | None = None
+    """The environment variable that holds the URL's bearer token."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_short_form(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return {"command": given}
+        return {"url": given} if isinstance(given, str) else given
+
+    def model_post_init(self, context: Any) -> None:
+        if bool(self.command) == bool(self.url) or not (self.command or is_url(self.url)):
+            raise ValueError(
+                'a server is a command as a list of words, as in [["python", "server.py"]], '
+                "or an http(s) URL"
+            )
+        if (self.url and self.variables) or (self.command and self.key_variable):
+            raise ValueError("variables is only for a command, and key_variable only for a URL")
+        if any(_REDACTED in word for word in self.command or [str(self.url)]):
+            raise ValueError(f"the secret in {self} was not stored; give the option mcp again")
+
+    def __str__(self) -> str:
+        return repr(" ".join(redacted(self.command or [self.url])))
 
 
 class ChatOptions(Settings):
@@ -26,6 +91,8 @@ class ChatOptions(Settings):
     """A call that takes longer is abandoned, and the policy is shown an error."""
     max_reward_seconds: float | None = Field(None, gt=0, le=1e6)
     """A reward function that takes longer is abandoned, and its episode is left unscored."""
+    mcp: Annotated[tuple[McpServer, ...], BeforeValidator(from_flag)] = ()
+    """MCP servers whose tools are added: each a command as a list of words, or a URL."""
     chance_decides: bool = False
     """Even the expert sometimes loses, and so `mtrl check` does not ask that it always win."""
     weights: dict[str, Weight] = Field(default_factory=dict)
@@ -40,6 +107,11 @@ class ChatOptions(Settings):
         """Whether a subclass declares that option itself, for a default or a meaning of its own."""
         own = (base for base in cls.__mro__ if base is not ChatOptions)
         return any(name in inspect.get_annotations(base) for base in own)
+
+    def mcp_servers(self) -> list[McpServer]:
+        """There are none if a subclass declares `mcp` with another type, for its own meaning."""
+        is_ours = type(self).model_fields["mcp"].annotation == tuple[McpServer, ...]
+        return [McpServer.parse(server, "mcp") for server in self.mcp] if is_ours else []
 
 
 class GeneratedOptions(ChatOptions):

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from mtrl import registry
 from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
+from mtrl.envs.options import from_flag, redacted
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_url
 from mtrl.objects import require_objects, storable
@@ -108,7 +109,10 @@ def stored_keys(config: ModelConfig) -> dict[str, Any]:
 def without_secrets(options: Any) -> Any:
     if not isinstance(options, dict):
         return options
-    return {k: without_secrets(value) for k, value in options.items() if not _SECRET.search(k)}
+    kept = {k: without_secrets(value) for k, value in options.items() if not _SECRET.search(k)}
+    servers = from_flag(kept.get("mcp"))
+    has_a_secret = isinstance(servers, list) and redacted(servers) != servers
+    return kept | {"mcp": redacted(servers)} if has_a_secret else kept
 
 
 def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
