@@ -1,24 +1,23 @@
 """The base environment: a task, some tools, a rubric, and turns until the episode ends."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 import gymnasium as gym
 
 from mtrl import actions
-from mtrl.background import Worker, awaited
+from mtrl.background import awaited
 from mtrl.envs.mcp_tools import McpTools
 from mtrl.envs.options import ChatOptions
-from mtrl.envs.questions import NOT_PART_OF_A_TASK, Reading, questions_of
 from mtrl.envs.replay import Memory, Recording, Snapshot
 from mtrl.envs.spaces import ChatSpace, ReplySpace
-from mtrl.envs.splits import SplitRule, select_split
+from mtrl.envs.task_loading import load_split, read_tasks
+from mtrl.envs.time_limits import HOOKS, limited_runners
 from mtrl.envs.tool_prompts import usage_of
-from mtrl.envs.tools import Runner, Toolbox, ToolError, as_json, failed
+from mtrl.envs.tools import Toolbox, ToolError, as_json, failed, in_place
 from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown
 from mtrl.files.journal import Journal
 from mtrl.rewards.answers import exact_match
@@ -29,10 +28,6 @@ from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transc
 Info = dict[str, Any]
 IMPOSED: ContextVar[Mapping[str, Any]] = ContextVar("imposed")
 """Options for the environment that a user's function is making, which it need not pass on."""
-_ON_THE_TOOLS_THREAD = (
-    *("reset", "on_reply", "own_score", "solved", "metrics", "on_end", "close"),
-    *("demonstrate", "cheats", "snapshot", "restore"),
-)
 
 
 class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
@@ -46,6 +41,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     """For an environment that brings its own rewards. A given rubric adds to them."""
     stateless: bool = False
     """True if the chat is all the state that an episode has. `restore` then replays nothing."""
+    runs_its_own_calls: ClassVar[bool] = False
     slow_tools: bool = False
     """True if a step waits on something outside. Copies then step in threads, beside sampling."""
     repeatable_tools: Collection[str] | None = None
@@ -55,7 +51,6 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     journal: Journal | None = None
     lends_its_chat = False
     """Set by a wrapper that copies what it shows, so that a step need not copy the whole chat."""
-    split_rule = SplitRule()
     call_in_hand: ToolCall | None = None
     _running = _needs_on_end = False
 
@@ -73,32 +68,30 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
                 {**self.own_parts, **parts}, self.options.weights, self.options.judge
             )
             self.observation_space, self.action_space = ChatSpace(), ReplySpace()
-            self.tasks = self._tasks_of_split()
+            self.tasks, self.split_rule = load_split(self)
         finally:
             IMPOSED.reset(imposed)
         if not self.tasks:
             raise UsageError(f"{type(self).__name__} has no tasks")
         self.transcript = Transcript(self.tasks[0])
         self._served = McpTools(self.options, self.remember)
-        self._served.connect(type(self), ChatEnv)
-        self._adapt_to_servers()
+        if self.runs_its_own_calls and self.options.mcp_servers():
+            raise UsageError(
+                f"{type(self).__name__} has its own tools, and cannot take the option mcp"
+            )
+        self._served.connect()
+        if repeats := self._served.repeats:
+            self.slow_tools, self.stateless = True, self.stateless and not any(repeats.values())
         self._toolbox = self._toolbox_of(self.tools())
         self._messages: list[Message] = []
         self._outside, self._asked_to_end = Memory(), list[str | None]()
-        self._run_a_tool = self._limit_the_seconds()
+        # The usual `restore` stays where it is, so that a replay's calls keep their limit.
+        hooks = [*HOOKS, *["restore"] * self.overrides("restore")]
+        self._run_a_tool, self.rubric.runner = limited_runners(self, hooks, self.options)
 
     def load_tasks(self) -> Sequence[Task]:
         """Every task, held-out ones included. By default, those of the option `data`."""
-        if self.options.data is None:
-            raise UsageError(f"{type(self).__name__} has no tasks: give data, or define load_tasks")
-        uses_info = self._defines("on_reset", "episode_tools", "opening_messages")
-        reading = Reading(
-            needs_answers=not self._defines("solved"),
-            is_for_search=False,
-            opening_chats=self.options.prompt_version > 1,
-            unused=() if uses_info else NOT_PART_OF_A_TASK,
-        )
-        return questions_of(self.options.data, reading).tasks
+        return read_tasks(self, self.options.data)
 
     def load_test_tasks(self) -> Sequence[Task] | None:
         """For tasks with a split of their own. `load_tasks` then gives only those to train on."""
@@ -129,7 +122,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if self.options.think:
             lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
         lines += [usage_of(schema, in_full) for schema in self._toolbox.schemas]
-        if self.answer_form != ChatEnv.answer_form or not self._defines("on_reply"):
+        if self.answer_form != ChatEnv.answer_form or not self.overrides("on_reply"):
             lines.append(f"When you know, reply {self.answer_form}")
         return "\n".join(lines)
 
@@ -143,7 +136,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def take_turn(self, action: Action) -> Step:
         """What becomes of a turn. Override it to act on every turn, or to run calls yourself."""
         is_a_reply = not action.calls and action.error in (None, actions.NO_ACTION)
-        if self._defines("on_reply") and (is_a_reply or not self._toolbox.tools):
+        if self.overrides("on_reply") and (is_a_reply or not self._toolbox.tools):
             return self._reply_to(action)
         return Step(action, tuple(map(self._run, action.calls)))
 
@@ -191,7 +184,6 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Message], Info]:
         self.abandon()
-        self._adapt_to_servers()  # again, since a subclass's `__init__` has the last word
         super().reset(seed=seed)
         generator = self.np_random.bit_generator.state
         task = self.tasks[index := self._task_index(options or {})]
@@ -201,7 +193,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self._outside.values, self._asked_to_end = [], []
         awaited(self.on_reset())
         self._needs_on_end = True
-        if self._defines("episode_tools"):
+        if self.overrides("episode_tools"):
             self._toolbox = self._toolbox_of(awaited(self.episode_tools()), self._toolbox)
         opening = self._served.shown_in(list(awaited(self.opening_messages())))
         self._messages, self._running = copied(opening), True
@@ -287,44 +279,13 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         kind: Any = type(self)
         return kind(*self._ezpickle_args, **self._ezpickle_kwargs)
 
-    def _defines(self, *hooks: str) -> bool:
-        return any(getattr(type(self), hook) is not getattr(ChatEnv, hook) for hook in hooks)
+    @classmethod
+    def overrides(cls, *hooks: str) -> bool:
+        return any(getattr(cls, hook) is not getattr(ChatEnv, hook) for hook in hooks)
 
     @property
     def _keeps_state(self) -> bool:
-        return self._defines("on_reset", "episode_tools", "on_reply")
-
-    def _tasks_of_split(self) -> Sequence[Task]:
-        """A class may have had these options before this one did, with a meaning of its own."""
-        options, tasks = self.options, self._tasks_in(self.options.data)
-        key, test_data = options.split_by, options.test_data
-        if options.redefines("split_by") and not any(task.info for task in tasks):
-            key = None
-        if options.redefines("test_data") and self._defines("load_tasks"):
-            test_data = None
-        self.split_rule = SplitRule(key, test_data is not None)
-        test_tasks = self.load_test_tasks() if test_data is None else self._tasks_in(test_data)
-        return select_split(tasks, test_tasks, options, self.split_rule)
-
-    def _tasks_in(self, source: Any) -> Sequence[Task]:
-        """`load_tasks` finds it as the option `data`. If it takes no notice, the base reads it."""
-
-        def loaded(load: Callable[[], Sequence[Task]], data: Any) -> Sequence[Task]:
-            options, self.options = self.options, self.options.model_copy(update={"data": data})
-            try:
-                return load()
-            finally:
-                self.options = options
-
-        tasks, ignores_it = loaded(self.load_tasks, source), False
-        if (
-            source is not None
-            and self._defines("load_tasks")
-            and not self.Options.redefines("data")
-        ):
-            with suppress(Exception):  # it cannot do without
-                ignores_it = loaded(self.load_tasks, None) == tasks
-        return loaded(partial(ChatEnv.load_tasks, self), source) if ignores_it else tasks
+        return self.overrides("on_reset", "episode_tools", "on_reply")
 
     def _task_index(self, options: Mapping[str, Any]) -> int:
         for key in options:
@@ -340,26 +301,6 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def _toolbox_of(self, functions: Any, earlier: Toolbox | None = None) -> Toolbox:
         options, functions = self.options, self._served.beside(functions)
         return Toolbox(functions, options.max_result_chars, options.prompt_version, earlier)
-
-    def _adapt_to_servers(self) -> None:
-        if repeats := self._served.repeats:
-            self.slow_tools, self.stateless = True, self.stateless and not any(repeats.values())
-
-    def _limit_the_seconds(self) -> Runner:
-        """Only another thread can be given up on. The hooks go there too, to share its objects."""
-        limits = self.options.max_tool_seconds, self.options.max_reward_seconds
-        if not any(limits):
-            return lambda call: call()
-        worker = Worker()
-
-        def there(method: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-            return worker.call(lambda: awaited(method(*args, **keywords)))
-
-        for name in _ON_THE_TOOLS_THREAD:
-            if name != "restore" or self._defines(name):  # a replay's calls keep their limit
-                setattr(self, name, partial(there, getattr(self, name)))
-        self.rubric.runner = partial(worker.call, seconds=limits[1])
-        return partial(worker.call, seconds=limits[0])
 
     def _replay(self, snapshot: Snapshot) -> None:
         recording, journal = snapshot.recording, self.journal
@@ -396,7 +337,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         repeats = self._keeps_state if repeatable is None else call.name in repeatable
         runner = self._run_a_tool
         if call.name in self._served.repeats:  # such a call keeps to its time limit by itself
-            repeats, runner = self._served.repeats[call.name], lambda call: call()
+            repeats, runner = self._served.repeats[call.name], in_place
         if self.journal:
             self._outside.read_ahead(self.journal)
         entry = (self.journal and self.journal.recall("result")) or {}

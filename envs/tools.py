@@ -34,6 +34,11 @@ _UNWORDED: tuple[Any, ...] = (object.__str__, BaseModel.__str__)
 Runner = Callable[[Callable[[], Any]], Any]
 
 
+def in_place(call: Callable[[], Any]) -> Any:
+    """The runner for calls that have no time limit."""
+    return call()
+
+
 class ToolError(Exception):
     """A failure that a tool or a hook has put in words for the policy, which sees them whole."""
 
@@ -179,7 +184,7 @@ class Toolbox:
         tools = self.tools.values()
         return [tool.first_schema if self._is_first_version else tool.schema for tool in tools]
 
-    def run(self, call: ToolCall, runner: Runner = lambda call: call()) -> ToolResult:
+    def run(self, call: ToolCall, runner: Runner = in_place) -> ToolResult:
         """Run a call. An error that is the policy's doing becomes its result."""
         if call.name not in self.tools:
             return failed(call, unknown("tool", call.name[:50], self.tools))

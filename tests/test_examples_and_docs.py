@@ -126,10 +126,11 @@ def test_the_code_on_the_pages_about_python_runs(tmp_path, tiny, monkeypatch):
     small = SMALL | {"model": tiny, "warmup": 0}
     monkeypatch.setattr(mtrl, "train", partial(mtrl.train, **small), raising=False)
     names = {}
-    for page in ("python.md", "tools.md", "environments.md", "mixtures.md"):
+    for page in ("python.md", "tools.md", "environments.md", "mixtures.md", "agents.md"):
         for code in code_of(page):
             exec(code, names)
-    assert names["result"]["steps"] == 1
+    assert names["result"]["steps"] == names["trained"]["steps"] == 1
+    assert names["trained"]["scores"]["final"]["crash_rate"] == 0
     assert list(names["mixed"]["scores"]["final"]["by_env"]) == ["mtrl/sql", "mtrl/support"]
     assert envs.Tool(names["ship"])({"to": {"street": "Elm"}})["to"].floor == 0
     shop = names["Shop"](data=[{"question": "Hello.", "item": "tea"}])

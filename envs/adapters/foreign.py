@@ -25,6 +25,7 @@ class Foreign(ChatEnv):
     """The last step's reward is the outcome, and each earlier one is its turn's."""
 
     Options = ForeignOptions
+    runs_its_own_calls = True
     own_parts: ClassVar[Mapping[str, Any]] = {
         "step": {"score": "mtrl.rewards.answers:step_reward", "per": "turn"},
         "outcome": {"score": "mtrl.rewards.answers:own_score", "per": "outcome"},

@@ -17,7 +17,7 @@ from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.exchange import AgentSession, Answer, Ending, Exchange, Request
 from mtrl.envs.agent.runners import FunctionRunner, ProgramRunner, Runner
 from mtrl.envs.chat_env import ChatEnv, Info
-from mtrl.envs.options import ChatOptions
+from mtrl.envs.options import ChatOptions, from_flag
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.settings import Function, PathText, import_beside
 from mtrl.text import printable
@@ -27,6 +27,10 @@ _SECONDS_TO_WIND_DOWN = 30
 _THOUGHT = re.compile(rf"\s*{actions.THINK}(.*?)(?:{actions.END_THINK}\s*|\Z)", re.S)
 _Words = Annotated[list[PathText], Field(min_length=1)]
 _shown_errors: set[str] = set()
+
+
+def _words(given: Any) -> Any:
+    return shlex.split(given) if isinstance(given := from_flag(given), str) else given
 
 
 class ExchangeOptions(ChatOptions):
@@ -39,9 +43,7 @@ class ExchangeOptions(ChatOptions):
 class AgentOptions(ExchangeOptions):
     agent: Function | None = None
     """A function of the task and the session, plain or async, that returns the outcome."""
-    command: Annotated[
-        _Words | None, BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)
-    ] = None
+    command: Annotated[_Words | None, BeforeValidator(_words)] = None
     """In place of `agent`: a program that prints the outcome last."""
     expert: Function | None = None
     """A function from the transcript so far to the next completion, for the warm-up."""
@@ -58,7 +60,7 @@ class ExchangeEnv(ChatEnv):
 
     Options = ExchangeOptions
     options: ExchangeOptions
-    slow_tools = True
+    slow_tools = runs_its_own_calls = True
     lowest_outcome = 0.0
     _request: Request | None = None
     _runner: Runner | None = None

@@ -35,6 +35,7 @@ class Game(ChatEnv):
 
     Options = GameOptions
     options: GameOptions
+    runs_its_own_calls = True
     roles: ClassVar[tuple[str, ...]]
     """In their order of speaking."""
 

@@ -69,7 +69,7 @@ class SearchQA(ChatEnv):
         chosen = self.options
         data = [own for own in (chosen.data, chosen.test_data) if own is not None]
         self._retriever = sources.retriever(data, chosen.corpus, chosen.world_seed)
-        self.slow_tools = is_url(chosen.corpus)
+        self.slow_tools |= is_url(chosen.corpus)
         self._top_k = chosen.top_k or (1 if chosen.data is None else 3)
 
     def load_tasks(self) -> Sequence[Task]:

@@ -53,7 +53,7 @@ class Sql(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         # Generated databases answer faster than a step can be handed to a thread.
-        self.slow_tools = self.options.data is not None or self.options.test_data is not None
+        self.slow_tools |= self.options.data is not None or self.options.test_data is not None
 
     @property
     def task(self) -> datasets.SqlTask:

@@ -39,7 +39,7 @@ class Support(ChatEnv):
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
-        self.slow_tools = is_url(self.options.user)
+        self.slow_tools |= is_url(self.options.user)
 
     def load_tasks(self) -> Sequence[Task]:
         return shop.generate(self.options.world_seed)

@@ -390,6 +390,19 @@ def test_rubric_parts_add_to_the_agents_own_rewards_and_check_passes():
     assert mtrl.check("mtrl/agent", options=options, data=ROWS, tasks=2)["failures"] == []
 
 
+def test_a_mixture_takes_it_and_the_viewer_shows_its_turns(mtrl_, tiny):
+    options = {"mtrl/agent": {"agent": forking, "data": ROWS}}
+    mixture = {"mtrl/agent": 1, "mtrl/search-qa": 1}
+    result = mtrl.train(mixture, options=options, model=tiny, out="run", **SMALL)
+    assert result["scores"]["final"]["by_env"]["mtrl/agent"]["turns"] == 6
+    assert mtrl_("view run --out run.html")[0] == 0
+    for episode in log_of("run", "episodes.jsonl", "train"):
+        turns = sum(message["role"] == "assistant" for message in episode["messages"])
+        assert turns == len(episode["turns"])
+    status, _, err = mtrl_("export run --out chats.jsonl")
+    assert (status, "several chats are left out" in err) == (0, True)
+
+
 SLEEPER = """\
 import os, subprocess, sys, time
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"])

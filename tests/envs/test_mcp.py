@@ -209,14 +209,11 @@ def test_a_server_that_cannot_start_says_why(server, message):
 
 
 def test_environments_that_handle_tools_themselves_refuse_it():
-    class Own(ChatEnv):
-        def take_turn(self, action):
-            raise NotImplementedError
-
-    with pytest.raises(UsageError, match=r"Own\.take_turn does not call super"):
-        started(COMMAND, kind=Own)
-    with pytest.raises(UsageError, match="cannot take the option mcp"):
-        gym.make("mtrl/negotiation", mcp=[COMMAND])
+    for name in ("mtrl/negotiation", "mtrl/agent"):
+        with pytest.raises(UsageError, match="cannot take the option mcp"):
+            gym.make(
+                name, mcp=[COMMAND], **{"data": [{"question": "?"}]} if "agent" in name else {}
+            )
 
 
 def test_an_option_of_that_name_keeps_its_own_meaning():

@@ -35,7 +35,7 @@ class Touchy(SearchQA):
 
 
 class Unsplit(SearchQA):
-    def _tasks_of_split(self):
+    def load_tasks(self):
         return self.load_test_tasks()
 
 
