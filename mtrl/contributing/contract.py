@@ -88,7 +88,8 @@ def _alone(reset: Callable[..., Any], copies: list[ChatEnv], /, **keys: Any) -> 
 def _gymnasium(subject: _Subject) -> Iterator[str]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        check_env(subject.make())
+        # Its check of rendering plays a second copy beside the first.
+        check_env(subject.make(), skip_render_check=subject.env.max_parallel == 1)
     return (str(warning.message) for warning in caught if "gymnasium" in warning.filename)
 
 
