@@ -74,7 +74,13 @@ def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
 
 def note_cut_off_turns(episodes: Iterable[Episode], config: ModelConfig) -> bool:
     """Whether so many turns reached their limit that the user has now been told."""
-    cut = [turn.stop == "token_limit" for e in episodes for turn in e.turns if not turn.copied]
+    turns = ((e, turn) for e in episodes for turn in e.turns if not turn.copied)
+    cut = [
+        turn.stop == "token_limit"
+        # An outside agent may ask for a short turn itself.
+        and ("crash_rate" not in episode.metrics or len(turn.ids) >= config.max_turn_tokens)
+        for episode, turn in turns
+    ]
     if is_many := sum(cut) > _MANY_CUT_OFF * len(cut):
         logging.getLogger("mtrl").warning(
             "Warning: %d of %d turns were cut off by a token limit. Raise max_turn_tokens from %d, "
