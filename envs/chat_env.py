@@ -55,8 +55,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     _running = _needs_on_end = False
 
     def __init__(self, rubric: Parts | None = None, render_mode: str | None = None, **options: Any):
-        self.imposed = IMPOSED.get({})
-        options = {"rubric": rubric, **options, **self.imposed}
+        self.imposed_options = IMPOSED.get({})
+        options = {"rubric": rubric, **options, **self.imposed_options}
         render_mode = options.pop("render_mode", render_mode)
         rubric, imposed = options.pop("rubric"), IMPOSED.set({})
         try:  # its own hooks may make other environments
@@ -86,7 +86,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self._messages: list[Message] = []
         self._outside, self._asked_to_end = Memory(), list[str | None]()
         # The usual `restore` stays where it is, so that a replay's calls keep their limit.
-        hooks = [*HOOKS, *["restore"] * self.overrides("restore")]
+        hooks = [*HOOKS, *["restore"] * self.has_own_hook("restore")]
         self._run_a_tool, self.rubric.runner = limited_runners(self, hooks, self.options)
 
     def load_tasks(self) -> Sequence[Task]:
@@ -115,14 +115,14 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if chat[0]["role"] == "system":  # it takes the place of the default, and of no other
             own = [instructions] * (instructions != ChatEnv.instructions)
             instructions = "\n".join([*own, actions.message_text(chat.pop(0))])
-        return [{"role": "system", "content": self.system_prompt(instructions)}, *chat]
+        return [{"role": "system", "content": self.write_system_prompt(instructions)}, *chat]
 
-    def system_prompt(self, instructions: str) -> str:
+    def write_system_prompt(self, instructions: str) -> str:
         lines, in_full = [instructions], self.options.prompt_version > 1
         if self.options.think:
             lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
         lines += [usage_of(schema, in_full) for schema in self._toolbox.schemas]
-        if self.answer_form != ChatEnv.answer_form or not self.overrides("on_reply"):
+        if self.answer_form != ChatEnv.answer_form or not self.has_own_hook("on_reply"):
             lines.append(f"When you know, reply {self.answer_form}")
         return "\n".join(lines)
 
@@ -133,10 +133,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         """
         return None
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         """What becomes of a turn. Override it to act on every turn, or to run calls yourself."""
         is_a_reply = not action.calls and action.error in (None, actions.NO_ACTION)
-        if self.overrides("on_reply") and (is_a_reply or not self._toolbox.tools):
+        if self.has_own_hook("on_reply") and (is_a_reply or not self._toolbox.tools):
             return self._reply_to(action)
         return Step(action, tuple(map(self._run, action.calls)))
 
@@ -183,7 +183,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[list[Message], Info]:
-        self.abandon()
+        self.abandon_episode()
         super().reset(seed=seed)
         generator = self.np_random.bit_generator.state
         task = self.tasks[index := self._task_index(options or {})]
@@ -193,7 +193,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self._outside.values, self._asked_to_end = [], []
         awaited(self.on_reset())
         self._needs_on_end = True
-        if self.overrides("episode_tools"):
+        if self.has_own_hook("episode_tools"):
             self._toolbox = self._toolbox_of(awaited(self.episode_tools()), self._toolbox)
         opening = self._served.shown_in(list(awaited(self.opening_messages())))
         self._messages, self._running = copied(opening), True
@@ -203,7 +203,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if not self._running:
             raise gym.error.ResetNeeded("the episode is over: call reset()")
         self._recording = replace(self._recording, actions=(*self._recording.actions, action))
-        step = self.take_turn(actions.parse_action(action))
+        step = self.on_action(actions.parse_action(action))
         if self._asked_to_end and (answer := self._asked_to_end[0]) is not None:
             step = replace(step, action=replace(step.action, answer=answer))
         self._messages += actions.messages_of(step, len(self.transcript.steps))
@@ -231,9 +231,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
                 "metrics": awaited(self.metrics()),
             }
         finally:
-            self.abandon()
+            self.abandon_episode()
 
-    def abandon(self) -> None:
+    def abandon_episode(self) -> None:
         """End the episode, if one is running, without scoring it."""
         needed, self._running, self._needs_on_end = self._needs_on_end, False, False
         try:
@@ -272,7 +272,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def close(self) -> None:
         with closing(self._served):
-            self.abandon()
+            self.abandon_episode()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A new one, as from a pickle; but it shares the tools, whose objects may not be copied."""
@@ -280,12 +280,12 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return kind(*self._ezpickle_args, **self._ezpickle_kwargs)
 
     @classmethod
-    def overrides(cls, *hooks: str) -> bool:
+    def has_own_hook(cls, *hooks: str) -> bool:
         return any(getattr(cls, hook) is not getattr(ChatEnv, hook) for hook in hooks)
 
     @property
     def _keeps_state(self) -> bool:
-        return self.overrides("on_reset", "episode_tools", "on_reply")
+        return self.has_own_hook("on_reset", "episode_tools", "on_reply")
 
     def _task_index(self, options: Mapping[str, Any]) -> int:
         for key in options:

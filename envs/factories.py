@@ -46,7 +46,7 @@ class Factory:
         core = env.unwrapped
         if not isinstance(core, ChatEnv):
             return Foreign(env, **imposed)
-        if core.imposed is not imposed:
+        if core.imposed_options is not imposed:
             raise UsageError(
                 f"{name_of(make)} must make a new environment each time, since a batch needs many"
             )

@@ -187,12 +187,14 @@ def _opening_chat(record: Record) -> tuple[Message, ...]:
         return ()
     messages = []
     for message in record.children(name):
-        if (role := message.text("role")) not in ROLES:
+        if (role := message.text("role").lower()) not in ROLES:
             raise message.error(unknown("role", role, ROLES))
         own = {key: value for key, value in message.value.items() if value is not None}
         messages.append(own | {"role": role, "content": content_text(message.get("content"))})
     if not messages or messages[-1]["role"] not in ("user", "tool"):
         raise record.error(f"{name} must end with the message that the model is to answer")
+    if not messages[-1]["content"].strip() and messages[-1]["role"] == "user":
+        raise record.error(f"the last of its {name} is empty")
     if sum(len(message["content"]) for message in messages) > _MAX_CHAT_CHARS:
         raise record.error(f"{name} is longer than {_MAX_CHAT_CHARS:,} characters")
     return tuple(messages)

@@ -1,6 +1,8 @@
 """Which tasks are trained on, and which are held out."""
 
 import hashlib
+import re
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -46,11 +48,17 @@ def split_keys(tasks: Sequence[Task], key: str | None) -> list[bytes]:
 def _texts(tasks: Sequence[Task], key: str | None) -> tuple[str, ...]:
     if key is None:
         return tuple(task.question for task in tasks)
-    for task in tasks:
-        if task.info.get(key) in (None, ""):
-            known = {name for name, value in task.info.items() if value not in (None, "")}
+    values = [task.info.get(key, task.id if key == "id" else None) for task in tasks]
+    for task, value in zip(tasks, values, strict=True):
+        if value in (None, ""):
+            known = {"id", *(name for name, own in task.info.items() if own not in (None, ""))}
             raise UsageError(f"split_by: task {task.id} has an {unknown('info key', key, known)}")
-    return tuple(str(task.info[key]) for task in tasks)
+    return tuple(map(_as_text, values))
+
+
+def _as_text(value: object) -> str:
+    """The same for a value that a table has padded, or has spelled as 7.0 or in another form."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", str(value)).strip())
 
 
 def _hashed(texts: Sequence[str], key: str | None) -> list[bytes]:

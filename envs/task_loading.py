@@ -18,7 +18,7 @@ class Loader(Protocol):
 
     def load_tasks(self) -> Sequence[Task]: ...
     def load_test_tasks(self) -> Sequence[Task] | None: ...
-    def overrides(self, *hooks: str) -> bool: ...
+    def has_own_hook(self, *hooks: str) -> bool: ...
 
 
 def load_split(env: Loader) -> tuple[Sequence[Task], SplitRule]:
@@ -27,7 +27,7 @@ def load_split(env: Loader) -> tuple[Sequence[Task], SplitRule]:
     key, test_data = options.split_by, options.test_data
     if options.redefines("split_by") and not any(task.info for task in tasks):
         key = None
-    if options.redefines("test_data") and env.overrides("load_tasks"):
+    if options.redefines("test_data") and env.has_own_hook("load_tasks"):
         test_data = None
     test_tasks = env.load_test_tasks() if test_data is None else _tasks_in(env, test_data)
     rule = SplitRule(key, test_data is not None)
@@ -37,9 +37,9 @@ def load_split(env: Loader) -> tuple[Sequence[Task], SplitRule]:
 def read_tasks(env: Loader, source: Any) -> Sequence[Task]:
     if source is None:
         raise UsageError(f"{type(env).__name__} has no tasks: give data, or define load_tasks")
-    uses_info = env.overrides("on_reset", "episode_tools", "opening_messages")
+    uses_info = env.has_own_hook("on_reset", "episode_tools", "opening_messages")
     reading = Reading(
-        needs_answers=not env.overrides("solved"),
+        needs_answers=not env.has_own_hook("solved"),
         is_for_search=False,
         opening_chats=env.options.prompt_version > 1,
         unused=() if uses_info else NOT_PART_OF_A_TASK,
@@ -50,7 +50,7 @@ def read_tasks(env: Loader, source: Any) -> Sequence[Task]:
 def _tasks_in(env: Loader, source: Any) -> Sequence[Task]:
     """`load_tasks` finds it as the option `data`. If that takes no notice, it is read here."""
     tasks, ignores_it = _loaded_with(env, source), False
-    if source is not None and env.overrides("load_tasks") and not env.options.redefines("data"):
+    if source is not None and env.has_own_hook("load_tasks") and not env.options.redefines("data"):
         with suppress(Exception):  # it cannot do without
             ignores_it = _loaded_with(env, None) == tasks
     return read_tasks(env, source) if ignores_it else tasks

@@ -82,7 +82,7 @@ def named_parts(parts: Parts | None) -> dict[str, Any]:
         raise UsageError(
             f"rubric: two parts are called {twice[0]!r}; rename one with mtrl.Part(..., name=...)"
         )
-    if not pairs:
+    if not pairs and not isinstance(parts, Mapping):
         raise UsageError("rubric: it needs at least one part")
     return dict(pairs)
 

@@ -27,6 +27,7 @@ from mtrl.comparison.config import CompareConfig
 from mtrl.config import EvalConfig, TrainConfig
 from mtrl.envs import ChatEnv
 from mtrl.envs.spaces import ChatSpace, ReplySpace
+from mtrl.registry import BUNDLES
 
 ROWS = [{"question": f"Q{n}?", "answer": str(n), "level": n % 2} for n in range(10)]
 SMALL = {"warmup": 0, "steps": 2, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 2}
@@ -94,7 +95,9 @@ def test_a_mistake_is_named(call, message):
         call()
 
 
-def test_a_class_trains_with_callbacks_and_resumes_when_given_its_objects_again(tiny, capsys):
+def test_a_class_trains_with_callbacks_and_resumes_when_given_its_objects_again(
+    tiny, capsys, mtrl_
+):
     keys, seen = SMALL | {"data": ROWS, "rubric": [length], "model": tiny, "steps": 3}, []
     whole = mtrl.train(Talk, out="whole", progress=False, **keys)
     assert "step" not in capsys.readouterr().err
@@ -115,6 +118,13 @@ def test_a_class_trains_with_callbacks_and_resumes_when_given_its_objects_again(
     models = (Path(run, "model/model.safetensors").read_bytes() for run in ("cut", "whole"))
     assert len(set(models)) == 1
     assert mtrl.evaluate(Talk, model="cut", data=ROWS)["episodes"] == 2
+
+    del BUNDLES["python/Talk"]  # as in another process
+    assert mtrl_("export cut --checkpoint last --out exported")[0] == 0
+    assert (
+        Path("exported/model.safetensors").read_bytes()
+        == Path("cut/model/model.safetensors").read_bytes()
+    )
 
     frame = pd.read_json("cut/episodes.jsonl", lines=True).query("phase == 'train'")
     assert list(frame.groupby("step")["reward"].mean())[:2] == pytest.approx(
@@ -209,10 +219,11 @@ def test_any_gymnasium_environment_that_meets_the_contract_is_played(env):
 @pytest.mark.slow
 def test_compare_takes_local_classes_closures_and_trainers(tiny):
     class Local(Coin):
-        pass
+        demonstrate = ChatEnv.demonstrate
 
     keys = SMALL | {"seeds": 1, "rates": 1, "scorings": 1, "model": tiny, "workers": 1}
     keys |= {"trainers": [by_parity], "test_data": ROWS}
+    del keys["warmup"]
     result = mtrl.compare(Local, rubric=[lambda transcript: 0.75], **keys)
     assert (result["warm_start"]["reward"], list(result["trainers"])) == (0.75, ["by_parity"])
     lock = threading.Lock()

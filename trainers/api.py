@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing, contextmanager
 from math import ceil
 from os import PathLike
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from mtrl.actions import THINK, message_text
 from mtrl.arguments import Env, name_and_keys
-from mtrl.config import TINY, TrainConfig
+from mtrl.config import TINY, RunKeys, TrainConfig
 from mtrl.envs.splits import split_keys
 from mtrl.errors import NoDemonstrator, UsageError, unknown, warn_once
 from mtrl.evaluation.lineage import among, trained_on
@@ -44,6 +44,7 @@ from mtrl.trainers.loop import Callback, Loop
 from mtrl.trainers.partner_pool import PartnerPool
 from mtrl.trainers.trainer import RLTrainer, Trainer
 
+_Keys = TypeVar("_Keys", bound=RunKeys)
 _SHORT_EPISODE = 32
 _VALIDATION_SHARE = 0.1
 
@@ -131,7 +132,8 @@ def open_run(
         if not (resume and run.is_run):
             config = suited_to_model(env, config, keys)
         demos = demonstrations_of(envs, test.tasks, config, config.seed, set_aside)
-        config = _with_a_possible_warmup(config, keys, demos)
+        imitates = "warmup" in keys or not issubclass(kind, PolicyGradient)
+        config = with_a_possible_warmup(config, demos, imitates)
         policies = load_policies(env, config, config.lora_rank, ranks)
         if is_alone:
             _note_what_will_not_do(config, kind, policies, demos)
@@ -169,15 +171,13 @@ def open_run(
         yield loop
 
 
-def _with_a_possible_warmup(
-    config: TrainConfig, given: Mapping[str, Any], demos: Demos
-) -> TrainConfig:
-    """One that was asked for, and has no demonstrator, fails now and not after the scoring."""
+def with_a_possible_warmup(config: _Keys, demos: Demos, is_needed: bool) -> _Keys:
+    """One that is needed, and has no demonstrator, fails now and not after the scoring."""
     try:
         for part in demos.parts if config.warmup else ():
             part.take(0, 1)
     except NoDemonstrator as error:
-        if "warmup" in given or not issubclass(trainer_class(config.trainer), PolicyGradient):
+        if is_needed:
             raise
         warn_once(f"Note: there is no warm-up, because {str(error).partition(':')[0]}.")
         return config.model_copy(update={"warmup": 0})

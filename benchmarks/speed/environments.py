@@ -58,7 +58,7 @@ class Story(ChatEnv):
             for n, (hero, place) in enumerate(product(heroes, places))
         ]
 
-    def system_prompt(self, instructions: str) -> str:
+    def write_system_prompt(self, instructions: str) -> str:
         return "You tell stories."
 
 
@@ -76,7 +76,7 @@ class Filler(ChatEnv):
         sizes = self.options.words, self.options.vocabulary
         return [Task(str(n), _words(n + 1, *sizes), ("",)) for n in range(400)]
 
-    def system_prompt(self, instructions: str) -> str:
+    def write_system_prompt(self, instructions: str) -> str:
         return _words(0, self.options.opening_words, self.options.vocabulary)
 
 

@@ -66,7 +66,7 @@ class Foreign(ChatEnv):
         chat = with_usage(copied(self._chat), self._tools)
         return chat, reward, terminated and not self._is_cut, truncated or self._is_cut, info
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         heard = len(self._chat) + 1
         self._chat, reward, terminated, truncated, self._info = self._env.step(action.text)
         self._is_cut = bool(truncated and not terminated)

@@ -98,13 +98,13 @@ class OpenEnv(ChatEnv):
             about = self._action["properties"][field].get("description", "")
             lines.append(f"Your whole reply is sent as the {field}. {about}".strip())
         return [
-            {"role": "system", "content": self.system_prompt("\n".join(lines))},
+            {"role": "system", "content": self.write_system_prompt("\n".join(lines))},
             {"role": "user", "content": self._shown(self._opening)},
         ]
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         self._turn_reward = 0.0
-        step = super().take_turn(action)
+        step = super().on_action(action)
         return replace(step, reward=self._turn_reward)
 
     def on_reply(self, text: str) -> str | None:

@@ -87,7 +87,7 @@ class Endpoint:
                 key = http.headers.get("authorization", "").removeprefix("Bearer ")
                 line = self._line_with(key, self._lines.get(http.path_params["line"]))
                 body = await _body_of(http)
-            return await _answer(line, http, route, body)
+            return _without_idling(http, await _answer(line, http, route, body))
         except ClientDisconnect:
             return Response(status_code=400)
         except Refused as error:
@@ -99,7 +99,7 @@ class Endpoint:
         if line and refusal.code == "unsupported":
             line.exchange.unsupported = str(refusal)
         said = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.code}
-        return _json({"error": said}, refusal.status)
+        return _without_idling(http, _json({"error": said}, refusal.status))
 
     def _line_with(self, key: str, *lines: _Line | None) -> _Line:
         for line in filter(None, lines):
@@ -161,6 +161,13 @@ async def _is_a_retry(http: Http, earlier: _Call) -> bool:
     """An agent may also ask the same thing twice, to get two samples."""
     says_so = http.headers.get("x-stainless-retry-count", "0") != "0"  # as openai's clients do
     return says_so or (not earlier.was_delivered and await earlier.http.is_disconnected())
+
+
+def _without_idling(http: Http, response: Response) -> Response:
+    """An `AsyncOpenAI` that is left open trips over idle connections once its loop has ended."""
+    if http.headers.get("x-stainless-async", "false") != "false":
+        response.headers["Connection"] = "close"
+    return response
 
 
 def _event(data: dict[str, Any] | str) -> str:

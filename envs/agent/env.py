@@ -110,7 +110,7 @@ class ExchangeEnv(ChatEnv):
         info |= {"invalid": False, "new_messages": copied([said, *_after_the_last_turn(chat)])}
         return copied(chat), sum(info["rewards"].values()), terminated, truncated, info
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         """Whatever the model wrote goes to the agent, which decides what follows."""
         asked = self._pending
         reason = self._completion.get("finish_reason")

@@ -66,9 +66,9 @@ class CodeEdit(ChatEnv):
             task = exercises.prepared(self._task, self._tester, self.options.world_seed)
             self.transcript = Transcript(task)
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         self._files = files_after(self._task, self.transcript.steps)
-        return super().take_turn(action)
+        return super().on_action(action)
 
     def list_files(self) -> str:
         """List the files."""

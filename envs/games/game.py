@@ -151,10 +151,10 @@ class Game(ChatEnv):
                 self.journal.write("partner", entry)
         return str(entry)
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         if action.answer is not None and not self.may_answer(self.role):
             action = Action(action.text, error=f"The {self.role} cannot answer: call a tool.")
-        return replace(super().take_turn(action), role=self.role)
+        return replace(super().on_action(action), role=self.role)
 
 
 def roles_in(env: str | Callable[..., Any]) -> tuple[str, ...]:

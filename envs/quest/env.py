@@ -164,9 +164,9 @@ class LongQuest(ChatEnv):
         self._share = 1 / sum(scene.kind == "sign" for scene in self._road)
         self._notes, self._tried = dict[str, str](), set[Scene]()
 
-    def take_turn(self, action: Action) -> Step:
+    def on_action(self, action: Action) -> Step:
         """The next scene is told at the end of whatever answers the turn."""
-        step, turn = super().take_turn(action), len(self.transcript.steps) + 1
+        step, turn = super().on_action(action), len(self.transcript.steps) + 1
         scene = self._road[min(turn, len(self._road) - 1)]
         if step.results:
             *others, last = step.results

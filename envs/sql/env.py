@@ -92,7 +92,7 @@ class Sql(ChatEnv):
     def opening_messages(self) -> list[Message]:
         hint = f"Hint: {self.task.hint}\n" if self.task.hint else ""
         return [
-            {"role": "system", "content": self.system_prompt(self.instructions)},
+            {"role": "system", "content": self.write_system_prompt(self.instructions)},
             {"role": "user", "content": f"{self._database.schema}\n\n{hint}{self.task.question}"},
         ]
 

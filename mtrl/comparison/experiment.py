@@ -18,6 +18,7 @@ from mtrl.keywords import CompareKeywords, with_keywords
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.sources import suited_to_model
 from mtrl.progress import Progress
+from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
 from mtrl.runs.faults import warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
@@ -25,7 +26,7 @@ from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
-from mtrl.trainers.api import check_combination
+from mtrl.trainers.api import check_combination, with_a_possible_warmup
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
 
 _WARM_START = "warm-start"
@@ -61,6 +62,10 @@ def run_comparison(
     note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
     if not (folder / CONFIG).is_file():
         config = suited_to_model(env, config, keys)
+        if config.warmup and "warmup" not in keys:
+            with pool_of(env, config, "train") as envs:
+                demos = demonstrations_of(envs, (), config, config.seed)
+                config = with_a_possible_warmup(config, demos, is_needed=False)
     experiment = _Experiment(env, config, folder.resolve(), progress)
     with locked(folder):
         write_config(folder / CONFIG, {"env": env, **stored_keys(config)})

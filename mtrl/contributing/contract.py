@@ -81,7 +81,7 @@ def check(env: OneEnv, **keys: Any) -> dict[str, Any]:
 
 def _alone(reset: Callable[..., Any], copies: list[ChatEnv], /, **keys: Any) -> Any:
     for env in copies:
-        env.abandon()
+        env.abandon_episode()
     return reset(**keys)
 
 
@@ -187,7 +187,7 @@ def _splits(subject: _Subject) -> Iterator[str]:
 
 def _audit(subject: _Subject) -> Iterator[str]:
     for env in (subject.env, subject.twin):
-        env.abandon()
+        env.abandon_episode()
     yield from audit_rubric(subject.name, subject.config)["findings"]
 
 

@@ -83,6 +83,10 @@ class Record:
         """For `Task.info`: all but the first that is set among each group of names."""
         taken = {next((name for name in names if self.get(name) is not None), "") for names in used}
         fields = {str(k): v for k, v in self.value.items() if field_name(k) not in taken | {""}}
+        for name in (name for name, value in fields.items() if isinstance(value, BadRow)):
+            warn_once(
+                f"Note: a cell of the column {name!r} cannot be read, and is left out of info."
+            )
         return {k: with_floats(v) for k, v in fields.items() if not isinstance(v, BadRow)}
 
     def error(self, problem: str) -> BadRow:

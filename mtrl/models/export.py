@@ -14,7 +14,8 @@ from mtrl.actions import message_text
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder
 from mtrl.models.policy import Policy
-from mtrl.models.sources import config_of, load_policies
+from mtrl.models.sources import config_of, load_policies, load_policy
+from mtrl.registry import BUNDLES, members_of
 from mtrl.rollouts.environments import is_fixed
 from mtrl.runs.checkpoints import Checkpoints, read_state
 from mtrl.runs.episodes import read_episodes
@@ -60,7 +61,11 @@ def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
     partners = {role: player for role, player in config.models.items() if is_fixed(player)}
     keys = {"model": str(checkpoint), "models": partners, "prefix_tree": False}
     keys |= {"device": "cpu", "precision": "fp32", "fsdp": False, "kv_cache_gb": None}
-    policies = load_policies(env, config.model_copy(update=keys))
+    config, has_one_policy = config.model_copy(update=keys), not any(checkpoint.glob("*/*"))
+    if has_one_policy and not all(name in BUNDLES for name in members_of(env) or [env]):
+        policies = {"": load_policy(env, config)}  # its environment came from Python
+    else:
+        policies = load_policies(env, config)
     trained: dict[str, tuple[Policy, dict[str, Tensor]]] = {}
     for role, policy in policies.items():
         if not trained or (checkpoint / role).is_dir():

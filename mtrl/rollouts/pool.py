@@ -95,9 +95,9 @@ class PooledEnv:
         """For an episode that failed, or that the run has left."""
         try:
             if self.worker:
-                self.worker.call(self.core.abandon, _SECONDS_TO_CLEAN_UP)
+                self.worker.call(self.core.abandon_episode, _SECONDS_TO_CLEAN_UP)
             else:
-                self.core.abandon()
+                self.core.abandon_episode()
         except (Exception, SystemExit) as error:
             self.has_hung = self.has_hung or isinstance(error, Abandoned)
             warn_once(f"Warning: on_end failed after an unfinished episode: {named(error)}")

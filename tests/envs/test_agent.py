@@ -112,6 +112,23 @@ def test_it_is_an_ordinary_environment():
     assert heard[0].message.tool_calls[0].function.arguments == '{"a": 1}'
 
 
+def test_an_async_client_that_is_left_open_can_be_closed_later():
+    clients = []
+
+    async def agent(task, session):
+        clients.append(openai.AsyncOpenAI(base_url=session.base_url, api_key=session.api_key))
+        await clients[-1].chat.completions.create(model="m", messages=[user("?")])
+        return 1
+
+    async def later():
+        """What the client's finaliser does, on whichever loop is then running."""
+        await clients[0].close()
+        return clients[0].is_closed()
+
+    assert play(agent, "a")[-1][1] == 1
+    assert asyncio.run(later())
+
+
 def test_streams_of_both_apis_add_up_to_their_replies():
     heard = []
 

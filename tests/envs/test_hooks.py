@@ -223,6 +223,31 @@ def test_a_simulated_users_failure_is_not_the_policys(monkeypatch, action):
         env.step(action)
 
 
+def test_a_class_from_before_these_hooks_keeps_its_own_names():
+    class Old(ChatEnv):
+        system_prompt = "Mine."
+
+        def load_tasks(self):
+            return [Task("a", "Go.", ("done",))]
+
+        def tools(self):
+            return [self.take_turn, self.remember, self.abandon]
+
+        def take_turn(self, move: str) -> str:
+            return f"You {move}."
+
+        def remember(self, note: str) -> str:
+            return "Kept."
+
+        def abandon(self) -> str:
+            raise AssertionError
+
+    env = Old(rubric={})
+    env.reset()
+    assert env.step(call_text("take_turn", {"move": "jump"}))[0][-1]["content"] == "You jump."
+    assert env.step(answer("done"))[1:3] == (0, True)
+
+
 def test_hooks_may_be_async():
     class Slow(ChatEnv):
         async def on_reset(self):
@@ -301,6 +326,7 @@ def test_a_judge_reads_what_the_user_said(shop):
         ([{"question": "Q?"}], "index 0: no answer"),
         ([{"messages": CHAT[:3], "answer": "A"}], "must end with the message"),
         ([{"messages": [{"role": "usr", "content": "?"}], "answer": "A"}], "did you mean 'user'"),
+        ([{"messages": [{"role": "User"}], "answer": "A"}], "last of its messages is empty"),
         (["Q?"], "index 0: expected an object"),
         ([], "holds no questions"),
         ({"train": ROWS}, "one split, not a mapping of"),

@@ -34,6 +34,12 @@ def test_split_by_keeps_a_value_on_one_side_whatever_the_order(customers, random
     assert set(side("test")) == set(test)
 
 
+def test_split_by_knows_a_value_however_a_table_spelled_it():
+    spellings = [7, "7.0", " 7", 7.0, "Zo\u00eb", "Zoe\u0308 "]
+    data = [{"question": str(n), "answer": "A", "id": own} for n, own in enumerate(spellings)]
+    assert sorted(questions(ChatEnv, data=data, split_by="id")) == [list("0123"), list("45")]
+
+
 def test_split_by_names_a_key_that_a_task_lacks():
     with pytest.raises(mtrl.UsageError, match=r"split_by: task 0 .* did you mean 'customer'"):
         ChatEnv(data=rows([1, 2], customer="c"), split_by="costumer")

@@ -275,8 +275,8 @@ def test_an_episodes_hooks_tools_and_rewards_share_a_thread(tiny, options):
         def one(self) -> int:
             return self.db.execute("select 1").fetchone()[0]
 
-        def take_turn(self, action):
-            return super().take_turn(parse_action(call_text("one", {}) + call_text("later", {})))
+        def on_action(self, action):
+            return super().on_action(parse_action(call_text("one", {}) + call_text("later", {})))
 
         def solved(self):
             return self.one() and all(r.ok for r in self.transcript.steps[0].results)

@@ -19,9 +19,9 @@ class PostedQuest(LongQuest):
             print(self.transcript.task.id, len(self.transcript.steps), ascii(text), file=mailbox)
         return len(text)
 
-    def take_turn(self, action):
+    def on_action(self, action):
         posted = call_text("post", {"text": action.text.replace("<", "")})
-        return super().take_turn(parse_action(posted))
+        return super().on_action(parse_action(posted))
 
     def step(self, action):
         turn = len(self.transcript.steps)

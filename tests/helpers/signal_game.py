@@ -51,9 +51,9 @@ class Relay(Game):
     def demonstrate(self):
         return "he"
 
-    def take_turn(self, action):
+    def on_action(self, action):
         picked = call_text("pick", {"side": action.text.replace("<", "")})
-        return super().take_turn(parse_action(picked))
+        return super().on_action(parse_action(picked))
 
 
 def _is_even(step):
