@@ -57,6 +57,7 @@ class FunctionRunner:
         if self._is_in_the_agent and self._cancel:
             with suppress(RuntimeError):  # its loop has just closed
                 self._cancel()
+        if self._is_in_the_agent:  # one that was waiting for a reply has just been refused
             self._thread.join(_SECONDS_TO_STOP)
         if self._is_in_the_agent:  # it takes effect once the thread runs Python again
             thread, error = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
