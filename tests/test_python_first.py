@@ -119,7 +119,7 @@ def test_a_class_trains_with_callbacks_and_resumes_when_given_its_objects_again(
     assert len(set(models)) == 1
     assert mtrl.evaluate(Talk, model="cut", data=ROWS)["episodes"] == 2
 
-    del BUNDLES["python/Talk"]  # as in another process
+    del BUNDLES["python/Talk"], gym.registry["python/Talk"]  # as in another process
     assert mtrl_("export cut --checkpoint last --out exported")[0] == 0
     assert (
         Path("exported/model.safetensors").read_bytes()
