@@ -1,7 +1,7 @@
 """`mtrl/long-quest`: note what the signs say, and open the gates that come much later."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from mtrl.actions import answer_text, call_text
+from mtrl.envs import made_up
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.tools import ToolError
@@ -45,7 +46,7 @@ def quests(world_seed: int) -> tuple[Task, ...]:
     """The answer is the word of the first sign."""
     tasks = []
     for number in range(_QUESTS):
-        names = _names(random.Random(f"{world_seed} {number}"))
+        names = made_up.names(random.Random(f"{world_seed} {number}"))
         goal, _, word = next(names), next(names), next(names)
         tasks.append(Task(str(number), f"You set out for {goal}. {Scene('road')}", (word,)))
     return tuple(tasks)
@@ -55,7 +56,7 @@ def quests(world_seed: int) -> tuple[Task, ...]:
 def road(world_seed: int, quest: str, length: int) -> tuple[Scene, ...]:
     """One scene for each turn."""
     rng = random.Random(f"{world_seed} {quest}")
-    names, count = _names(rng), (length - 1) // 3
+    names, count = made_up.names(rng), (length - 1) // 3
     next(names)
     facts = [(next(names), next(names)) for _ in range(count)]
     placed = [(rng.random(), [Scene("road")]) for _ in range((length - 1) % 3)]
@@ -66,18 +67,6 @@ def road(world_seed: int, quest: str, length: int) -> tuple[Scene, ...]:
         placed.append((asked, [Scene("gate" if number else "door", *fact, next(names))] * 2))
     placed.sort(key=lambda entry: entry[0])
     return (Scene("road"), *(scene for _, scenes in placed for scene in scenes))
-
-
-def _names(rng: random.Random) -> Iterator[str]:
-    """None comes twice."""
-    used = set()
-    while True:
-        name = "".join(
-            map(rng.choice, ("BDFGKLMNPRSTVZ", "aeiou", "bdklmnrstv", "aeiou", "klmnrs"))
-        )
-        if name not in used:
-            used.add(name)
-            yield name
 
 
 class QuestOptions(GeneratedOptions):

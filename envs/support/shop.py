@@ -5,10 +5,10 @@ A task's `info` holds the `customer`, their `orders` by number, their `request` 
 """
 
 import random
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+from mtrl.envs import made_up
 from mtrl.types import Task
 
 POLICY = """\
@@ -33,8 +33,8 @@ _ALLOWED_SHARE, _PUSH_BACK_SHARE = 0.6, 0.5
 def generate(world_seed: int) -> tuple[Task, ...]:
     """One task for each order."""
     rng, tasks = random.Random(f"support {world_seed}"), list[Task]()
-    names = _distinct(rng, "BDFGKLMNPRSTVZ", "aeiou", "bdklmnrstv", "aeiou", "klmnrs")
-    numbers = _distinct(rng, "ABCDEFGH", *["0123456789"] * 4)
+    names = made_up.names(rng)
+    numbers = made_up.words(rng, "ABCDEFGH", *["0123456789"] * 4)
     addresses = (f"{rng.randint(1, 99)} {name} Road" for name in names)
     for _ in range(_CUSTOMERS):
         customer, home = next(names), next(addresses)
@@ -69,12 +69,3 @@ def _status_for(request: str, rng: random.Random) -> str:
     needed = _NEEDED_STATUS[request]
     others = [status for status in _STATUSES if status != needed]
     return needed if rng.random() < _ALLOWED_SHARE else rng.choice(others)
-
-
-def _distinct(rng: random.Random, *alphabets: str) -> Iterator[str]:
-    """Words with a letter from each alphabet. None comes twice."""
-    used = set()
-    while True:
-        if (word := "".join(map(rng.choice, alphabets))) not in used:
-            used.add(word)
-            yield word
