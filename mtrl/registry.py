@@ -166,8 +166,8 @@ def members_of(name: str) -> dict[str, float]:
 
 def require(name: str) -> Bundle:
     """A mixture has the training settings on which its members agree."""
-    if re.fullmatch(_MIXTURE, name):
-        first, *others = (require(member).train for member in members_of(name))
+    if members := members_of(name):
+        first, *others = (require(member).train for member in members)
         return Bundle(train={k: v for k, v in first.items() if all(o.get(k) == v for o in others)})
     if name.startswith("python/") and name not in BUNDLES:
         raise UsageError(f"{name} was given as a Python object, and so must be given from Python")

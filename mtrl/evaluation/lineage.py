@@ -19,12 +19,8 @@ from mtrl.types import Task
 _log = logging.getLogger("mtrl")
 _LIMITS = ("max_turn_tokens", "max_episode_tokens", "max_context_tokens", "max_observation_tokens")
 _BUDGETS = ("thinking_budget", "episode_thinking_budget")
-_CHOOSE_TASKS = (
-    "hops",
-    "test_fraction",
-    "test_data",
-    "split_by",
-)  # options that belong to the run's own data
+# These options belong to the run's own data.
+_CHOOSE_TASKS = ("hops", "test_fraction", "test_data", "split_by")
 
 
 def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,12 +55,7 @@ def held_out_tasks(tasks: Sequence[Task], count: int, but_for: Collection[int] =
 def held_out_in(envs: EnvPool, count: int, but_for: Collection[int] = ()) -> list[int]:
     """So many of each environment, which take turns, since scoring may stop early."""
     own = (
-        [
-            m.numbers[n]
-            for n in held_out_tasks(
-                m.env.tasks, count, {t - m.numbers.start for t in but_for if t in m.numbers}
-            )
-        ]
+        [m.numbers[n] for n in held_out_tasks(m.env.tasks, count, m.own_numbers(but_for))]
         for m in envs.members
     )
     return [task for tasks in zip_longest(*own) for task in tasks if task is not None]

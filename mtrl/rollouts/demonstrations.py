@@ -131,7 +131,7 @@ def demonstrations_of(
             held_out,
             None,
             seed,
-            {task - member.numbers.start for task in set_aside},
+            member.own_numbers(set_aside),
             member.limits.get("max_episode_seconds", config.max_episode_seconds),
         )
         for member in envs.members
@@ -154,7 +154,7 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
         role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
         known, tools[role] = latest.get(role), info.get("tools", tools.get(role, ()))
         chat = with_usage(chat, tools[role]) if "request" in info else chat
-        if not known or list(map(message_key, known)) != list(map(message_key, chat[: len(known)])):
+        if not known or not _continues(chat, known):
             seen = (m | {"weight": 0} if m["role"] == "assistant" else m for m in chat)
             contexts.append(known := Conversation(seen, tools[role]))
             latest[role] = known
@@ -170,6 +170,14 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
         by_ending[tuple(call.name for call in parse_action(context[-1]).calls)].append(context)
     rng = random.Random(f"{seed} {task}")
     return rng.choice(rng.choice(list(by_ending.values())))
+
+
+def _continues(chat: list[Message], known: list[Message]) -> bool:
+    """Only a message that differs is parsed, since an agent may have spelled it another way."""
+    return len(chat) >= len(known) and all(
+        new == old or message_key(new) == message_key(old)
+        for new, old in zip(chat, known, strict=False)
+    )
 
 
 def _read(path: Path) -> Iterable[Conversation]:

@@ -1,7 +1,7 @@
 """Copies of a run's environments, lent to its episodes."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -64,15 +64,10 @@ class PooledEnv:
         except EnvFailure:
             if not (self.has_hung and self.core.call_in_hand):
                 raise
-        transcript, parsed, hung = (
-            self.core.transcript,
-            parse_action(action),
-            self.core.call_in_hand,
-        )
+        transcript, hung = self.core.transcript, self.core.call_in_hand
         reason = f"TimeoutError: {_HUNG}"
-        step = Step(
-            parsed, (replace(failed(hung, reason), exception=reason),), role=transcript.role
-        )
+        result = replace(failed(hung, reason), exception=reason)
+        step = Step(parse_action(action), (result,), role=transcript.role)
         self.core.transcript = replace(transcript, steps=(*transcript.steps, step))
         new = messages_of(step, len(transcript.steps))
         rewards = await self.call(self.core.rubric.score, self.core.transcript, "turn")
@@ -120,6 +115,10 @@ class Member:
         first = PooledEnv(self.make())
         self.made, self._idle = [first], [first]
         self.wrapped, self.env = first.wrapped, first.core
+
+    def own_numbers(self, tasks: Iterable[int]) -> set[int]:
+        """Those of the pool's tasks that are its own, as its environment numbers them."""
+        return {task - self.numbers.start for task in tasks if task in self.numbers}
 
     @contextmanager
     def lend(self, in_a_thread: bool) -> Iterator[PooledEnv]:

@@ -88,7 +88,7 @@ class TaskSource:
             Order(
                 [task.kind for task in member.env.tasks],
                 [seed, Stream.TASKS, *[number] * bool(number)],
-                {task - member.numbers.start for task in set_aside},
+                member.own_numbers(set_aside),
             )
             for number, member in enumerate(envs.members)
         ]

@@ -20,13 +20,8 @@ from mtrl.settings import describe
 from mtrl.text import question_key
 from mtrl.types import Task
 
-_ELSEWHERE = {
-    "split",
-    "weights",
-    "judge",
-    "data",
-    "test_data",
-}  # the tasks and the rubric cover them
+# The tasks and the rubric cover these options.
+_ELSEWHERE = {"split", "weights", "judge", "data", "test_data"}
 _OF_A_JUDGE = {"model", "questions", "constitution", "rank", "show_thinking", "max_chars"}
 _OF_EVERY_TASK = {field.name for field in fields(Task)}
 
