@@ -1,6 +1,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the test files run side by side
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -17,8 +18,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MTRL_CACHE", str(tmp_path_factory.mktemp("cache")))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("MTRL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 
@@ -96,3 +97,15 @@ def mtrl_(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def quick_agent_runs(tmp_path, monkeypatch):
+    from mtrl.errors import warn_once
+
+    monkeypatch.chdir(tmp_path)
+    warn_once.cache_clear()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("mtrl.envs.agent.env._shown_errors", set())
+    with patch("mtrl.trainers.loop.draw_curve"):
+        yield
