@@ -8,9 +8,9 @@ from typing import Any
 from mtrl.actions import message_text, without_thinking
 from mtrl.background import awaited
 from mtrl.envs.chat_env import ChatEnv
-from mtrl.errors import EnvFailure, UsageError, named
+from mtrl.errors import EnvFailure, named
 from mtrl.files.records import is_url
-from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
+from mtrl.servers import MISCONFIGURED, Refusal, Server, served_model
 from mtrl.settings import import_callable
 from mtrl.types import Message, Tools, copied
 
@@ -79,10 +79,7 @@ def partner(source: str) -> Partner:
     """A model that plays a role inside an environment, greedily, and never learns."""
     if not is_url(source):
         return import_callable(_LOCAL)(source, MAX_TOKENS)  # type: ignore[no-any-return]
-    url, _, model = source.partition("#")
-    address = chat_address(url, "partner")
-    if not model:
-        raise UsageError("give a served partner as http://localhost:8000/v1#model")
+    address, model = served_model(source, "partner")
     server = Server("the partner", address, _TIMEOUT_SECONDS, os.environ.get("OPENAI_API_KEY"))
     return partial(_ask, server, model)
 

@@ -21,7 +21,10 @@ class SetupError(UsageError):
 
 
 class NoDemonstrator(UsageError):
-    pass
+    @property
+    def fact(self) -> str:
+        """The message without its advice, which is about the warm-up."""
+        return str(self).partition(":")[0]
 
 
 class EnvFailure(RuntimeError):

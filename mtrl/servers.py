@@ -45,6 +45,15 @@ def chat_address(url: str, option: str) -> httpx.URL:
     return address.copy_with(path=address.path.rstrip("/") or "/v1")
 
 
+def served_model(text: str, option: str) -> tuple[httpx.URL, str]:
+    """The address and the model's name in `URL#model`."""
+    url, _, model = text.partition("#")
+    address = chat_address(url, option)
+    if not model:
+        raise UsageError(f"{option}: name the served model, as in http://localhost:8000/v1#model")
+    return address, model
+
+
 class Server:
     """It may be used from many threads. Once `closed` is set, new requests are not retried."""
 

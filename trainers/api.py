@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from math import ceil
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from mtrl.actions import THINK, message_text
 from mtrl.arguments import Env, name_and_keys
 from mtrl.config import TINY, RunKeys, TrainConfig
 from mtrl.envs.splits import split_keys
-from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown, warn_once
+from mtrl.errors import NoDemonstrator, UsageError, unknown, warn_once
 from mtrl.evaluation.lineage import among, trained_on
 from mtrl.evaluation.scores import held_out_tasks
 from mtrl.files.atomic import DRAFT_SUFFIX
@@ -26,7 +26,7 @@ from mtrl.models.sources import load_policies, load_policy, suited_to_model
 from mtrl.progress import Progress
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.conflicts import SERVER, Features, conflict_in, features_of, refuse_conflicts
-from mtrl.rollouts.demonstrations import Demos, demonstration, demonstrations_of
+from mtrl.rollouts.demonstrations import Demos, demonstrations_of
 from mtrl.rollouts.environments import note_unshared_settings, pool_of, roles_with_a_policy
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import sampler_of
@@ -38,12 +38,10 @@ from mtrl.runs.launch import resolve_config, stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
 from mtrl.trainers.algorithms.base import Algorithm, OnPolicy
-from mtrl.trainers.algorithms.distill import Distill
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
 from mtrl.trainers.information_gain import require_answers
 from mtrl.trainers.loop import Callback, Loop
 from mtrl.trainers.partner_pool import PartnerPool
-from mtrl.trainers.teachers import load_teacher
 from mtrl.trainers.trainer import RLTrainer, Trainer
 
 _Keys = TypeVar("_Keys", bound=RunKeys)
@@ -157,10 +155,8 @@ def open_run(
         collector = collecting.enter_context(closing(Collector(config, envs, inference, set_aside)))
         _note_unused_staleness(keys, config, collector)
         trainer = _make_trainer(env, config, kind, inference, collector, demos)
-        for algorithm in (trainee.algorithm for trainee in trainer.trainees):
-            if isinstance(algorithm, Distill):
-                teacher = load_teacher(env, config, algorithm.policy)
-                algorithm.teacher = stack.enter_context(closing(teacher))
+        for trainee in trainer.trainees:
+            stack.enter_context(trainee.algorithm.opened(env))
         held_out = test if config.eval_split == "test" else envs
         loop = Loop(run, trainer, held_out, progress, validation)
         stored = {"env": env, **stored_keys(config), "steps": trainer.steps}
@@ -179,12 +175,12 @@ def open_run(
 def with_a_possible_warmup(config: _Keys, demos: Demos, is_needed: bool) -> _Keys:
     """One that is needed, and has no demonstrator, fails now and not after the scoring."""
     try:
-        for part in demos.parts if config.warmup else ():
-            part.take(0, 1)
+        if config.warmup:
+            _try_each_source(demos)
     except NoDemonstrator as error:
         if is_needed:
             raise
-        warn_once(f"Note: there is no warm-up, because {str(error).partition(':')[0]}.")
+        warn_once(f"Note: there is no warm-up, because {error.fact}.")
         return config.model_copy(update={"warmup": 0})
     return config
 
@@ -197,15 +193,18 @@ def _require_what_the_trainer_reads(
         return
     if config.information_gain:
         require_answers(envs.tasks)
-    needed_by = config.trainer if kind.asks_the_expert else "solved_prefixes"
-    for member in envs.members if kind.asks_the_expert or config.solved_prefixes else ():
-        try:
-            with suppress(EnvFailure):
-                demonstration(member.wrapped, 0)
-        except NoDemonstrator:
-            raise UsageError(
-                f"{needed_by} needs an expert, and {type(member.env).__name__} has no demonstrate()"
-            ) from None
+    if not (kind.asks_the_expert or config.solved_prefixes):
+        return
+    try:
+        _try_each_source(demonstrations_of(envs, (), config.model_copy(update={"demos": None}), 0))
+    except NoDemonstrator as error:
+        needed_by = config.trainer if kind.asks_the_expert else "solved_prefixes"
+        raise UsageError(f"{needed_by} asks an expert for its turns, but {error.fact}") from None
+
+
+def _try_each_source(demos: Demos) -> None:
+    for part in demos.parts:
+        part.take(0, 1)
 
 
 def _validation_tasks(envs: EnvPool, config: TrainConfig) -> tuple[list[int], set[int]]:
@@ -288,6 +287,9 @@ def _note_what_will_not_do(
             warn_once(f"Note: {key} has no effect, because lora_rank is 0.")
     if config.lora_dropout and config.lora_rank and not imitates:
         warn_once("Note: lora_dropout has no effect, because no step of this run is supervised.")
+    uses_tiny = TINY in (config.model, *config.models.values())
+    if config.start_seed and not (uses_tiny or config.max_demos):
+        warn_once("Note: start_seed has no effect without the model tiny or max_demos; use seed.")
     thinks = any(policy.renderer.thinks for policy in policies.values())
     if imitates and thinks and not any(THINK in message_text(m) for m in demos.take(0, 1)[0]):
         warn_once(

@@ -14,7 +14,7 @@ from mtrl.files.records import is_url
 from mtrl.models.policy import Policy
 from mtrl.models.sources import load_policy
 from mtrl.rollouts.servers.client import RETRIES
-from mtrl.servers import Server, address_of
+from mtrl.servers import Server, served_model
 from mtrl.types import Row
 
 KEY_VARIABLE = "MTRL_TEACHER_API_KEY"
@@ -80,11 +80,8 @@ class ServedTeacher:
     """It echoes the log-probs of a prompt of token ids, through /v1/completions."""
 
     def __init__(self, env: str, config: TrainConfig, student: Policy):
-        url, _, self._model = str(config.teacher).partition("#")
-        if not self._model:
-            raise UsageError("give a served teacher as http://localhost:8000/v1#model")
-        address = address_of(url, "teacher")
-        address = address.copy_with(path=address.path.rstrip("/").removesuffix("/v1"))
+        address, self._model = served_model(str(config.teacher), "teacher")
+        address = address.copy_with(path=address.path.removesuffix("/v1"))
         key, self._ranks = os.environ.get(KEY_VARIABLE), student.ranks
         self._server = Server("the teacher at", address, _TIMEOUT_SECONDS, key)
         self._require_the_tokenizer(student)

@@ -17,7 +17,7 @@ from verifiers.v1.utils.loaders import env_config_type, resolve_env_config
 
 from mtrl.background import in_background
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.servers import chat_address
+from mtrl.servers import served_model
 
 _HARNESS = "mtrl_verifiers"
 _CLOUD = ('"type":"prime"', '"type":"modal"', "pinference.ai")
@@ -102,10 +102,8 @@ def _local_config(taskset: str, given: dict[str, Any], max_turns: int, user: str
     local = {"harness": {"id": _HARNESS}, "runtime": {"type": "subprocess"}, "max_turns": max_turns}
     own = {seat: local | given.get(seat, {}) for seat in seats}
     if user:
-        url, _, model = user.partition("#")
-        if not model:
-            raise UsageError("user: give it as http://localhost:8000/v1#model")
-        client = {"base_url": str(chat_address(url, "user")), "api_key_var": "OPENAI_API_KEY"}
+        address, model = served_model(user, "user")
+        client = {"base_url": str(address), "api_key_var": "OPENAI_API_KEY"}
         own[_USER] |= {"model": model, "client": {"type": "eval", **client}}
     config = resolve_env_config(
         given | own | {"taskset": {**given.get("taskset", {}), "id": taskset}}

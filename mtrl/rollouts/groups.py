@@ -141,13 +141,17 @@ class Groups:
             starts = place(starts[count:], snapshots)
         sessions = await self._play_all(group, starts)
         if batch.solved_prefixes and not any(map(_was_solved, sessions)):
-            async with self._a_place(starts[0]):
-                with starts[0].env.lend(self._inference.always_threads) as env:
-                    starts = await from_a_solved_prefix(starts, env)
-            await self._play_all(group, starts)
+            await self._play_all(group, await self._from_a_solved_prefix(starts))
         for trunk in trunks:  # the branches have found their past in its KV cache
             trunk.release()
         group.has_ended = True
+
+    async def _from_a_solved_prefix(self, failed: Sequence[Start]) -> list[Start]:
+        member = failed[0].env
+        seconds = self._batch.limits.with_own(member.limits).seconds
+        async with self._a_place(failed[0]):
+            with member.lend(self._inference.always_threads or seconds is not None) as env:
+                return await from_a_solved_prefix(failed, env, seconds)
 
     async def _play_all(self, group: Group, starts: Sequence[Start]) -> list[Session]:
         sessions = [

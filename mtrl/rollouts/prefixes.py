@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from mtrl.errors import EnvFailure, warn_once
 from mtrl.rollouts.pool import PooledEnv
-from mtrl.rollouts.session import Start
+from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL, Start
 
 
-async def from_a_solved_prefix(failed: Sequence[Start], env: PooledEnv) -> list[Start]:
+async def from_a_solved_prefix(
+    failed: Sequence[Start], env: PooledEnv, seconds: float | None
+) -> list[Start]:
     """As many episodes again, in which the expert takes some of the turns, but never the last."""
+    env.seconds_for_a_call = lambda: seconds and max(seconds, LEAST_SECONDS_FOR_A_CALL)
     try:
-        actions = await _solution(failed[0], env)
+        actions = await env.call(_solution, env.wrapped, failed[0])
     except EnvFailure as failure:
         warn_once(f"Warning: a group got no solved prefix, because {failure}.")
         return []
@@ -33,12 +38,12 @@ async def from_a_solved_prefix(failed: Sequence[Start], env: PooledEnv) -> list[
     ]
 
 
-async def _solution(start: Start, env: PooledEnv) -> list[str]:
+def _solution(env: gym.Env[Any, Any], start: Start) -> list[str]:
     """The expert's actions, or none if it fails too."""
-    await env.call(env.wrapped.reset, seed=start.env_seed, options={"task": start.task})
+    env.reset(seed=start.env_seed, options={"task": start.task})
     actions: list[str] = []
     while True:
-        actions.append(await env.call(env.wrapped.get_wrapper_attr("demonstrate")))
-        *_, terminated, truncated, info = await env.call(env.wrapped.step, actions[-1])
+        actions.append(env.get_wrapper_attr("demonstrate")())
+        *_, terminated, truncated, info = env.step(actions[-1])
         if terminated or truncated:
             return actions if info["success"] else []

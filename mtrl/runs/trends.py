@@ -9,6 +9,7 @@ from typing import Any
 _Scores = Mapping[str, Any]
 _LEAST_PEAK = {"tool_use": 0.2, "success": 0.3}  # below that there was none to lose
 _SHARE_OF_PEAK = {"tool_use": 0.25, "reward_std": 0.05, "success": 0.25}
+_AVERAGED = ("success", "reward_std")
 RECENT_STEPS = 3
 NEAR_PERFECT = 0.95
 COLLAPSE_LOG = logging.getLogger("mtrl.collapse")
@@ -30,7 +31,8 @@ class Collapse:
 
     def __init__(self, tool_use: float = 0.0):
         self._peaks = {"tool_use": tool_use, "reward_std": 0.0, "success": 0.0}
-        self._successes = deque[float](maxlen=RECENT_STEPS)  # one batch's is too noisy
+        # One batch's is too noisy: with sparse rewards, all its groups may well score alike.
+        self._recent = {name: deque[float](maxlen=RECENT_STEPS) for name in _AVERAGED}
         self._down: set[str] = set()
 
     def warnings(self, metrics: Mapping[str, Any]) -> list[str]:
@@ -38,9 +40,9 @@ class Collapse:
         for name, share in _SHARE_OF_PEAK.items():
             if metrics.get("phase") != "train" or (now := metrics.get(name)) is None:
                 continue
-            if name == "success":
-                self._successes.append(now)
-                now = fmean(self._successes)
+            if name in _AVERAGED:
+                self._recent[name].append(now)
+                now = fmean(self._recent[name])
             peak = self._peaks[name] = max(self._peaks[name], now)
             if peak < _LEAST_PEAK.get(name, 0):
                 continue

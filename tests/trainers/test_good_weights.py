@@ -62,9 +62,10 @@ def test_a_run_that_ends_worse_names_a_checkpoint_that_is_good(skilled, coin, mt
     assert mtrl.evaluate(coin, model=warning.split("Use ")[1].split()[0])["success"] >= GOOD
 
 
-def test_one_poor_batch_is_no_collapse():
+@pytest.mark.parametrize("metric", ["success", "reward_std"])
+def test_one_poor_batch_is_no_collapse(metric):
     collapse = Collapse()
-    steps = [{"phase": "train", "step": 1, "success": s} for s in (0.5, 0, 0.5, 0.4, 0, 0, 0)]
+    steps = [{"phase": "train", "step": 1, metric: s} for s in (0.5, 0, 0.5, 0.4, 0, 0, 0)]
     assert [len(collapse.warnings(step)) for step in steps] == [0, 0, 0, 0, 0, 0, 1]
 
 

@@ -1,7 +1,9 @@
 """gigpo, dagger and distill; solved prefixes, information gain, and few demonstrations."""
 
 from importlib.metadata import EntryPoint
+from itertools import count
 from math import exp
+from threading import Event
 
 import gymnasium as gym
 import pytest
@@ -123,10 +125,20 @@ def test_a_teacher_with_another_tokenizer_is_refused(warmed, coin, tmp_path):
         mtrl.train(coin, **keys)
 
 
+@pytest.mark.parametrize(
+    ("teacher", "message"),
+    [("http://127.0.0.1:9/v1", "name the served model"), ("http://a:key@127.0.0.1:9#m", "the key")],
+)
+def test_a_served_teacher_needs_a_name_and_no_secret(teacher, message, warmed, coin, tmp_path):
+    with pytest.raises(mtrl.UsageError, match=f"teacher: .*{message}"):
+        mtrl.train(coin, trainer="distill", teacher=teacher, model=warmed, out=tmp_path, **QUICK)
+    assert not (tmp_path / "config.yaml").exists()
+
+
 @pytest.mark.parametrize("keys", [{"trainer": "dagger"}, {"solved_prefixes": True}])
 def test_a_missing_expert_is_named_before_anything_runs(keys, tmp_path):
     rows = [{"question": str(n), "answer": "a"} for n in range(9)]
-    with pytest.raises(mtrl.UsageError, match="needs an expert, and ChatEnv has no demonstrate"):
+    with pytest.raises(mtrl.UsageError, match=r"for its turns, but ChatEnv has no expert$"):
         mtrl.train(mtrl.envs.ChatEnv, data=rows, model="tiny", out=tmp_path, **keys)
 
 
@@ -143,6 +155,30 @@ def test_a_group_that_all_fails_learns_from_a_solved_prefix(warmed, tmp_path):
     [step] = log_of(tmp_path, "metrics.jsonl", "train")
     assert step["success"] == 0 < step["prefixed_success"]
     assert step["ratio_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("hangs_at_once", [True, False])
+def test_an_expert_that_hangs_is_given_up_on(hangs_at_once, warmed, tmp_path, monkeypatch, caplog):
+    over, asked = Event(), count(2 * hangs_at_once)
+
+    class Stuck(UnluckyCoin):
+        def demonstrate(self):
+            if next(asked) >= 2:  # the check at the start takes two turns
+                over.wait()
+            return super().demonstrate()
+
+    for module in ("prefixes", "demonstrations"):
+        monkeypatch.setattr(f"mtrl.rollouts.{module}.LEAST_SECONDS_FOR_A_CALL", 0)
+    keys = QUICK | {"steps": 1, "tasks_per_step": 1, "solved_prefixes": True, "model": warmed}
+    try:
+        if hangs_at_once:
+            with pytest.raises(mtrl.EnvFailure, match="longer than max_episode_seconds"):
+                mtrl.train(Stuck, out=tmp_path, max_episode_seconds=1, **keys)
+        else:
+            assert mtrl.train(Stuck, out=tmp_path, max_episode_seconds=1, **keys)["steps"] == 1
+            assert "no solved prefix, because the environment hung" in caplog.text
+    finally:
+        over.set()
 
 
 def test_a_group_with_a_success_gets_no_prefix(warmed, coin):
@@ -173,6 +209,15 @@ def test_few_demonstrations_are_repeated_and_no_others_are_seen():
     with gym.make("mtrl/search-qa", split="train") as env:
         few, many = (Demonstrations(env, (), None, 0, most=most).take(0, 9) for most in (3, None))
     assert few == many[:3] * 3 != many
+
+
+@pytest.mark.parametrize("max_demos", [None, 2])
+def test_a_start_seed_without_effect_is_noted(max_demos, warmed, coin, tmp_path, caplog):
+    warn_once.cache_clear()
+    mtrl.train(
+        coin, model=warmed, start_seed=1, max_demos=max_demos, steps=0, out=tmp_path, **QUICK
+    )
+    assert ("start_seed has no effect" in caplog.text) == (max_demos is None)
 
 
 def test_a_users_gigpo_wins_over_the_built_in_one(monkeypatch, caplog):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import ClassVar, TypeVar
@@ -46,6 +47,11 @@ class Algorithm:
     @property
     def learning_rate(self) -> float:
         return self.config.learning_rate_of(self.learning_rate_key) * self.learning_rate_factor
+
+    @contextmanager
+    def opened(self, env: str) -> Iterator[None]:
+        """A run is inside this, so it may hold a second model or a connection."""
+        yield
 
     def state(self) -> Files:
         """Every rank calls it, and the first one's result goes into the checkpoint."""

@@ -1,11 +1,13 @@
 """On-policy distillation: the student samples, and a teacher grades every token."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from statistics import fmean
 
 from mtrl.trainer_settings import DistillSettings
 from mtrl.trainers.algorithms.base import Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
-from mtrl.trainers.teachers import Teacher
+from mtrl.trainers.teachers import load_teacher
 from mtrl.types import Episode, row_of
 
 
@@ -14,13 +16,17 @@ class Distill(PolicyGradient):
 
     Settings = DistillSettings
     bootstraps = True
-    teacher: Teacher
-    """The run sets it, before the first step."""
+
+    @contextmanager
+    def opened(self, env: str) -> Iterator[None]:
+        with closing(load_teacher(env, self.config, self.policy)) as self._teacher:
+            yield
 
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
         every = (turns for group in groups for episode in group for turns in episode.contexts())
         contexts = [turns for turns in every if any(t.ids and not t.copied for t in turns)]
-        graded, gaps = self.teacher.logprobs([row_of(turns) for turns in contexts]), list[float]()
+        graded = self._teacher.logprobs([row_of(turns) for turns in contexts])
+        gaps: list[float] = []
         for turns, logprobs in zip(contexts, graded, strict=True):
             remaining = iter(logprobs)
             for turn in (turn for turn in turns if not turn.copied):
