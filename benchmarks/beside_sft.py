@@ -31,7 +31,7 @@ _LARGE = _GAMES | {"options": {"rooms": 4, "objects": 6, "quest_length": 8, "tra
 STUDIES: dict[str, tuple[str, Keys]] = {
     "xquad": ("mtrl/search-qa", {"options": {"top_k": 1}, "eval_episodes": 190}),
     "w2-o3-q4": ("mtrl/textworld", _SMALL | {"warmup": 240, "steps": 16}),
-    "w2-o3-q4-few": ("mtrl/textworld", _SMALL | {"max_demos": 8, "warmup": 32, "steps": 8}),
+    "w2-o3-q4-few": ("mtrl/textworld", _SMALL | {"max_demos": 32, "warmup": 96, "steps": 10}),
     "w4-o6-q8": ("mtrl/textworld", _LARGE | {"warmup": 240, "steps": 16}),
 }
 _RANDOM_EPISODES = 3
@@ -126,12 +126,11 @@ def main() -> None:
     print_row("before the warm-up", scores(rl, "base"), warm)
     print_row("the warm-up alone", warm, warm)
     print_row("RL", scores(rl, "final"), warm, seconds)
-    sft = keys | {"trainer": "sft", "steps": 10**6}
-    baselines = {"sft-more-demos": sft | {"max_demos": None, "seed": keys.get("seed", 0) + 1}}
-    baselines |= {"sft-same-demos": sft} if keys.get("max_demos") else {}
-    for title, own in baselines.items():
-        spent = train(env, own, arguments.out / title, after=rl, seconds=seconds)
-        print_row(title, scores(arguments.out / title, "final"), warm, spent)
+    # With another seed it sees other demonstrations, unless max_demos holds it to the same few.
+    sft = keys | {"trainer": "sft", "steps": 10**6, "seed": keys.get("seed", 0) + 1}
+    title = "sft-same-demos" if keys.get("max_demos") else "sft-more-demos"
+    spent = train(env, sft, arguments.out / title, after=rl, seconds=seconds)
+    print_row(title, scores(arguments.out / title, "final"), warm, spent)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from mtrl.models.sources import suited_to_model
 from mtrl.progress import Progress
 from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
+from mtrl.runs.checkpoints import RunState
 from mtrl.runs.faults import warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import MODEL, locked, write_config
@@ -103,16 +104,15 @@ class _Experiment:
     def run(self) -> dict[str, Any]:
         config = self._config
         seeds = range(config.seed, config.seed + config.seeds)
-        [start] = self._warm_up([config.seed], workers=1)
-        score = start.state.scores["final"]
+        [start] = self._warm_up([config.seed], workers=1).values()
+        score = start.scores["final"]
         episodes = (config.step_limit or 0) * config.tasks_per_step * config.group_size
         self._budget = config.token_budget or max(1, round(episodes * score["tokens"]))
-        self._workers = config.workers or default_workers(self._device, start.state.peak_memory_mb)
+        self._workers = config.workers or default_workers(self._device, start.peak_memory_mb)
         self._tokens = [self._budget * n / config.scorings for n in range(config.scorings + 1)]
 
-        self._warm_up([*seeds, *[self._search_seed] * (config.rates > 1)], self._workers)
-        starts = dict(zip(seeds, (Trial.read(self._start_of(s)).state for s in seeds), strict=True))
-        by_seed = [own.scores["final"]["success"] for own in starts.values()]
+        starts = self._warm_up([*seeds, *[self._search_seed] * (config.rates > 1)], self._workers)
+        by_seed = [starts[seed].scores["final"]["success"] for seed in seeds]
 
         searches = self._search_rates()
         rates = {variant: _best(variant.title, searches[variant]) for variant in self._variants}
@@ -164,7 +164,7 @@ class _Experiment:
         has_its_own = self._config.warm_starts and seed != self._config.seed
         return self._folder / (f"{_WARM_START}-seed-{seed}" if has_its_own else _WARM_START)
 
-    def _warm_up(self, seeds: Sequence[int], workers: int) -> list[Trial]:
+    def _warm_up(self, seeds: Sequence[int], workers: int) -> dict[int, RunState]:
         config = self._config
         keys = self._shared | {
             "trainer": "grpo" if roles_of(self._env) else "sft",  # as stored comparisons have it
@@ -184,7 +184,8 @@ class _Experiment:
         ]
         if waiting := [job for job in jobs if not job.finished]:
             self._run_all("warm start", waiting, workers)
-        return [Trial.read(job.out) for job in jobs]
+        states = {job.out: Trial.read(job.out).state for job in jobs}
+        return {seed: states[self._start_of(seed)] for seed in seeds}
 
     def _search_rates(self) -> dict[Variant, dict[float, float | None]]:
         """Each rate's mean success along its curve: on training tasks, with a seed of its own."""
