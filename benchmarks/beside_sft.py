@@ -130,7 +130,9 @@ def main() -> None:
     sft = keys | {"trainer": "sft", "steps": 10**6, "seed": keys.get("seed", 0) + 1}
     title = "sft-same-demos" if keys.get("max_demos") else "sft-more-demos"
     spent = train(env, sft, arguments.out / title, after=rl, seconds=seconds)
-    print_row(title, scores(arguments.out / title, "final"), warm, spent)
+    imitated = scores(arguments.out / title, "final")
+    print_row(title, imitated, warm, spent)
+    print_row("RL, measured against that SFT", scores(rl, "final"), imitated, seconds)
 
 
 if __name__ == "__main__":
