@@ -69,6 +69,19 @@ def test_one_poor_batch_is_no_collapse(metric):
     assert [len(collapse.warnings(step)) for step in steps] == [0, 0, 0, 0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("trainer", ["grpo", "sft"])
+def test_more_steps_do_not_mix_two_final_scorings(trainer, warmed, coin, mtrl_):
+    run = Path("run")
+    keys = {"model": warmed, "trainer": trainer, "warmup": 0, "eval_episodes": 2, "out": run}
+    mtrl.train(coin, steps=1, tasks_per_step=1, **keys)
+    mtrl.train(coin, steps=2, resume=True, **keys)
+    records = log_of(run, "episodes.jsonl", "final")
+    assert [record["step"] for record in records] == [1, 1, 2, 2]
+    assert mtrl_(f"export {run} --phase final --out chats.jsonl")[0] == 0
+    exported = map(json.loads, Path("chats.jsonl").read_text().splitlines())
+    assert [chat["reward"] for chat in exported] == [record["reward"] for record in records[2:]]
+
+
 def test_validation_chooses_the_model_on_tasks_that_nothing_else_sees(
     warmed, coin, tmp_path, monkeypatch
 ):

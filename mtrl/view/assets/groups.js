@@ -31,6 +31,7 @@ const phaseName = (phase) => (Object.hasOwn(PHASE_NAMES, phase) ? PHASE_NAMES[ph
 
 function whenOf({ phase, step, last_step }) {
   if (!step) return phaseName(phase);
+  if (phase === "final") return `held out, after step ${step}`;
   return last_step > step ? `steps ${step}–${last_step}` : `step ${step}`;
 }
 
