@@ -28,8 +28,11 @@ Keys = dict[str, Any]
 _GAMES = {"eval_episodes": 100, "max_turn_tokens": 24}
 _SMALL = _GAMES | {"options": {"train_games": 240}}
 _LARGE = _GAMES | {"options": {"rooms": 4, "objects": 6, "quest_length": 8, "train_games": 240}}
+_XQUAD = {"options": {"top_k": 1}, "eval_episodes": 190}
+_MORE_ANSWERS = {"branching": True, "group_size": 12, "weights": {"f1": 1.0}, "learning_rate": 3e-4}
 STUDIES: dict[str, tuple[str, Keys]] = {
-    "xquad": ("mtrl/search-qa", {"options": {"top_k": 1}, "eval_episodes": 190}),
+    "xquad": ("mtrl/search-qa", _XQUAD),
+    "xquad-long": ("mtrl/search-qa", _XQUAD | _MORE_ANSWERS | {"steps": 72}),
     "w2-o3-q4": ("mtrl/textworld", _SMALL | {"warmup": 240, "steps": 16}),
     "w2-o3-q4-few": ("mtrl/textworld", _SMALL | {"max_demos": 32, "warmup": 96, "steps": 10}),
     "w4-o6-q8": ("mtrl/textworld", _LARGE | {"warmup": 240, "steps": 16}),
