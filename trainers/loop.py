@@ -280,7 +280,8 @@ class Loop:
             self.adopt_score(stage, state.scores[same_weights_as], state.solved[same_weights_as])
         else:
             episodes = self._play_held_out(f"score {stage}", self._progress)
-            step = state.steps if stage == "final" else None  # with more steps, it ends again
+            ends_again = stage == "final" and (self._run.path / RESULT).is_file()
+            step = state.steps if ends_again else None
             self._run.append(EPISODES, (episode_record(e, stage, step) for e in episodes))
             if not self._has_noted_cuts and (stage != "base" or not self._trainer.warmup_steps):
                 self._has_noted_cuts = note_cut_off_turns(episodes, self._config)

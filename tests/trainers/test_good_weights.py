@@ -76,7 +76,7 @@ def test_more_steps_do_not_mix_two_final_scorings(trainer, warmed, coin, mtrl_):
     mtrl.train(coin, steps=1, tasks_per_step=1, **keys)
     mtrl.train(coin, steps=2, resume=True, **keys)
     records = log_of(run, "episodes.jsonl", "final")
-    assert [record["step"] for record in records] == [1, 1, 2, 2]
+    assert [record["step"] for record in records] == [None, None, 2, 2]
     assert mtrl_(f"export {run} --phase final --out chats.jsonl")[0] == 0
     exported = map(json.loads, Path("chats.jsonl").read_text().splitlines())
     assert [chat["reward"] for chat in exported] == [record["reward"] for record in records[2:]]
