@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +31,10 @@ def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
     """A run that was given more steps has several final scorings, and the last one counts."""
     placed = placed_episodes(run, phase)
-    if phase != "final":
-        return (episode for _, _, episode in placed)
-    by_step = {step: [own[2] for own in same] for step, same in groupby(placed, itemgetter(1))}
-    return iter(by_step.get(max(by_step, default=0), ()))
+    if phase == "final":
+        every = list(placed)
+        return (episode for _, step, episode in every if step == every[-1][1])
+    return (episode for _, _, episode in placed)
 
 
 def placed_episodes(
