@@ -69,6 +69,7 @@ class Loop:
         self._state = RunState(tasks_digest=self._tasks_digest())
         if latest := self._checkpoints.latest():
             self._restore(latest)
+        self._was_resumed = latest is not None
         seen = set(self._policy.ranks.gather(self._state.model_dump_json()))
         if len(seen) > 1:
             raise UsageError(f"{run.path}: the ranks must all see this folder, and the same tasks")
@@ -280,7 +281,7 @@ class Loop:
             self.adopt_score(stage, state.scores[same_weights_as], state.solved[same_weights_as])
         else:
             episodes = self._play_held_out(f"score {stage}", self._progress)
-            ends_again = stage == "final" and (self._run.path / RESULT).is_file()
+            ends_again = stage == "final" and self._policy.ranks.once(self._has_ended_before)
             step = state.steps if ends_again else None
             self._run.append(EPISODES, (episode_record(e, stage, step) for e in episodes))
             if not self._has_noted_cuts and (stage != "base" or not self._trainer.warmup_steps):
@@ -292,6 +293,11 @@ class Loop:
         self._save()
         if stage == "warmup":
             self._track(_held_out(0, 0, state.scores[stage]))
+
+    def _has_ended_before(self) -> bool:
+        """Whether the log holds a final scoring. A run that ended with no steps has none."""
+        records = self._run.read_log(EPISODES) if self._was_resumed else ()
+        return any(record.get("phase") == "final" for _, record in records)
 
     def _score_midway_if_due(self) -> None:
         state, every = self._state, self._config.eval_every_tokens
