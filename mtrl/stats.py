@@ -49,7 +49,8 @@ def seeds_and_tasks_interval(scores: NDArray[np.float64]) -> tuple[float, float]
     """For the mean of [seed, task] scores, or of paired differences. None for one seed or task.
 
     Seeds are few, and a bootstrap of few values is far too narrow. So each source of noise gets
-    Student's interval, and the two add in quadrature.
+    Student's interval, and the two add in quadrature. Scores that all agree have no spread, though
+    a rare task may differ, so it is at least as wide as Wilson's for an event that was never seen.
     """
     from scipy.stats import sem, t
 
@@ -57,4 +58,5 @@ def seeds_and_tasks_interval(scores: NDArray[np.float64]) -> tuple[float, float]
         return None
     means = scores.mean(axis=1), scores.mean(axis=0)
     spread = hypot(*(t.ppf(0.975, len(m) - 1) * sem(m) for m in means))
+    spread = max(spread, wilson_interval(0, scores.shape[1])[1])
     return float(scores.mean() - spread), float(scores.mean() + spread)

@@ -210,6 +210,11 @@ def test_intervals_cover_the_truth_with_few_seeds(seeds, seed_noise):
     assert seeds_and_tasks_interval(np.zeros((1, 50))) is None
 
 
+def test_a_perfect_score_on_sixty_tasks_is_not_certain():
+    assert seeds_and_tasks_interval(np.ones((5, 60)))[0] == pytest.approx(0.9398, abs=1e-4)
+    assert seeds_and_tasks_interval(np.zeros((5, 60)))[1] == pytest.approx(0.0602, abs=1e-4)
+
+
 def test_seconds_stand_beside_tokens_and_an_edge_is_named(compared):
     out, result = compared
     trial = Trial(None, [(0, {"success": 0.2}), (100, {"success": 1.0})], [(50, 1.0), (100, 5.0)])
