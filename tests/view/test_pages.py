@@ -325,6 +325,16 @@ def test_a_turn_that_was_cut_off_says_so(browser, show, folder):
     assert episode["ending"][:2] == ["not solved", "reached max_turn_tokens"]
 
 
+def test_a_run_that_ended_twice_labels_each_final_scoring(browser, show, release):
+    run = release / "new" / "ended-twice"
+    if not run.exists():
+        mtrl.train(COIN, model=release / "model", out=run, **SMALL | {"steps": 1})
+        mtrl.train(COIN, out=run, resume=True, steps=2, progress=False)
+    show(run, "phase=final")
+    labels = {"held out, at the end", "held out, after step 2"}
+    browser.expect("#groups .faint", lambda own: {text.split(" · ")[0] for text in own} == labels)
+
+
 def test_a_reload_keeps_the_filters_and_a_link_leads_to_its_group(browser, show, folder):
     show(folder("mishaps"))
     browser.choose("#phase", "train")
