@@ -67,19 +67,27 @@ class Demonstrations:
         self._few = self._order.take(0, self.distinct) if most else []
 
     def take(self, start: int, count: int) -> list[Conversation]:
-        places = range(start, start + count)
-        few = [self._few[place % len(self._few)] for place in places if self._few]
-        indices = few or self._order.take(start, count)
+        if self._few:
+            places = (divmod(place, len(self._few)) for place in range(start, start + count))
+            picks = [(self._few[place], repeat) for repeat, place in places]
+        else:
+            picks = [(index, 0) for index in self._order.take(start, count)]
         if self._chats is not None:
-            return [self._with_tools(self._chats[index]) for index in indices]
-        return [self._demonstrate_in_time(index) for index in indices]
+            return [self._with_tools(self._chats[index]) for index, _ in picks]
+        return [self._demonstrate_in_time(*pick) for pick in picks]
 
-    def _demonstrate_in_time(self, task: int) -> Conversation:
+    @cached_property
+    def repeats_differ(self) -> bool:
+        """Whether the episodes of `max_demos` have several contexts, which repeats draw from."""
+        count = len(self._few)
+        return self.take(0, count) != self.take(count, count)
+
+    def _demonstrate_in_time(self, task: int, repeat: int) -> Conversation:
         if self._seconds is None:
-            return self._demonstrate(task)
+            return self._demonstrate(task, repeat)
         try:
             seconds = max(self._seconds, LEAST_SECONDS_FOR_A_CALL)
-            return Worker().call(partial(self._demonstrate, task), seconds)
+            return Worker().call(partial(self._demonstrate, task, repeat), seconds)
         except Abandoned:
             raise EnvFailure("a demonstration took longer than max_episode_seconds") from None
 
@@ -92,14 +100,14 @@ class Demonstrations:
     def tools(self) -> Tools:
         return cast(ChatEnv, self._env.unwrapped).tool_schemas()
 
-    def _demonstrate(self, task: int) -> Conversation:
+    def _demonstrate(self, task: int, repeat: int) -> Conversation:
         """Where the environment fails on a task, the next one stands in."""
         every, index = self._order.items, bisect_left(self._order.items, task)
         *tasks, last = (every[(index + n) % len(every)] for n in range(_STAND_INS + 1))
         for task in tasks:
             with suppress(EnvFailure):
-                return demonstration(self._env, task, self._seed)
-        return demonstration(self._env, last, self._seed)
+                return demonstration(self._env, task, self._seed, repeat)
+        return demonstration(self._env, last, self._seed, repeat)
 
 
 class MixedDemonstrations:
@@ -147,10 +155,13 @@ def demonstrations_of(
     return MixedDemonstrations(parts, shares) if len(parts) > 1 else parts[0]
 
 
-def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversation:
+def demonstration(
+    env: gym.Env[Any, Any], task: int, seed: int = 0, repeat: int = 0
+) -> Conversation:
     """Where the chat is rewritten or has several roles, it is one of its contexts, at random.
 
-    The turns that this context did not see being made have a `weight` of 0.
+    The turns that this context did not see being made have a `weight` of 0. Each `repeat` is
+    the same episode, with a draw of its own.
     """
     chat, info = env.reset(seed=seed + task, options={"task": task})
     contexts: list[Conversation] = []
@@ -175,7 +186,7 @@ def demonstration(env: gym.Env[Any, Any], task: int, seed: int = 0) -> Conversat
     by_ending: dict[tuple[str, ...], list[Conversation]] = defaultdict(list)
     for context in contexts:
         by_ending[tuple(call.name for call in parse_action(context[-1]).calls)].append(context)
-    rng = random.Random(f"{seed} {task}")
+    rng = random.Random(f"{seed} {task} {repeat}" if repeat else f"{seed} {task}")
     return rng.choice(rng.choice(list(by_ending.values())))
 
 

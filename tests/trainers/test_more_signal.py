@@ -1,5 +1,6 @@
 """gigpo, dagger and distill; solved prefixes, information gain, and few demonstrations."""
 
+import json
 from importlib.metadata import EntryPoint
 from itertools import count
 from math import exp
@@ -16,7 +17,9 @@ from vllm_server import stand_in
 
 import mtrl
 from mtrl.actions import call_text
+from mtrl.envs import KeepLastTurns
 from mtrl.errors import warn_once
+from mtrl.models.tiny import pretraining
 from mtrl.rollouts.demonstrations import Demonstrations
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
@@ -209,6 +212,24 @@ def test_few_demonstrations_are_repeated_and_no_others_are_seen():
     with gym.make("mtrl/search-qa", split="train") as env:
         few, many = (Demonstrations(env, (), None, 0, most=most).take(0, 9) for most in (3, None))
     assert few == many[:3] * 3 != many
+
+
+def test_repeats_of_one_episode_show_each_of_its_contexts_to_sft_and_to_tiny(monkeypatch):
+    def distinct(chats):
+        return {json.dumps(chat) for chat in chats}
+
+    def stop(chats, size):
+        raise StopIteration(distinct(chats))
+
+    monkeypatch.setattr(pretraining, "Pretraining", stop)
+    monkeypatch.setattr(pretraining, "_CHATS", 60)
+    env = KeepLastTurns(gym.make("mtrl/search-qa", hops=3), turns=1)
+    demos = Demonstrations(env, (), None, 0, most=1)
+    with pytest.raises(StopIteration) as stopped:
+        pretraining.tiny_folder(demos)
+    assert len(contexts := distinct(demos.take(0, 60))) == 3  # the first holds two turns
+    assert stopped.value.value == contexts
+    assert len({json.loads(chat)[1]["content"] for chat in contexts}) == 1
 
 
 @pytest.mark.parametrize("max_demos", [None, 2])

@@ -245,12 +245,13 @@ class Pretraining:
 def tiny_folder(demos: Demos, seed: int = 0) -> Path:
     """A model's folder, named after the demonstrations that it is made from."""
     try:
-        opening = demos.take(0, min(_CHATS_IN_KEY, demos.distinct))
+        count = _CHATS if any(part.repeats_differ for part in demos.parts) else demos.distinct
+        opening = demos.take(0, min(_CHATS_IN_KEY, count))
     except UsageError as error:
         raise UsageError(
             f"tiny is made from demonstrations, with or without a warm-up: {error}"
         ) from None
-    key = json.dumps([_RECIPE, asdict(Size()), demos.distinct, opening, *[seed] * bool(seed)])
+    key = json.dumps([_RECIPE, asdict(Size()), count, opening, *[seed] * bool(seed)])
     folder = cache_folder() / "tiny" / hashlib.sha256(key.encode()).hexdigest()[:24]
     if not folder.is_dir():
         try:
@@ -262,18 +263,18 @@ def tiny_folder(demos: Demos, seed: int = 0) -> Path:
             ) from None
         with lock:
             if not folder.is_dir():
-                _make(demos, folder, seed)
+                _make(demos, min(_CHATS, count), folder, seed)
     return folder
 
 
-def _make(demos: Demos, folder: Path, seed: int) -> None:
+def _make(demos: Demos, count: int, folder: Path, seed: int) -> None:
     _log.info("Making tiny for this environment. That happens once, and takes a minute or so.")
     started, threads = perf_counter(), torch.get_num_threads()
     torch.set_num_threads(1)  # rounding follows the thread count, and more would gain little
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            pretraining = Pretraining(demos.take(0, min(_CHATS, demos.distinct)), Size())
+            pretraining = Pretraining(demos.take(0, count), Size())
             skill = pretraining.learn_the_task()
             pretraining.lose_the_habit()
     finally:
