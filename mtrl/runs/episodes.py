@@ -29,12 +29,11 @@ def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, 
 
 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
-    """A run that was given more steps has several final scorings, and the last one counts."""
-    placed = placed_episodes(run, phase)
-    if phase == "final":
-        every = list(placed)
-        return (episode for _, step, episode in every if step == every[-1][1])
-    return (episode for _, _, episode in placed)
+    """A run that was given more steps scores the same tasks again, and the last scoring counts."""
+    episodes = (episode for _, _, episode in placed_episodes(run, phase))
+    if phase == "final":  # not by step, which release 510e928 left empty
+        return iter({(episode.group, episode.role): episode for episode in episodes}.values())
+    return episodes
 
 
 def placed_episodes(

@@ -77,6 +77,10 @@ def test_more_steps_do_not_mix_two_final_scorings(trainer, warmed, coin, mtrl_):
     mtrl.train(coin, steps=2, resume=True, **keys)
     records = log_of(run, "episodes.jsonl", "final")
     assert [record["step"] for record in records] == [None, None, 2, 2]
+    if trainer == "grpo":  # as release 510e928 stored them
+        log = run / "episodes.jsonl"
+        log.write_text(re.sub(r'("final", ?"step": ?)2', r"\1null", log.read_text()))
+        assert {record["step"] for record in log_of(run, log.name, "final")} == {None}
     assert mtrl_(f"export {run} --phase final --out chats.jsonl")[0] == 0
     exported = map(json.loads, Path("chats.jsonl").read_text().splitlines())
     assert [chat["reward"] for chat in exported] == [record["reward"] for record in records[2:]]
