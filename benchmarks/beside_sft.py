@@ -31,6 +31,7 @@ _LARGE = _GAMES | {"options": {"rooms": 4, "objects": 6, "quest_length": 8, "tra
 _XQUAD = {"options": {"top_k": 1}, "eval_episodes": 190}
 _MORE_ANSWERS = {"branching": True, "group_size": 12, "weights": {"f1": 1.0}, "learning_rate": 3e-4}
 STUDIES: dict[str, tuple[str, Keys]] = {
+    "readme": ("mtrl/search-qa", {"steps": 6}),
     "xquad": ("mtrl/search-qa", _XQUAD),
     "xquad-long": ("mtrl/search-qa", _XQUAD | _MORE_ANSWERS | {"steps": 72}),
     "w2-o3-q4": ("mtrl/textworld", _SMALL | {"warmup": 240, "steps": 16}),
@@ -95,9 +96,11 @@ def random_policy(name: str, options: Keys, tasks: int) -> float:
     return fmean(solved)
 
 
-def scores(run: Path, stage: str) -> list[dict[str, float]]:
-    episodes = read_episodes(RunFolder(run), stage)
-    return [{"success": float(e.success), "f1": e.metrics.get("f1", 0.0)} for e in episodes]
+def scores(run: Path, stage: str) -> list[Keys]:
+    return [
+        {"success": float(e.success), "f1": e.metrics.get("f1", 0.0), "kind": e.kind}
+        for e in read_episodes(RunFolder(run), stage)
+    ]
 
 
 def print_row(title: str, own: list[Keys], warm: list[Keys], seconds: float = 0) -> None:
@@ -106,6 +109,8 @@ def print_row(title: str, own: list[Keys], warm: list[Keys], seconds: float = 0)
         gains = [100 * (b[measure] - a[measure]) for a, b in zip(warm, own, strict=True)]
         gain = "{:+.1f} [{:+.1f}, {:+.1f}]".format(fmean(gains), *bootstrap_interval(gains))
         cells += f"{measure} {100 * fmean(score[measure] for score in own):.1f}", gain
+    for kind in sorted({score["kind"] for score in own} - {""}):
+        cells.append(f"{kind} {100 * fmean(s['success'] for s in own if s['kind'] == kind):.1f}")
     print(title, f"{seconds:.0f} s", *cells, sep=" | ", flush=True)
 
 
