@@ -17,6 +17,7 @@ from typing import Any, cast
 import gymnasium as gym
 
 from mtrl.envs import ChatEnv
+from mtrl.evaluation.scores import by_name
 from mtrl.progress import Progress
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.episodes import read_episodes
@@ -109,8 +110,8 @@ def print_row(title: str, own: list[Keys], warm: list[Keys], seconds: float = 0)
         gains = [100 * (b[measure] - a[measure]) for a, b in zip(warm, own, strict=True)]
         gain = "{:+.1f} [{:+.1f}, {:+.1f}]".format(fmean(gains), *bootstrap_interval(gains))
         cells += f"{measure} {100 * fmean(score[measure] for score in own):.1f}", gain
-    for kind in sorted({score["kind"] for score in own} - {""}):
-        cells.append(f"{kind} {100 * fmean(s['success'] for s in own if s['kind'] == kind):.1f}")
+    by_kind = by_name({score["kind"]: score["success"]} for score in own if score["kind"])
+    cells += (f"{kind} {100 * fmean(by_kind[kind]):.1f}" for kind in sorted(by_kind))
     print(title, f"{seconds:.0f} s", *cells, sep=" | ", flush=True)
 
 
