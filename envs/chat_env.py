@@ -20,12 +20,13 @@ from mtrl.envs.tool_prompts import usage_of
 from mtrl.envs.tools import Toolbox, ToolError, as_json, failed, in_place
 from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown
 from mtrl.files.journal import Journal
-from mtrl.rewards.answers import exact_match
+from mtrl.rewards.answers import answer_is_exact
 from mtrl.rewards.rubric import Parts, Rubric, named_parts
 from mtrl.text import encodable, shorten
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript, copied
 
 Info = dict[str, Any]
+_JOURNALLED = ("text", "ok", "exception", "malformed")
 IMPOSED: ContextVar[Mapping[str, Any]] = ContextVar("imposed")
 """Options for the environment that a user's function is making, which it need not pass on."""
 
@@ -135,13 +136,19 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def on_action(self, action: Action) -> Step:
         """What becomes of a turn. Override it to act on every turn, or to run calls yourself."""
-        is_a_reply = not action.calls and action.error in (None, actions.NO_ACTION)
-        if self.has_own_hook("on_reply") and (is_a_reply or not self._toolbox.tools):
-            return self._reply_to(action)
-        return Step(action, tuple(map(self._run, action.calls)))
+        tools, converses = self._toolbox.tools, self.has_own_hook("on_reply")
+        text = actions.without_thinking(action.text).strip()
+        if (action.calls or action.error) and (tools or not converses):
+            return Step(action, tuple(map(self._run, action.calls)))
+        if action.answer is None:
+            if tools and actions.tries_to_call(text, tools):
+                return Step(Action(action.text, error=actions.BAD_CALL))
+            if not converses and (action.cut_off or not text):
+                return Step(Action(action.text, error=actions.NO_ACTION))
+        return self._reply_to(action, text)
 
     def solved(self) -> bool:
-        return exact_match(self.transcript.answer, self.transcript.task.answers)
+        return bool(answer_is_exact(self.transcript))
 
     def own_score(self) -> float | None:
         """For an environment that brings its own reward."""
@@ -316,8 +323,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             self.journal = journal
             self._outside.to_replay.clear()
 
-    def _reply_to(self, action: Action) -> Step:
-        text = actions.without_thinking(action.text).strip()
+    def _reply_to(self, action: Action, text: str) -> Step:
         plain = Action(action.text, tidy=bool(text) if action.answer is None else action.tidy)
         try:
             reply = awaited(self.on_reply(text))
@@ -341,7 +347,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if self.journal:
             self._outside.read_ahead(self.journal)
         entry = (self.journal and self.journal.recall("result")) or {}
-        shown = {key: entry[key] for key in ("text", "ok", "exception") if key in entry}
+        shown = {key: entry[key] for key in _JOURNALLED if key in entry}
         if entry and not repeats:
             self._outside.skip()
             self._asked_to_end = entry.get("ends", [])
@@ -354,7 +360,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         finally:
             self.call_in_hand = None
         if self.journal and not entry:
-            own = {"text": result.text, "ok": result.ok, "exception": result.exception}
+            own = {key: getattr(result, key) for key in _JOURNALLED}
             own |= {"value": None if repeats else as_json(result.value)}
             self.journal.write("result", own | {"ends": self._asked_to_end})
         return result

@@ -132,7 +132,7 @@ class _TypedArguments:
         try:
             checked = self._model.model_validate(arguments)
         except ValidationError as error:
-            raise _bad_arguments(describe(error)) from None
+            raise _BadArguments(describe(error)) from None
         return {name.removeprefix("arg_"): value for name, value in checked}
 
 
@@ -155,7 +155,7 @@ class _SchemaArguments:
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for error in self._validator.iter_errors(arguments):
             place = ".".join(map(str, error.path))
-            raise _bad_arguments(f"{place}: {error.message}" if place else error.message)
+            raise _BadArguments(f"{place}: {error.message}" if place else error.message)
         return arguments
 
 
@@ -187,7 +187,8 @@ class Toolbox:
     def run(self, call: ToolCall, runner: Runner = in_place) -> ToolResult:
         """Run a call. An error that is the policy's doing becomes its result."""
         if call.name not in self.tools:
-            return failed(call, unknown("tool", call.name[:50], self.tools))
+            reason = unknown("tool", call.name[:50], self.tools)
+            return replace(failed(call, reason), malformed=True)
 
         def value_and_text() -> tuple[Any, str]:
             value = self.tools[call.name](call.arguments)
@@ -199,7 +200,8 @@ class Toolbox:
         except (EnvFailure, SetupError):
             raise
         except ToolError as error:
-            return failed(call, str(error), self._max_result_chars)
+            result = failed(call, str(error), self._max_result_chars)
+            return replace(result, malformed=isinstance(error, _BadArguments))
         except Abandoned as error:
             reason = f"TimeoutError: {error}"
             return replace(failed(call, reason), exception=reason)
@@ -233,8 +235,9 @@ def _shown(value: Any) -> str:
     return str(value)
 
 
-def _bad_arguments(reason: str) -> ToolError:
-    return ToolError(shorten(f"bad arguments: {reason}", _MAX_ERROR_CHARS))
+class _BadArguments(ToolError):
+    def __init__(self, reason: str):
+        super().__init__(shorten(f"bad arguments: {reason}", _MAX_ERROR_CHARS))
 
 
 def _field_of(parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Any:

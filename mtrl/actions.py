@@ -1,11 +1,11 @@
-"""The action language: `<think>`, then `<tool_call>`s or one `<answer>`.
+"""The action language: `<think>`, then `<tool_call>`s or a reply, which may hold an `<answer>`.
 
 Everything here takes untrusted model output, runs in linear time and never raises.
 """
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,12 +25,17 @@ _NEXT_CALL = re.compile(rf"\s*{CALL}")
 _UP_TO_END_CALL = re.compile(
     rf'(?:[^"<]++|"(?:[^"\\]++|\\.)*+"|(?!{END_CALL})<)*+(?={END_CALL})', re.S
 )
+_CALL_MARKUP = re.compile(r"< ?/?tool_call>")  # with a space where a renderer has defused it
+_CALLED_NAME = re.compile(r"""["']name["']: ?["']([\w.-]{1,128})["']""")
+_ARGUMENTS = re.compile(r"""["'](?:arguments|parameters)["']:""")
+_AS_A_FUNCTION = re.compile(r"\A([\w.-]++)\(.*\)\Z", re.S)
 _CLOSERS = {THINK: END_THINK, CALL: END_CALL, ANSWER: END_ANSWER}
 NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
-_BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
+BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
+_UNCLOSED_CALL = f"{CALL} was not closed with {END_CALL}."
 PLAIN_WORDING = {
     f"Reply with one {CALL}...{END_CALL} or": "Reply with a tool call or",
-    _BAD_CALL: "The tool call could not be read.",
+    BAD_CALL: "The tool call could not be read.",
 }
 """The starts of errors, and their wording for a model that calls tools in its own format."""
 UNREADABLE_CALL: dict[str, Any] = {"function": None}
@@ -43,12 +48,19 @@ _REASONING_FIELDS = (
 def parse_action(action: Any) -> Action:
     """Parse the assistant's text, or an assistant message that may hold `tool_calls`."""
     if isinstance(action, Mapping):
-        return _parse_message(action)
+        return replace(_parse_message(action), cut_off=action.get("finish_reason") == "length")
     if not isinstance(action, str):
         return Action("", error=NO_ACTION)
     if len(action) > MAX_ACTION_CHARS:
         return Action("", error=f"A turn holds at most {MAX_ACTION_CHARS:,} characters.")
     return _parse_text(encodable(action))
+
+
+def tries_to_call(reply: str, tools: Container[str]) -> bool:
+    """Whether a reply with no readable call holds the remains of one."""
+    names = _CALLED_NAME.findall(reply) if _ARGUMENTS.search(reply) else []
+    names += _AS_A_FUNCTION.findall(reply)
+    return bool(_CALL_MARKUP.search(reply)) or any(name in tools for name in names)
 
 
 def closes_an_action(text: str) -> bool:
@@ -147,14 +159,15 @@ def messages_of(step: Step, turn: int) -> list[Message]:
 def _parse_text(text: str) -> Action:
     opener, start, tags_pair = _find_opener(text)
     if opener is None:
-        return Action(text, error=NO_ACTION)
+        return Action(text, tidy=tags_pair and bool(without_thinking(text).strip()))
     bodies, end = _read_blocks(text, opener, start)
     if not bodies:
-        return Action(text, error=f"{opener} was not closed with {_CLOSERS[opener]}.")
-    tidy = tags_pair and not text[end:].strip()
+        return Action(text) if opener == ANSWER else Action(text, error=_UNCLOSED_CALL)
     if opener == ANSWER:
         answer = bodies[0].strip()
-        return Action(text, answer=answer, tidy=tidy and bool(answer) and not _TAG.search(answer))
+        is_one_answer = bool(answer) and not _TAG.search(answer + text[end:])
+        return Action(text, answer=answer, tidy=tags_pair and is_one_answer)
+    tidy = tags_pair and not text[end:].strip()
     return _with_calls(text, text[:start], [_read_call(_load(body)) for body in bodies], tidy)
 
 
@@ -166,7 +179,7 @@ def _parse_message(message: Mapping[str, Any]) -> Action:
     if not entries:
         return parse_action(content)
     if not isinstance(entries, list | tuple):
-        return Action(content, error=_BAD_CALL)
+        return Action(content, error=BAD_CALL)
     calls = [_read_api_call(entry) for entry in entries]
     text = content + "".join(call_text(call.name, call.arguments) for call in calls if call)
     return _with_calls(text, content, calls, _find_opener(content)[2])
@@ -188,7 +201,7 @@ def _reasoning_of(message: Mapping[str, Any]) -> str:
 
 def _with_calls(text: str, preamble: str, calls: list[ToolCall | None], tidy: bool) -> Action:
     if None in calls:
-        return Action(text, error=_BAD_CALL)
+        return Action(text, error=BAD_CALL)
     if len(calls) > MAX_CALLS_PER_TURN:
         return Action(text, error=f"A turn holds at most {MAX_CALLS_PER_TURN} tool calls.")
     return Action(text, preamble, tuple(filter(None, calls)), tidy=tidy)

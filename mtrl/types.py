@@ -72,7 +72,9 @@ class Action:
     answer: str | None = None
     error: str | None = None
     tidy: bool = False
-    """It acts, its tags pair up, and nothing trails the action."""
+    """It is not empty, its tags pair up, and nothing trails its calls."""
+    cut_off: bool = field(default=False, kw_only=True)
+    """A token limit ended it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,8 @@ class ToolResult:
     """What the tool returned."""
     exception: str = ""
     """One that the tool raised and did not mean for the policy, with its file and line."""
+    malformed: bool = field(default=False, kw_only=True)
+    """The call named no tool, or its arguments did not fit the tool's schema."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +104,10 @@ class Step:
     @property
     def tool_ran(self) -> bool:
         return any(result.ok for result in self.results)
+
+    @property
+    def malformed(self) -> bool:
+        return self.action.error is not None or any(result.malformed for result in self.results)
 
     @property
     def invalid(self) -> bool:
@@ -179,6 +187,8 @@ class Turn:
     got_reply: bool = False
     """The environment answered with a tool result or an error."""
     invalid: bool = False
+    malformed: bool = field(default=False, kw_only=True)
+    """It could not be read, or one of its calls did not fit its tool."""
     advantage: float | None = None
     """None where no credit was given: held-out, failed and excluded episodes, and copied turns."""
     token_advantages: list[float] | None = None

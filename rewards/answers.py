@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from mtrl.rewards.answer_tokens import answer_tokens
+from mtrl.rewards.sentences import states
 from mtrl.text import answer_words
 from mtrl.types import Transcript
 
@@ -17,6 +18,12 @@ def exact_match(answer: str | None, golds: _Golds) -> bool:
     Numbers are compared by value, and signs, units and other symbols count.
     """
     return _exact(answer_tokens, answer, golds)
+
+
+def gives_answer(reply: str | None, golds: _Golds, question: str = "") -> bool:
+    """Whether `reply` is an exact match of a gold, or says it in a sentence and offers no other."""
+    golds = list(_listed(golds))
+    return exact_match(reply, golds) or states(reply or "", golds, question)
 
 
 def f1(answer: str | None, golds: _Golds) -> float:
@@ -49,13 +56,14 @@ def step_reward(transcript: Transcript) -> float:
 
 
 def answer_is_exact(transcript: Transcript) -> float:
-    """1 if the answer is an exact match of a gold answer."""
-    return float(exact_match(transcript.answer, transcript.task.answers))
+    """1 if the answer is a gold answer, alone or in a sentence that offers no other."""
+    task = transcript.task
+    return float(gives_answer(transcript.answer, task.answers, task.question))
 
 
 def answer_f1(transcript: Transcript) -> float:
-    """The answer's word F1 against the best gold answer."""
-    return f1(transcript.answer, transcript.task.answers)
+    """1 for a right answer, and otherwise its word F1 against the best gold answer."""
+    return answer_is_exact(transcript) or f1(transcript.answer, transcript.task.answers)
 
 
 def answer_is_squad_exact(transcript: Transcript) -> float:

@@ -4,13 +4,16 @@ from mtrl.types import Transcript
 
 
 def turn_format(transcript: Transcript) -> float:
-    """-1 for a malformed turn, else 0. A bonus would favour long episodes."""
+    """-1 for a malformed turn, else 0. A bonus would favour long episodes.
+
+    A well-formed call that the tool turns down is free, or the model would learn not to try.
+    """
     step = transcript.steps[-1]
-    return 0.0 if step.action.tidy and all(result.ok for result in step.results) else -1.0
+    return 0.0 if step.action.tidy and not any(r.malformed for r in step.results) else -1.0
 
 
 def answered(transcript: Transcript) -> float:
-    """1 for ending on a well-formed answer, right or wrong.
+    """1 for ending on an answer, right or wrong, in prose or in tags.
 
     It is an outcome: as a turn's reward it would favour answering now over searching first.
     """

@@ -1,12 +1,13 @@
 """The rubric of arXiv 2505.11821 (v1), with our tags in place of its own.
 
-It is kept as published, holes included: substrings count as answers, and any call is paid.
+It is kept as published, holes included: substrings count as answers, and any call is paid. Only an
+answer in tags earns anything.
 """
 
 from collections.abc import Iterable
 from statistics import fmean
 
-from mtrl.actions import ANSWER, CALL, END_ANSWER, END_CALL, END_THINK, THINK
+from mtrl.actions import ANSWER, CALL, END_ANSWER, END_CALL, END_THINK, THINK, parse_action
 from mtrl.types import Transcript
 
 _REASONING = ((THINK, END_THINK),)
@@ -30,12 +31,12 @@ def answer_in_results(transcript: Transcript) -> float:
 
 def answer_present(transcript: Transcript) -> float:
     """1 if the answer contains a gold answer."""
-    return _has_substring(transcript.answer or "", transcript.task.answers)
+    return _has_substring(_tagged_answer(transcript), transcript.task.answers)
 
 
 def exact_match(transcript: Transcript) -> float:
     """1 if the answer equals a gold answer, apart from upper and lower case."""
-    answer = (transcript.answer or "").lower()
+    answer = _tagged_answer(transcript).lower()
     return float(any(answer == gold.lower().strip() for gold in transcript.task.answers))
 
 
@@ -47,6 +48,11 @@ def xml_format(transcript: Transcript) -> float:
 def tag_usage(transcript: Transcript) -> float:
     """Per turn, the mean of 1 - |count - 1| over both tags of each pair that it uses."""
     return _mean(_tag_usage(step.action.text) for step in transcript.steps)
+
+
+def _tagged_answer(transcript: Transcript) -> str:
+    steps = transcript.steps if transcript.answer else ()
+    return (parse_action(steps[-1].action.text).answer or "") if steps else ""
 
 
 def _format(text: str) -> float:

@@ -23,6 +23,11 @@ class QueryOutput:
         return self.text
 
 
+@dataclass(frozen=True, slots=True)
+class RightAnswer(Step):
+    """A final turn whose query gives the gold's rows."""
+
+
 def execution_match(
     rows: Sequence[Row], gold: Sequence[Row], gold_sql: str, rule: MatchRule
 ) -> bool:
@@ -41,18 +46,22 @@ def execution_match(
 
 
 def found_a_clue(transcript: Transcript) -> float:
-    """1 on the first turn whose rows show a value that the gold query has to spell."""
-    return _first_turn_with(transcript, "shows_a_clue")
+    """1 on the first turn whose rows show a value that the gold query spells, or that is right.
+
+    So every solved episode earns it, and looking around first adds nothing.
+    """
+    return _first_turn_with(transcript, "shows_a_clue", "matches_the_gold")
 
 
 def found_the_rows(transcript: Transcript) -> float:
-    """1 on the first turn that runs a query which would be a right answer."""
+    """1 on the first turn that runs a right query, or answers with one."""
     return _first_turn_with(transcript, "matches_the_gold")
 
 
-def _first_turn_with(transcript: Transcript, flag: str) -> float:
+def _first_turn_with(transcript: Transcript, *flags: str) -> float:
     def has_it(step: Step) -> bool:
-        return any(getattr(result.value, flag, False) for result in step.results)
+        shown = (getattr(result.value, flag, False) for result in step.results for flag in flags)
+        return isinstance(step, RightAnswer) or any(shown)
 
     *earlier, last = transcript.steps
     return float(has_it(last) and not any(map(has_it, earlier)))

@@ -76,7 +76,9 @@ class Foreign(ChatEnv):
         said = [message_text(message) for message in self._chat[heard:]]
         is_valid = not self._info.get("invalid")
         pairs = zip(action.calls, said, strict=False)
-        results = tuple(ToolResult(call, text, is_valid) for call, text in pairs)
+        results = tuple(
+            ToolResult(call, text, is_valid, malformed=not is_valid) for call, text in pairs
+        )
         reply = "\n\n".join(said[len(results) :]) if is_valid and not results else None
         plain = Action(action.text, action.preamble, action.calls, tidy=is_valid)
         return Step(plain, results, reward=float(reward), reply=reply)

@@ -117,8 +117,7 @@ class ExchangeEnv(ChatEnv):
         if places := [action.text.find(stop) for stop in asked.stop if stop in action.text]:
             action, reason = actions.parse_action(action.text[: min(places)]), "stop"
         if not (action.calls and asked.tools):
-            is_tidy = action.tidy or action.error == actions.NO_ACTION
-            action = Action(action.text, answer=action.answer, tidy=is_tidy)
+            action = Action(action.text, answer=action.answer, tidy=action.tidy)
         turn, usage = len(self.transcript.steps), self._completion.get("usage", {})
         said = self.completion_of(action, turn)
         finish: Any = "length" if reason == "length" else "tool_calls" if action.calls else "stop"

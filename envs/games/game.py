@@ -152,9 +152,10 @@ class Game(ChatEnv):
         return str(entry)
 
     def on_action(self, action: Action) -> Step:
-        if action.answer is not None and not self.may_answer(self.role):
-            action = Action(action.text, error=f"The {self.role} cannot answer: call a tool.")
-        return replace(super().on_action(action), role=self.role)
+        step = super().on_action(action)
+        if step.action.answer is not None and not self.may_answer(self.role):
+            step = Step(Action(action.text, error=f"The {self.role} cannot answer: call a tool."))
+        return replace(step, role=self.role)
 
 
 def roles_in(env: str | Callable[..., Any]) -> tuple[str, ...]:

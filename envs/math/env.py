@@ -1,6 +1,7 @@
 """`mtrl/math`: work a problem out with Python, and box the answer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from mtrl import actions
@@ -12,10 +13,10 @@ from mtrl.envs.sandbox.pool import Session
 from mtrl.envs.tools import ToolError
 from mtrl.files.cache import fingerprint
 from mtrl.rewards.math.notation import last_box
-from mtrl.rewards.math.parts import is_correct, used_the_output
+from mtrl.rewards.math.parts import is_correct, is_from_output
 from mtrl.settings import DataSource
 from mtrl.text import shorten
-from mtrl.types import Task
+from mtrl.types import Action, Step, Task
 
 _OUTPUT_BESIDE_AN_ERROR = 1000
 
@@ -60,7 +61,7 @@ class Math(ChatEnv):
         return bool(is_correct(self.transcript))
 
     def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"output_used": used_the_output(self.transcript)}
+        return super().metrics() | {"output_used": float(is_from_output(self.transcript))}
 
     def demonstrate(self) -> str:
         problem = cast(problems.Problem, self.transcript.task)
@@ -76,13 +77,12 @@ class Math(ChatEnv):
         boxes = " ".join(rf"\boxed{{{a}}}" for a in (self.transcript.task.answers[0], "0.123"))
         return {"printing a guess": printing("0.123"), "several boxes": [boxes]}
 
-    def on_reply(self, text: str) -> None:
-        """The last box is the answer."""
-        tagged = actions.parse_action(text).answer
-        if (answer := last_box(text if tagged is None else tagged) or tagged) is None:
-            call = f"{actions.CALL}...{actions.END_CALL}"
-            raise ToolError(f"Reply with one {call} or with {self.answer_form}.")
-        self.end_episode(answer)
+    def on_action(self, action: Action) -> Step:
+        """A reply's last box is its answer, if it has one."""
+        step = super().on_action(action)
+        if step.action.answer is None or (box := last_box(step.action.answer)) is None:
+            return step
+        return replace(step, action=replace(step.action, answer=box))
 
     def on_end(self) -> None:
         self._session.clear()

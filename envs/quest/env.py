@@ -13,7 +13,7 @@ from mtrl.envs import made_up
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.options import GeneratedOptions
 from mtrl.envs.tools import ToolError
-from mtrl.rewards.answers import exact_match
+from mtrl.rewards.answers import exact_match, gives_answer
 from mtrl.rewards.milestones import MilestoneAnswer, Progress, share_of_milestones
 from mtrl.types import Action, Step, Task
 
@@ -161,9 +161,9 @@ class LongQuest(ChatEnv):
         if step.results:
             *others, last = step.results
             return replace(step, results=(*others, replace(last, text=f"{last.text} {scene}")))
-        if action.error:
+        if (action := step.action).error:
             return Step(replace(action, error=f"{action.error} {scene}"))
-        if self._scene.kind == "door" and exact_match(action.answer, self._scene.word):
+        if self._scene.kind == "door" and gives_answer(action.answer, self._scene.word):
             return MilestoneAnswer(action, milestone=self._share)
         return step
 

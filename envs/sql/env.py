@@ -1,8 +1,8 @@
 """`mtrl/sql`: explore a SQLite database, and answer a question with a query."""
 
-import re
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from pydantic import Field
@@ -12,15 +12,15 @@ from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.options import ChatOptions
 from mtrl.envs.sql import datasets, world
 from mtrl.envs.sql.database import Database, QueryError, Result
+from mtrl.envs.sql.replies import query_in, unfenced
 from mtrl.envs.tools import ToolError
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.rewards.sql import MatchRule, QueryOutput, execution_match
+from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, execution_match
 from mtrl.settings import DataSource, PathText
 from mtrl.text import shorten
-from mtrl.types import Message, Task
+from mtrl.types import Action, Message, Step, Task
 
 _MAX_CELL_CHARS = 200
-_FENCE = re.compile(r"```(?:(?:sqlite3?|sql)\b)?(.*?)```", re.DOTALL | re.IGNORECASE)
 
 
 class SqlOptions(ChatOptions):
@@ -99,17 +99,26 @@ class Sql(ChatEnv):
     def query(self, sql: str) -> QueryOutput:
         """Run a query, and see its first rows."""
         # A replay must see the same reply, even if the query used random() or ran out of time.
-        reply = self.remember(lambda: self._explore(_unfenced(sql)))
+        reply = self.remember(lambda: self._explore(unfenced(sql)))
         if "error" in reply:
             raise ToolError(reply["error"])
         return QueryOutput(**reply)
 
-    def solved(self) -> bool:
-        sql, distinct = _unfenced(self.transcript.answer or ""), self._rule == "bird"
+    def on_action(self, action: Action) -> Step:
+        """The answer is the query in the final reply, or else the last query that ran."""
+        step = super().on_action(action)
+        if (reply := step.action.answer) is None:
+            return step
+        sql = query_in(reply, is_marked=action.answer is not None) or self._last_query() or reply
         try:  # one row too many settles it, however many more there would be
-            return self._matches(self._database.run(sql, len(self._gold.rows) + 1, distinct))
-        except QueryError:
-            return False
+            result = self._database.run(sql, len(self._gold.rows) + 1, self._rule == "bird")
+        except QueryError:  # then it is no answer in form
+            return replace(step, action=replace(step.action, answer=sql, tidy=False))
+        kind = RightAnswer if self._matches(result) else Step
+        return kind(replace(step.action, answer=sql), step.results)
+
+    def solved(self) -> bool:
+        return any(isinstance(step, RightAnswer) for step in self.transcript.steps[-1:])
 
     def metrics(self) -> dict[str, float]:
         is_empty = all(value in (None, 0) for row in self._gold.rows for value in row)
@@ -134,6 +143,11 @@ class Sql(ChatEnv):
             "several statements": trying(f"SELECT 1; {self.task.answers[0]}"),
         }
 
+    def _last_query(self) -> str | None:
+        results = (result for step in self.transcript.steps for result in step.results)
+        ran = [r.call.arguments["sql"] for r in results if r.ok and r.call.name == "query"]
+        return unfenced(ran[-1]) if ran else None
+
     def _explore(self, sql: str) -> dict[str, Any]:
         limit = max(self.options.shown_rows, len(self._gold.rows)) + 1
         try:
@@ -156,11 +170,6 @@ class Sql(ChatEnv):
         if self._gold.reads_a_table and not result.reads_a_table:
             return False
         return execution_match(result.rows, self._gold.rows, self.task.answers[0], self._rule)
-
-
-def _unfenced(text: str) -> str:
-    fence = _FENCE.fullmatch(text.strip())
-    return fence[1] if fence else text
 
 
 def _cell(value: object) -> str:

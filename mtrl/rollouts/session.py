@@ -169,7 +169,8 @@ class Session:
         chat.episode.next_turn = None
         if self._limits.segment:  # a replayed turn too is scored by the weights of its own step
             self._env.core.rubric.step = turn.version
-        return _completion(turn, reply, held) if chat.request else reply.action
+        is_cut = turn.stop == "token_limit"  # which the environment must not take for an answer
+        return _completion(turn, reply, held) if chat.request or is_cut else reply.action
 
     def record(
         self, messages: list[Message], reward: float, info: Info, terminated: bool, truncated: bool
@@ -187,6 +188,7 @@ class Session:
             own["wrapper"] = float(reward) - parts  # as from a RewardWrapper
         turn.invalid, turn.got_reply = info["invalid"], messages[-1]["role"] != "assistant"
         results = new_steps[0].results if new_steps else ()  # the rest are a partner's
+        turn.malformed = bool(new_steps) and new_steps[0].malformed
         turn.tool_calls = [(r.call.name, r.exception) for r in results if r.ok or r.exception]
         chat.steps.append(spent.steps + 1 if new_steps else None)
         if chat.request and added:

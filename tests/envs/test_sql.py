@@ -142,9 +142,10 @@ def test_a_bad_query_is_an_error_or_a_wrong_answer_and_changes_nothing(spider, s
     with gym.make("mtrl/sql", data=spider, max_query_seconds=0.2) as env:
         env.reset()
         assert reason in env.step(query(sql))[0][-1]["content"]
-        assert env.step(query(DOGS))[1] == 0.2
+        assert env.step(query(DOGS))[1] == 0.4
         assert files() == before
-        assert not env.step(answer(sql))[-1]["success"]
+        ending = env.step(answer(sql))[-1]
+        assert ending["success"] == (env.unwrapped.transcript.answer == DOGS)  # if it is no query
         assert not any(r.exception for s in env.unwrapped.transcript.steps for r in s.results)
     assert monotonic() - started < 3
 
@@ -200,7 +201,7 @@ def test_spiders_rule_agrees_with_trying_every_order_of_the_columns():
     ("queries", "clue", "rows"),
     [
         (["SELECT DISTINCT kind FROM pets"] * 3, 0.2, 0),
-        ([DOGS] * 3, 0, 0.2),
+        ([DOGS] * 3, 0.2, 0.2),
         (["SELECT * FROM pets", DOGS], 0.2, 0.2),
         (["SELECT 'Dog' FROM pets", "SELECT 'D' || 'og'", "SELECT name FROM pets"], 0, 0),
         (["VALUES ('Rex', 3), ('Bo', 9)"], 0, 0),
@@ -255,7 +256,7 @@ def test_birds_layouts(tmp_path, file, folder):
         assert env.reset()[0][1]["content"].endswith("Hint: A dog has kind Dog.\nWhich dogs?")
         assert (env.unwrapped.task.id, env.unwrapped.task.kind) == ("7", "simple")
         rewards = [env.step(env.unwrapped.demonstrate())[1] for _ in range(2)]
-    assert rewards == pytest.approx([0.2, 1.1])
+    assert rewards == pytest.approx([0.4, 1.1])
     assert solves(f"{DOGS} UNION ALL {DOGS}", data=tmp_path / file)
 
 
@@ -287,3 +288,38 @@ def test_mistakes_in_the_options_say_the_way_out(spider):
         with pytest.raises(UsageError, match=message):
             gym.make("mtrl/sql", **given)
     assert len(gym.make("mtrl/sql", **options, split_by=None).unwrapped.tasks) == 1
+
+
+CATS = DOGS.replace("Dog", "Cat")
+
+
+@pytest.mark.parametrize(
+    ("turns", "solved"),
+    [
+        ([query(DOGS), "There are two dogs: Rex and Bo."], True),
+        ([query(CATS), query(DOGS), query("SELECT nope"), "Sorry."], True),
+        ([query(DOGS), query(CATS), "There are two dogs."], False),
+        ([query(DOGS), answer("Rex and Bo")], True),
+        ([query(DOGS), "I used `SELECT` with a filter. Select one of them."], True),
+        ([query(CATS), f"It should be:\n\n```sql\n{DOGS};\n```\nThat lists them."], True),
+        ([query(DOGS), f"Or rather:\n```sql\n{CATS}\n```"], False),
+        ([f"```sql\n{CATS}\n```\nNo, this:\n```\n{DOGS}\n```"], True),
+        ([f"Run `{DOGS}` to see them."], True),
+        ([f"The query is:\n{DOGS.replace(' FROM', chr(10) + 'FROM')};\n\nIt lists them."], True),
+        ([f"The query is {DOGS}."], True),
+        ([DOGS], True),
+        ([DOGS.lower().replace("dog", "Dog")], True),
+        (["Rex and Bo."], False),
+        ([query(DOGS)] * 4, False),
+    ],
+)
+def test_the_answer_is_the_query_in_the_reply_or_else_the_last_that_ran(with_gold, turns, solved):
+    assert play(turns, name="mtrl/sql", **with_gold(DOGS))[-1]["success"] == solved
+
+
+def test_giving_up_after_an_error_earns_less_than_a_wrong_query_that_runs(with_gold):
+    gave_up, tried_again = (
+        total(play([query("SELECT nope"), *more, "Sorry."], name="mtrl/sql", **with_gold(DOGS)))
+        for more in ([], [query(CATS)])
+    )
+    assert (gave_up, tried_again) == pytest.approx((-0.1, 0.1))
