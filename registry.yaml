@@ -7,8 +7,7 @@ bundles:
     env: mtrl.envs.search.env:SearchQA
     options:
       max_turns: 4
-    # Scaling by the spread would blow up this rubric's small charges; see docs/trainers.md.
-    train: {scale_rewards: false, turn_coef: 4, entropy_bonus: 0.01, average_weights: true}
+    train: {entropy_bonus: 0.01, average_weights: true}
     # Without a right answer an episode earns less than 0.9; a right answer alone earns 1.3.
     rubric:
       tool: {score: mtrl.rewards.tool_use:first_relevant_call, per: turn, weight: 0.1}
@@ -38,7 +37,7 @@ bundles:
     env: mtrl.envs.search.env:SearchQA
     options:
       max_turns: 4
-    train: {scale_rewards: false, turn_coef: 4, entropy_bonus: 0.01, average_weights: true}
+    train: {entropy_bonus: 0.01, average_weights: true}
     rubric:
       useful: {judge: {questions: useful-search}, per: turn, weight: 0.25}
       # These two pay nothing, and are here for `mtrl judge`.
@@ -53,7 +52,7 @@ bundles:
     env: mtrl.envs.math.env:Math
     options:
       max_turns: 4
-    # A wrong answer earns at most 0.5, and a right one at least 0.8.
+    # A wrong answer earns at most 0.5. A right one earns 1.5, with the tool or without it.
     rubric:
       computed: {score: mtrl.rewards.math.parts:computed_the_answer, per: turn, weight: 0.3}
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
@@ -67,7 +66,8 @@ bundles:
     options:
       max_turns: 4
       split_by: db_id
-    # A wrong answer earns at most 0.5, and a right one at least 0.6.
+    train: {average_weights: true}
+    # A wrong answer earns at most 0.5. A right one earns 1.5, in one turn or in four.
     rubric:
       clue: {score: mtrl.rewards.sql:found_a_clue, per: turn, weight: 0.2}
       rows: {score: mtrl.rewards.sql:found_the_rows, per: turn, weight: 0.2}
@@ -124,7 +124,6 @@ bundles:
     options:
       max_turns: 12
       partners: {teller: scripted}
-    train: {scale_rewards: false, turn_coef: 4}
     rubric:
       asked: {score: mtrl.rewards.dialogue:asked_about_evidence, per: turn, weight: 0.5}
       evidence: {score: mtrl.rewards.evidence:new_evidence, per: turn, weight: 0.25}

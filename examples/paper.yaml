@@ -16,13 +16,13 @@
 # billion float32 weights with gradients and Adam's state, some 120 GB before activations
 # (--lora-rank 16 needs far less, and a higher rate). Their rate ramps up over 20 steps, their Adam
 # has a first beta of 0.9, and their tags are other than mtrl's.
-version: 1
 env: mtrl/search-qa-paper
 model: Qwen/Qwen2.5-7B
 data: mandarjoshi/trivia_qa:rc.nocontext:train
 corpus: wikipedia.jsonl  # the authors search KILT's Wikipedia with BM25, and show the best article
 options: {top_k: 1}
-trainer: mt-grpo
+tool_format: tags  # which the paper's rubric pays for
+trainer: mt-grpo-paper
 warmup: 0
 lora_rank: 0
 learning_rate: 1.0e-6
@@ -33,6 +33,7 @@ updates_per_step: 1
 passes: 2
 steps: 150  # 300 updates
 kl_coef: 0
+max_kl: 1000  # the authors take no step back
 turn_coef: 1
 max_turn_tokens: 1024
 max_episode_tokens: 1024

@@ -34,7 +34,11 @@ _NEWER_THAN_510E928 = ("gigpo", "dagger", "distill")
 _BUILT_IN = {
     "mt-grpo": Entry(
         f"{_GRPO}:MTGRPO",
-        "GRPO with an advantage for each turn, from its own reward and the outcome.",
+        "GRPO with an advantage for each turn, from the rewards that follow it.",
+    ),
+    "mt-grpo-paper": Entry(
+        f"{_GRPO}:PaperMTGRPO",
+        "The two-turn rule of arXiv 2505.11821: a turn's own reward, and the outcome.",
     ),
     "grpo": Entry(f"{_GRPO}:GRPO", "GRPO on the outcome reward alone."),
     "grpo-merged": Entry(f"{_GRPO}:MergedGRPO", "GRPO on the sum of all rewards."),

@@ -28,14 +28,13 @@ from mtrl.types import Episode, Turn
 
 ENV, GROUP_SIZE, CRITIC_TASKS_PER_STEP = "mtrl/search-qa", 8, 6
 TURNS = 4
-_BRANCHING = {"trainer": "mt-grpo", "branching": True}
 RULES: dict[str, dict[str, Any]] = {
     "grpo": {"trainer": "grpo"},
     "grpo-merged": {"trainer": "grpo-merged"},
     "mt-grpo": {"trainer": "mt-grpo"},
-    "mt-grpo+branching": _BRANCHING,
-    "the same, not scaled": _BRANCHING | {"scale_rewards": False},
-    "the same, not unbiased": _BRANCHING | {"scale_rewards": False, "unbiased_branching": False},
+    "mt-grpo, scaled": {"trainer": "mt-grpo", "scale_rewards": True},
+    "mt-grpo, branching": {"trainer": "mt-grpo", "branching": True},
+    "mt-grpo-paper": {"trainer": "mt-grpo-paper"},
     "gigpo": {"trainer": "gigpo"},
     # The policy is scripted by the turn, so the turn is the step.
     "ppo": {"trainer": "ppo", "gae": "turn"},

@@ -1,5 +1,4 @@
 # The keys that the scripts beside this file share. None of them has been run on a GPU.
-version: 1
 env: mtrl/search-qa
 model: Qwen/Qwen2.5-7B-Instruct
 steps: 200

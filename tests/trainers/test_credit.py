@@ -6,7 +6,7 @@ from scripted import scored
 from mtrl.evaluation.scores import paired_gain
 from mtrl.rollouts.tasks import Order
 from mtrl.stats import bootstrap_interval, wilson_interval
-from mtrl.trainers.credit.groups import Options, mt_grpo, scored_groups, standardise
+from mtrl.trainers.credit.groups import Options, scored_groups, standardise, two_turn_rule
 from mtrl.trainers.trainer import batch_metrics
 
 CENTRED = Options(scale=False)
@@ -22,18 +22,18 @@ def near(values):
     [(1, [2.2567, -1.2688, 0.1357, -0.4490]), (0.5, [1.8354, -0.9879, -0.2857, -0.4490])],
 )
 def test_two_turns_give_the_papers_advantages(coef, first_turns):
-    advantages = mt_grpo(PAPER, Options(turn_coef=coef))
+    advantages = two_turn_rule(PAPER, Options(turn_coef=coef))
     assert [turns[0] for turns in advantages] == near(first_turns)
     assert [turns[1] for turns in advantages[:3]] == near([1.4140, -0.7070, -0.7070])
 
 
 def test_a_later_turn_gets_its_own_credit():
     group = [scored([0.2, 0.4, 0], 0), scored([0.2, 0, 0], 0)]
-    assert mt_grpo(group, CENTRED) == [near([0, 0.2, 0]), near([0, -0.2, 0])]
+    assert two_turn_rule(group, CENTRED) == [near([0, 0.2, 0]), near([0, -0.2, 0])]
 
 
 def test_a_long_episode_counts_once_in_the_baseline():
-    assert mt_grpo([scored([0, 0, 0], 1), scored([0], 0)], CENTRED) == [[0.5] * 3, [-0.5]]
+    assert two_turn_rule([scored([0, 0, 0], 1), scored([0], 0)], CENTRED) == [[0.5] * 3, [-0.5]]
 
 
 @pytest.mark.parametrize("rewards", [[1, 1, 1, 1], [0.1 + 0.2, 0.3], [5]])
@@ -43,14 +43,14 @@ def test_no_spread_gives_exact_zeros(rewards):
 
 def test_groups_follow_the_task_and_not_the_row():
     batch = [scored([0], 5, 1), scored([0], 1, 0), scored([0], 5, 1), scored([0], 0, 0)]
-    advantages = [mt_grpo(group, CENTRED) for group in scored_groups(batch)]
+    advantages = [two_turn_rule(group, CENTRED) for group in scored_groups(batch)]
     assert advantages == [[[0.5], [-0.5]], [[0], [0]]]
 
 
 def test_a_failed_episode_is_left_out_and_counted():
     batch = [scored([0], 1), scored([0], 0, failure="down"), scored([0], 0), scored([0], 1)]
     [group] = scored_groups(batch)
-    assert [turns[0] for turns in mt_grpo(group, CENTRED)] == near([1 / 3, -2 / 3, 1 / 3])
+    assert [turns[0] for turns in two_turn_rule(group, CENTRED)] == near([1 / 3, -2 / 3, 1 / 3])
     metrics = batch_metrics(batch)
     assert (metrics["failed_episodes"], metrics["reward"]) == (1, near(2 / 3))
 
@@ -67,8 +67,8 @@ quarters = st.integers(-8, 8).map(lambda n: n / 4)
 
 @given(st.lists(st.tuples(st.lists(quarters, min_size=1), quarters), min_size=2), quarters)
 def test_advantages_ignore_order_and_a_shift_of_the_outcome(episodes, shift):
-    plain = mt_grpo([scored(*episode) for episode in episodes], Options())
-    moved = mt_grpo(
+    plain = two_turn_rule([scored(*episode) for episode in episodes], Options())
+    moved = two_turn_rule(
         [scored(turns, outcome + shift) for turns, outcome in reversed(episodes)], Options()
     )
     assert moved[::-1] == [near(turns) for turns in plain]

@@ -12,7 +12,8 @@ from scripted import HELPERS, scored
 from training import log_of
 
 import mtrl
-from mtrl.trainers.credit.groups import Options, merged, mt_grpo, outcome_only, standardise
+from mtrl.trainers.credit.groups import Options, merged, outcome_only, standardise, two_turn_rule
+from mtrl.trainers.credit.returns import look_ahead
 from mtrl.trainers.credit.segments import credit_segments
 from mtrl.types import Turn
 
@@ -40,7 +41,7 @@ def give_credit(rule, group):
 @given(
     st.lists(st.tuples(st.lists(rewards, min_size=1, max_size=6), rewards), min_size=2, max_size=4),
     st.integers(1, 3),
-    st.sampled_from([outcome_only, merged, mt_grpo]),
+    st.sampled_from([outcome_only, merged, two_turn_rule, look_ahead]),
 )
 def test_over_its_steps_a_turn_is_trained_on_the_credit_of_the_whole_episode(played, size, rule):
     group = [scored(*own, member=member) for member, own in enumerate(played)]

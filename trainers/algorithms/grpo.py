@@ -11,7 +11,8 @@ from mtrl.trainers.algorithms.base import Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.credit.anchors import gigpo
 from mtrl.trainers.credit.branches import against_siblings
-from mtrl.trainers.credit.groups import Options, merged, mt_grpo, outcome_only
+from mtrl.trainers.credit.groups import Options, merged, outcome_only, two_turn_rule
+from mtrl.trainers.credit.returns import look_ahead
 from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.types import Episode
 
@@ -22,6 +23,7 @@ class GRPO(PolicyGradient):
     """Outcome-only GRPO. A subclass may have its own `credit`, `token_loss` and `Settings`."""
 
     Settings: ClassVar[type[settings.Settings]] = GRPOSettings
+    scales_by_default: ClassVar[bool] = True
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
         """For each episode of a group, an advantage for each of its turns."""
@@ -38,9 +40,8 @@ class GRPO(PolicyGradient):
     @property
     def _options(self) -> Options:
         config = self.config
-        return Options(
-            config.scale_rewards, config.leave_one_out, config.turn_coef, config.discount
-        )
+        scale = self.scales_by_default if config.scale_rewards is None else config.scale_rewards
+        return Options(scale, config.leave_one_out, config.turn_coef, config.discount)
 
 
 class MergedGRPO(GRPO):
@@ -50,12 +51,21 @@ class MergedGRPO(GRPO):
 
 class MTGRPO(GRPO):
     Settings = MTGRPOSettings
+    # Where no episode is solved, scaling would make a small charge count as much as a success.
+    scales_by_default = False
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
         if not self.config.branching:
-            return mt_grpo(group, self._options)
+            return look_ahead(group, self._options)
         rule = against_siblings if self.config.unbiased_branching else by_siblings
         return rule(group, self._options)
+
+
+class PaperMTGRPO(GRPO):
+    Settings = MTGRPOSettings
+
+    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+        return two_turn_rule(group, self._options)
 
 
 class GiGPO(GRPO):
@@ -63,7 +73,7 @@ class GiGPO(GRPO):
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
         config = self.config
-        return gigpo(group, config.scale_rewards, config.step_coef, config.step_discount)
+        return gigpo(group, self._options.scale, config.step_coef, config.step_discount)
 
 
 def with_credit(rule: CreditRule) -> type[GRPO]:

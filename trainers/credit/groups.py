@@ -55,7 +55,7 @@ def merged(group: Sequence[Episode], options: Options) -> Advantages:
     return _by_episode(group, [episode.reward for episode in group], options)
 
 
-def mt_grpo(group: Sequence[Episode], options: Options) -> Advantages:
+def two_turn_rule(group: Sequence[Episode], options: Options) -> Advantages:
     """arXiv 2505.11821 (v1), for any number of turns.
 
     With O the outcome rewards and T the rewards of turn k across the whole group (0 for an
@@ -64,7 +64,8 @@ def mt_grpo(group: Sequence[Episode], options: Options) -> Advantages:
         z(O) + turn_coef * z(T)    if the environment replied to it,
         z(T + O)                   if it gave the final answer.
 
-    On two turns this is the paper's rule, where a final answer has no turn reward.
+    On two turns this is the paper's rule, where a final answer has no turn reward. On more, it
+    gives a turn no credit for the turn rewards after it.
     """
     outcomes = [episode.outcome_reward for episode in group]
     advantages = outcome_only(group, options)

@@ -40,7 +40,7 @@ class TRLGRPO(GRPO):
     Settings: ClassVar[type[settings.Settings]] = ScaledSettings
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
-        return outcome_only(group, Options(self.config.scale_rewards))
+        return outcome_only(group, Options(self._options.scale))
 
     def update(self, episodes: list[Episode], off_policy: bool = False) -> Metrics:
         config = self.config
@@ -74,7 +74,7 @@ class TRLGRPO(GRPO):
             generation_batch_size=len(episodes),
             shuffle_dataset=False,
             temperature=config.temperature,
-            scale_rewards="group" if config.scale_rewards else "none",
+            scale_rewards="group" if self._options.scale else "none",
             loss_type=_LOSS_TYPES[config.normalise],
             max_completion_length=self._longest_episode,
             epsilon=config.clip,
