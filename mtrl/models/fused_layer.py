@@ -6,7 +6,7 @@ attention the last layer computes only the rows whose outputs are wanted.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,16 @@ from torch.nn.functional import silu
 from mtrl.models.lora import LeanLinear, lora_products, normalised, rms_norm
 from mtrl.models.tree.attention import TreePass
 
-_FAMILIES = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_FAMILIES = {
+    f"{name}DecoderLayer"
+    for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
+}
 
 
 class FusedLayer(nn.Module):
     """It is mixed into the model's own class, whose forward still serves all but tree passes."""
 
     self_attn: Any
-    mlp: Any
     enabled = True
     is_last = False
     merged: Sequence[Any] = ()
@@ -31,13 +33,11 @@ class FusedLayer(nn.Module):
     @property
     def siblings(self) -> list[list[Any]]:
         """Its linear layers, in lists that share an input."""
-        attention, mlp = self.self_attn, self.mlp
-        return [
-            [attention.q_proj, attention.k_proj, attention.v_proj],
-            [attention.o_proj],
-            [mlp.gate_proj, mlp.up_proj],
-            [mlp.down_proj],
-        ]
+        attention, layers = self.self_attn, cast(Any, self._modules)
+        own = [[attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]]
+        if mlp := layers.get("shared_mlp"):  # Granite 4 has the gate and its input as one layer
+            return [*own, [mlp.input_linear], [mlp.output_linear]]
+        return [*own, [layers["mlp"].gate_proj, layers["mlp"].up_proj], [layers["mlp"].down_proj]]
 
     def forward(self, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
         tree_pass = keywords.get("tree_pass")
@@ -53,9 +53,11 @@ class FusedLayer(nn.Module):
             if self.is_last and tree_pass.wanted is not None:
                 x, attended = (t.index_select(0, tree_pass.wanted) for t in (x, attended))
                 tree_pass.picked = True
-            x = x + self._linear(1, attended)[0]
-            gate, up = self._linear(2, x, norm=self.post_attention_layernorm)
-            return (x + self._linear(3, up, gate=gate)[0])[None]
+            share = getattr(self, "residual_multiplier", 1)
+            x = x.add(self._linear(1, attended)[0], alpha=share)
+            outputs = self._linear(2, x, norm=self.post_attention_layernorm)
+            gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, 1)
+            return x.add(self._linear(3, up, gate=gate)[0], alpha=share)[None]
 
     def _has_only_loras(self) -> bool:
         return all(isinstance(layer, LeanLinear) for layers in self.siblings for layer in layers)
@@ -93,7 +95,10 @@ class FusedLayer(nn.Module):
 
 def fuse_layers(model: Any) -> list[FusedLayer]:
     """The layers that now are fused: none in a model of another family."""
-    if getattr(model.config, "hidden_act", None) != "silu":
+    config = model.config
+    if getattr(config, "hidden_act", None) != "silu" or getattr(config, "num_local_experts", 0):
+        return []
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
         return []
     layers = [layer for layer in model.modules() if type(layer).__name__ in _FAMILIES]
     for layer in layers:

@@ -2,6 +2,7 @@
 
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,29 @@ LOGITS_PER_CHUNK = 8_000_000  # under 32 MiB, above which malloc would map fresh
 _ON_AN_ACCELERATOR = 16  # times as many
 _SLICE_ON_A_CPU = 1_000_000  # logits that stay in the cache
 _ALIGNMENT = 128
+_SCALES = WeakKeyDictionary[Any, float]()
+
+
+def logit_scale(model: Any) -> float:
+    """What the model multiplies its head's output by, as Granite and Cohere do.
+
+    Each family has another name for it, so the model is shown known logits, once.
+    """
+    if model not in _SCALES:
+        known = torch.tensor([1.0, 64.0], device=model.device)
+        head, ids = model.get_output_embeddings(), known.long()[None]
+
+        def instead(_: Any, __: Any, logits: Tensor) -> Tensor:
+            return known[:, None].expand(logits.shape).clone()
+
+        with torch.no_grad(), head.register_forward_hook(instead):
+            scale, at_64 = (
+                model(ids.clamp(max=1), use_cache=False).logits[0, :, 0] / known
+            ).tolist()
+        if scale != at_64:
+            raise NotImplementedError("it caps its logits")
+        _SCALES[model] = scale
+    return _SCALES[model]
 
 
 def target_logprobs(head: Any, temperature: float, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The built-in sampler. Temperature is its only setting; no generation config is read."""
 
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from itertools import chain, compress
@@ -9,19 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtrl.models.drafting import NGramDrafter
 from mtrl.models.engine import Context, Decoder, scaled
 from mtrl.models.tree.attention import upload
-from mtrl.models.tree.nodes import Ints, shared_length
+from mtrl.models.tree.nodes import Ints
 from mtrl.rollouts.sampler import Completion, Draw, SamplingParams
 from mtrl.rollouts.scheduler import Pending
 
 _LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1_600_000, 80_000_000  # at a time
 _TOKENS_PER_BIN = 256
 _BELOW_ONE = 1 - 2**-52
-_ORDERS = (6, 4, 2, 1)
-_MAX_GUESS = 18
-_CONFIDENCE = 0.85
-_MIN_COUNT_OF_ONE_TOKEN = 8
 
 
 class LocalSampler:
@@ -69,17 +65,17 @@ class LocalSampler:
         drafter = self._drafter = self._drafter or NGramDrafter(
             [context.ids for context in contexts]
         )
-        guesses = [drafter.guess(context.ids) for context in contexts]
+        guesses = drafter.guess([context.ids for context in contexts])
         logits, rows = self.decoder.next_logits(contexts, guesses)
         pairs = [(c, n) for c, own in zip(contexts, rows, strict=True) for n in range(len(own))]
         uniforms = [context.uniform(len(context.ids) + ahead) for context, ahead in pairs]
         picks = self._pick(logits, [context for context, _ in pairs], rows, uniforms)
         drawn, start = [], 0
-        for context, guess, own_rows in zip(contexts, guesses, rows, strict=True):
+        for guess, own_rows in zip(guesses, rows, strict=True):
             draws, start = picks[start : start + len(own_rows)], start + len(own_rows)
             wrong = (i for i, (token, _) in enumerate(draws[:-1]) if token != guess[i])
             drawn.append(draws[: next(wrong, len(draws)) + 1])
-            drafter.learn(context.ids, [token for token, _ in drawn[-1]])
+        drafter.learn([[token for token, _ in draws] for draws in drawn])
         return drawn
 
     def _step(self) -> bool:
@@ -155,34 +151,3 @@ def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     points = shares * ends[:, -1:]
     found = torch.searchsorted(ends, points, right=True)
     return found.clamp_(max=weights.shape[1] - 1), ends, points  # with NaN it lies past the end
-
-
-class NGramDrafter:
-    """Guesses the next tokens from what the batch has sampled, and from its prompts' opening."""
-
-    def __init__(self, prompts: Sequence[list[int]]):
-        self._followers: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
-        first, last = min(prompts), max(prompts)
-        self.learn([], first[: shared_length(first, last)])
-
-    def learn(self, before: list[int], tokens: list[int]) -> None:
-        recent = before[-_ORDERS[0] :]
-        for token in tokens:
-            for order in _ORDERS:
-                if order <= len(recent):
-                    self._followers[tuple(recent[-order:])][token] += 1
-            recent.append(token)
-
-    def guess(self, ids: list[int]) -> list[int]:
-        recent, guessed = ids[-_ORDERS[0] :], list[int]()
-        while len(guessed) < _MAX_GUESS and (token := self._next(recent + guessed)) is not None:
-            guessed.append(token)
-        return guessed
-
-    def _next(self, recent: list[int]) -> int | None:
-        for order in _ORDERS:
-            if followers := self._followers.get(tuple(recent[-order:])):
-                [(token, count)] = followers.most_common(1)
-                enough = order > 1 or count >= _MIN_COUNT_OF_ONE_TOKEN
-                return token if enough and count >= _CONFIDENCE * followers.total() else None
-        return None

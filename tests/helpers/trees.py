@@ -14,6 +14,12 @@ ARCHITECTURES = {
     "qwen3": {},
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "granite": {"logits_scaling": 8, "residual_multiplier": 0.3, "embedding_multiplier": 12},
+    "granitemoehybrid": {  # as Granite 4.0 350M
+        **{"logits_scaling": 4, "residual_multiplier": 0.3, "position_embedding_type": "rope"},
+        **{"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 4},
+    },
+    "cohere": {"logit_scale": 0.3},
     "gpt2": {"num_key_value_heads": None, "head_dim": None},
 }
 

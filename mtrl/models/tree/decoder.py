@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import Context
+from mtrl.models.head import logit_scale
 from mtrl.models.memory import free_bytes
 from mtrl.models.products import logits_of
 from mtrl.models.tree.attention import Kernel, Slot, TreePass, head_sizes, taking_trees, upload
@@ -114,7 +115,7 @@ class KVCache:
 class TreeDecoder:
     def __init__(self, model: Any, decoding: Decoding):
         self._body, self._head = model.base_model, model.get_output_embeddings()
-        self._decoding, self._device = decoding, model.device
+        self._decoding, self._device, self._scale = decoding, model.device, logit_scale(model)
         config = model.config.get_text_config()
         heads, kv_heads, dim = head_sizes(config)
         self._group = heads // kv_heads
@@ -137,7 +138,10 @@ class TreeDecoder:
             self.cache.grow(self.pool.capacity)
         if self._decoding.paged:
             self._update_table(step)
-        return logits_of(self._head, self._hidden(step)), [step.rows.get(c, []) for c in contexts]
+        logits = logits_of(self._head, self._hidden(step))
+        if self._scale != 1:
+            logits *= self._scale
+        return logits, [step.rows.get(c, []) for c in contexts]
 
     def _hidden(self, step: Plan) -> Tensor:
         """The states whose logits are wanted, in the order of their rows."""
@@ -159,6 +163,13 @@ class TreeDecoder:
     def _block_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
         paths = self.pool.paths_by_row()
         own = [Span(np.array(paths[row].nodes[:end]), at) for row, at, end in stretches.tolist()]
+        # Relatives go side by side, so that one block fetches the keys that they share.
+        order = sorted(range(len(own)), key=lambda number: own[number].path.tobytes())
+        places = np.split(
+            np.arange(len(nodes)), np.cumsum([len(s.nodes) for s in own[:-1]], dtype=int)
+        )
+        queries, own = np.concatenate([places[n] for n in order]), [own[n] for n in order]
+        nodes, wanted = nodes[queries], queries.argsort()[wanted]
         depths = np.concatenate([span.depths for span in own])
         inputs = upload(np.stack([self.pool.tokens(nodes), depths, nodes]), self._device)
         kernel = BlockAttention(plan(own, self._device), self._device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import Outputs
-from mtrl.models.head import target_logprobs
+from mtrl.models.head import logit_scale, target_logprobs
 from mtrl.models.tree.attention import Kernel, Slot, TreePass, taking_trees, tokens_and_depths
 from mtrl.models.tree.block_attention import BlockAttention, plan
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
@@ -53,7 +53,8 @@ class TreeEngine:
         return plain_batches(rows, max_tokens)
 
     def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
-        readout = partial(target_logprobs, self._model.get_output_embeddings(), temperature)
+        head, divisor = self._model.get_output_embeddings(), temperature / logit_scale(self._model)
+        readout = partial(target_logprobs, head, divisor)
         return self._outputs(rows, readout, max_tokens)
 
     def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:

@@ -13,6 +13,7 @@ from torch import Tensor
 from mtrl.models.batched_decoding import BatchedDecoder, BatchedEngine
 from mtrl.models.engine import Context, Decoder, FlatDecoder, FlatEngine
 from mtrl.models.fused_layer import fuse_layers
+from mtrl.models.head import logit_scale
 from mtrl.models.products import logits_of
 from mtrl.models.tree.attention import TreePass, taking_trees, tokens_and_depths
 from mtrl.models.tree.block_attention import BlockAttention, plan
@@ -140,7 +141,7 @@ def _try_tree(model: Any) -> None:
     tree_pass = TreePass(BlockAttention(plan(spans, device), device))
     with taking_trees(model.base_model):
         hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
-    logits = logits_of(model.get_output_embeddings(), hidden)
+    logits = logits_of(model.get_output_embeddings(), hidden) * logit_scale(model)
     if not tree_pass.windows:
         raise NotImplementedError("it does not use the attention interface")
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
