@@ -5,21 +5,22 @@ import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 from torch import Tensor
 
-from mtrl.actions import message_text
+from mtrl.actions import as_message, message_text, parse_action
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder
 from mtrl.models.policy import Policy
 from mtrl.models.sources import config_of, load_policies, load_policy
 from mtrl.registry import BUNDLES, members_of
+from mtrl.renderers.base import Renderer, message_of
 from mtrl.rollouts.environments import is_fixed
 from mtrl.runs.checkpoints import Checkpoints, read_state
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import ADAPTER, RunFolder, require_empty
+from mtrl.types import Action, ToolCall
 
 CARD = "README.md"
 Trained = Mapping[str, tuple[Policy, dict[str, Tensor]]]
@@ -45,7 +46,7 @@ def write_models(
                     drafts[adapter] = inside or stack.enter_context(atomic_folder(adapter))
                 policy.publish(weights, drafts[adapter] / folder)
                 policy.save_tokenizer(drafts[adapter] / folder)
-            card = _card(policy, run, folder, model.resolve() / folder, scores, when)
+            card = _card(policy, run, folder, scores, when)
             policy.export(weights, drafts[model] / folder)
             (drafts[model] / folder / CARD).write_text(card, encoding="utf-8")
 
@@ -79,28 +80,26 @@ def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
     return {"out": str(out), "checkpoint": str(checkpoint), "adapter": adapter}
 
 
-def _card(
-    policy: Policy, run: RunFolder, role: str, place: Path, scores: Mapping[str, Any], when: str
-) -> str:
+def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], when: str) -> str:
     env, config = config_of(run)
     played = (e for e in read_episodes(run, "base") if e.messages and role in ("", e.role))
     episode, in_tags = next(played, None), policy.renderer.tool_format == "tags"
     hub_name = "" if Path(policy.source).exists() else f"base_model: {policy.source}\n"
-    parser = "hermes" if in_tags else "PARSER"
+    model, trainer = (_without_folders(name) for name in (config.model, config.trainer))
+    commands = ['transformers serve "$PWD"']
+    if _calls_as_hermes(policy.renderer):
+        commands.append('vllm serve "$PWD" --enable-auto-tool-choice --tool-call-parser hermes')
     sections = [
         f"---\nlibrary_name: transformers\n{hub_name}tags: [mtrl]\n---",
         f"# A model for {env}",
-        f"mtrl trained `{config.model}` with `{config.trainer}`. These are its weights {when}.",
+        f"mtrl trained `{model}` with `{trainer}`. These are its weights {when}.",
         "## Serving it",
-        _fenced(
-            f"transformers serve {quote(str(place))}\n"
-            f"vllm serve {quote(str(place))} --enable-auto-tool-choice --tool-call-parser {parser}",
-            "sh",
-        ),
+        "In the folder that holds this card, run:",
+        _fenced("\n".join(commands), "sh"),
         (
             "It calls tools in mtrl's tags, and its chat template writes them as in training."
             if in_tags
-            else "It calls tools in its family's own format, so PARSER is vLLM's for that family."
+            else "It calls tools in its family's own format."
         )
         + " Give it this system prompt and these tools.",
     ]
@@ -119,6 +118,19 @@ def _card(
     split = "held-out" if config.eval_split == "test" else "training"
     sections += ["## Scores", f"They are greedy, on {split} tasks.", table]
     return "\n\n".join(sections) + "\n"
+
+
+def _without_folders(name: str) -> str:
+    """A local path says nothing to the card's readers, and may give away a user's name."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _calls_as_hermes(renderer: Renderer) -> bool:
+    """That is the format of mtrl's tags."""
+    call = ToolCall("look_up", {"text": "a"})
+    said = as_message(Action("", calls=(call,)), ["call00000"])
+    [turn] = renderer.turns([message_of("user", "?"), said])
+    return parse_action(renderer.text(turn)).calls == (call,)
 
 
 def _fenced(text: str, language: str) -> str:

@@ -41,6 +41,12 @@ class ThoughtMarkers:
     def close_tag(self) -> str:
         return re.split(r"(?<=[>\]])", self.closing.strip())[0]
 
+    @property
+    def start_of_a_turn(self) -> str:
+        """For a response template. Of the prompt, only a thought's start belongs to the turn."""
+        opening = re.escape(self.opening.strip())
+        return rf"(?={opening}\s*\Z)|(?<!{opening}\s*)\Z"
+
     def is_open_in(self, text: str) -> bool:
         return text.rfind(self.open_tag) > text.rfind(self.close_tag)
 

@@ -100,14 +100,23 @@ class NativeRenderer(Renderer):
 
     def read_with(self, response_template: dict[str, Any]) -> None:
         """Thoughts are found by their markers, so that one which is cut off is still a thought."""
-        self.response_template, fields = response_template, response_template["fields"]
+        fields = dict(response_template["fields"])
         thought = fields.get("reasoning_content") or fields.get("thinking") or {}
         self.thought = self._written_thought or ThoughtMarkers()
         if not self._written_thought and isinstance(thought.get("open"), str):
             closing = thought.get("close") or re.sub(r"\\s\*|\\", "", thought["close_pattern"])
             self.thought = ThoughtMarkers(thought["open"], closing)
+        # The template may be another family's, which begins and ends its turns in other ways.
+        if "content" in fields:
+            ends = sorted(self.decode([token]) for token in self.end_ids)
+            fields["content"] = _also_closed_by(ends, fields["content"])
+        self.response_template = {
+            "defaults": response_template.get("defaults", {}),
+            "start_anchor_pattern": self.thought.start_of_a_turn,
+            "fields": fields,
+        }
         kept = {name: field for name, field in fields.items() if field is not thought}
-        self._without_thoughts = response_template | {"fields": kept}
+        self._without_thoughts = self.response_template | {"fields": kept}
 
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         return without_usage(messages, tools)
@@ -330,6 +339,14 @@ def _saying(content: str) -> Message:
 def _calling(*texts: str) -> Message:
     calls = [{"function": {"name": _FUNCTION["name"], "arguments": {"text": t}}} for t in texts]
     return _saying("") | {"tool_calls": calls}
+
+
+def _also_closed_by(ends: list[str], field: dict[str, Any]) -> dict[str, Any]:
+    if pattern := field.get("close_pattern"):
+        missing = [re.escape(end) for end in ends if re.escape(end) not in pattern]
+        return field | {"close_pattern": "|".join([pattern, *missing])}
+    own = [field["close"]] if isinstance(field.get("close"), str) else field.get("close", [])
+    return field | {"close": list(dict.fromkeys([*own, *ends]))}
 
 
 def _listed(calls: Any) -> list[Any]:

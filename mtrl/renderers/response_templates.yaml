@@ -4,6 +4,30 @@
 .call: &call {type: function, function: {name: "{name}", arguments: "{content}"}}
 .think: &think {open: "<think>", close: "</think>"}
 
+# TRL's raises on a call that is not JSON, and a server then fails the request. Here it stays text.
+Hermes, as in Qwen and Granite 4:
+  start_anchor: "<|im_start|>assistant\n"
+  fields:
+    reasoning_content: *think
+    content: {close: "<|im_end|>", repeats: true, join: ""}
+    tool_calls:
+      open_pattern: >-
+        (?x) <tool_call> (?= \s* \{ \s*
+          (?: "name" \s*:\s* (?&text) \s*,\s* "arguments" \s*: (?&value)
+            | "arguments" \s*: (?&value) ,\s* "name" \s*:\s* (?&text) \s* )
+        \} \s* </tool_call> )
+        (?(DEFINE)
+          (?P<text> " (?: [^"\\\x00-\x1f] | \\["\\/bfnrt] | \\u[0-9a-fA-F]{4} )*+ " )
+          (?P<member> \s* (?&text) \s*: (?&value) )
+          (?P<value> \s* (?> (?&text) | true | false | null
+            | -? (?:0|[1-9][0-9]*) (?:\.[0-9]+)? (?:[eE][-+]?[0-9]+)?
+            | \[ (?: (?&value) (?:,(?&value))* | \s* ) \]
+            | \{ (?: (?&member) (?:,(?&member))* | \s* ) \} ) \s* ) )
+      close_pattern: '</tool_call>\s*'
+      repeats: true
+      content: json
+      transform: {type: function, function: "{content}"}
+
 # TRL's takes the recipient only before the channel. The model mostly writes it after.
 gpt-oss:
   start_anchor: "<|start|>assistant"

@@ -121,8 +121,7 @@ class TagRenderer(Renderer):
         ends = sorted(self.decode([token]) for token in self.end_ids)
         return {
             "defaults": {"role": "assistant"},
-            # Of the prompt, only the start of a thought belongs to the turn.
-            "start_anchor_pattern": rf"(?={THINK}\s*\Z)|(?<!{THINK}\s*)\Z",
+            "start_anchor_pattern": self.thought.start_of_a_turn,
             "fields": {
                 "reasoning_content": {"open": THINK, "close": END_THINK},
                 "tool_calls": call,

@@ -83,7 +83,20 @@ def test_the_model_keeps_its_generation_settings_and_stops_at_every_end(own, coi
 def test_the_card_says_how_to_use_the_model(run):
     card, episode = (run / "model" / "README.md").read_text(), log_of(run, "episodes.jsonl")[0]
     assert episode["messages"][0]["content"] in card and '"name": "pick"' in card
-    assert f"transformers serve {run / 'model'}\n" in card and "| At the end | 0.0% | 2 |" in card
+    assert 'transformers serve "$PWD"\n' in card and "| At the end | 0.0% | 2 |" in card
+    assert "--tool-call-parser hermes" in card and str(run.parent) not in card
+
+
+@pytest.mark.parametrize(("family", "is_hermes"), [("qwen2_5", True), ("llama3_1", False)])
+def test_the_card_names_a_parser_only_if_it_knows_one(family, is_hermes, coin, tmp_path):
+    model = save_model(tmp_path / "m", tokenizer=tokenizer_of(family))
+    mtrl.train(coin, model=model, out=tmp_path / "run", warmup=0, steps=0, **SHORT)
+    card = (tmp_path / "run" / "model" / "README.md").read_text()
+    assert ("vllm serve" in card, "PARSER" in card, str(tmp_path) in card) == (
+        is_hermes,
+        False,
+        False,
+    )
 
 
 def test_any_checkpoint_is_exported(run, mtrl_):

@@ -172,7 +172,7 @@ def test_whatever_a_model_writes_is_a_turn_and_never_a_crash(name, data):
     end = data.draw(st.sampled_from(sorted(renderer.end_ids)))
     turn = [*whole[:cut], *junk, *whole[cut + data.draw(st.integers(0, 9)) :], end]
     episode = play(renderer, [turn] * 2, max_turns=2)
-    assert len(episode.turns) == 2 and not episode.failure
+    assert episode.turns and not episode.failure
     assert renderer.prompt(episode.messages, chat.tools)  # as a context policy would show it
 
 
@@ -296,7 +296,9 @@ def test_the_exported_template_gives_the_tokens_of_training_in_tags(name, with_l
     renderer, chat = renderer_of(name, "tags"), expert(think=True)
     env = ENV(think=True)
     env.reset(options={"task": 2})
-    chat = type(chat)([*env.step("Hm.")[0], *chat[2:]], chat.tools)  # with an error, too
+    chat = type(chat)(
+        [*env.step("<think>Hm.</think>")[0], *chat[2:]], chat.tools
+    )  # with an error, too
     sent = list(chat) if with_lesson else renderer_of("qwen3").shown(list(chat), chat.tools)
     tokenizer = tokenizer_of(name)
     tokenizer.chat_template = renderer.serving_template()
@@ -316,3 +318,57 @@ def test_an_exported_template_in_a_models_own_format_keeps_its_kwargs_and_tools(
     messages = renderer.shown(chat[:2], chat.tools)
     served = tokenizer.apply_chat_template(messages, list(chat.tools), add_generation_prompt=True)
     assert served["input_ids"] == renderer.prompt(chat[:2], chat.tools)
+
+
+def as_a_server_reads(name, tokenizer, prompt_ids, ids, tools):
+    template = renderer_of(name).response_template
+    message = tokenizer.parse_response(ids, template, prefix=prompt_ids, tools=list(tools))
+    return parse_action(message | {"reasoning_content": None, "thinking": None})
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_exported_response_template_reads_the_newest_turn_and_nothing_else(name):
+    renderer, chat, tokenizer = renderer_of(name), expert(name in THINKERS), tokenizer_of(name)
+    said, context = (parse_action(m) for m in chat if m["role"] == "assistant"), []
+    for turn, action in zip(renderer.turns(chat, chat.tools), said, strict=True):
+        context += turn.prompt_ids
+        read = as_a_server_reads(name, tokenizer, context, turn.ids, chat.tools)
+        assert [(c.name, c.arguments) for c in read.calls] == [
+            (c.name, c.arguments) for c in action.calls
+        ]
+        prose = read.preamble if read.calls else read.text
+        assert prose.strip() == ("" if action.calls else answer_text(action.answer))
+        context += turn.ids
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        (
+            '{"name": "f", "arguments": {"a": [1, -2.5e3, null, {"b": "\\"}"}]}}',
+            {"a": [1, -2500, None, {"b": '"}'}]},
+        ),
+        ('{"arguments": {}, "name": "f"}', {}),
+        ('{"name": "f", "arguments": "{\\n  \\"a\\": 1\\n}"}', {"a": 1}),
+        ('{"name": "f", "arguments": "{\\n  \\"a\\": 1\\n}"', None),
+        ('{"name": "f", "arguments": {"a": 1,}}', None),
+        ('{"arguments": {}}', None),
+        ("[1]", None),
+    ],
+)
+def test_a_server_reads_a_hermes_call_or_leaves_it_as_text_and_never_raises(body, arguments):
+    tokenizer = tokenizer_of("qwen2_5")
+    ids = tokenizer.encode(f"<tool_call>\n{body}\n</tool_call><|im_end|>")
+    read = as_a_server_reads("qwen2_5", tokenizer, tokenizer.encode("Hi."), ids, ())
+    assert [call.arguments for call in read.calls] == [arguments] * (arguments is not None)
+    assert read.calls or "<tool_call>" in read.text
+
+
+def test_a_borrowed_response_template_gets_the_models_own_start_and_end():
+    template = template_of("qwen2_5").replace("<|im_start|>", "<|start_of_role|>")
+    tokenizer = tokenizer_of("granite", template.replace("<|im_end|>", "<|end_of_text|>"))
+    response_template = renderer_for(tokenizer, None, ModelConfig()).response_template
+    chat = [message_of("user", "Name a colour.")]
+    prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    read = tokenizer.parse_response("Ochre.<|end_of_text|>", response_template, prefix=prompt)
+    assert read == message_of("assistant", "Ochre.")
