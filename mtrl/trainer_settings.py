@@ -11,7 +11,7 @@ class BatchSettings(Settings):
     """What every RL trainer samples, and how often it steps on that."""
 
     learning_rate: float | None = Field(None, gt=0)
-    """The learning rate of RL: by default 1.5e-4 with LoRA, else 5e-6."""
+    """The highest learning rate of RL: by default 1.5e-4 with LoRA, else 5e-6."""
     tasks_per_step: int = Field(12, ge=1)
     """The tasks in a batch. Each is rolled out group_size times."""
     task_sampler: NameOrFunction | None = None
@@ -56,6 +56,8 @@ class RLSettings(RolloutSettings):
 
     information_gain: float = Field(0.0, ge=0)
     """The weight of a turn reward for making the right answer more likely. It needs no evidence."""
+    max_kl: float = Field(0.04, gt=0)
+    """How far a step may move the policy, as a KL divergence per token. A longer one shrinks."""
     importance_cap: float = Field(2.0, ge=1)
     """The largest importance weight of a token that other weights, or a server, sampled."""
     entropy_bonus: float = Field(0.0, ge=0)
@@ -78,8 +80,8 @@ class _Discounted(RLSettings):
 
 
 class ScaledSettings(RLSettings):
-    scale_rewards: bool = True
-    """Divide centred rewards by their group's standard deviation."""
+    scale_rewards: bool | None = None
+    """Divide advantages by their group's spread. By default every trainer but mt-grpo does."""
 
 
 class GRPOSettings(ScaledSettings, _Discounted):
@@ -89,7 +91,7 @@ class GRPOSettings(ScaledSettings, _Discounted):
 
 class MTGRPOSettings(GRPOSettings):
     turn_coef: float = Field(1.0, ge=0)
-    """The weight of a turn's own reward beside the outcome."""
+    """The weight of turn rewards beside the outcome."""
 
 
 class GiGPOSettings(ScaledSettings):

@@ -28,6 +28,11 @@ def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return difference.expm1() - difference
 
 
+def k2(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+    """Half the squared log-ratio. Near k3 on average, but one rare token cannot outweigh all."""
+    return _log_ratio(logprobs, old_logprobs).square() / 2
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip: float) -> Tensor:
     """Half the larger squared error: of the value, or of the value held within old ± clip."""
     held = values.clamp(old_values - clip, old_values + clip)

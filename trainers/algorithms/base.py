@@ -81,6 +81,13 @@ class OnPolicy(Algorithm, ABC):
         """From the warmed-up policy, if it keeps that."""
         return None
 
+    @staticmethod
+    def _by_prompt(groups: list[list[Episode]]) -> list[list[Episode]]:
+        """Unless kinds must stay mixed, like prompts go together, and are computed once."""
+        if len({(group[0].env, group[0].kind, group[0].role) for group in groups}) > 1:
+            return groups
+        return sorted(groups, key=lambda group: group[0].turns[0].prompt_ids)
+
     def _minibatches(self, groups: Sequence[Sequence[_T]]) -> Iterator[list[_T]]:
         """Neighbouring groups differ in kind, so each minibatch is balanced as the batch is."""
         for numbers in np.array_split(range(len(groups)), self.config.updates_per_step):

@@ -1,6 +1,7 @@
 """What every RL algorithm shares: steps on the clipped loss, for turns that have their credit."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from mtrl import settings
-from mtrl.runs.checkpoints import REFERENCE
+from mtrl.runs.checkpoints import REFERENCE, TRUST_REGION
 from mtrl.trainer_settings import RLSettings
 from mtrl.trainers.algorithms.base import Files, Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
+from mtrl.trainers.credit.syntax import with_syntax_spared
 from mtrl.trainers.learner import joined
-from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k3, truncated_weights
+from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k2, k3, truncated_weights
+from mtrl.trainers.trust_region import TrustRegion
 from mtrl.types import Episode, Row, row_of, rows_of
 
+_MEASURED_TURNS, _OF_EACH_GROUP = 32, 4
 _Ratios = dict[int, Tensor]
 """By the id of each row, so that a pass which is taken again does not count twice."""
 
@@ -25,6 +29,11 @@ _Ratios = dict[int, Tensor]
 class PolicyGradient(OnPolicy, ABC):
     Settings: ClassVar[type[settings.Settings]] = RLSettings
     momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
+    later_copies = 3  # also the weights before the step
+
+    @property
+    def learning_rate(self) -> float:
+        return super().learning_rate * self._trust_region.rate_factor
 
     @abstractmethod
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
@@ -38,7 +47,9 @@ class PolicyGradient(OnPolicy, ABC):
         config = self.config
         if not (groups := scored_groups(episodes, config.skip_invalid_episodes)):
             return {"ratio_gap": None, "trained_tokens": 0}
-        minibatches = [(self._rows(own), self._divisor(own)) for own in self._minibatches(groups)]
+        groups = [with_syntax_spared(group, self.policy.renderer.decode) for group in groups]
+        parts = self._minibatches(self._by_prompt(groups))
+        minibatches = [(self._rows(own), self._divisor(own)) for own in parts]
         every_row = [row for rows, _ in minibatches for row in rows]
         metrics: Metrics = {}
         if config.kl_coef:
@@ -48,16 +59,20 @@ class PolicyGradient(OnPolicy, ABC):
             measured = self.learner.measure(every_row, config.temperature)
             for row, logprobs in zip(every_row, measured, strict=True):
                 row.old_logprobs = logprobs
+        if not every_row:
+            return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
+        divergence, metrics["learning_rate"] = self._gauge(groups, off_policy), self.learning_rate
+        self._trust_region.begin(divergence)
         updates, ratios = [], []
         for rows, divisor in minibatches * config.passes:
             if rows:
                 seen: _Ratios = {}
                 loss, rate = partial(self._loss, seen, off_policy), self.learning_rate
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
+                self._trust_region.after_an_update()
                 own = [token for tokens in seen.values() for token in tokens.tolist()]
                 ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(own)))))
-        if not updates:
-            return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
+        metrics |= self._trust_region.end()
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
         if off_policy:
@@ -79,13 +94,15 @@ class PolicyGradient(OnPolicy, ABC):
         return self._add_reference(rows) if rows else None
 
     def state(self) -> Files:
-        files = super().state()
+        files = super().state() | {TRUST_REGION: self._trust_region.state()}
         if self.config.kl_coef or self.is_in_a_game:  # a game's roles measure their drift from it
             files[REFERENCE] = self.policy.placement.all_whole(self._reference)
         return files
 
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
+        if (checkpoint / TRUST_REGION).exists():  # the checkpoints of earlier releases have none
+            self._trust_region.load(checkpoint / TRUST_REGION)
         if self.config.kl_coef or self.is_in_a_game:
             self.policy.placement.load_into(self._reference, checkpoint / REFERENCE)
 
@@ -97,6 +114,24 @@ class PolicyGradient(OnPolicy, ABC):
                     row.weight = 1 / episode.sampled_tokens
                 rows.append(row)
         return rows
+
+    def _gauge(self, groups: list[list[Episode]], off_policy: bool) -> Callable[[], float]:
+        """What tells how far the policy has moved from where it is now, on some of the batch.
+
+        Turns without credit count too, since a step can spoil what it was not trained on.
+        """
+        rows, turns, temperature = list[Row](), 0, self.config.temperature
+        for episode in (episode for group in groups for episode in group[:_OF_EACH_GROUP]):
+            if turns < _MEASURED_TURNS:
+                rows += rows_of([episode], every_turn=True)
+                turns += sum(not turn.copied for turn in episode.turns)
+
+        def logprobs() -> Tensor:
+            return torch.tensor(list(chain(*self.learner.measure(rows, temperature))))
+
+        sampled = torch.tensor([own for row in rows for own in row.sampled_logprobs])
+        old = logprobs() if off_policy else sampled
+        return lambda: k2(logprobs(), old).mean().item()
 
     def _divisor(self, episodes: list[Episode]) -> int:
         if self.config.normalise == "token":
@@ -143,6 +178,10 @@ class PolicyGradient(OnPolicy, ABC):
     @property
     def _longest_episode(self) -> int:
         return self._limits.longest_episode(self._max_turns)
+
+    @cached_property
+    def _trust_region(self) -> TrustRegion:
+        return TrustRegion(self.learner, self.policy.trainable, self.config.max_kl)
 
     @cached_property
     def _reference(self) -> dict[str, nn.Parameter]:

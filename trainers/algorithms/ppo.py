@@ -32,7 +32,7 @@ class _ValueRow(Row):
 class PPO(PolicyGradient):
     Settings = PPOSettings
     bootstraps = True
-    later_copies = 5  # also the critic, with moments of its own
+    later_copies = 6  # also the critic, with moments of its own
     with_turn_rewards: ClassVar[bool] = False
 
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:

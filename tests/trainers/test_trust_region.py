@@ -1,0 +1,65 @@
+"""A step moves the policy no further than max_kl, whatever the learning rate."""
+
+import pytest
+import torch
+from tiny_models import load
+from training import algorithm_for, episode_of, learn, log_of, logprobs_of, weights_of
+
+import mtrl
+
+TURNS = [7, 8, 9], [10, 11, 12]
+
+
+def step(policy, algorithm):
+    """Its metrics, and how far the policy moved, measured apart from the trainer."""
+    episodes = [episode_of(policy, ids, n) for n, ids in enumerate(TURNS)]
+    metrics = learn(algorithm, episodes)
+    before = torch.tensor([episode.turns[0].logprobs for episode in episodes])
+    after = torch.tensor([logprobs_of(policy, ids) for ids in TURNS])
+    return metrics, ((after - before) ** 2 / 2).mean().item()
+
+
+@pytest.mark.parametrize("trainer", ["mt-grpo", "ppo"])
+@pytest.mark.parametrize("rate", [0.01, 1, 100])
+def test_a_step_that_goes_too_far_is_shortened_and_so_are_later_ones(tiny, trainer, rate):
+    policy = load(tiny)
+    algorithm = algorithm_for(
+        policy, trainer=trainer, learning_rate=rate, max_kl=0.01, critic_learning_rate=1e-4
+    )
+    metrics, moved = step(policy, algorithm)
+    assert 0.0005 < moved <= 0.01 and metrics["step_kl"] == pytest.approx(moved, rel=1e-2)
+    assert metrics["step_kept"] < 1 and algorithm.learning_rate < 0.01
+    assert step(policy, algorithm)[1] <= 0.01
+
+
+def test_a_step_within_the_limit_is_left_alone_and_the_rate_stays(tiny):
+    ends = []
+    for max_kl in (0.04, 1e9):
+        policy = load(tiny)
+        algorithm = algorithm_for(policy, learning_rate=1e-5, max_kl=max_kl)
+        assert step(policy, algorithm)[0]["step_kept"] == 1 and algorithm.learning_rate == 1e-5
+        ends.append(weights_of(policy))
+    assert ends[0].equal(ends[1])
+
+
+def test_a_rate_that_was_lowered_comes_back_while_steps_are_short(tiny):
+    policy = load(tiny)
+    algorithm = algorithm_for(policy, learning_rate=1e-5)
+    algorithm._trust_region.rate_factor = 0.5
+    rates = [step(policy, algorithm)[0]["learning_rate"] for _ in range(4)]
+    assert rates == pytest.approx([5e-6, 7.5e-6, 1e-5, 1e-5])
+
+
+def test_a_step_that_cannot_be_mended_is_undone(tiny):
+    policy = load(tiny)
+    before = weights_of(policy)
+    metrics, moved = step(policy, algorithm_for(policy, max_kl=1e-30, learning_rate=1e4))
+    assert (metrics["step_kept"], moved) == (0, 0) and weights_of(policy).equal(before)
+
+
+def test_a_run_with_a_wild_rate_still_learns(warmed, coin, tmp_path):
+    keys = {"warmup": 0, "lora_rank": 0, "tasks_per_step": 4, "max_turn_tokens": 32}
+    result = mtrl.train(coin, model=warmed, out=tmp_path, steps=12, learning_rate=0.1, **keys)
+    steps = log_of(tmp_path, "metrics.jsonl", "train")
+    assert "fallback" not in result and result["scores"]["final"]["success"] >= 0.9
+    assert steps[0]["success"] < 0.8 and max(own.get("step_kl", 0) for own in steps) <= 0.04

@@ -1,0 +1,77 @@
+"""The size of a step, set by how far the policy really moves.
+
+One learning rate moves two models by very different amounts, and one model by different amounts
+from step to step. So each step is measured, and one that went too far is taken back in part.
+"""
+
+from collections.abc import Callable
+from math import isfinite, sqrt
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mtrl.models.loading import load_tensors
+from mtrl.trainers.learner import Learner
+
+_AIM = 0.5  # of the limit, so that most steps stay within it
+_MOST_GROWTH = 2.0
+_LEAST_SHARE = 0.1
+_TRIES = 8
+_AFTER_UNDOING = 1e-3  # of the rate
+
+
+class TrustRegion:
+    def __init__(self, learner: Learner, weights: dict[str, torch.nn.Parameter], max_kl: float):
+        self._learner, self._weights, self._max_kl = learner, weights, max_kl
+        self._before: dict[str, Tensor] = {}
+        self._is_calibrated = False
+        self.rate_factor = 1.0
+        """The share of the learning rate that the next update takes."""
+
+    def begin(self, divergence: Callable[[], float]) -> None:
+        """`divergence` measures how far the policy has moved from where it is now."""
+        self._before = {name: own.detach().clone() for name, own in self._weights.items()}
+        self._divergence, self._kept = divergence, 1.0
+
+    def after_an_update(self) -> None:
+        """A run's first is measured by itself, so that a wild rate does not spoil a whole batch."""
+        if not self._is_calibrated:
+            self._is_calibrated = True
+            self._hold_to_the_limit()
+            self.rate_factor *= self._kept or _AFTER_UNDOING
+
+    def end(self) -> dict[str, float | None]:
+        earlier, self._kept = self._kept, 1.0
+        kl, self._before = self._hold_to_the_limit(), {}
+        # One measure is noisy, so the rate goes only half of the way that it points.
+        change = sqrt((self._kept or _AFTER_UNDOING) * self._room(kl or self._max_kl))
+        self.rate_factor = min(1.0, self.rate_factor * min(_MOST_GROWTH, change))
+        return {"step_kl": kl, "step_kept": earlier * self._kept}
+
+    def state(self) -> dict[str, Tensor]:
+        return {"state": torch.tensor([self.rate_factor, self._is_calibrated], dtype=torch.float64)}
+
+    def load(self, path: Path) -> None:
+        self.rate_factor, is_calibrated = load_tensors(path)["state"].tolist()
+        self._is_calibrated = bool(is_calibrated)
+
+    @torch.no_grad()
+    def _hold_to_the_limit(self) -> float:
+        """Shorten the step until it is within the limit, or else undo it. It returns its KL."""
+        for _ in range(_TRIES):
+            if (kl := self._divergence()) <= self._max_kl:
+                return kl
+            share = max(_LEAST_SHARE, self._room(kl)) if isfinite(kl) else _LEAST_SHARE
+            for name, own in self._weights.items():
+                own.lerp_(self._before[name], 1 - share)
+            self._kept *= share
+        for name, own in self._weights.items():
+            own.copy_(self._before[name])
+        self._learner.optimizer.state.clear()
+        self._kept = 0.0
+        return 0.0
+
+    def _room(self, kl: float) -> float:
+        """What a step of that size could be multiplied by. KL grows as the square of a step."""
+        return sqrt(_AIM * self._max_kl / kl)
