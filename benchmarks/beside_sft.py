@@ -16,6 +16,7 @@ from typing import Any, cast
 
 import gymnasium as gym
 
+from benchmarks.speed.jobs import SMOLLM2
 from mtrl.envs import ChatEnv
 from mtrl.evaluation.scores import by_name
 from mtrl.progress import Progress
@@ -26,13 +27,20 @@ from mtrl.stats import bootstrap_interval
 from mtrl.trainers.api import open_run
 
 Keys = dict[str, Any]
+_SHARED = {"model": SMOLLM2, "trainer": "mt-grpo-paper", "max_kl": 1000}
 _GAMES = {"eval_episodes": 100, "max_turn_tokens": 24}
 _SMALL = _GAMES | {"options": {"train_games": 240}}
 _LARGE = _GAMES | {"options": {"rooms": 4, "objects": 6, "quest_length": 8, "train_games": 240}}
-_XQUAD = {"options": {"top_k": 1}, "eval_episodes": 190}
-_MORE_ANSWERS = {"branching": True, "group_size": 12, "weights": {"f1": 1.0}, "learning_rate": 3e-4}
+_XQUAD = {"options": {"top_k": 1}, "eval_episodes": 190, "warmup": 96, "max_turn_tokens": 96}
+_XQUAD |= {"scale_rewards": False, "turn_coef": 4}
+_MORE_ANSWERS = {
+    "trainer": "mt-grpo",
+    "branching": True,
+    "group_size": 12,
+    "weights": {"f1": 1.0},
+    "learning_rate": 3e-4,
+}
 STUDIES: dict[str, tuple[str, Keys]] = {
-    "readme": ("mtrl/search-qa", {"steps": 6}),
     "xquad": ("mtrl/search-qa", _XQUAD),
     "xquad-long": ("mtrl/search-qa", _XQUAD | _MORE_ANSWERS | {"steps": 72}),
     "w2-o3-q4": ("mtrl/textworld", _SMALL | {"warmup": 240, "steps": 16}),
@@ -64,7 +72,7 @@ def train(env: str, keys: Keys, out: Path, after: Path | None = None, seconds: f
     """It returns the seconds of its steps. With `after`, it goes on from that run's warm-up."""
     record = out.with_name(f"{out.name}.seconds")
     if not record.is_file():
-        watch = Stopwatch(keys.get("trainer", "mt-grpo"))
+        watch = Stopwatch(keys["trainer"])
         if after:
             checkpoints = Checkpoints(RunFolder(after))
             state = checkpoints.latest_state()
@@ -122,7 +130,7 @@ def main() -> None:
     parser.add_argument("--keys", type=json.loads, default={}, help="more settings, as JSON")
     arguments = parser.parse_args()
     env, keys = STUDIES[arguments.study]
-    keys, rl = keys | arguments.keys, arguments.out / "rl"
+    keys, rl = _SHARED | keys | arguments.keys, arguments.out / "rl"
     arguments.out.mkdir(parents=True, exist_ok=True)
     if env == "mtrl/textworld":
         print(f"random policy | {random_policy(env, keys['options'], 100):.1%}", flush=True)

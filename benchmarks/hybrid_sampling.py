@@ -11,6 +11,7 @@ from time import perf_counter
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.speed.jobs import SMOLLM2
 from mtrl.config import ModelConfig
 from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
@@ -37,7 +38,7 @@ def measure(config: ModelConfig) -> dict[str, float]:
 
 
 def main() -> None:
-    tokenizer = AutoTokenizer.from_pretrained(ModelConfig().model)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     shape = AutoConfig.for_model("qwen3_5_text", vocab_size=len(tokenizer), **SHAPE)
     torch.manual_seed(0)
     with TemporaryDirectory() as folder:

@@ -10,9 +10,8 @@ import httpx
 import openai
 
 import mtrl
-from benchmarks.speed.jobs import warmed_up
+from benchmarks.speed.jobs import SMOLLM2, warmed_up
 from mtrl import registry
-from mtrl.actions import NO_ACTION
 from mtrl.envs import AgentSession, Task
 from mtrl.envs.search.env import SearchQA
 from mtrl.runs.folder import METRICS, RunFolder
@@ -34,7 +33,7 @@ def search_agent(task: Task, session: AgentSession) -> float:
     for _ in range(TURNS):
         reply = client.chat.completions.create(model=session.model, messages=chat, tools=tools)
         chat.append(message := reply.choices[0].message.model_dump())
-        info = grader.step(message)[-1]
+        seen, *_, info = grader.step(message)
         session.reward(sum(grader.rubric.of_the(info["rewards"], outcome=False).values()))
         if "success" in info or reply.choices[0].finish_reason == "length":
             break
@@ -42,9 +41,8 @@ def search_agent(task: Task, session: AgentSession) -> float:
             query = str(json.loads(call["function"]["arguments"]).get("query", "")).strip()
             found = str(grader.search(query)) if query else "Error: the query is empty"
             chat.append({"role": "tool", "tool_call_id": call["id"], "content": found})
-        chat += (
-            [] if message["tool_calls"] else [{"role": "user", "content": f"Error: {NO_ACTION}"}]
-        )
+        if not message["tool_calls"]:
+            chat.append(seen[-1])  # the error
     info = info if "success" in info else grader.conclude()
     idle.append(grader)
     return sum(grader.rubric.of_the(info["rewards"], outcome=True).values())
@@ -102,7 +100,7 @@ def learning(out: Path, seeds: int = 3, steps: int = 40) -> None:
 
 
 @app.command
-def cost(out: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", repeats: int = 3) -> None:
+def cost(out: Path, model: str = SMOLLM2, repeats: int = 3) -> None:
     """The first step from a warmed-up model, with a new seed each time, by turns."""
     keys: Any = {"model": warmed_up(model), "warmup": 0, "steps": 1, "eval_episodes": 1}
     steps: dict[str, list[Any]] = {ENV: [], _register("bench/search-agent", search_agent): []}
@@ -133,7 +131,7 @@ def with_sub_agents(task: Task, session: AgentSession) -> float:
 
 
 @app.command
-def tree(out: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", pages: int = 12) -> None:
+def tree(out: Path, model: str = SMOLLM2, pages: int = 12) -> None:
     """One step with the prefix tree, and one without."""
     bundle = _bundle("train")
     texts = [str(bundle.search(task.question)) for task in bundle.tasks[: 10 * pages]]

@@ -1,4 +1,4 @@
-"""The paper's comparison and more, with `tiny`: six trainers, five seeds, one and three hops.
+"""The paper's comparison and more, with `tiny`: seven trainers, five seeds, one and three hops.
 
 Started again, it goes on where it stopped.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mtrl.cli import main as mtrl
 
-TRAINERS = "mt-grpo,grpo,grpo-merged,mt-grpo+branching,mt-ppo,ppo"
+TRAINERS = "mt-grpo-paper,mt-grpo,grpo,grpo-merged,mt-grpo+branching,mt-ppo,ppo"
 TOKENS_BY_HOPS = {1: 25_000, 3: 50_000}  # about 40 steps of either
 FLAGS = "--seeds 5 --tasks-per-step 6 --group-size 8 --scorings 10 --eval-episodes 200 --resume"
 

@@ -10,9 +10,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.speed.jobs import Figures, Keys, take_step, warmed_up
+from benchmarks.speed.jobs import SMOLLM2, Figures, Keys, take_step, warmed_up
 from benchmarks.speed.summary import markdown, seconds_of
-from mtrl.config import ModelConfig
 
 _FOUR_EPISODES = {"tasks_per_step": 1, "group_size": 4}
 CASES: dict[str, tuple[str, Keys, Keys]] = {
@@ -43,7 +42,7 @@ def measures(step: Figures) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--model", default=ModelConfig().model, help="it is warmed up first")
+    parser.add_argument("--model", default=SMOLLM2, help="it is warmed up first")
     arguments = parser.parse_args()
     model, results = warmed_up(arguments.model), {}
     for case, (env, *sizes) in CASES.items():

@@ -21,8 +21,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.speed.jobs import warmed_up  # noqa: E402
-from mtrl.config import ModelConfig  # noqa: E402
+from benchmarks.speed.jobs import SMOLLM2, warmed_up  # noqa: E402
 
 _TURN_SECONDS = 0.25
 _RUN = """
@@ -88,7 +87,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.checkout / "mtrl" / "__init__.py").is_file():
         parser.error(f"{arguments.checkout} is not a checkout of mtrl")
-    keys = {"model": warmed_up(ModelConfig().model), "warmup": 0, "eval_episodes": 1}
+    keys = {"model": warmed_up(SMOLLM2), "warmup": 0, "eval_episodes": 1}
     keys |= {"steps": arguments.steps, **arguments.keys}
 
     with TemporaryDirectory() as scratch:

@@ -15,11 +15,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.speed.jobs import Figures, Keys, StepFailed, take_step, warmed_up
+from benchmarks.speed.jobs import SMOLLM2, Figures, Keys, StepFailed, take_step, warmed_up
 from benchmarks.speed.summary import seconds_of, summarise, table
 from benchmarks.speed.trl_settings import ROWS, fastest, generations
 from mtrl import registry
-from mtrl.config import ModelConfig, TrainConfig
+from mtrl.config import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=_at_least_one, default=3, help="steps of each side, on other tasks each")
     add("--tasks", type=_at_least_one, default=2, help="in a step, but for the workload default")
     add("--group-size", type=int, choices=range(2, 65, 2), default=8, metavar="EVEN")
-    add("--model", default=ModelConfig().model, help="it is warmed up first")
+    add("--model", default=SMOLLM2, help="it is warmed up first")
     tune = "find TRL's fastest settings first; by default unless the CPU has only AVX2"
     add("--tune", action=argparse.BooleanOptionalAction, help=tune)
     arguments = parser.parse_args()

@@ -42,8 +42,9 @@ class _NoModel:
         self.base_model, self._head = self, torch.nn.Linear(1, _VOCABULARY).requires_grad_(False)
         self._head.bias[: len(CONTROLS)] = -1e9  # so that no turn ends
 
-    def __call__(self, input_ids: Tensor, **_: object) -> SimpleNamespace:
-        return SimpleNamespace(last_hidden_state=torch.zeros(*input_ids.shape, 1))
+    def __call__(self, input_ids: Tensor, tree_pass: object = None, **_: object) -> SimpleNamespace:
+        hidden = torch.zeros(*input_ids.shape, 1)
+        return SimpleNamespace(last_hidden_state=hidden, logits=tree_pass or self._head(hidden))
 
     def get_output_embeddings(self) -> torch.nn.Linear:
         return self._head

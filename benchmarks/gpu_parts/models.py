@@ -72,7 +72,7 @@ def random_model(size: str, kind: str = "qwen2") -> Any:
 
 
 def default_config() -> TrainConfig:
-    return suited_to_device(TrainConfig(device="cuda" if ON_A_GPU else "cpu"))
+    return suited_to_device(TrainConfig(device=DEVICE.type, tool_format="tags"))
 
 
 def random_policy(size: str) -> Policy:

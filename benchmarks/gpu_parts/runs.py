@@ -24,6 +24,7 @@ def step_beside_trl() -> Figures:
         random_model("0.5B", "llama").save_pretrained(folder)
         word_tokenizer(VOCABULARY).save_pretrained(folder)
         keys: Keys = {"model": folder, "device": DEVICE.type, "options": options}
+        keys |= {"tool_format": "tags"}  # its tokenizer can write no call
         keys |= {"tasks_per_step": 8, "group_size": 8, "max_turn_tokens": unit}
         sides = [take_step("speed/scripted", keys, trl) for trl in (None, {ROWS: 8})]
     result = summarise(sides[:1], sides[1:])

@@ -14,6 +14,7 @@ from mtrl.runs.folder import MODEL, RESULT
 Keys = dict[str, Any]
 Figures = dict[str, Any]
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROOT = Path(__file__).resolve().parents[2]
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -27,11 +28,12 @@ class StepFailed(RuntimeError):
 
 
 def warmed_up(model: str) -> str:
-    """The model after search-qa's default warm-up, which is made once and kept in the cache."""
+    """The model after a warm-up on search-qa, which is made once and kept in the cache."""
     run = cache_folder() / "warmed-up" / hashlib.sha256(model.encode()).hexdigest()[:16]
     if not (run / RESULT).exists():
         train = ["train", "mtrl/search-qa", "--model", model, "--out", str(run), "--resume"]
         command = [sys.executable, "-m", "mtrl", *train, "--steps=0", "--eval-episodes=1"]
+        command += ["--warmup=96", "--max-turn-tokens=96"]
         if status := subprocess.run(command, stdout=sys.stderr).returncode:
             sys.exit(status)
     return str((run / MODEL).resolve())

@@ -12,7 +12,9 @@ from mtrl.config import TrainConfig
 def run(env: str, keys: dict[str, Any], trl: dict[str, Any] | None = None) -> dict[str, Any]:
     """With `trl`, its settings, the step is TRL's. Neither side imports the other's libraries."""
     mtrl.register(Path(__file__).with_name("bundles.yaml"))
-    config = TrainConfig.parse({"updates_per_step": 1, **keys}, "the benchmark")
+    config = TrainConfig.parse(
+        {"updates_per_step": 1, "max_turn_tokens": 96} | keys, "the benchmark"
+    )
     if trl is None:
         from benchmarks.speed import ours
 

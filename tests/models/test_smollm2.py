@@ -1,4 +1,4 @@
-"""The default model: its real template, tokenizer and weights."""
+"""SmolLM2: its real template, tokenizer and weights."""
 
 from functools import partial
 
@@ -9,14 +9,13 @@ from scripted import roll_out
 from tiny_models import load
 from training import learn, trainer_for
 
-from mtrl.config import TrainConfig
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
 from mtrl.types import row_of
 
 pytestmark = pytest.mark.pretrained
-MODEL = TrainConfig().model
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
