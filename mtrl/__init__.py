@@ -48,4 +48,6 @@ _ON_FIRST_USE = {  # most import torch, which takes seconds
 def __getattr__(name: str) -> Any:
     if name in _ON_FIRST_USE:
         return getattr(import_module(_ON_FIRST_USE[name]), name)
+    if name in ("envs", "rewards", "trainers"):
+        return import_module(f"mtrl.{name}")
     raise AttributeError(f"module 'mtrl' has no attribute {name!r}")

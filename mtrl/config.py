@@ -101,7 +101,7 @@ class EnvConfig(Settings):
 
 
 class ModelConfig(EnvConfig):
-    model: PathText = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: PathText = "ibm-granite/granite-4.0-350m"
     """A hub name, a model's folder, a PEFT adapter, a run, one of its checkpoints, or tiny."""
     models: dict[str, PathText] = Field(default_factory=dict)
     """In a game, who takes a role in place of model. It may be scripted or URL#model."""
@@ -121,8 +121,8 @@ class ModelConfig(EnvConfig):
     """How many episodes are sampled at a time. On CUDA the default is 256."""
     kv_cache_gb: float | None = Field(None, gt=0)
     """The most memory that the sampler's KV cache takes. By default it follows free memory."""
-    max_turn_tokens: int = Field(96, ge=1)
-    """The most tokens sampled in a turn. For a model that thinks, the default is 2,048."""
+    max_turn_tokens: int = Field(1024, ge=1)
+    """The most tokens sampled in a turn. By default, training fits it to the model's own turns."""
     max_episode_tokens: int | None = Field(None, ge=1)
     """The most tokens sampled in an episode."""
     max_context_tokens: int | None = Field(None, ge=1)
@@ -291,7 +291,7 @@ class RunKeys(TrainerSettings, ModelConfig):
     """Also send the metrics to this tracker."""
 
     warmup: int = Field(96, ge=0)
-    """Demonstrations in the warm-up; 0 skips it, as is the default for a model that thinks."""
+    """Demonstrations in the warm-up. By default a model that can already act gets none."""
     demos: PathText | None = None
     """A JSON Lines file of chats, or a run's folder, in place of the environment's expert."""
     max_demos: int | None = Field(None, ge=1)

@@ -76,6 +76,7 @@ class _RunKeywords(_ModelKeywords, total=False):
     information_gain: float
     segment_turns: int | None
     straggler_seconds: float | None
+    max_kl: float
     importance_cap: float
     entropy_bonus: float
     clip: float
@@ -89,7 +90,7 @@ class _RunKeywords(_ModelKeywords, total=False):
     bootstrap: bool
     value_clip: float
     critic_learning_rate: float | None
-    scale_rewards: bool
+    scale_rewards: bool | None
     leave_one_out: bool
     turn_coef: float
     step_coef: float

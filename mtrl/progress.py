@@ -19,5 +19,8 @@ class Progress:
         """Yield a function to call as units of work end; `at_once` of them run together."""
         yield lambda units=1: None
 
+    def tell(self, text: str) -> None:
+        """A line for the user, such as what to expect of the run."""
+
     def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
         """A training step has ended."""

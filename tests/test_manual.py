@@ -16,7 +16,8 @@ import mtrl
 from mtrl import envs, rewards, trainers
 from mtrl.cli.flags import app, env_of, keys_of
 from mtrl.registry import Bundle
-from mtrl.trainers.credit.groups import Options, mt_grpo
+from mtrl.trainers.credit.groups import Options
+from mtrl.trainers.credit.returns import look_ahead
 from mtrl.types import Episode, Turn
 from scripts import write_reference
 
@@ -78,7 +79,11 @@ def test_the_picture_of_a_group_has_the_advantages_of_mt_grpo():
 
     group = [episode(0.3, 1), episode(0.3, 0), episode(0, 0), episode(0, 0)]
     picture = (DOCS / "figures" / "group.svg").read_text(encoding="utf-8").replace("−", "-")
-    given = [f"{advantage:+.2f}" for turns in mt_grpo(group, Options()) for advantage in turns]
+    given = [
+        f"{advantage:+.2f}"
+        for turns in look_ahead(group, Options(scale=False))
+        for advantage in turns
+    ]
     assert re.findall(r">([+-][\d.]+)<", picture) == given
 
 

@@ -16,6 +16,7 @@ from mtrl.errors import NoDemonstrator, UsageError, unknown, warn_once
 from mtrl.evaluation.lineage import among, trained_on
 from mtrl.evaluation.scores import held_out_tasks
 from mtrl.files.atomic import DRAFT_SUFFIX
+from mtrl.interrupts import no_lost_interrupts
 from mtrl.keywords import TrainKeywords, with_keywords
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device, suited_to_device
@@ -39,6 +40,7 @@ from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
 from mtrl.trainers.algorithms.base import Algorithm, OnPolicy
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
+from mtrl.trainers.first_look import suited_to_behaviour
 from mtrl.trainers.information_gain import require_answers
 from mtrl.trainers.loop import Callback, Loop
 from mtrl.trainers.partner_pool import PartnerPool
@@ -79,6 +81,7 @@ def train(
     return with_warnings_logged(result)
 
 
+@no_lost_interrupts()
 def run_training(
     env: str,
     keys: dict[str, Any],
@@ -134,8 +137,6 @@ def open_run(
         config = with_a_possible_warmup(config, demos, imitates)
         _require_what_the_trainer_reads(config, kind, envs)
         policies = load_policies(env, config, config.lora_rank, ranks)
-        if is_alone:
-            _note_what_will_not_do(config, kind, policies, demos)
 
         def claim_the_folder() -> None:
             stack.enter_context(locked(run.path))
@@ -152,13 +153,18 @@ def open_run(
         inference = stack.enter_context(
             open_inference(server, config, policies, run.path / SERVED, log, copies)
         )
+        if not (resume and run.is_run):
+            is_sft = not issubclass(kind, OnPolicy)
+            config = suited_to_behaviour(config, keys, envs, inference, demos, progress, is_sft)
+        if is_alone:
+            _note_what_will_not_do(config, kind, policies, demos)
         collector = collecting.enter_context(closing(Collector(config, envs, inference, set_aside)))
         _note_unused_staleness(keys, config, collector)
         trainer = _make_trainer(env, config, kind, inference, collector, demos)
         for trainee in trainer.trainees:
             stack.enter_context(trainee.algorithm.opened(env))
         held_out = test if config.eval_split == "test" else envs
-        loop = Loop(run, trainer, held_out, progress, validation)
+        loop = Loop(run, trainer, held_out, progress, validation, is_alone)
         stored = {"env": env, **stored_keys(config), "steps": trainer.steps}
         ranks.once(lambda: run.write_config(stored))
         ranks.once(lambda: fingerprint.write(run.path))

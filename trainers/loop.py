@@ -30,7 +30,7 @@ from mtrl.models.memory import peak_mb
 from mtrl.progress import Progress
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.pool import EnvPool
-from mtrl.rollouts.tasks import Stream
+from mtrl.rollouts.tasks import Stream, TaskSource
 from mtrl.runs.checkpoints import OPEN_EPISODES, Checkpoints, RunState, read_state
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.faults import added, faults_in, note_cut_off_turns, warning_about
@@ -38,9 +38,11 @@ from mtrl.runs.folder import ADAPTER, EPISODES, JOURNALS, METRICS, MODEL, RESULT
 from mtrl.runs.plots import draw_curve
 from mtrl.runs.trackers import tracking
 from mtrl.runs.trends import COLLAPSE_LOG, RECENT_STEPS, Collapse
+from mtrl.trainers import fallback
 from mtrl.trainers.best import decline, keep_if_best, load_weights
 from mtrl.trainers.broken_tools import BrokenTool, watch_tools
-from mtrl.trainers.trainer import Trainer
+from mtrl.trainers.outlook import Stall, forecast
+from mtrl.trainers.trainer import StepResult, Trainer
 from mtrl.types import Episode, unaided
 
 _LOG = logging.getLogger("mtrl")
@@ -60,8 +62,13 @@ class Loop:
         held_out: EnvPool,
         progress: Progress,
         validation: Sequence[int] = (),
+        is_alone: bool = False,
     ):
-        """`validation` are tasks of the training split that the trainer leaves alone."""
+        """`validation` are tasks of the training split that the trainer leaves alone.
+
+        Only a run that `is_alone` gives up or falls back. A comparison must show what happened.
+        """
+        self._is_alone = is_alone
         self._validation, self._has_noted_cuts = validation, False
         self._run, self._trainer, self._held_out, self._progress = run, trainer, held_out, progress
         self._config, self._policy = trainer.config, trainer.trainees[0].policy
@@ -91,8 +98,7 @@ class Loop:
             for trainee in trainees:
                 trainee.average.apply()  # the last checkpoint keeps the weights to go on from
             self._take_the_best_on_validation()
-            is_trained = state.steps and state.chosen_steps != 0
-            self._score("final", same_weights_as=None if is_trained else "warmup")
+            self._score("final", same_weights_as=self._fall_back_if_worse())
             self._track(_held_out(state.steps, state.tokens, state.scores["final"]))
         # After the last checkpoint, so that a run which is given more steps takes them back.
         self._run.append(EPISODES, _training_records(self._trainer.unlogged))
@@ -111,13 +117,15 @@ class Loop:
         if weights:
             pairs = zip(self._trainer.trainees, weights, strict=True)
             trained = {trainee.folder: (trainee.policy, own) for trainee, own in pairs}
+            when = fallback.in_words(state) if state.fallback else "at the end"
             folders = self._run.path / MODEL, self._run.path / ADAPTER
-            write_models(trained, self._run, *folders, state.scores, "at the end")
+            write_models(trained, self._run, *folders, state.scores, when)
         unreliable = [
             warning
             for stage, score in state.scores.items()
             for warning in warning_about(f"The {stage} score", score)
         ]
+        chosen = {} if state.chosen_steps is None else {"chosen_step": state.chosen_steps}
         result = {
             "trainer": self._config.trainer,
             "out": str(self._run.path),
@@ -127,9 +135,14 @@ class Loop:
             "gain": paired_gain(state.solved["warmup"], state.solved["final"]),
             "faults": state.faults,
             "misleading": bool(unreliable),
-            "warnings": [*unreliable, *decline(state, self._checkpoints, self._config)],
+            "warnings": [
+                *unreliable,
+                *state.warnings,
+                *fallback.warning_about_fallback(state, self._run.path),
+                *decline(state, self._checkpoints, self._config),
+            ],
             "best_checkpoint": str(self._checkpoints.best(state)) if state.best else None,
-            **({} if state.chosen_steps is None else {"chosen_step": state.chosen_steps}),
+            **({"fallback": state.fallback.model_dump()} if state.fallback else chosen),
             "seconds": state.seconds,
             "peak_memory_mb": state.peak_memory_mb,
             **state.judging.figures(),
@@ -157,7 +170,8 @@ class Loop:
         # A finished run that is given more steps keeps its model/ until the new one is whole.
         for of_the_end in (state.scores, state.solved):
             of_the_end.pop("final", None)
-        state.chosen_steps = None
+        state.chosen_steps = state.fallback = None
+        self._stall = Stall() if self._is_alone and not state.steps else None
         self._collapse = Collapse(state.scores["warmup"].get("tool_use", 0.0))
         for _, earlier in self._run.read_log(METRICS):
             self._collapse.warnings(earlier)
@@ -170,12 +184,39 @@ class Loop:
                 self._score_midway_if_due()
                 if config.validate_every and state.steps % config.validate_every == 0:
                     keep_if_best(self._validate(), state, self._trainer.trainees, self._checkpoints)
-                tokens = self._step("train", state.steps + 1)
-                state.steps, state.tokens = state.steps + 1, state.tokens + tokens
+                result = self._step("train", state.steps + 1)
+                state.steps, state.tokens = state.steps + 1, state.tokens + result.tokens
                 for trainee in self._trainer.trainees if config.average_weights else ():
                     trainee.average.add(state.steps)
+                if result.episodes and not self._finished:
+                    self._look_ahead(
+                        result, (total or 0) / max(1, state.tokens if by_tokens else 1)
+                    )
                 self._save_if_due(is_last=self._finished)
-                advance(tokens if by_tokens else 1)
+                advance(result.tokens if by_tokens else 1)
+
+    def _look_ahead(self, result: StepResult, steps: float) -> None:
+        """Say what to expect of so many `steps`, and stop a run that has nothing to learn from."""
+        state, stall = self._state, self._stall
+        if state.steps == 1:
+            # The last weights are scored, and compared with the first.
+            scorings = 1 + 2 * fallback.ROUND / max(fallback.ROUND, self._config.eval_episodes)
+            scoring = state.seconds.get("scoring", 0) / (2 if state.warmup_steps else 1)
+            left = (steps - 1) * state.seconds["train"] + scorings * scoring
+            self._progress.tell(forecast(result.episodes, left, peak_mb(self._policy.device)))
+        if not (stall and stall.is_certain(result.episodes, result.metrics)):
+            return
+        if stall.all_are_solved:
+            self._was_stopped = True
+            state.warnings.append(
+                f"Training stopped after step {state.steps}, because the model solves every task "
+                "already. Give it harder ones."
+            )
+            return
+        self._save()
+        raise UsageError(
+            f"{stall.explained(self._config)}\nTo train on all the same, use --resume."
+        )
 
     @property
     def _finished(self) -> bool:
@@ -186,8 +227,8 @@ class Loop:
         reached = (limit is not None and used >= limit for limit, used in limits)
         return self._was_stopped or any(reached)
 
-    def _step(self, phase: str, step: int) -> int:
-        """Take and log a step, and return the tokens that it spent."""
+    def _step(self, phase: str, step: int) -> StepResult:
+        """Take a step, and log it."""
         started, state, trainer = perf_counter(), self._state, self._trainer
         take = partial(trainer.step, inspect=self._inspect) if phase == "train" else trainer.warm_up
         rates = self._schedule_the_rates() if phase == "train" else {}
@@ -200,8 +241,8 @@ class Loop:
         metrics = {
             "phase": phase,
             "step": step,
-            **result.metrics,
             **rates,
+            **result.metrics,
             "seconds": perf_counter() - started,
         }
         if phase == "train":
@@ -209,12 +250,13 @@ class Loop:
             state.judging += judge_usage(result.episodes)
             for warning in self._collapse.warnings(metrics):
                 COLLAPSE_LOG.warning("Warning: %s.", warning)
+                state.warnings.append(f"At {warning}.")
         self._run.append(EPISODES, _training_records(trainer.take_credited()))
         self._log(metrics)
         self._progress.step(metrics, result.episodes)
         if phase == "train" and self.callbacks:
             self._was_stopped = self._policy.ranks.once(partial(self._call_back, metrics))
-        return result.tokens
+        return result
 
     def _call_back(self, metrics: dict[str, Any]) -> bool:
         """Whether one of them said False, as NumPy may have spelled it."""
@@ -268,6 +310,29 @@ class Loop:
                 state.chosen_steps = state.steps if is_best else state.best.steps
             if state.chosen_steps != state.steps:
                 load_weights(self._checkpoints.best(state), self._trainer.trainees)
+
+    def _fall_back_if_worse(self) -> str | None:
+        """It returns the stage whose score the weights for `model/` have, if they have one."""
+        state, config, trainees = self._state, self._config, self._trainer.trainees
+        if self._is_alone and "final" not in state.scores:
+            envs, count = self._trainer.collector.envs, min(max(config.eval_episodes, 16), 96)
+            # They come next in the run's order, so it has not trained on them if it can be helped.
+            tasks = TaskSource(envs, config.seed, (), None).take(
+                state.steps * config.tasks_per_step, count
+            )
+
+            def solve(some: Sequence[int], title: str) -> list[bool]:
+                episodes = self._play(envs, some, f"check {title}", self._progress)
+                return [episode.success and not episode.failure for episode in leading(episodes)]
+
+            state.fallback = fallback.find_fallback(
+                state, self._checkpoints, trainees, list(dict.fromkeys(tasks)), solve
+            )
+        if not state.fallback:
+            return None if state.steps and state.chosen_steps != 0 else "warmup"
+        name = state.fallback.weights
+        load_weights(fallback.checkpoint_of(name, state, self._checkpoints), trainees)
+        return None if name == "best" else name
 
     def _log(self, metrics: dict[str, Any]) -> None:
         self._run.append(METRICS, [metrics])

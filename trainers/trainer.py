@@ -296,6 +296,7 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
         "failed_episodes": len(episodes) - len(scored),
         "invalid_episodes": _mean(any(turn.invalid for turn in e.turns) for e in scored),
         "invalid_turns": _mean(turn.invalid for turn in turns),
+        "malformed_turns": _mean(turn.malformed for turn in turns),
         "truncated_turns": _mean(turn.stop == "token_limit" for turn in turns),
         "distinct_episodes": len(distinct) / max(1, len(scored)),
         "reward_std": _mean(pstdev(episode.reward for episode in group) for group in groups),

@@ -1,6 +1,6 @@
 """`mtrl.compare`: which runs a comparison takes, and in what order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil
 from os import PathLike
 from pathlib import Path
@@ -14,9 +14,11 @@ from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, default_workers, run_jobs
 from mtrl.config import RunKeys
 from mtrl.errors import UsageError
+from mtrl.interrupts import no_lost_interrupts
 from mtrl.keywords import CompareKeywords, with_keywords
+from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device, suited_to_device
-from mtrl.models.sources import suited_to_model
+from mtrl.models.sources import load_policies, suited_to_model
 from mtrl.progress import Progress
 from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
@@ -29,6 +31,7 @@ from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
 from mtrl.trainers.api import check_combination, with_a_possible_warmup
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
+from mtrl.trainers.first_look import suited_to_behaviour
 
 _WARM_START = "warm-start"
 _RATE_STEP = 3
@@ -56,6 +59,7 @@ def compare(
     return with_warnings_logged(run_comparison(name, settings, folder, resume, watcher(progress)))
 
 
+@no_lost_interrupts()
 def run_comparison(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
 ) -> dict[str, Any]:
@@ -63,10 +67,8 @@ def run_comparison(
     note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
     if not (folder / CONFIG).is_file():
         config = suited_to_model(env, config, keys)
-        if config.warmup and "warmup" not in keys:
-            with pool_of(env, config, "train") as envs:
-                demos = demonstrations_of(envs, (), config, config.seed)
-                config = with_a_possible_warmup(config, demos, is_needed=False)
+        if not {"warmup", "max_turn_tokens"} <= keys.keys():
+            config = _suited_to_behaviour(env, config, keys, progress)
     experiment = _Experiment(env, config, folder.resolve(), progress)
     with locked(folder):
         write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
@@ -79,6 +81,17 @@ def run_comparison(
             raise
         write_report(folder, result)
     return result
+
+
+def _suited_to_behaviour(
+    env: str, config: CompareConfig, keys: Mapping[str, Any], progress: Progress
+) -> CompareConfig:
+    """Once, so that all the runs have the same settings."""
+    with pool_of(env, config, "train") as envs:
+        demos = demonstrations_of(envs, (), config, config.seed)
+        config = with_a_possible_warmup(config, demos, is_needed="warmup" in keys)
+        inference = LocalInference(load_policies(env, config))
+        return suited_to_behaviour(config, keys, envs, inference, demos, progress)
 
 
 class _Experiment:

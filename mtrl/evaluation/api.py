@@ -16,6 +16,7 @@ from mtrl.errors import UsageError, warn_once
 from mtrl.evaluation.lineage import among, split_by_hand, trained_on, usual_keys
 from mtrl.evaluation.scores import held_out_in, judge_usage, paired_scores, scores_of
 from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
+from mtrl.interrupts import no_lost_interrupts
 from mtrl.keywords import EvalKeywords, with_keywords
 from mtrl.progress import Progress
 from mtrl.rollouts.actors import Inference
@@ -68,6 +69,7 @@ def evaluate(
     return with_warnings_logged(run_evaluation(name, settings, folder, resume, watcher(progress)))
 
 
+@no_lost_interrupts()
 def run_evaluation(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
 ) -> dict[str, Any]:

@@ -93,6 +93,10 @@ def suited_to_model(env: str, config: _Config, given: Collection[str]) -> _Confi
     A chat template that cannot be used is refused here, before any weights load.
     """
     roles = roles_with_a_policy(env, config)
+    run = None if isinstance(config, RunKeys) else run_of(config.model)
+    if run and "max_turn_tokens" not in given:  # so that it scores as it did in that run
+        limit = {"max_turn_tokens": config_of(run)[1].max_turn_tokens}
+        config, given = config.model_copy(update=limit), {*given, *limit}
     if all(config.models.get(role, config.model) == TINY for role in roles):
         return config
     renderers = [load_renderer(env, config, role) for role in roles]

@@ -30,6 +30,7 @@ class Stream(IntEnum):
     EVALUATION = auto()
     PARTNERS = auto()
     TASK_SAMPLER = auto()
+    FIRST_LOOK = auto()
 
 
 class Order:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -20,7 +20,7 @@ WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "sta
 AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
 CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
 SEGMENTS, POOL = "segments.safetensors", "partner-pool.safetensors"
-ATTEMPTS = "attempts.safetensors"
+ATTEMPTS, TRUST_REGION = "attempts.safetensors", "trust-region.safetensors"
 OPEN_EPISODES = "open-episodes.jsonl"
 _KEEP_LATEST = 2
 _FOLDERS_UP = 4  # as in RUN/checkpoints/STEP/ROLE
@@ -30,6 +30,15 @@ class Best(BaseModel):
     steps: int
     score: float
     """Its success on the validation tasks; without those, in the last few training batches."""
+
+
+class Fallback(BaseModel):
+    """Earlier weights that `model/` holds, because those of the end were clearly worse."""
+
+    weights: Literal["base", "warmup", "best"]
+    tasks: int
+    solved: int
+    solved_at_the_end: int
 
 
 class ToolRecord(BaseModel):
@@ -56,6 +65,9 @@ class RunState(BaseModel):
     best: Best | None = None
     chosen_steps: int | None = None
     """With validation, at the end: the steps that the weights in `model/` have had."""
+    fallback: Fallback | None = None
+    warnings: list[str] = []
+    """Those of its training steps."""
     tools: dict[str, ToolRecord] = {}
     faults: dict[str, list[dict[str, Any]]] = {}
     """The commonest in its training episodes."""
@@ -113,6 +125,11 @@ class Checkpoints:
     def warmed_up(self, state: RunState) -> Path:
         return self._folder / f"warmup-{state.warmup_steps:06}"
 
+    @property
+    def base(self) -> Path:
+        """The weights that the run began with."""
+        return self._folder / f"warmup-{0:06}"
+
     def named(self, name: str) -> Path:
         """The checkpoint that is called best, last or warmup, or that of a step."""
         if not (latest := self.latest()):
@@ -142,7 +159,7 @@ class Checkpoints:
     def _prune(self, state: RunState) -> None:
         """A resumed run goes on from the latest, and so the best of that time stays too."""
         every = self.all()
-        keep = {*every[-_KEEP_LATEST:], self.warmed_up(state), self.best(state)}
+        keep = {*every[-_KEEP_LATEST:], self.base, self.warmed_up(state), self.best(state)}
         keep |= {self.best(self.latest_state()), *filter(None, [self._best_of_510e928()])}
         for path in (*every, *self._folder.glob("best-[0-9]*")):
             if path not in keep:

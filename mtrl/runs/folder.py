@@ -17,7 +17,7 @@ from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
 from mtrl.files.documents import parse_json, read_yaml
 
 FORMAT_VERSION = 1
-CONFIG_VERSION = 2
+CONFIG_VERSION = 3
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
 ADAPTER = "adapter"
@@ -56,6 +56,10 @@ def read_config(path: Path) -> dict[str, Any]:
         if isinstance(options := keys.get("options") or {}, dict):
             keys["options"] = {"prompt_version": 1, **options}
     return keys
+
+
+def is_of_an_earlier_release(config: Path) -> bool:
+    return int(read_yaml(config).get("version", CONFIG_VERSION)) < CONFIG_VERSION
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:

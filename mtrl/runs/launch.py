@@ -14,7 +14,7 @@ from mtrl.envs.options import from_flag, redacted
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_url
 from mtrl.objects import require_objects, storable
-from mtrl.runs.folder import CONFIG, RunFolder, read_config
+from mtrl.runs.folder import CONFIG, RunFolder, is_of_an_earlier_release, read_config
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
@@ -76,6 +76,11 @@ def resumed(
 ) -> _Keys:
     """The config saved at `path`, with those of `keys` that leave it the same experiment."""
     saved = read_config(path)
+    if is_of_an_earlier_release(path):
+        warn_once(
+            f"Note: an earlier release began {path.parent}. It goes on under today's rules for "
+            "answers, credit and the size of a step; see CHANGELOG.md."
+        )
     if (saved_env := saved.pop("env", None)) != env:
         raise UsageError(f"cannot resume {path.parent}: it is of {saved_env}, not {env}")
     if issubclass(kind, SamplerKeys) and not saved.get("vllm_url"):

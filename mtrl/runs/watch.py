@@ -75,6 +75,9 @@ class TerminalProgress(Progress):
             task = display.add_task(title, total=total, completed=done, left="")
             yield advance
 
+    def tell(self, text: str) -> None:
+        self._print(text, soft_wrap=True)
+
     def step(self, metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
         step = metrics["step"]
         for name, what in _WARNINGS.items():

@@ -1,4 +1,4 @@
-"""Records what a release does, for the tests beside this file. It uses public names only.
+"""Records what a release stores, for the tests beside this file. It uses public names only.
 
 git worktree add ../release 510e928
 PYTHONPATH=../release:tests/helpers python tests/released/record.py tests/released/510e928
@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 import coin_env
 import gymnasium as gym
 import torch
-from safetensors.torch import load_file, save_file
 
 import mtrl
 
@@ -32,19 +31,6 @@ KEYS = {
     "device": "cpu",
 }
 PPO = {"trainer": "mt-ppo", "bootstrap": False}  # 510e928 bootstraps past the turn limit
-CASES = {
-    "mt-grpo": (COIN, {}),
-    "grpo": (COIN, {"trainer": "grpo", "kl_coef": 0.1, "normalise": "sequence", "warmup": 2}),
-    "merged": (COIN, {"trainer": "grpo-merged", "length_cost": 0.01, "temperature": 1.2}),
-    "limits": (COIN, {"max_episode_tokens": 24, "skip_invalid_episodes": False, "passes": 2}),
-    "branching": (COIN, {"branching": True, "group_size": 6}),
-    "summaries": (COIN, {"summarise_every": 1, "keep_turns": 1}),
-    "ppo": (COIN, PPO),
-    "ppo-segments": (COIN, PPO | {"gae": "turn", "segment_turns": 1, "steps": 3}),
-    "game": (GAME, {}),
-    "self-play": (GAME, PPO | {"self_play": True}),
-    "partner-pool": (GAME, {"partner_pool": 2, "pool_every": 1, "steps": 2}),
-}
 for bundles in ("coin.yaml", "signals.yaml"):
     mtrl.register(Path(coin_env.__file__).with_name(bundles))
 
@@ -62,20 +48,6 @@ def episodes_of(run):
             numbers += [*turn["rewards"].values(), turn["advantage"] or 0, sum(turn["logprobs"])]
         episodes.append({"exact": exact, "numbers": [round(number, 5) for number in numbers]})
     return episodes
-
-
-def gradient_of(run):
-    """Adam's first moments, which are sums of the gradients, for every role and critic."""
-    last = sorted(run.glob("checkpoints/step-*"))[-1]
-    states = (load_file(path) for path in sorted(last.rglob("*optimizer.safetensors")))
-    moments = [t for own in states for name, t in sorted(own.items()) if name.endswith("exp_avg")]
-    return torch.cat([moment.flatten() for moment in moments])
-
-
-def run_case(name, model, out, **newer):
-    env, keys = CASES[name]
-    mtrl.train(env, model=model, out=out, **KEYS | keys | newer)
-    return episodes_of(out), gradient_of(out)
 
 
 def make_model(scratch):
@@ -117,10 +89,6 @@ if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary).resolve()
         model = shutil.copytree(make_model(scratch), scratch / "stored" / "model")
-        results = {name: run_case(name, model, scratch / name) for name in CASES}
-        golden = (f'"{name}": {json.dumps(own[0])}' for name, own in results.items())
-        (target / "episodes.json").write_text("{\n" + ",\n".join(golden) + "\n}\n")
-        save_file({name: own[1] for name, own in results.items()}, target / "gradients.safetensors")
         store(model, scratch / "stored")
         with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
             archive.add(scratch / "stored", ".")

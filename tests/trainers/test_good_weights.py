@@ -48,18 +48,44 @@ def test_the_best_step_is_kept_though_no_checkpoint_was_due(warmed, coin, tmp_pa
     ruin_at(monkeypatch, step=13)
     result = mtrl.train(coin, model=warmed, out=tmp_path, steps=16, **KEYS)
     [best] = (tmp_path / "checkpoints").glob("best-*")
-    assert (result["best_checkpoint"], result["scores"]["final"]["success"]) == (str(best), 0)
+    assert result["best_checkpoint"] == str(best)
     assert mtrl.evaluate(coin, model=best)["success"] >= GOOD
 
 
-def test_a_run_that_ends_worse_names_a_checkpoint_that_is_good(skilled, coin, mtrl_, monkeypatch):
+def test_a_run_that_ends_worse_ships_the_better_weights(skilled, coin, mtrl_, monkeypatch):
     ruin_at(monkeypatch, step=2)
     flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in KEYS.items())
     status, out, err = mtrl_(f"train {coin} --model {skilled} --steps 5 --out run --json {flags}")
-    [warning] = json.loads(out)["warnings"]
-    assert (status, warning in err, "success has collapsed" in err) == (0, True, True)
-    assert re.search(r"clearly worse than it began: success fell from [\d.]+% to 0.0%", warning)
-    assert mtrl.evaluate(coin, model=warning.split("Use ")[1].split()[0])["success"] >= GOOD
+    result = json.loads(out)
+    *collapses, warning = result["warnings"]
+    assert (status, warning in err, result["fallback"]["solved_at_the_end"]) == (0, True, 0)
+    assert "Training made the model worse" in warning
+    assert any("success has collapsed" in own for own in collapses)
+    final = result["scores"]["final"]["success"]
+    assert mtrl.evaluate(coin, model="run")["success"] == final >= GOOD
+    assert mtrl.train(coin, out="run", resume=True)["fallback"] == result["fallback"]
+    assert mtrl.evaluate(coin, model="run")["success"] == final
+    assert mtrl_("export run --checkpoint last --out last")[0] == 0
+    assert mtrl.evaluate(coin, model="last", max_turn_tokens=32)["success"] == 0
+
+
+def test_so_does_one_whose_warm_up_did_the_harm(skilled, coin, tmp_path):
+    keys = KEYS | {"warmup": 6, "sft_learning_rate": 1, "steps": 0}
+    result = mtrl.train(coin, model=skilled, out=tmp_path, **keys)
+    base, warmup, final = (own["success"] for own in result["scores"].values())
+    assert (result["fallback"]["weights"], warmup, final) == ("base", 0, base)
+    assert mtrl.evaluate(coin, model=tmp_path)["success"] == base
+    assert "from before any training" in (tmp_path / "model" / "README.md").read_text()
+
+
+def test_held_out_tasks_only_warn_and_choose_nothing(skilled, tmp_path):
+    class Fickle(coin_env.Coin):
+        def solved(self):
+            return self.options.split == "train" or not (tmp_path / "metrics.jsonl").exists()
+
+    result = mtrl.train(Fickle, model=skilled, out=tmp_path, steps=1, **KEYS)
+    assert "fallback" not in result
+    assert "success fell from 100.0% to 0.0%" in result["warnings"][-1]
 
 
 @pytest.mark.parametrize("metric", ["success", "reward_std"])

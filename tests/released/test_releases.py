@@ -1,22 +1,22 @@
-"""Both promises to users: a release's results are reproduced, and what it stored still opens."""
+"""What each release stored still opens."""
 
 import json
 import tarfile
 from pathlib import Path
 
 import pytest
-from record import CASES, COIN, GAME, PLACEHOLDER, episodes_of, gradient_of, run_case
+from record import COIN, GAME, PLACEHOLDER, episodes_of
 from safetensors.torch import load_file
 from training import log_of
 
 import mtrl
+from mtrl.errors import warn_once
 
-RELEASE = Path(__file__).with_name("510e928")
 
-
-@pytest.fixture
-def stored(tmp_path):
-    with tarfile.open(RELEASE / "stored.tar.xz") as archive:
+@pytest.fixture(params=["510e928", "b7a76ed"])
+def stored(tmp_path, request):
+    warn_once.cache_clear()
+    with tarfile.open(Path(__file__).with_name(request.param) / "stored.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     for path in tmp_path.rglob("*"):
         if path.suffix in (".yaml", ".json"):
@@ -24,32 +24,18 @@ def stored(tmp_path):
     return tmp_path
 
 
-def assert_same(episodes, expected):
-    assert [own["exact"] for own in episodes] == [own["exact"] for own in expected]
-    for own, golden in zip(episodes, expected, strict=True):
-        assert own["numbers"] == pytest.approx(golden["numbers"], abs=2e-3)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_its_episodes_and_gradients_are_reproduced(stored, name):
-    its_defaults = {"unbiased_branching": False} if name == "branching" else {}
-    episodes, gradient = run_case(name, stored / "model", stored / "new", **its_defaults)
-    assert_same(episodes, json.loads((RELEASE / "episodes.json").read_text())[name])
-    golden = load_file(RELEASE / "gradients.safetensors")[name]
-    assert (gradient - golden).norm() < 1e-3 * golden.norm()
-
-
 @pytest.mark.parametrize(("name", "env"), [("run", COIN), ("game", GAME)])
-def test_its_run_goes_on_as_one_that_was_begun_today(stored, name, env, mtrl_):
-    before = json.loads((stored / name / "result.json").read_text())
-    assert mtrl.train(env, out=stored / name, resume=True)["scores"] == before["scores"]
-    assert mtrl_(f"train {env} --config {name}/config.yaml --out new --steps 3")[0] == 0
-    mtrl.train(env, out=stored / name, resume=True, steps=3)
-    old, new = (stored / run for run in (name, "new"))
-    last = [[e for e in episodes_of(run) if e["exact"][:2] == ["train", 3]] for run in (old, new)]
-    assert last[0]
-    assert_same(*last)
-    assert (gradient_of(old) - gradient_of(new)).norm() < 1e-3 * gradient_of(new).norm()
+def test_its_run_goes_on_under_todays_rules_and_says_so(stored, name, env, mtrl_):
+    run = stored / name
+    before, episodes = json.loads((run / "result.json").read_text()), episodes_of(run)
+    status, out, err = mtrl_(f"train {env} --out {run} --resume --json")
+    assert (status, json.loads(out)["scores"]) == (0, before["scores"])
+    assert "goes on under today's rules" in err
+    assert mtrl.train(env, out=run, resume=True, steps=3)["steps"] == 3
+    assert episodes_of(run)[: len(episodes)] == episodes
+    old, new = (load_file(run / f"checkpoints/step-00000{n}/optimizer.safetensors") for n in (2, 3))
+    assert 0 < old["0.step"] < new["0.step"]
+    assert mtrl_(f"train {env} --config {name}/config.yaml --out new --steps 1")[0] == 0
 
 
 def test_its_unfinished_episodes_go_on_from_their_journals(stored):
