@@ -24,6 +24,7 @@ bundles:
     options:
       max_turns: 2
       think: true
+    train: {trainer: mt-grpo-paper}
     rubric:
       tool: {score: mtrl.rewards.paper:tool_execution, per: turn, weight: 0.2}
       answer_in_results: {score: mtrl.rewards.paper:answer_in_results, per: turn, weight: 0.5}
@@ -66,9 +67,11 @@ bundles:
     options:
       max_turns: 4
       split_by: db_id
-    train: {average_weights: true}
-    # A wrong answer earns at most 0.5. A right one earns 1.5, in one turn or in four.
+    # At temperature 1, most wrong queries are slips that the model would not make when greedy.
+    train: {temperature: 0.7, tasks_per_step: 16, average_weights: true}
+    # A wrong answer earns at most 1.5. A right one earns 2.5, in one turn or in four.
     rubric:
+      closer: {score: mtrl.rewards.sql:came_closer, per: turn, weight: 1.0}
       clue: {score: mtrl.rewards.sql:found_a_clue, per: turn, weight: 0.2}
       rows: {score: mtrl.rewards.sql:found_the_rows, per: turn, weight: 0.2}
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}

@@ -53,6 +53,11 @@ class Task:
             said = (str(m.get("content") or "") for m in self.messages if m["role"] != "system")
             object.__setattr__(self, "question", "\n".join(said))
 
+    @property
+    def shared_context(self) -> str:
+        """The name of a long text that its prompt shares with other tasks', such as a schema."""
+        return ""
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -154,6 +159,7 @@ class Usage:
         return {f"judge_{name}": getattr(self, name) for name in self.__slots__ if asked}
 
 
+AGENT, ENVIRONMENT = "the agent", "the environment"
 Verdicts = dict[str, dict[str, float]]
 """For each judged part, its probability of yes to each question."""
 TurnStop = Literal["end_of_turn", "action_closed", "token_limit"]
@@ -187,6 +193,8 @@ class Turn:
     got_reply: bool = False
     """The environment answered with a tool result or an error."""
     invalid: bool = False
+    raised: list[str] = field(default_factory=list, kw_only=True)
+    """The reward functions that raised on it."""
     malformed: bool = field(default=False, kw_only=True)
     """It could not be read, or one of its calls did not fit its tool."""
     advantage: float | None = None
@@ -214,6 +222,8 @@ class Turn:
     """An outside agent's messages after the `parent`, unless they only answer the turn before."""
     parent: int | None = None
     """With a `request`: the turn that it goes on from; None if it holds a whole new chat."""
+    tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)
+    """An outside agent's, where they are not those of the turn before."""
 
     @property
     def spoken(self) -> list[int]:
@@ -270,6 +280,14 @@ class Episode:
     """The assistant's messages in the task's opening chat. They were not sampled."""
     answers: list[str] = field(default_factory=list)
     """The task's right answers, for whoever reads the episode."""
+    errors: dict[str, str] = field(default_factory=dict, kw_only=True)
+    """What raised on the policy's output, by its source: `AGENT`, `ENVIRONMENT` or a reward."""
+    late_rewards: dict[int, dict[str, float]] = field(default_factory=dict, kw_only=True)
+    """For a segment: what has since been added to earlier segments' turns, by their numbers."""
+    question: str = field(default="", kw_only=True)
+    """The beginning of the task's question, which the first message may bury."""
+    partner_turns: list[tuple[int, str, str]] = field(default_factory=list, kw_only=True)
+    """In a game with a fixed partner: the policy's turns before each, its role, and its text."""
 
     def sampled_messages(self) -> Iterator[tuple[Message, bool]]:
         """Each message, and whether it is one of the policy's turns."""

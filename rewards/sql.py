@@ -1,14 +1,19 @@
 """Execution match, and the rubric parts for turns that query a database."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from mtrl.types import Step, Transcript
 
 Row = tuple[int | float | str | bytes | None, ...]
-MatchRule = Literal["spider", "bird"]
+MatchRule = Literal["spider", "spider-evaluator", "bird"]
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--.*|/\*(?s:.*?)(?:\*/|\Z)|\w+|\S""")
+_FILLERS = {"select", "from", "as", "on", "by", "inner", "asc", *"().,;=*"}
+_MAX_CHARS = 20_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,8 @@ def execution_match(
 ) -> bool:
     """BIRD compares sets of rows.
 
-    Spider compares multisets, or lists if the gold has ORDER BY, with the columns in any order.
+    Spider compares multisets, or lists if the gold sorts, with the columns in any order. Its own
+    evaluator takes any ORDER BY for sorting, even one in a subquery.
     """
     if rule == "bird":
         return set(rows) == set(gold)
@@ -42,7 +48,15 @@ def execution_match(
         return False
     if Counter(columns) == Counter(gold_columns):
         return True
-    return "order by" not in gold_sql.lower() and _can_arrange([], Counter(columns), gold_columns)
+    is_sorted = _sorts(gold_sql, at_any_depth=rule == "spider-evaluator")
+    return not is_sorted and _can_arrange([], Counter(columns), gold_columns)
+
+
+def as_compared(sql: str, rule: MatchRule) -> str:
+    """Spider's evaluator by default takes DISTINCT out of both queries."""
+    if rule != "spider-evaluator":
+        return sql
+    return _TOKEN.sub(lambda token: "" if token[0].lower() == "distinct" else token[0], sql)
 
 
 def found_a_clue(transcript: Transcript) -> float:
@@ -58,6 +72,42 @@ def found_the_rows(transcript: Transcript) -> float:
     return _first_turn_with(transcript, "matches_the_gold")
 
 
+def came_closer(transcript: Transcript) -> float:
+    """How much more like the gold query this turn's is than any before. They add up to 1 at most.
+
+    It ranks the episodes of a group in which all are wrong, which would otherwise teach nothing.
+    """
+    gold = _terms(transcript.task.answers[0])
+    *earlier, last = (_likeness(step, gold) for step in transcript.steps)
+    return max(0.0, last - max(earlier, default=0.0))
+
+
+def _likeness(step: Step, gold: set[str]) -> float:
+    """1 for a right query, else its share of terms in common with the gold: half, if it failed."""
+    outputs = (getattr(result.value, "matches_the_gold", False) for result in step.results)
+    if isinstance(step, RightAnswer) or any(outputs):
+        return 1.0
+    queries = [(r.call.arguments.get("sql"), 1 if r.ok else 0.5) for r in step.results]
+    queries += [(step.action.answer, 1)] if step.action.tidy else []
+    found = ((_terms(sql), share) for sql, share in queries if isinstance(sql, str))
+    return max(
+        (share * len(own & gold) / len(own | gold) for own, share in found if own), default=0
+    )
+
+
+def _terms(sql: str) -> set[str]:
+    """Its tables, columns, values, functions and clauses. Aliases are the writer's to choose."""
+    tokens = [own.strip("'\"`[]") for own in _tokens(sql[:_MAX_CHARS])]
+    pairs = list(pairwise(tokens))
+    aliases = {a for a, b in pairs if b == "."} | {b for a, b in pairs if a == "as"}
+    names = {b for a, b in pairs if a in ("from", "join", ".")}
+    return set(tokens) - (aliases - names) - _FILLERS
+
+
+def _tokens(sql: str) -> Iterator[str]:
+    return (own.lower() for own in _TOKEN.findall(sql) if not own.startswith(("--", "/*")))
+
+
 def _first_turn_with(transcript: Transcript, *flags: str) -> float:
     def has_it(step: Step) -> bool:
         shown = (getattr(result.value, flag, False) for result in step.results for flag in flags)
@@ -65,6 +115,15 @@ def _first_turn_with(transcript: Transcript, *flags: str) -> float:
 
     *earlier, last = transcript.steps
     return float(has_it(last) and not any(map(has_it, earlier)))
+
+
+def _sorts(sql: str, at_any_depth: bool) -> bool:
+    depth = 0
+    for token, following in pairwise(_tokens(sql)):
+        depth += (token == "(") - (token == ")")
+        if (token, following) == ("order", "by") and (at_any_depth or not depth):
+            return True
+    return False
 
 
 def _can_arrange(placed: list[Row], left: Counter[Row], gold: list[Row]) -> bool:

@@ -1,33 +1,26 @@
-"""A read-only SQLite connection for queries that cannot be trusted."""
+"""A read-only SQLite database, whose queries run in worker processes that all episodes share."""
 
-import re
-import sqlite3
+import atexit
+import marshal
+import os
+import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from threading import Timer
+from threading import Semaphore
 from time import monotonic
 from typing import Any
 
+from mtrl.envs.sql.inside import worker
+from mtrl.errors import EnvFailure
 from mtrl.rewards.sql import Row
 
-_MAX_RESULT_BYTES = 200_000_000
-_MAX_HEAP_BYTES = 1_000_000_000
-_STEPS_PER_CHECK = 100_000  # each check waits for the GIL
-_LIMITS = {
-    sqlite3.SQLITE_LIMIT_SQL_LENGTH: 20_000,
-    sqlite3.SQLITE_LIMIT_COLUMN: 500,
-    sqlite3.SQLITE_LIMIT_VDBE_OP: 10_000,
-    sqlite3.SQLITE_LIMIT_LIKE_PATTERN_LENGTH: 500,
-    sqlite3.SQLITE_LIMIT_ATTACHED: 0,
-}
-_SCHEMA_PRAGMAS = {"table_info", "table_xinfo", "foreign_key_list", "index_list", "index_info"}
-_UNSAFE_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
-_LONG_REPEAT = re.compile(r"\.(\*|\d{6,})l*c")
+_WORKERS = 8
 _SCHEMA = """SELECT name, sql FROM sqlite_master
 WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"""
+_SECONDS_FOR_THE_SCHEMA, _BYTES_OF_THE_SCHEMA = 60, 10**9
 
 
 class QueryError(Exception):
@@ -45,115 +38,65 @@ class Result:
 class Database:
     def __init__(self, source: Path | bytes, max_seconds: float, max_value_bytes: int):
         """`source` is a file, or a file's content."""
+        self._source = str(source.resolve()) if isinstance(source, Path) else source
         self._max_seconds, self._max_value_bytes = max_seconds, max_value_bytes
-        self._read = set[str]()
-        self._connection = connection = sqlite3.connect(
-            _uri(source) if isinstance(source, Path) else ":memory:",
-            uri=True,
-            isolation_level=None,
-            check_same_thread=False,  # after max_tool_seconds, another thread takes over
-            cached_statements=0,  # the authorizer does not see a cached statement
-        )
-        # Some of Spider's text is not UTF-8. Escapes keep different values different.
-        connection.text_factory = lambda text: text.decode(errors="backslashreplace")
-        try:
-            if isinstance(source, bytes):
-                connection.deserialize(source)
-            connection.execute("PRAGMA query_only = ON")
-            connection.execute("PRAGMA temp_store = FILE")  # a huge sort must not fill the memory
-            # Nothing else bounds json_group_array, or nested WITH clauses as they expand. SQLite
-            # has this limit only for the whole process.
-            connection.execute(f"PRAGMA hard_heap_limit = {_MAX_HEAP_BYTES}")
-            tables = dict(connection.execute(_SCHEMA))
-        except sqlite3.Error:
-            connection.close()
-            raise
+        listing = self._ask(_SCHEMA, None, False, _SECONDS_FOR_THE_SCHEMA, _BYTES_OF_THE_SCHEMA)
+        tables = dict(listing["rows"])
         self.schema, self._tables = "\n".join(tables.values()), {name.lower() for name in tables}
-        for limit, value in (_LIMITS | {sqlite3.SQLITE_LIMIT_LENGTH: max_value_bytes}).items():
-            connection.setlimit(limit, value)
-        for name in ("printf", "format"):
-            connection.create_function(name, -1, self._printf, deterministic=True)
-        connection.set_authorizer(self._authorize)
 
     def run(self, sql: str, max_rows: int | None = None, distinct: bool = False) -> Result:
         """Its first `max_rows` rows. With `distinct`, repeats are dropped and do not count."""
-        self._read.clear()
-        try:
-            with self._time_limit(), closing(self._connection.execute(sql)) as cursor:
-                if cursor.description is None:
-                    raise QueryError("the query is empty")
-                columns = [column[0] for column in cursor.description]
-                rows = _fetch(cursor, max_rows, distinct)
-        except (sqlite3.Error, ValueError, MemoryError) as error:
-            raise QueryError(self._reason(error)) from None
-        return Result(columns, rows, reads_a_table=bool(self._read & self._tables))
+        reply = self._ask(sql, max_rows, distinct, self._max_seconds, self._max_value_bytes)
+        return Result(reply["columns"], reply["rows"], bool(reply["read"] & self._tables))
 
-    def close(self) -> None:
-        self._connection.close()
-
-    @contextmanager
-    def _time_limit(self) -> Iterator[None]:
-        """The handler counts steps, so it is late if they are slow. The timer covers that case."""
-        deadline = monotonic() + self._max_seconds
-        self._connection.set_progress_handler(lambda: monotonic() > deadline, _STEPS_PER_CHECK)
-        timer = Timer(self._max_seconds, self._connection.interrupt)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
-
-    def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
-        first, second = (first or "").lower(), (second or "").lower()
-        if action == sqlite3.SQLITE_READ:
-            self._read.add(first)
-        allowed = (
-            action in (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
-            or (action == sqlite3.SQLITE_FUNCTION and second not in _UNSAFE_FUNCTIONS)
-            or (action == sqlite3.SQLITE_PRAGMA and first in _SCHEMA_PRAGMAS)
-            # SQLite asks this when it sets up json_each or pragma_table_info, and writes nothing.
-            or (action == sqlite3.SQLITE_UPDATE and first == "sqlite_master")
-        )
-        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
-
-    def _printf(self, *arguments: object) -> Any:
-        """SQLite's own, except that it refuses `%.999999999c`, a loop that nothing interrupts."""
-        if arguments and _LONG_REPEAT.search(str(arguments[0])):
-            raise OverflowError  # which becomes SQLITE_TOOBIG
-        with closing(sqlite3.connect(":memory:")) as plain:
-            plain.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, self._max_value_bytes)
-            slots = ", ".join("?" * len(arguments))
-            return plain.execute(f"SELECT printf({slots})", arguments).fetchone()[0]
-
-    def _reason(self, error: Exception) -> str:
-        if isinstance(error, MemoryError):
-            return "the query needs too much memory"
-        reasons = {
-            sqlite3.SQLITE_INTERRUPT: f"the query took more than {self._max_seconds:g} seconds",
-            sqlite3.SQLITE_TOOBIG: f"a value is larger than {self._max_value_bytes:,} bytes",
-            sqlite3.SQLITE_AUTH: "only queries that read this database are allowed",
-        }
-        return reasons.get(getattr(error, "sqlite_errorcode", 0), str(error))
+    def _ask(
+        self, sql: str, max_rows: int | None, distinct: bool, seconds: float, value_bytes: int
+    ) -> Any:
+        request = {"source": self._source, "sql": sql, "max_rows": max_rows, "distinct": distinct}
+        reply = _workers_of(os.getpid()).ask(request | {"max_value_bytes": value_bytes}, seconds)
+        if "error" in reply:
+            raise QueryError(reply["error"])
+        return reply
 
 
-def _uri(path: Path) -> str:
-    """Without `immutable`, reading a database in WAL mode would create files beside it."""
-    path = path.resolve()
-    has_a_log = path.with_name(f"{path.name}-wal").exists()
-    return f"{path.as_uri()}?mode=ro&immutable={int(not has_a_log)}"
+class _Workers:
+    def __init__(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._places = Semaphore(_WORKERS)
+        atexit.register(lambda: list(map(_stop, self._idle)))
+
+    def ask(self, request: dict[str, Any], seconds: float) -> Any:
+        with self._places:
+            process, started, reply = self._take_one(), monotonic(), b""
+            assert process.stdin and process.stdout
+            try:
+                with suppress(OSError):
+                    packed = marshal.dumps((seconds, request))
+                    process.stdin.write(len(packed).to_bytes(8) + packed)
+                    process.stdin.flush()
+                    reply = process.stdout.read(int.from_bytes(process.stdout.read(8)))
+            finally:
+                (self._idle.append if reply else _stop)(process)
+        if reply:
+            return marshal.loads(reply)
+        if monotonic() - started >= seconds:
+            return {"error": f"the query took more than {seconds:g} seconds"}
+        raise EnvFailure(f"the process that runs queries exited with status {process.returncode}")
+
+    def _take_one(self) -> subprocess.Popen[bytes]:
+        with suppress(IndexError):
+            return self._idle.pop()
+        command = [sys.executable, "-IS", worker.__file__]
+        pipe = subprocess.PIPE  # a session of its own spares it the terminal's Ctrl-C
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
 
 
-def _fetch(cursor: sqlite3.Cursor, max_rows: int | None, distinct: bool) -> list[Row]:
-    rows, seen, size = list[Row](), set[Row](), 0
-    for row in cursor:
-        if distinct:
-            if row in seen:
-                continue
-            seen.add(row)
-        rows.append(row)
-        if (size := size + sum(map(sys.getsizeof, (row, *row)))) > _MAX_RESULT_BYTES:
-            raise QueryError(f"the result is larger than {_MAX_RESULT_BYTES:,} bytes")
-        if len(rows) == max_rows:
-            break
-    return rows
+@cache
+def _workers_of(process: int) -> _Workers:
+    """A forked process must not share its parent's pipes."""
+    return _Workers()
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError), process:
+        process.kill()

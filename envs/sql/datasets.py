@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
-from mtrl.errors import UsageError, warn_once
+from mtrl.errors import UsageError, cached_with_warnings, warn_once
 from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, is_hub_name, read_records, usable
 from mtrl.objects import Rows, Source
@@ -34,6 +34,11 @@ class SqlTask(Task):
     hint: str = ""
     match: MatchRule = "spider"
 
+    @property
+    def shared_context(self) -> str:
+        """A generated database's schema is too short to be worth sharing."""
+        return self.info["db_id"] if isinstance(self.database, Path) else ""
+
 
 def read(source: Source, databases: str | None) -> tuple[SqlTask, ...]:
     """A database is looked for in `databases`, and then in the usual folders beside the file."""
@@ -42,7 +47,8 @@ def read(source: Source, databases: str | None) -> tuple[SqlTask, ...]:
         file = _question_file(Path(source).expanduser())
         # The folder of the file's own split comes first: test_database for test.json.
         names = sorted(_DATABASE_FOLDERS, key=lambda name: name.split("_")[0] not in file.stem)
-        beside = (file.absolute().parent / name for name in names)
+        parent = file.absolute().parent  # BIRD's archive unpacks to a folder within its namesake
+        beside = (own for name in names for own in (parent / name, parent / name / name))
         source, folders = str(file), [*folders, *filter(Path.is_dir, beside)]
     version = fingerprint(source)
     if not folders:
@@ -60,7 +66,7 @@ def _question_file(path: Path) -> Path:
     raise UsageError(f"{path}: holds none of {', '.join(_QUESTION_FILES)}; name the file itself")
 
 
-@lru_cache(maxsize=4)
+@cached_with_warnings
 def _read(source: Source, version: str, folders: Sequence[Path]) -> tuple[SqlTask, ...]:
     @cache
     def file_of(db_id: str) -> Path | None:

@@ -1,8 +1,10 @@
 """`mtrl/sql`: explore a SQLite database, and answer a question with a query."""
 
-import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, cast
 
 from pydantic import Field
@@ -15,12 +17,13 @@ from mtrl.envs.sql.database import Database, QueryError, Result
 from mtrl.envs.sql.replies import query_in, unfenced
 from mtrl.envs.tools import ToolError
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, execution_match
+from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, as_compared, execution_match
 from mtrl.settings import DataSource, PathText
 from mtrl.text import shorten
 from mtrl.types import Action, Message, Step, Task
 
 _MAX_CELL_CHARS = 200
+_EVALUATORS_SECONDS, _SECONDS_FOR_A_LOOK = 60, 2
 
 
 class SqlOptions(ChatOptions):
@@ -35,7 +38,7 @@ class SqlOptions(ChatOptions):
     shown_rows: int = Field(10, ge=1)
     """The most rows that the tool shows."""
     max_query_seconds: float = Field(10, gt=0, le=1e6)
-    """The time limit of each query, the gold included."""
+    """The time limit of each query, the gold included. With spider-evaluator, 60 by default."""
     max_value_bytes: int = Field(100_000, ge=1000, le=10**9)
     """The largest text, blob or sorted row that a query may read or make."""
 
@@ -49,6 +52,7 @@ class Sql(ChatEnv):
     options: SqlOptions
     instructions = "Write a SQLite query that answers the question."
     answer_form = actions.answer_text("SELECT ...")
+    repeatable_tools = ("query",)
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
@@ -76,17 +80,23 @@ class Sql(ChatEnv):
         return [self.query]
 
     def on_reset(self) -> None:
-        task, limits = self.task, (self.options.max_query_seconds, self.options.max_value_bytes)
+        task, options = self.task, self.options
+        self._rule = options.match or task.match
+        has_its_time = (
+            self._rule == "spider-evaluator" and "max_query_seconds" not in options.model_fields_set
+        )
+        limits = (
+            _EVALUATORS_SECONDS if has_its_time else options.max_query_seconds,
+            options.max_value_bytes,
+        )
         named = f"task {task.id} (database {task.info['db_id']})"
         try:
             self._database = Database(task.database, *limits)
-        except sqlite3.Error as error:
-            raise EnvFailure(f"{named}: cannot read {task.database!s:.500}: {error}") from None
-        self._rule = self.options.match or task.match
-        try:
-            self._gold = self._database.run(task.answers[0])
         except QueryError as error:
-            self._database.close()  # on_end follows only a reset that worked
+            raise EnvFailure(f"{named}: cannot read {task.database!s:.500}: {error}") from None
+        try:
+            self._gold = self._database.run(as_compared(task.answers[0], self._rule))
+        except QueryError as error:
             raise EnvFailure(f"{named}: its gold query failed: {error}") from None
 
     def opening_messages(self) -> list[Message]:
@@ -111,7 +121,8 @@ class Sql(ChatEnv):
             return step
         sql = query_in(reply, is_marked=action.answer is not None) or self._last_query() or reply
         try:  # one row too many settles it, however many more there would be
-            result = self._database.run(sql, len(self._gold.rows) + 1, self._rule == "bird")
+            rows, as_a_set = len(self._gold.rows) + 1, self._rule == "bird"
+            result = self._database.run(as_compared(sql, self._rule), rows, as_a_set)
         except QueryError:  # then it is no answer in form
             return replace(step, action=replace(step.action, answer=sql, tidy=False))
         kind = RightAnswer if self._matches(result) else Step
@@ -121,11 +132,12 @@ class Sql(ChatEnv):
         return any(isinstance(step, RightAnswer) for step in self.transcript.steps[-1:])
 
     def metrics(self) -> dict[str, float]:
-        is_empty = all(value in (None, 0) for row in self._gold.rows for value in row)
-        return super().metrics() | {"empty_gold": float(is_empty)}
+        return super().metrics() | {"empty_gold": float(_is_empty(self._gold))}
 
-    def on_end(self) -> None:
-        self._database.close()
+    def unsound_tasks(self) -> Collection[int]:
+        """A wrong query can match a result that is empty."""
+        tasks = cast(Sequence[datasets.SqlTask], self.tasks)
+        return [n for n, task in enumerate(tasks) if _has_no_result(task.database, task.answers[0])]
 
     def demonstrate(self) -> str:
         if not self.transcript.steps and self.options.max_turns > 1:
@@ -151,7 +163,9 @@ class Sql(ChatEnv):
     def _explore(self, sql: str) -> dict[str, Any]:
         limit = max(self.options.shown_rows, len(self._gold.rows)) + 1
         try:
-            result = self._database.run(sql, limit)
+            compared = result = self._database.run(sql, limit)
+            if (rewritten := as_compared(sql, self._rule)) != sql:
+                compared = self._database.run(rewritten, limit)
         except QueryError as error:
             return {"error": str(error)}
         shown = [list(map(_cell, row)) for row in result.rows[: self.options.shown_rows]]
@@ -162,7 +176,7 @@ class Sql(ChatEnv):
         return {
             "text": shorten("\n".join(lines), self.options.max_result_chars),
             "shows_a_clue": result.reads_a_table and any(clues.intersection(row) for row in shown),
-            "matches_the_gold": len(result.rows) < limit and self._matches(result),
+            "matches_the_gold": len(compared.rows) < limit and self._matches(compared),
         }
 
     def _matches(self, result: Result) -> bool:
@@ -170,6 +184,19 @@ class Sql(ChatEnv):
         if self._gold.reads_a_table and not result.reads_a_table:
             return False
         return execution_match(result.rows, self._gold.rows, self.task.answers[0], self._rule)
+
+
+def _is_empty(result: Result) -> bool:
+    return all(value in (None, 0) for row in result.rows for value in row)
+
+
+@lru_cache(maxsize=1 << 16)
+def _has_no_result(database: Path | bytes, gold: str) -> bool:
+    """A gold query that fails is reported when its task is played."""
+    with suppress(QueryError):
+        result = Database(database, _SECONDS_FOR_A_LOOK, 10**9).run(gold, max_rows=2, distinct=True)
+        return len(result.rows) < 2 and _is_empty(result)
+    return False
 
 
 def _cell(value: object) -> str:

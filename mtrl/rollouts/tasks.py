@@ -20,6 +20,8 @@ from mtrl.rollouts.task_samplers import SAMPLERS, Attempt, TaskSampler
 from mtrl.settings import import_callable
 from mtrl.types import Episode
 
+_RUN = 4  # tasks: more would save little, and leave a batch less varied
+
 
 class Stream(IntEnum):
     """The random streams of a run, which keep any two uses of its seed apart."""
@@ -34,11 +36,20 @@ class Stream(IntEnum):
 
 
 class Order:
-    """Endless shuffled passes over items, with each kind spread evenly through a pass."""
+    """Endless shuffled passes over items, with each kind spread evenly through a pass.
 
-    def __init__(self, kinds: Sequence[str], seed: Sequence[int], but_for: Collection[int] = ()):
+    Items with one of the `contexts` in common come a few at a time, so a batch computes it once.
+    """
+
+    def __init__(
+        self,
+        kinds: Sequence[str],
+        seed: Sequence[int],
+        but_for: Collection[int] = (),
+        contexts: Sequence[str] = (),
+    ):
         self.items = [item for item in range(len(kinds)) if item not in but_for]
-        self._size, self._seed = len(self.items), seed
+        self._size, self._seed, self._contexts = len(self.items), seed, contexts
         self._by_kind = defaultdict(list)
         for index, item in enumerate(self.items):
             self._by_kind[kinds[item]].append(index)
@@ -53,7 +64,18 @@ class Order:
         places = np.empty(self._size)
         for members in self._by_kind.values():
             places[members] = (rng.permutation(len(members)) + rng.random()) / len(members)
-        return [self.items[index] for index in places.argsort(kind="stable")]
+        items = [self.items[index] for index in places.argsort(kind="stable")]
+        return self._in_runs(items) if any(self._contexts) else items
+
+    def _in_runs(self, items: list[int]) -> list[int]:
+        runs, unfilled = list[list[int]](), dict[str, list[int]]()
+        for item in items:
+            if not (run := unfilled.pop(context := self._contexts[item], [])):
+                runs.append(run)
+            run.append(item)
+            if context and len(run) < _RUN:
+                unfilled[context] = run
+        return [item for run in runs for item in run]
 
 
 class Interleaving:
@@ -90,6 +112,7 @@ class TaskSource:
                 [task.kind for task in member.env.tasks],
                 [seed, Stream.TASKS, *[number] * bool(number)],
                 member.own_numbers(set_aside),
+                [task.shared_context for task in member.env.tasks],
             )
             for number, member in enumerate(envs.members)
         ]

@@ -12,6 +12,7 @@ from time import monotonic
 import gymnasium as gym
 import pytest
 from scripted import answer, play, total
+from training import log_of
 
 import mtrl
 from mtrl import UsageError
@@ -122,8 +123,7 @@ def test_the_tool_shows_the_first_rows(spider):
         ("UPDATE sqlite_master SET sql = ''", "may not be modified"),
         ("SELECT load_extension('{new}')", "not authorized"),
         ("SELECT zeroblob(1e9)", "larger than 100,000 bytes"),
-        ("SELECT printf('%.*c', 2000000000, 'x')", "larger than 100,000 bytes"),
-        ("SELECT format('%.2000000000c', 'x')", "larger than 100,000 bytes"),
+        ("SELECT printf('%.*c', 2000000000, 'x')", "more than 0.2 seconds"),
         (ENDLESS + "SELECT count(*) FROM r", "more than 0.2 seconds"),
         (ENDLESS + "SELECT max(hex(randomblob(40000))) FROM r", "more than 0.2 seconds"),
         ("SELECT count(*) FROM " + ", ".join(["pets"] * 30), "more than 0.2 seconds"),
@@ -256,7 +256,7 @@ def test_birds_layouts(tmp_path, file, folder):
         assert env.reset()[0][1]["content"].endswith("Hint: A dog has kind Dog.\nWhich dogs?")
         assert (env.unwrapped.task.id, env.unwrapped.task.kind) == ("7", "simple")
         rewards = [env.step(env.unwrapped.demonstrate())[1] for _ in range(2)]
-    assert rewards == pytest.approx([0.4, 1.1])
+    assert rewards == pytest.approx([1.4, 1.1])
     assert solves(f"{DOGS} UNION ALL {DOGS}", data=tmp_path / file)
 
 
@@ -323,3 +323,66 @@ def test_giving_up_after_an_error_earns_less_than_a_wrong_query_that_runs(with_g
         for more in ([], [query(CATS)])
     )
     assert (gave_up, tried_again) == pytest.approx((-0.1, 0.1))
+
+
+@pytest.mark.parametrize(
+    ("gold", "sorts"),
+    [
+        ("SELECT a FROM t ORDER  BY a", True),
+        ("SELECT a FROM t order\n/* by what? */ by a", True),
+        ("SELECT a FROM t UNION SELECT a FROM (u) ORDER BY 1", True),
+        ("SELECT a FROM t WHERE b = 'order by' -- ORDER BY a", False),
+        ("SELECT a FROM t WHERE b = (SELECT b FROM u ORDER BY c LIMIT 1)", False),
+        ("SELECT rank() OVER (ORDER BY a) FROM t", False),
+    ],
+)
+def test_the_order_of_rows_counts_exactly_if_the_gold_sorts(gold, sorts):
+    assert execution_match([(2,), (1,)], [(1,), (2,)], gold, "spider") is not sorts
+
+
+@pytest.mark.parametrize(("rule", "right"), [("spider", False), ("spider-evaluator", True)])
+def test_spiders_own_evaluator_ignores_distinct(with_gold, rule, right):
+    options = with_gold("SELECT DISTINCT kind FROM pets WHERE name != 'distinct'") | {"match": rule}
+    assert play(["SELECT kind FROM pets"], name="mtrl/sql", **options)[0]["success"] is right
+
+
+def test_the_limit_on_memory_binds_no_other_connection(spider):
+    assert "Rex" in shown(DOGS, data=spider)
+    with closing(sqlite3.connect(":memory:")) as own:
+        assert own.execute("PRAGMA hard_heap_limit").fetchone() == (0,)
+
+
+def test_birds_databases_are_found_in_a_folder_within_their_folder(tmp_path):
+    write_database(tmp_path / "train_databases" / "train_databases")
+    (tmp_path / "train.json").write_text(json.dumps([spider_row()]))
+    assert "Rex" in shown(DOGS, data=tmp_path)
+
+
+def test_a_task_whose_gold_result_is_empty_is_not_trained_on(spider, tiny, tmp_path):
+    golds = [DOGS, "SELECT name FROM pets WHERE age > 99", "SELECT count(*) FROM pets WHERE 0"]
+    rows = [spider_row(gold, question=f"Q{n}?") for n, gold in enumerate(golds)]
+    keys = {"warmup": 0, "steps": 1, "tasks_per_step": 3, "max_turn_tokens": 2, "model": tiny}
+    keys |= {"data": rows, "test_data": rows[:1], "options": {"databases": spider / "database"}}
+    mtrl.train("mtrl/sql", out=tmp_path / "run", progress=False, **keys)
+    assert {e["question"] for e in log_of(tmp_path / "run", "episodes.jsonl", "train")} == {"Q0?"}
+
+
+@pytest.mark.parametrize(
+    ("turns", "paid"),
+    [
+        # The gold's terms are name, age, pets, where, kind and dog.
+        ([query("SELECT name FROM pets")], [2 / 6]),
+        ([query('SELECT p."name" AS called FROM pets AS p')], [2 / 6]),
+        ([query("SELECT name FROM pets JOIN notes")], [2 / 8]),
+        ([query("SELECT name, size FROM pets")], [2 / 7 / 2]),
+        ([query("SELECT name FROM pets")] * 2 + ["Rex."], [2 / 6, 0, 0]),
+        ([query("SELECT name, age FROM pets"), query("SELECT name FROM pets")], [3 / 6, 0]),
+        ([query("SELECT name FROM pets"), answer(DOGS)], [2 / 6, 4 / 6]),
+        ([query("SELECT name, age FROM pets WHERE age <> 5")], [1]),
+        (["Name the pets where the kind is dog, by age."], [0]),
+        ([call_text("query", {"sql": ["pets"]}), call_text("query", {}), query("")], [0, 0, 0]),
+    ],
+)
+def test_a_query_is_paid_for_coming_closer_to_the_gold_than_those_before(spider, turns, paid):
+    infos = play(turns, name="mtrl/sql", data=spider, split="all")
+    assert [info["rewards"]["closer"] for info in infos] == pytest.approx(paid)

@@ -88,3 +88,13 @@ def test_a_pass_holds_every_task_once_and_each_batch_every_kind(seed):
     order = Order(kinds, [seed])
     assert sorted(order.take(24, 24)) == list(range(24))
     assert sorted(kinds[i] for i in order.take(6, 6)) == list("aabbcc")
+
+
+@given(st.integers(0, 1000))
+def test_tasks_that_share_a_context_come_four_at_a_time(seed):
+    contexts = list("abc" * 8)
+    order = Order([""] * 24, [seed], contexts=contexts)
+    assert sorted(order.take(24, 24)) == list(range(24))
+    assert [len({contexts[n] for n in order.take(at, 4)}) for at in range(0, 48, 4)] == [1] * 12
+    unshared = Order([""] * 24, [seed], contexts=[""] * 24)
+    assert unshared.take(0, 48) == Order([""] * 24, [seed]).take(0, 48)

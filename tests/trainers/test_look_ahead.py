@@ -30,11 +30,23 @@ def policy(tiny):
     return load(tiny)
 
 
-def test_a_turn_is_compared_with_those_of_episodes_that_have_earned_as_much():
+def test_a_turn_is_compared_with_those_of_episodes_that_were_paid_as_often():
     group = [scored(r, 0) for r in ([0.1, 0, 0], [0, 1, 0], [0, 1, 0.5], [0.1, 0])]
-    # The first episode's third turn has no peer, and so meets all the others.
-    expected = [[-0.7667, 0, -0.1667], [0.4333, -0.5, -0.5], [1.1, 0.5, 0.5], [-0.7667, 0]]
+    expected = [[-0.7667, 0, -0.25], [0.4333, -0.5, -0.25], [1.1, 0.5, 0.5], [-0.7667, 0]]
     assert look_ahead(group, PLAIN) == near(expected)
+
+
+def test_a_turn_with_no_peer_in_its_group_finds_one_in_the_batch(policy):
+    """The second turn only reports what the first has found, and so deserves no credit."""
+    groups = [[scored([0.2, 0], 1), scored([0, 0], 0), scored([0, 0], 0)] for _ in range(2)]
+    assert credit_of(policy, groups[0])[0] == pytest.approx([1.2, 1])
+    algorithm_for(policy).give_credit(groups)
+    assert [turn.advantage for turn in groups[0][0].turns] == pytest.approx([1.2, 0])
+
+    for episode in groups[1]:
+        episode.env = "another"
+    algorithm_for(policy).give_credit(groups)
+    assert [turn.advantage for turn in groups[0][0].turns] == pytest.approx([1.2, 1])
 
 
 @given(st.integers(0, 4), st.integers(1, 4), st.floats(0.01, 0.9))

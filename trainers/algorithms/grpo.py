@@ -12,7 +12,7 @@ from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.credit.anchors import gigpo
 from mtrl.trainers.credit.branches import against_siblings
 from mtrl.trainers.credit.groups import Options, merged, outcome_only, two_turn_rule
-from mtrl.trainers.credit.returns import look_ahead
+from mtrl.trainers.credit.returns import ReturnsByState, look_ahead, returns_by_state
 from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.types import Episode
 
@@ -53,10 +53,15 @@ class MTGRPO(GRPO):
     Settings = MTGRPOSettings
     # Where no episode is solved, scaling would make a small charge count as much as a success.
     scales_by_default = False
+    _of_batch: ReturnsByState | None = None
+
+    def give_credit(self, groups: list[list[Episode]]) -> Metrics:
+        self._of_batch = returns_by_state((e for group in groups for e in group), self._options)
+        return super().give_credit(groups)
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
         if not self.config.branching:
-            return look_ahead(group, self._options)
+            return look_ahead(group, self._options, self._of_batch)
         rule = against_siblings if self.config.unbiased_branching else by_siblings
         return rule(group, self._options)
 

@@ -1,46 +1,69 @@
 """Credit that looks ahead: a turn is credited with the rewards that follow it."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from math import fsum, sqrt
 from statistics import fmean
 
 from mtrl.trainers.credit.groups import STD_EPSILON, Advantages, Options
-from mtrl.types import Episode
+from mtrl.types import AGENT, ENVIRONMENT, Episode
 
+ReturnsByState = Mapping[Hashable, Sequence[float]]
 _DIGITS = 9  # beyond which lies rounding noise
 
 
-def look_ahead(group: Sequence[Episode], options: Options) -> Advantages:
+def look_ahead(
+    group: Sequence[Episode], options: Options, of_batch: ReturnsByState | None = None
+) -> Advantages:
     """Turn k gets G minus the mean G of its peers, where
 
         G is its own reward and all later ones, the outcome included,
-        its peers are the other episodes that take a turn k, and have earned as much before it.
+        its peers are the turns k of the group's other episodes that began in the same state.
 
-    Peers have reached the same milestones, so a turn is not credited with an earlier one's work.
-    Among them, those count whose previous turn failed or worked as this one's did, if there are
-    any. Without peers, all the other episodes stand in, with a G of 0 for those that have ended.
-    No baseline depends on the turn's action, so the expected gradient is the true one.
+    So a turn is not credited with an earlier one's work. If the group holds no peer, those
+    `of_batch` count. Failing that, all of the group's other episodes stand in, with a G of 0 for
+    those that have ended. No baseline depends on the turn's action, so the gradient is unbiased.
     """
-    returns = [_returns(episode, options) for episode in group]
+    returns, of_group = [_returns(e, options) for e in group], returns_by_state(group, options)
     advantages: Advantages = [[] for _ in group]
-    earned = [0.0] * len(group)
-    for k in range(max(map(len, returns))):
-        to_go = [own[k] if k < len(own) else 0.0 for own in returns]
-        states, pools = {}, defaultdict[tuple[float, ...], list[float]](list)
-        for i, turns in ((i, e.turns) for i, e in enumerate(group) if k < len(e.turns)):
-            states[i] = round(earned[i], _DIGITS), k > 0 and turns[k - 1].invalid
-            pools[states[i]].append(to_go[i])
-            pools[states[i][:1]].append(to_go[i])
-            earned[i] += turns[k].reward
-        for i, state in states.items():
-            pool = next((p for p in (pools[state], pools[state[:1]]) if len(p) > 1), to_go)
-            baseline = (fsum(pool) - to_go[i]) / (len(pool) - 1) if len(pool) > 1 else to_go[i]
-            advantages[i].append(round(to_go[i] - baseline, _DIGITS) + 0.0)
+    for episode, to_go, by_turn in zip(group, returns, advantages, strict=True):
+        for k, (state, own) in enumerate(zip(_states(episode), to_go, strict=True)):
+            pool = of_group[state]
+            if len(pool) < 2 and of_batch:
+                pool = of_batch[state]
+            if len(pool) < 2:
+                pool = [other[k] if k < len(other) else 0.0 for other in returns]
+            baseline = (fsum(pool) - own) / (len(pool) - 1) if len(pool) > 1 else own
+            by_turn.append(round(own - baseline, _DIGITS) + 0.0)
+    # Later turns are compared only among survivors, which would spare the turn that crashed.
+    lowest = min((own[-1] for own in advantages if own), default=0.0)
+    for episode, own in zip(group, advantages, strict=True):
+        if own and episode.errors.keys() & {AGENT, ENVIRONMENT}:
+            own[-1] = lowest
     if not options.scale:
         return advantages
     spread = sqrt(fmean(value**2 for own in advantages for value in own)) + STD_EPSILON
     return [[value / spread for value in own] for own in advantages]
+
+
+def returns_by_state(episodes: Iterable[Episode], options: Options) -> ReturnsByState:
+    pools = defaultdict[Hashable, list[float]](list)
+    for episode in episodes:
+        for state, to_go in zip(_states(episode), _returns(episode, options), strict=True):
+            pools[state].append(to_go)
+    return pools
+
+
+def _states(episode: Episode) -> Iterator[Hashable]:
+    """Before each turn: how often each reward has paid or charged, and whether the last failed.
+
+    Amounts are left out, or a graded reward would leave no two episodes in one state.
+    """
+    milestones, has_failed = Counter[tuple[str, bool]](), False
+    for k, turn in enumerate(episode.turns):
+        yield episode.env, episode.role, k, frozenset(milestones.items()), has_failed
+        milestones.update((name, amount > 0) for name, amount in turn.rewards.items() if amount)
+        has_failed = turn.invalid
 
 
 def _returns(episode: Episode, options: Options) -> list[float]:

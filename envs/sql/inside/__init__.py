@@ -1,0 +1,1 @@
+"""Code that runs in the process of the queries. It imports only the standard library."""
