@@ -3,24 +3,22 @@
 The layout is recognised record by record, from its fields.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from mtrl.actions import content_text
-from mtrl.errors import BadRow, UsageError, unknown
+from mtrl.chats import BadMessage, read_message
+from mtrl.errors import BadRow, UsageError, cached_with_warnings, warn_once
 from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, read_records, usable
 from mtrl.files.tables import DecimalComma
 from mtrl.objects import Source
 from mtrl.text import contains_phrase
-from mtrl.types import ROLES, Message, Passage, Task
+from mtrl.types import Message, Passage, Task
 
-_log = logging.getLogger("mtrl")
 _QUESTION = ("question", "query", "questions")
 _ANSWERS = ("golden_answers", "answers", "answer", "gold_answers", "gold_answer", "ground_truth")
 _ID, _CHAT = ("id", "questionid", "question_id"), ("messages", "prompt")
@@ -57,7 +55,7 @@ def questions_of(source: Source, reading: Reading = Reading()) -> Questions:
     return _remembered(source, reading, fingerprint(source))
 
 
-@lru_cache(maxsize=8)
+@cached_with_warnings
 def _remembered(source: Source, reading: Reading, version: str) -> Questions:
     return read_questions(source, reading)
 
@@ -93,7 +91,7 @@ def read_questions(source: Source, reading: Reading = Reading()) -> Questions:
     if not tasks:
         raise UsageError(f"{source}: holds no questions{' with answers' * reading.needs_answers}")
     if unanswerable:
-        _log.info("%s: left out %d questions marked unanswerable.", source, unanswerable)
+        warn_once(f"Warning: {source}: left out {unanswerable:,} questions marked unanswerable.")
     return Questions(tuple(tasks), tuple(passages))
 
 
@@ -187,10 +185,10 @@ def _opening_chat(record: Record) -> tuple[Message, ...]:
         return ()
     messages = []
     for message in record.children(name):
-        if (role := message.text("role").lower()) not in ROLES:
-            raise message.error(unknown("role", role, ROLES))
-        own = {key: value for key, value in message.value.items() if value is not None}
-        messages.append(own | {"role": role, "content": content_text(message.get("content"))})
+        try:
+            messages += read_message(message.value)
+        except BadMessage as problem:
+            raise message.error(str(problem)) from None
     if not messages or messages[-1]["role"] not in ("user", "tool"):
         raise record.error(f"{name} must end with the message that the model is to answer")
     if not messages[-1]["content"].strip() and messages[-1]["role"] == "user":

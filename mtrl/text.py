@@ -4,6 +4,7 @@ import hashlib
 import re
 import string
 import unicodedata
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 # Scripts written without spaces: Thai, Lao, Burmese, Khmer, kana and Han.
@@ -63,6 +64,17 @@ def answer_words(text: str) -> list[str]:
 def question_key(question: str) -> bytes:
     """What the split into train and test goes by. Copies of a question share it."""
     return hashlib.sha256(" ".join(answer_words(question)).encode()).digest()
+
+
+def keys_of_beginnings(texts: Iterable[str]) -> Iterator[bytes]:
+    """The `question_key` of the first text, of the first two as lines, and so on. It is linear."""
+    digest, separator = hashlib.sha256(), ""
+    for text in texts:
+        words = split_words("".join(char for char in fold(text) if not is_punctuation(char)))
+        if line := " ".join(word for word in words if word not in ARTICLES):
+            digest.update((separator + line).encode())
+            separator = " "
+        yield digest.digest() if separator else question_key(text)
 
 
 @lru_cache(maxsize=4096)

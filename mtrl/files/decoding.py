@@ -69,7 +69,7 @@ def _encoding(path: Path, head: bytes) -> str:
     # Nearly any bytes pass for Windows-1252. Those that it would garble must fail as UTF-8.
     if head.isascii() or _NOT_STRAY_ACCENTS.search(head):
         return "utf-8"
-    warn_once(f"{path} is not UTF-8, so it is read as Windows-1252.")
+    warn_once(f"Warning: {path} is not UTF-8, so it is read as Windows-1252.")
     return "cp1252"
 
 

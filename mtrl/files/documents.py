@@ -83,7 +83,7 @@ def json_values(path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
     A broken object with a line of its own comes as a `BadRow`, and reading goes on below it.
     """
     decode = json.JSONDecoder(strict=False, **options).raw_decode
-    text, end, line, is_first = "", 0, 1, True
+    text, end, line, is_first, long_line = "", 0, 1, True, 0
     first_error: BadRow | None = None
     with open_text(path) as stream:
         while True:
@@ -110,6 +110,12 @@ def json_values(path: Path, **options: Any) -> Iterator[tuple[int, Any]]:
                 if not (row := _ROW_OF_ITS_OWN.match(text)):
                     raise first_error or value from None
                 value, start, end = _invalid_json(error, path, line, None), 0, row.end()
+            # A long first value is a document, unless another follows it.
+            long_line = long_line or (line if end - start > MAX_LINE_CHARS else 0)
+            if long_line and not is_first:
+                raise UsageError(
+                    f"{path}, line {long_line}: longer than {MAX_LINE_CHARS:,} characters"
+                )
             yield line, value
             line, is_first = line + text.count("\n", start, end), False
 

@@ -6,8 +6,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from mtrl.errors import EnvFailure, UsageError
+from mtrl.errors import NotReplayable, UsageError
 from mtrl.files.documents import parse_json
+from mtrl.redaction import scrubbed
 
 _VERSION = 1
 
@@ -34,6 +35,11 @@ class Journal:
         """Of the entry that is to be recalled next; None if the episode has caught up."""
         return next(iter(self._earlier[0].keys() - {"version"}), None) if self._earlier else None
 
+    @property
+    def ending(self) -> Any:
+        """The whole result of an episode that has ended, which then needs no replay."""
+        return self._earlier[-1].get("ended") if self._earlier else None
+
     def recall(self, kind: str) -> Any:
         """None if the episode has caught up."""
         if not self._earlier:
@@ -44,7 +50,7 @@ class Journal:
 
     def write(self, kind: str, value: Any) -> None:
         with self._path.open("ab") as file:
-            file.write(json.dumps({"version": _VERSION, kind: value}).encode() + b"\n")
+            file.write(scrubbed(json.dumps({"version": _VERSION, kind: value})).encode() + b"\n")
 
-    def mismatch(self) -> EnvFailure:
-        return EnvFailure(f"the environment no longer replies as it did in {self._path.name}")
+    def mismatch(self) -> NotReplayable:
+        return NotReplayable(f"the environment no longer replies as it did in {self._path.name}")

@@ -85,7 +85,7 @@ class Record:
         fields = {str(k): v for k, v in self.value.items() if field_name(k) not in taken | {""}}
         for name in (name for name, value in fields.items() if isinstance(value, BadRow)):
             warn_once(
-                f"Note: a cell of the column {name!r} cannot be read, and is left out of info."
+                f"Warning: a cell of the column {name!r} cannot be read, and is left out of info."
             )
         return {k: with_floats(v) for k, v in fields.items() if not isinstance(v, BadRow)}
 
@@ -123,7 +123,9 @@ def usable(
             continue
         if unused and isinstance(record.value, Mapping) and record.get(*unused):
             for name in [name for name in unused if record.get(name)]:
-                warn_once(f"Note: {record.where}: the field {name!r} is not used, here or below.")
+                warn_once(
+                    f"Warning: {record.where}: the field {name!r} is not used, here or below."
+                )
                 unused.remove(name)
         good += 1
         yield converted

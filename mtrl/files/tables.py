@@ -82,7 +82,7 @@ def workbook_rows(
             if not tables:
                 raise UsageError(f"{path}: no sheet has a header with {expected}")
             if len(tables) > 1:
-                warn_once(f"Note: of {len(tables)} such tables, only {tables[0][0]} is read.")
+                warn_once(f"Warning: of {len(tables)} such tables, only {tables[0][0]} is read.")
             yield from _by_name(*tables[0])
     except UsageError:
         raise
@@ -165,7 +165,9 @@ def _split(
         if cells is None:
             return
         if len(taken) > 1 < width and all(line.count(delimiter) == width - 1 for line in taken):
-            warn_once(f"Note: {where}: a quote joins {len(taken)} lines that each look like a row.")
+            warn_once(
+                f"Warning: {where}: a quote joins {len(taken)} lines that each look like a row."
+            )
         number += len(taken)
         yield where, cells
 
@@ -188,7 +190,7 @@ def _with_decimal_commas(rows: Iterator[_Cells], names: list[str]) -> Iterator[_
                 cells[column] = number = DecimalComma(typed.replace(".", "").replace(",", "."))
                 number.typed = typed
                 if not has_said:
-                    warn_once(f"Note: {where}: answers such as {typed} are read as {number}.")
+                    warn_once(f"Warning: {where}: answers such as {typed} are read as {number}.")
                 has_said = True
         yield where, cells
 

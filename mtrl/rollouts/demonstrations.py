@@ -1,34 +1,31 @@
 """Chats to imitate: from the environment's expert, a file, or a run's best episodes."""
 
-import logging
 import random
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
 import gymnasium as gym
 
-from mtrl.actions import message_key, message_text, parse_action
+from mtrl.actions import content_text, message_key, message_text, parse_action
 from mtrl.background import Abandoned, Worker
+from mtrl.chats import arranged
 from mtrl.config import ModelConfig, RunKeys
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.tool_prompts import with_usage
-from mtrl.errors import EnvFailure, UsageError
+from mtrl.errors import EnvFailure, UsageError, named, warn_once
 from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL
 from mtrl.rollouts.tasks import Interleaving, Order, Stream
-from mtrl.runs.episodes import best_episodes, chat_to_imitate
-from mtrl.text import question_key
+from mtrl.runs.episodes import best_episodes, chats_to_imitate
+from mtrl.text import keys_of_beginnings, question_key
 from mtrl.types import Conversation, Message, Task, Tools
 
-_log = logging.getLogger("mtrl")
-_STAND_INS = 3
+_STAND_INS = 15
 
 
 class Demonstrations:
@@ -43,25 +40,28 @@ class Demonstrations:
         set_aside: Collection[int] = (),
         seconds: float | None = None,
         most: int | None = None,
+        tools: Tools = (),
     ):
         """`set_aside` are those of the environment's own tasks that are kept for validation."""
         self.parts = [self]
         self._env, self._seed, self._chats, self._seconds = env, seed, None, seconds
         tasks = cast(ChatEnv, env.unwrapped).tasks
         kinds = [task.kind for task in tasks]
-        self.questions: list[str] = []
-        """Those of a file's or a run's chats."""
+        self.questions: set[bytes] = set()
+        """The keys of the tasks that a file's or a run's chats answer."""
+        self.tools = tools or cast(ChatEnv, env.unwrapped).tool_schemas()
         if source is not None:
-            chats = list(_read(Path(source).expanduser()))
-            questions = {question_key(task.question) for task in held_out}
-            asked = ({question_key(text) for text in _questions(chat)} for chat in chats)
-            self._chats = [c for c, own in zip(chats, asked, strict=True) if not own & questions]
+            chats, self._chats = list(_read(Path(source).expanduser(), self.tools)), []
+            unseen = {key for task in held_out for key in _keys_of_a_task(task)}
+            for chat in chats:
+                if not (keys := _keys_of_a_chat(chat)) & unseen:
+                    self._chats.append(chat)
+                    self.questions |= keys
             if not self._chats:
                 raise UsageError(f"{source}: every chat asks a held-out question")
             if left_out := len(chats) - len(self._chats):
-                _log.warning("Left out %d chats that ask a held-out question.", left_out)
+                warn_once(f"Warning: left out {left_out:,} chats that ask a held-out question.")
             kinds = [""] * len(self._chats)
-            self.questions = [text for chat in self._chats for text in _questions(chat)]
         self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS], () if source else set_aside)
         self.distinct = min(len(self._order.items), most or len(kinds))
         self._few = self._order.take(0, self.distinct) if most else []
@@ -96,18 +96,22 @@ class Demonstrations:
         calls = (parse_action(m).calls for m in chat if m["role"] == "assistant")
         return chat if chat.tools or not any(calls) else Conversation(chat, self.tools)
 
-    @cached_property
-    def tools(self) -> Tools:
-        return cast(ChatEnv, self._env.unwrapped).tool_schemas()
-
     def _demonstrate(self, task: int, repeat: int) -> Conversation:
         """Where the environment fails on a task, the next one stands in."""
         every, index = self._order.items, bisect_left(self._order.items, task)
-        *tasks, last = (every[(index + n) % len(every)] for n in range(_STAND_INS + 1))
-        for task in tasks:
-            with suppress(EnvFailure):
-                return demonstration(self._env, task, self._seed, repeat)
-        return demonstration(self._env, last, self._seed, repeat)
+        causes: list[str] = []
+        for task in (every[(index + n) % len(every)] for n in range(_STAND_INS + 1)):
+            try:
+                chat = demonstration(self._env, task, self._seed, repeat)
+            except UsageError:
+                raise
+            except Exception as error:
+                causes.append(str(error) if isinstance(error, EnvFailure) else named(error))
+                continue
+            for cause in causes[:1]:
+                warn_once(f"Warning: a task has no demonstration: {cause}")
+            return chat
+        raise EnvFailure(f"the expert's episodes all fail: {causes[0]}")
 
 
 class MixedDemonstrations:
@@ -115,7 +119,7 @@ class MixedDemonstrations:
 
     def __init__(self, parts: Sequence[Demonstrations], shares: Sequence[float]):
         self.parts, self._interleaving = parts, Interleaving(shares)
-        self.distinct, self.questions = sum(part.distinct for part in parts), list[str]()
+        self.distinct, self.questions = sum(part.distinct for part in parts), set[bytes]()
 
     def take(self, start: int, count: int) -> list[Conversation]:
         places = self._interleaving.take(start, count)
@@ -136,9 +140,8 @@ def demonstrations_of(
         seed = cast(RunKeys, config).start_seed
     if source := getattr(config, "demos", None):
         unseen = [*held_out, *(envs.tasks[number] for number in set_aside)]
-        demos = Demonstrations(envs.wrapped, unseen, source, seed, most=most)
-        demos.tools = [tool for member in envs.members for tool in member.env.tool_schemas()]
-        return demos
+        tools = [tool for member in envs.members for tool in member.env.tool_schemas()]
+        return Demonstrations(envs.wrapped, unseen, source, seed, most=most, tools=tools)
     shares = [member.share for member in envs.members]
     parts = [
         Demonstrations(
@@ -198,14 +201,22 @@ def _continues(chat: list[Message], known: list[Message]) -> bool:
     )
 
 
-def _read(path: Path) -> Iterable[Conversation]:
+def _read(path: Path, tools: Tools) -> Iterable[Conversation]:
     if path.is_dir():
-        return (Conversation(chat_to_imitate(e), e.tools) for e in best_episodes(path))
-    return read_chats(path)
+        return (chat for episode in best_episodes(path) for chat in chats_to_imitate(episode))
+    return read_chats(path, tools)
 
 
-def _questions(chat: list[Message]) -> set[str]:
-    """What its task's question would be: the first that is asked, or the whole opening chat."""
-    opening = list(takewhile(lambda m: m["role"] != "assistant" or m.get("weight") == 0, chat))
+def _keys_of_a_task(task: Task) -> set[bytes]:
+    whole_chat = Task("", messages=arranged(task.messages)).question
+    return {question_key(task.question), question_key(whole_chat or task.question)}
+
+
+def _keys_of_a_chat(chat: list[Message]) -> set[bytes]:
+    """A task may be its first question, or the chat up to any of its turns."""
     asked = (message_text(message) for message in chat if message["role"] == "user")
-    return {(first := next(asked, "")), Task("", messages=opening).question or first}
+    said = [message for message in chat if message["role"] != "system"]
+    beginnings = keys_of_beginnings(content_text(message.get("content")) for message in said)
+    answered = zip(beginnings, said[1:], strict=False)
+    keys = {key for key, following in answered if following["role"] == "assistant"}
+    return keys | {question_key(next(asked, ""))}

@@ -168,6 +168,17 @@ def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
         read(tmp_path, "q.csv", CSV + "x" * 60)
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_the_limit_holds_for_every_line_of_json_lines(tmp_path, monkeypatch, place):
+    monkeypatch.setattr("mtrl.files.documents.MAX_LINE_CHARS", 50)
+    lines = [
+        '{"question": "Q?", "answer": "%s"}\n' % ("A" * (1 + 60 * (n == place))) for n in range(3)
+    ]
+    with pytest.raises(UsageError, match=f"line {place + 1}: longer than 50"):
+        read(tmp_path, "q.jsonl", "".join(lines))
+    assert read(tmp_path, "q.json", lines[place])  # a document has a limit of its own
+
+
 def test_questions_without_passages_ask_for_a_corpus(tmp_path):
     (tmp_path / "q.csv").write_bytes(SAVED["plain.csv"])
     with pytest.raises(UsageError, match="--corpus"):
