@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import cache, partial
+from threading import Lock
 from typing import Any
 
 from mtrl.actions import message_text, without_thinking
@@ -10,11 +11,11 @@ from mtrl.background import awaited
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, named
 from mtrl.files.records import is_url
-from mtrl.servers import MISCONFIGURED, Refusal, Server, served_model
+from mtrl.servers import MISCONFIGURED, PARTNER_KEY, Refusal, Server, key_for, served_model
 from mtrl.settings import import_callable
 from mtrl.types import Message, Tools, copied
 
-MAX_TOKENS = 256
+MAX_TOKENS, _THINKING_TOKENS = 256, 4096
 _TIMEOUT_SECONDS = 300
 _LOCAL = "mtrl.models.inference:LocalPartner"  # by name, since it brings torch
 _END = "[END]"
@@ -23,6 +24,8 @@ _MANNERS = (
     f"message. When you have what you came for, or clearly will not get it, write {_END}"
 )
 _GREETING = "Hello. How can I help?"
+
+_loading = Lock()
 
 Partner = Callable[[list[Message], Tools], str]
 
@@ -74,13 +77,19 @@ class SimulatedUser:
         return said
 
 
-@cache
 def partner(source: str) -> Partner:
     """A model that plays a role inside an environment, greedily, and never learns."""
+    with _loading:  # episodes ask from many threads at once, and would each load a copy
+        return _partner(source)
+
+
+@cache
+def _partner(source: str) -> Partner:
     if not is_url(source):
         return import_callable(_LOCAL)(source, MAX_TOKENS)  # type: ignore[no-any-return]
     address, model = served_model(source, "partner")
-    server = Server("the partner", address, _TIMEOUT_SECONDS, os.environ.get("OPENAI_API_KEY"))
+    key = os.environ.get(PARTNER_KEY) or key_for(address)
+    server = Server("the partner", address, _TIMEOUT_SECONDS, key)
     return partial(_ask, server, model)
 
 
@@ -94,9 +103,8 @@ def _ask(server: Server, model: str, chat: list[Message], _: Tools) -> str:
         {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}
         for m in chat
     ]
-    return server.chat(
-        _text_of, model=model, messages=messages, temperature=0, max_tokens=MAX_TOKENS
-    )
+    body: dict[str, Any] = {"model": model, "temperature": 0, "max_tokens": MAX_TOKENS}
+    return server.complete(_text_of, thinking_tokens=_THINKING_TOKENS, messages=messages, **body)
 
 
 def _text_of(reply: Any) -> str:

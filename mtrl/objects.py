@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from mtrl.errors import UsageError
+from mtrl.redaction import has_a_redaction
 
 _OPENING = "<from Python: "
 
@@ -92,6 +93,9 @@ def require_objects(settings: Mapping[str, Any]) -> None:
                 f"the run was given {name} from Python ({description}), and has stored no copy. "
                 "Give the same again, from Python"
             )
+    for name, value in {**settings, **settings.get("options", {})}.items():
+        if name != "options" and has_a_redaction(value):
+            raise UsageError(f"the secret in {name} was not stored; give that option again")
 
 
 def descriptions_in(value: Any) -> Iterator[str]:

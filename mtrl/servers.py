@@ -1,5 +1,7 @@
 """Requests to chat, inference and retrieval servers, through the `openai` client."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from threading import Event
 from time import monotonic
@@ -7,7 +9,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from mtrl.errors import EnvFailure, UsageError
+from mtrl.errors import EnvFailure, UsageError, warn_once
 from mtrl.text import shorten
 
 MISCONFIGURED = (401, 403, 404, 405)
@@ -16,6 +18,11 @@ _RETRIED = (408, 409, 429)  # by the client, as is every status from 500
 # The finish reasons of vLLM, SGLang, OpenRouter, DeepSeek and OpenAI that no model chooses.
 _BROKEN_OFF = ("error", "abort", "cancelled", "insufficient_system_resource", "content_filter")
 _MAX_REPLY_BYTES = 1 << 26
+BAD_REQUEST = (400, 413, 422)
+_REFUSED = {name: rf"\b{name}\b" for name in ("seed", "temperature", "stop")} | {
+    "max_tokens": r"use\W+max_completion_tokens|unsupported\W+(parameter\W+)?max_tokens"
+}
+PARTNER_KEY = "MTRL_PARTNER_API_KEY"
 
 
 class Refusal(UsageError):
@@ -45,6 +52,18 @@ def chat_address(url: str, option: str) -> httpx.URL:
     return address.copy_with(path=address.path.rstrip("/") or "/v1")
 
 
+def key_variable_for(address: httpx.URL, named: str | None = None) -> str | None:
+    """OPENAI_API_KEY goes unasked only where OpenAI's own client would send it."""
+    meant = httpx.URL(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
+    is_meant = (address.scheme, address.netloc) == (meant.scheme, meant.netloc)
+    return named or ("OPENAI_API_KEY" if is_meant else None)
+
+
+def key_for(address: httpx.URL, named: str | None = None) -> str | None:
+    variable = key_variable_for(address, named)
+    return os.environ.get(variable) if variable else None
+
+
 def served_model(text: str, option: str) -> tuple[httpx.URL, str]:
     """The address and the model's name in `URL#model`."""
     url, _, model = text.partition("#")
@@ -70,6 +89,7 @@ class Server:
         self.name = f"{title} {address.copy_with(userinfo=b'', query=None)}"
         self.closed = Event()
         self._address, self._key = address, (key or "").strip()
+        self._refused: set[str] = set()
 
         def limit(reply: httpx.Response) -> None:
             reply.stream = _LimitedStream(reply.stream, seconds)
@@ -99,6 +119,28 @@ class Server:
 
         return self.send("/chat/completions", body, unless_broken_off, retries)
 
+    def complete(
+        self, read: Callable[[Any], _T], retries: int = 4, thinking_tokens: int = 0, **body: Any
+    ) -> _T:
+        """As `chat`, but a parameter that this server has refused is left out or respelled.
+
+        One that refuses `max_tokens` has a reasoning model, which gets `thinking_tokens` more.
+        """
+        sent = {name: value for name, value in body.items() if name not in self._refused}
+        if "max_tokens" in self._refused:
+            sent["max_completion_tokens"] = body["max_tokens"] + thinking_tokens
+        try:
+            return self.chat(read, retries, **sent)
+        except Refusal as refusal:
+            said = refusal.said.lower() if refusal.status in BAD_REQUEST else ""
+            refused = {name for name in sent.keys() & _REFUSED if re.search(_REFUSED[name], said)}
+            if not refused:
+                raise
+        self._refused |= refused
+        if "temperature" in refused:
+            warn_once(f"Warning: {self.name} takes no temperature, so it samples at its own.")
+        return self.complete(read, retries, thinking_tokens, **body)
+
     def send(
         self,
         route: str,
@@ -113,7 +155,7 @@ class Server:
 
         try:
             reply = self._request(method, route, body, 0 if self.closed.is_set() else retries)
-            return read(reply.json()) if read else None  # type: ignore[return-value]
+            return read(reply.json() if reply.content else None) if read else None  # type: ignore[return-value]
         except APIStatusError as error:
             status, said = error.status_code, self._redacted(error.response.text.strip())
             problem = f"HTTP {status} {said}".strip() + remedy

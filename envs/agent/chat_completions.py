@@ -3,11 +3,12 @@
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from itertools import chain
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mtrl.actions import content_text
+from mtrl.chats import read_message, with_results_in_order
 from mtrl.envs.agent.exchange import Answer, Exchange, Request
 from mtrl.errors import warn_once
 from mtrl.text import encodable
@@ -23,7 +24,6 @@ _NEUTRAL: Json = {
     **{"tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"},
     **{"response_format": {"type": "text"}, "text": {"format": {"type": "text"}}},
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Body(BaseModel):
@@ -45,7 +45,9 @@ class Body(BaseModel):
         """A turn is sampled whole, and so each of its parts is one piece of the stream."""
         raise NotImplementedError
 
-    def _request(self, messages: list[Message], tools: list[Json], **limits: Any) -> Request:
+    def _request(
+        self, exchange: Exchange, messages: list[Message], tools: list[Json], **limits: Any
+    ) -> Request:
         for name, value in (self.model_extra or {}).items():
             if name not in _CHANGE_NOTHING and value not in (None, {}, [], _NEUTRAL.get(name)):
                 note_unhonoured(f"parameter {name}")
@@ -53,14 +55,14 @@ class Body(BaseModel):
         if len(functions) < len(tools):
             note_unhonoured("tools that are not functions")
         schemas = [_Function.model_validate(own.get("function", own)).schema_ for own in functions]
-        plain = [_Message.model_validate(message).plain for message in messages]
+        plain = with_results_in_order(chain(*exchange.read_messages.of(messages, _read)))
         return Request(self.id_prefix + secrets.token_hex(12), plain, schemas, **limits)
 
 
 class ChatBody(Body):
     id_prefix = "chatcmpl-"
 
-    messages: list[Json] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
     tools: list[Json] | None = None
     stop: str | Annotated[list[str], Field(max_length=64)] | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -70,7 +72,7 @@ class ChatBody(Body):
     def request(self, exchange: Exchange) -> Request:
         stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
         most = self.max_completion_tokens or self.max_tokens
-        return self._request(self.messages, self.tools or [], stop=stop, max_tokens=most)
+        return self._request(exchange, self.messages, self.tools or [], stop=stop, max_tokens=most)
 
     def reply(self, request: Request, answer: Answer) -> Json:
         choice = {"index": 0, "message": answer.message, "finish_reason": answer.finish_reason}
@@ -94,24 +96,15 @@ class ChatBody(Body):
 
 def note_unhonoured(what: str) -> None:
     reason = ", because the run's own setting holds" * (what == "parameter temperature")
-    warn_once(f"Note: mtrl cannot honour the agent's {what}{reason}.")
+    warn_once(f"Warning: mtrl cannot honour the agent's {what}{reason}.")
 
 
-class _Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] | None = None
-
-    @property
-    def plain(self) -> Message:
-        parts = self.content if isinstance(self.content, list) else ()
-        if any(part.get("type") not in _TEXT_PARTS for part in parts):
-            note_unhonoured("content that is not text, such as images")
-        others = {k: v for k, v in (self.model_extra or {}).items() if v not in (None, [])}
-        is_silent = self.content is None and self.role == "assistant"
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": None if is_silent else content_text(self.content)} | others
+def _read(given: Json) -> list[Message]:
+    messages = read_message(
+        given, lambda _: note_unhonoured("images, and other parts that are not text")
+    )
+    is_silent = messages[-1]["role"] == "assistant" and given.get("content") is None
+    return [*messages[:-1], messages[-1] | ({"content": None} if is_silent else {})]
 
 
 class _Parameters(BaseModel):

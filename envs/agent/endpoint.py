@@ -6,6 +6,7 @@ A request waits in a coroutine for its turn to be sampled, so any number of agen
 import asyncio
 import hashlib
 import json
+import re
 import secrets
 import socket
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from mtrl.background import in_background
+from mtrl.chats import BadMessage
 from mtrl.envs.agent.chat_completions import Body, ChatBody
 from mtrl.envs.agent.exchange import Exchange, Refused, Request
 from mtrl.envs.agent.responses import ResponsesBody
@@ -31,6 +33,7 @@ from mtrl.text import encodable
 
 MAX_REQUEST_BYTES = 16_000_000
 _APIS: dict[str, type[Body]] = {"chat/completions": ChatBody, "responses": ResponsesBody}
+_SURROGATE = re.compile(rb"\\u[dD]|\xed|\0")
 _starting = Lock()
 
 
@@ -92,6 +95,8 @@ class Endpoint:
             return Response(status_code=400)
         except Refused as error:
             refusal = error
+        except BadMessage as error:
+            refusal = Refused(f"messages: {error}")
         except ValidationError as error:
             refusal = Refused(describe(error)[:500])
         except (ValueError, LookupError, TypeError, RecursionError) as error:
@@ -141,9 +146,12 @@ async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Respon
         known = ", ".join([*_APIS, "models", "rewards"])
         raise Refused(f"There is no route {route!r:.80}, only {known}.", "unsupported", 404)
 
-    # JSON can spell lone surrogates, which no tokenizer takes.
-    plain = json.loads(encodable(json.dumps(json.loads(content), ensure_ascii=False)))
+    plain = json.loads(content)
+    if _SURROGATE.search(content):  # JSON can spell lone ones, which no tokenizer takes
+        plain = json.loads(encodable(json.dumps(plain, ensure_ascii=False)))
     body, digest = _APIS[route].model_validate(plain), hashlib.sha256(content).digest()
+    if http.path_params["line"] != "shared":
+        line.exchange.require_the_policy(body.model)
     if (call := line.calls.get(digest)) and await _is_a_retry(http, call):
         call.http = http
     else:

@@ -16,10 +16,14 @@ from mtrl import actions
 from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.exchange import AgentSession, Answer, Ending, Exchange, Request
 from mtrl.envs.agent.runners import FunctionRunner, ProgramRunner, Runner
+from mtrl.envs.agent.variables import variables_for
 from mtrl.envs.chat_env import ChatEnv, Info
+from mtrl.envs.observations import observation_of
 from mtrl.envs.options import ChatOptions, from_flag
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.settings import Function, PathText, import_beside
+from mtrl.redaction import scrubbed
+from mtrl.rewards.answers import gives_answer
+from mtrl.settings import Commas, Function, PathText, import_beside
 from mtrl.text import printable
 from mtrl.types import Action, Message, Step, ToolResult, copied
 
@@ -44,7 +48,13 @@ class AgentOptions(ExchangeOptions):
     agent: Function | None = None
     """A function of the task and the session, plain or async, that returns the outcome."""
     command: Annotated[_Words | None, BeforeValidator(_words)] = None
-    """In place of `agent`: a program that prints the outcome last."""
+    """In place of `agent`: a program that prints its outcome or its answer last."""
+    variables: Annotated[tuple[str, ...], Commas] = ()
+    """The environment variables that the program gets, beside basic ones such as PATH."""
+    shows_answers: bool = False
+    """Put the gold answers in the program's task. A policy with a shell can then read them."""
+    policy_models: Annotated[tuple[str, ...], Commas] = ()
+    """The model names that mean the policy. By default, the first that an episode asks for."""
     expert: Function | None = None
     """A function from the transcript so far to the next completion, for the warm-up."""
     lowest_outcome: float = 0.0
@@ -62,6 +72,7 @@ class ExchangeEnv(ChatEnv):
     options: ExchangeOptions
     slow_tools = runs_its_own_calls = True
     lowest_outcome = 0.0
+    policy_models: tuple[str, ...] = ()
     _request: Request | None = None
     _runner: Runner | None = None
 
@@ -69,14 +80,14 @@ class ExchangeEnv(ChatEnv):
         raise NotImplementedError
 
     def on_reset(self) -> None:
-        self._exchange, self._given = Exchange(), defaultdict[int, float](float)
+        self._exchange, self._given = Exchange(self.policy_models), defaultdict[int, float](float)
         self._url = endpoint().open(self._exchange)
-        self._has_crashed = self._has_no_outcome = False
+        self._has_no_outcome, self._crash = False, ""
         try:
             session = AgentSession(self._url, self._exchange.key, self._exchange)
             self._runner = self.start(session, self._exchange.end)
             if not self._wait_for_the_agent():
-                error = _show_once(self._exchange.ending or Ending())
+                error = self._exchange.other_model or _show_once(self._exchange.ending or Ending())
                 raise EnvFailure(f"the agent ended before it called the model: {error}")
         except BaseException:
             self.on_end()
@@ -96,6 +107,7 @@ class ExchangeEnv(ChatEnv):
 
     def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
         self._completion = action if isinstance(action, Mapping) else {}
+        self.lends_its_chat = True  # the agent's own is shown in its place
         _, _, terminated, truncated, info = super().step(action)
         asked = self._exchange.answered[-1]
         said = asked.answer.result().message
@@ -108,13 +120,14 @@ class ExchangeEnv(ChatEnv):
             info["rewards"]["given"] += self.rubric.weighted("given", self._given_at_the_end)
             info["turn_rewards"] = self._rewards_of(turns)
         info |= {"invalid": False, "new_messages": copied([said, *_after_the_last_turn(chat)])}
-        return copied(chat), sum(info["rewards"].values()), terminated, truncated, info
+        return observation_of(chat), sum(info["rewards"].values()), terminated, truncated, info
 
     def on_action(self, action: Action) -> Step:
         """Whatever the model wrote goes to the agent, which decides what follows."""
         asked = self._pending
         reason = self._completion.get("finish_reason")
-        if places := [action.text.find(stop) for stop in asked.stop if stop in action.text]:
+        start = thought.end() if (thought := _THOUGHT.match(action.text)) else 0
+        if places := [n for stop in asked.stop if (n := action.text.find(stop, start)) >= 0]:
             action, reason = actions.parse_action(action.text[: min(places)]), "stop"
         if not (action.calls and asked.tools):
             action = Action(action.text, answer=action.answer, tidy=action.tidy)
@@ -168,14 +181,19 @@ class ExchangeEnv(ChatEnv):
             self.wind_down()
         self._changed, self._given_at_the_end = set(), self._take_rewards()
         ending = self._exchange.ending or Ending(error="it did not end")
+        if self._exchange.other_model:
+            raise EnvFailure(self._exchange.other_model)
+        if ending.answer is not None:
+            task = self.transcript.task
+            if not task.answers:
+                raise UsageError("the program printed an answer, but its task has no gold answer")
+            return float(gives_answer(ending.answer, task.answers, task.question))
         if ending.outcome is not None:
             return ending.outcome
         if ending.is_a_servers_fault or self._exchange.unsupported:
             cause = f"{_show_once(ending)} {self._exchange.unsupported}".strip()
             raise EnvFailure(f"the agent failed through no fault of the model: {cause}")
-        if not was_cut:
-            _show_once(ending)
-        self._has_crashed, self._has_no_outcome = not was_cut, True
+        self._crash, self._has_no_outcome = "" if was_cut else _show_once(ending), True
         return self.lowest_outcome
 
     def solved(self) -> bool:
@@ -184,10 +202,11 @@ class ExchangeEnv(ChatEnv):
     def metrics(self) -> dict[str, float]:
         steps = self.transcript.steps
         used_a_tool = any(step.action.calls for step in steps)
-        return {"tool_use": float(used_a_tool), "crash_rate": float(self._has_crashed)}
+        return {"tool_use": float(used_a_tool), "crash_rate": float(bool(self._crash))}
 
     def conclude(self) -> Info:
         info = super().conclude() | {"scores_lowest": self._has_no_outcome}
+        info |= {"agent_error": self._crash} if self._crash else {}
         return info | {"turn_rewards": self._rewards_of(range(len(self.transcript.steps)))}
 
     def on_end(self) -> None:
@@ -241,20 +260,22 @@ class Agent(ExchangeEnv):
         self._agent, self._expert = (
             own and import_beside(own) for own in (chosen.agent, chosen.expert)
         )
-        self.lowest_outcome = chosen.lowest_outcome
+        self.lowest_outcome, self.policy_models = chosen.lowest_outcome, chosen.policy_models
 
     def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
         if self._agent:
             return FunctionRunner(self._agent, self.transcript.task, session, on_end)
-        return ProgramRunner(self.options.command or (), self.transcript.task, session, on_end)
+        chosen, task = self.options, self.transcript.task
+        variables = variables_for(task, session, chosen.variables, chosen.shows_answers)
+        return ProgramRunner(chosen.command or (), variables, on_end)
 
     def demonstrate(self) -> str:
         return str(self._expert(self.transcript)) if self._expert else super().demonstrate()
 
 
 def _after_the_last_turn(chat: list[Message]) -> list[Message]:
-    turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-    return chat[turns[-1] + 1 :] if turns else chat
+    turns = (index for index in reversed(range(len(chat))) if chat[index]["role"] == "assistant")
+    return chat[next(turns, -1) + 1 :]
 
 
 def _show_once(ending: Ending) -> str:
@@ -263,6 +284,6 @@ def _show_once(ending: Ending) -> str:
     kind = re.sub(r":.*?(\([^()]*, line \d+\))?$", r"\1", error, count=1)
     if kind not in _shown_errors:
         _shown_errors.add(kind)
-        said = printable(f"{error}\n{ending.traceback}".strip())
+        said = printable(scrubbed(f"{error}\n{ending.traceback}".strip()))
         logging.getLogger("mtrl").warning("Warning: the agent failed. This is shown once: %s", said)
     return error

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock
 from typing import Any, Literal
 
+from mtrl.growing import GrowingMap
 from mtrl.types import Message
 
 
@@ -51,10 +53,16 @@ class Ending:
     error: str = ""
     traceback: str = ""
     is_a_servers_fault: bool = False
+    answer: str | None = None
+    """In place of an outcome: what mtrl is to check against the gold answers."""
 
 
 class Exchange:
-    def __init__(self) -> None:
+    def __init__(self, policy_models: Collection[str] = ()) -> None:
+        self._policy_models = set(policy_models)
+        self.other_model = ""
+        """Why a request for another model than the policy was refused."""
+        self.read_messages = GrowingMap[list[Message]]()
         self.key = f"mtrl-{secrets.token_urlsafe(24)}"
         self.answered: list[Request] = []
         """One for each turn."""
@@ -65,6 +73,18 @@ class Exchange:
         self._requests: list[Request] = []
         self._rewards: list[tuple[int, float]] = []
         self._lock, self._is_closed = Lock(), False
+
+    def require_the_policy(self, model: str) -> None:
+        """Unless the user has named the policy, it is the first model that the agent asks for."""
+        self._policy_models = self._policy_models or set(filter(None, [model]))
+        if model and model not in self._policy_models:
+            names = " or ".join(f"{name!r:.80}" for name in sorted(self._policy_models))
+            self.other_model = (
+                f"The agent asked for the model {model!r:.80}, but this endpoint serves only the "
+                f"policy, {names}. Give other models a client with its own URL, or list the "
+                "policy's names in the option policy_models."
+            )
+            raise Refused(self.other_model, "model_not_found", 404)
 
     def ask(self, request: Request) -> None:
         with self._lock:
@@ -127,7 +147,7 @@ class AgentSession:
     api_key: str = field(repr=False)
     _exchange: Exchange = field(repr=False)
     model: str = "policy"
-    """Any other name reaches the same model."""
+    """The agent may use one other name in its place."""
 
     def reward(self, value: float, completion: str | None = None) -> None:
         """Add to a turn's reward. `completion` is the `id` of its reply; by default the latest."""

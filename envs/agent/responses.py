@@ -32,10 +32,10 @@ class ResponsesBody(Body):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
         for item in items:
-            _add(chat, item)
+            _add(chat, _referred_to(item, exchange) if _is_a_reference(item) else item)
         if not chat:
             raise Refused("The input is empty.")
-        request = self._request(chat, self.tools or [], max_tokens=self.max_output_tokens)
+        request = self._request(exchange, chat, self.tools or [], max_tokens=self.max_output_tokens)
         request.has_instructions = bool(self.instructions)
         return request
 
@@ -61,6 +61,18 @@ class ResponsesBody(Body):
     def events(self, request: Request, answer: Answer) -> Iterator[Json | str]:
         for number, (kind, fields) in enumerate(_events(self.reply(request, answer))):
             yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+
+def _is_a_reference(item: Json) -> bool:
+    return item.get("type") == "item_reference" or item.keys() == {"id"}
+
+
+def _referred_to(reference: Json, exchange: Exchange) -> Json:
+    for request in reversed(exchange.answered):
+        for item in _items(request.id, request.answer.result().message):
+            if item["id"] == reference["id"]:
+                return item
+    raise Refused(f"This episode has no item with the id {reference['id']!r:.80}.", status=404)
 
 
 def _add(chat: list[Message], item: Json) -> None:

@@ -9,28 +9,26 @@ import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
+from pathlib import Path
 from tempfile import TemporaryFile
 from threading import Thread
 from typing import IO, Any, Protocol
 
-from mtrl import watchdog
+from mtrl import outages, watchdog
 from mtrl.background import in_background
 from mtrl.envs.agent.exchange import AgentSession, Ending
-from mtrl.envs.tools import as_json
 from mtrl.errors import EnvFailure, named
+from mtrl.redaction import scrubbed
+from mtrl.text import encodable
 from mtrl.types import Task
 
 SERVERS_FAULT_STATUS = 75  # EX_TEMPFAIL of sysexits.h
-_SERVERS_FAULTS = {
-    *("EnvFailure", "ConnectionError", "ConnectionRefusedError", "ConnectionResetError"),
-    *("ConnectError", "ConnectTimeout"),  # httpx
-    *("APIConnectionError", "APITimeoutError", "InternalServerError", "RateLimitError"),  # openai
-}
+_INSIDE = str(Path(__file__).with_name("inside"))
 _SECONDS_TO_STOP = 1.0
-_TAIL_BYTES = 4000
+_TAIL_BYTES, _ANSWER_BYTES = 4000, 8_000_000
 
 
 class Runner(Protocol):
@@ -70,8 +68,7 @@ class FunctionRunner:
                 outcome = asyncio.run(self._cancellable(outcome))
             ending = _ending_with(outcome, "returned")
         except BaseException as error:
-            is_a_fault = any(map(_is_a_servers_fault, _with_its_causes(error)))
-            ending = Ending(None, named(error), traceback.format_exc(), is_a_fault)
+            ending = Ending(None, named(error), traceback.format_exc(), outages.is_outage(error))
         self._is_in_the_agent = False
         on_end(ending)
 
@@ -87,19 +84,12 @@ class ProgramRunner:
     def __init__(
         self,
         command: Sequence[str],
-        task: Task,
-        session: AgentSession,
+        variables: Mapping[str, str],
         on_end: Callable[[Ending], None],
     ):
-        fields = ("id", "question", "answers", "kind", "info", "messages")
-        variables = {
-            "OPENAI_BASE_URL": session.base_url,
-            "OPENAI_API_KEY": session.api_key,
-            "MTRL_TASK": json.dumps({name: as_json(getattr(task, name)) for name in fields}),
-        }
-        for name in ("no_proxy", "NO_PROXY"):
-            own = os.environ.get(name) or os.environ.get(name.swapcase())
-            variables[name] = f"{own},127.0.0.1" if own else "127.0.0.1"
+        # Only past the watchdog, which is a Python program too.
+        path = os.pathsep.join(filter(None, [_INSIDE, variables.get("PYTHONPATH")]))
+        command = ["env", f"PYTHONPATH={path}", f"MTRL_OUTAGES={outages.__file__}", *command]
         out, err = TemporaryFile(), TemporaryFile()  # noqa: SIM115 (`_wait` closes them)
         try:
             self._process = subprocess.Popen(
@@ -107,7 +97,7 @@ class ProgramRunner:
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
-                env=os.environ | variables,
+                env=variables,
                 start_new_session=True,
             )
         except OSError as error:
@@ -125,14 +115,15 @@ class ProgramRunner:
     def _wait(self, out: IO[bytes], err: IO[bytes]) -> Ending:
         with out, err:
             status = self._process.wait()
-            printed, said = _tail(out), _tail(err)
+            printed, said = _tail(out, _ANSWER_BYTES), _tail(err, _TAIL_BYTES)
         if not status:
             last = printed.rpartition("\n")[2]
+            if (answer := _answer_in(last)) is not None:
+                return Ending(answer=answer)
             return _ending_with(last, "printed as its last line")
         last = said.rpartition("\n")[2]
-        is_a_fault = last.partition(":")[0].rpartition(".")[2] in _SERVERS_FAULTS
         error = f"exit status {status}: {last[:300]}".removesuffix(": ")
-        return Ending(None, error, said, is_a_fault or status == SERVERS_FAULT_STATUS)
+        return Ending(None, error, said, status == SERVERS_FAULT_STATUS)
 
 
 def _ending_with(outcome: Any, verb: str) -> Ending:
@@ -142,20 +133,12 @@ def _ending_with(outcome: Any, verb: str) -> Ending:
     return Ending(error=f"no outcome: it {verb} {outcome!r:.80}, and not a finite number")
 
 
-def _with_its_causes(error: BaseException | None, depth: int = 20) -> Iterator[BaseException]:
-    """Frameworks wrap what a tool or a client raised."""
-    if error and depth:
-        yield error
-        for inner in (error.__cause__, *getattr(error, "exceptions", ())):
-            yield from _with_its_causes(inner, depth - 1)
+def _answer_in(line: str) -> str | None:
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        return encodable(str(json.loads(line)["answer"] or ""))
+    return None
 
 
-def _is_a_servers_fault(error: BaseException) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    names = {kind.__name__ for kind in type(error).__mro__}
-    return bool(names & _SERVERS_FAULTS) or (isinstance(status, int) and status >= 500)
-
-
-def _tail(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-    return file.read().decode(errors="replace").strip()
+def _tail(file: IO[bytes], size: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    return scrubbed(file.read().decode(errors="replace").strip())

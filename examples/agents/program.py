@@ -26,4 +26,4 @@ answer = post("chat/completions", model="policy", messages=chat)["choices"][0]["
 
 if draft["choices"][0]["finish_reason"] == "length":
     post("rewards", reward=-0.2, completion=draft["id"])
-print(float(answer.strip(" .") in task["answers"]))
+print(json.dumps({"answer": answer}))  # mtrl checks it, so the program needs no gold answer

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import gymnasium as gym
@@ -156,7 +157,7 @@ def forking(task, session):
     "keys", [{}, {"trainer": "mt-ppo"}, {"branching": True}, {"prefix_tree": False}], ids=str
 )
 def test_tokens_stay_exact_through_streaming_sub_agents_and_trimming(tiny, keys, caplog):
-    [step], episodes = train(forking, tiny, **keys)
+    [step], episodes = train(forking, tiny, {"replayable": "branching" in keys}, **keys)
     assert (step["failed_episodes"], step["crash_rate"], step["continued_rate"]) == (0, 0, 3 / 5)
     assert step["ratio_gap"] < 1e-3 and step["grad_norm"] > 0
     assert "there is no warm-up" in caplog.text
@@ -386,8 +387,8 @@ def test_a_mixture_takes_it_and_the_viewer_shows_its_turns(mtrl_, tiny):
     for episode in log_of("run", "episodes.jsonl", "train"):
         turns = sum(message["role"] == "assistant" for message in episode["messages"])
         assert turns == len(episode["turns"])
-    status, _, err = mtrl_("export run --out chats.jsonl")
-    assert (status, "several chats are left out" in err) == (0, True)
+    assert mtrl_("export run --out chats.jsonl")[0] == 0
+    assert Path("chats.jsonl").read_text().count("\n") == 4 * 4 + 4  # an agent holds four
 
 
 @pytest.mark.parametrize(

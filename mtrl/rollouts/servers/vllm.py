@@ -6,10 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mtrl.errors import UsageError
+from mtrl.errors import EnvFailure, UsageError
 from mtrl.rollouts.sampler import Draw
-from mtrl.rollouts.servers.client import NO_FILTERS, InferenceClient, ServerSpec, checked_draws
+from mtrl.rollouts.servers.client import (
+    NO_FILTERS,
+    RETRIES,
+    InferenceClient,
+    ServerSpec,
+    checked_draws,
+)
 
+_RESET, _RESETS, _SECONDS_BETWEEN_RESETS = "/reset_prefix_cache?reset_running_requests=true", 5, 0.5
+_INSIDE = str(Path(__file__).with_name("inside"))
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank takes no others
 
 
@@ -31,6 +39,7 @@ class VLLM(InferenceClient):
             "--logprobs-mode=processed_logprobs",
             "--generation-config=vllm",  # a model's own may cap the tokens of a turn
             "--disable-uvicorn-access-log",
+            "--middleware=mtrl_key_check.OnEveryRoute",
         ]
         if spec.lora_rank:
             # PEFT doubles the rank where an expert's gate and up projections are fused.
@@ -56,10 +65,10 @@ class VLLM(InferenceClient):
     def environment(spec: ServerSpec, key: str) -> dict[str, str | None]:
         return {
             "VLLM_API_KEY": key,
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _INSIDE])),
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",  # its workers would listen on an outward address
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if spec.lora_rank else None,
-            # The key does not guard these routes, so they are on only where they are needed.
             "VLLM_SERVER_DEV_MODE": "1" if spec.sleeps or spec.lora_rank == 0 else None,
         }
 
@@ -100,7 +109,11 @@ class VLLM(InferenceClient):
     def load_weights(self, folder: Path) -> None:
         request = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         self._order("/collective_rpc", request)
-        self._order("/reset_prefix_cache?reset_running_requests=true")
+        for _ in range(_RESETS):  # it declines while a request still holds blocks
+            if self._send(self._admin, _RESET, None, _was_reset, RETRIES, "POST") is not False:
+                return
+            self.closed.wait(_SECONDS_BETWEEN_RESETS)
+        raise EnvFailure(f"{self.name} did not drop the prefixes that it cached under old weights")
 
     def sleep(self) -> None:
         self._order("/sleep?level=1")  # the weights wait in main memory
@@ -122,6 +135,11 @@ class VLLM(InferenceClient):
             return str(card["id"]), card.get("max_model_len")
         except (LookupError, TypeError, AttributeError, StopIteration):
             raise UsageError(f"{self.name} lists no model at /v1/models") from None
+
+
+def _was_reset(reply: Any) -> Any:
+    """Earlier versions answer with no body."""
+    return reply.get("success") if isinstance(reply, dict) else None
 
 
 def _draws(reply: Any) -> list[Draw]:

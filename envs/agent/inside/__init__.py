@@ -1,0 +1,1 @@
+"""Code that runs in an agent's own Python."""
