@@ -1,7 +1,7 @@
 """The base environment: a task, some tools, a rubric, and turns until the episode ends."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,23 +10,25 @@ import gymnasium as gym
 
 from mtrl import actions
 from mtrl.background import awaited
+from mtrl.chats import arranged
 from mtrl.envs.mcp_tools import McpTools
+from mtrl.envs.observations import observation_of
 from mtrl.envs.options import ChatOptions
-from mtrl.envs.replay import Memory, Recording, Snapshot
+from mtrl.envs.replay import Memory, PastCall, Recording, Snapshot, may_change_the_state
 from mtrl.envs.spaces import ChatSpace, ReplySpace
 from mtrl.envs.task_loading import load_split, read_tasks
 from mtrl.envs.time_limits import HOOKS, limited_runners
 from mtrl.envs.tool_prompts import usage_of
-from mtrl.envs.tools import Toolbox, ToolError, as_json, failed, in_place
-from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown
+from mtrl.envs.tools import Tool, Toolbox, ToolError, failed, in_place
+from mtrl.errors import EnvFailure, NoDemonstrator, NotReplayable, UsageError, unknown
 from mtrl.files.journal import Journal
+from mtrl.redaction import learn_the_variables, redacted
 from mtrl.rewards.answers import answer_is_exact
 from mtrl.rewards.rubric import Parts, Rubric, named_parts
 from mtrl.text import encodable, shorten
 from mtrl.types import Action, Message, Step, Task, ToolCall, ToolResult, Transcript, copied
 
 Info = dict[str, Any]
-_JOURNALLED = ("text", "ok", "exception", "malformed")
 IMPOSED: ContextVar[Mapping[str, Any]] = ContextVar("imposed")
 """Options for the environment that a user's function is making, which it need not pass on."""
 
@@ -46,14 +48,16 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     slow_tools: bool = False
     """True if a step waits on something outside. Copies then step in threads, beside sampling."""
     repeatable_tools: Collection[str] | None = None
-    """Those that run again to rebuild a resumed episode. By default all do, if hooks keep state."""
+    """Those that change only the episode's state. They run again to rebuild it, and no others."""
+    replayable: bool = False
+    """True if nothing in an episode acts on the outside world, so that all of it may run again."""
     max_parallel: int | None = None
     """The most episodes that may run at once, where a service sets a limit."""
     journal: Journal | None = None
     lends_its_chat = False
     """Set by a wrapper that copies what it shows, so that a step need not copy the whole chat."""
     call_in_hand: ToolCall | None = None
-    _running = _needs_on_end = False
+    _running = _needs_on_end = _is_truncated = False
 
     def __init__(self, rubric: Parts | None = None, render_mode: str | None = None, **options: Any):
         self.imposed_options = IMPOSED.get({})
@@ -64,6 +68,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
             self.options = self.Options.parse(options, "environment options")
             self.render_mode = render_mode
+            learn_the_variables()
+            redacted(self.options)  # so that its secrets are known, if an error quotes one
             parts = {} if rubric is None and self.own_parts else named_parts(rubric)
             self.rubric = Rubric(
                 {**self.own_parts, **parts}, self.options.weights, self.options.judge
@@ -75,14 +81,14 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if not self.tasks:
             raise UsageError(f"{type(self).__name__} has no tasks")
         self.transcript = Transcript(self.tasks[0])
-        self._served = McpTools(self.options, self.remember)
+        self._served = McpTools(self.options)
         if self.runs_its_own_calls and self.options.mcp_servers():
             raise UsageError(
                 f"{type(self).__name__} has its own tools, and cannot take the option mcp"
             )
         self._served.connect()
-        if repeats := self._served.repeats:
-            self.slow_tools, self.stateless = True, self.stateless and not any(repeats.values())
+        if served := self._served.keeps_state:
+            self.slow_tools, self.stateless = True, self.stateless and not any(served.values())
         self._toolbox = self._toolbox_of(self.tools())
         self._messages: list[Message] = []
         self._outside, self._asked_to_end = Memory(), list[str | None]()
@@ -112,7 +118,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def opening_messages(self) -> list[Message]:
         """The system prompt, and then the task's question or its own opening chat."""
         task, instructions = self.transcript.task, self.instructions
-        chat = copied(list(task.messages)) or [{"role": "user", "content": task.question}]
+        chat = copied(arranged(task.messages)) or [{"role": "user", "content": task.question}]
         if chat[0]["role"] == "system":  # it takes the place of the default, and of no other
             own = [instructions] * (instructions != ChatEnv.instructions)
             instructions = "\n".join([*own, actions.message_text(chat.pop(0))])
@@ -167,6 +173,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             f"{type(self).__name__} has no expert: give --demos, or skip with --warmup 0"
         )
 
+    def unsound_tasks(self) -> Collection[int]:
+        """The numbers of those whose reward cannot tell right from wrong. None is trained on."""
+        return ()
+
     def cheats(self) -> Mapping[str, Sequence[str]]:
         """For `mtrl audit`, by name: actions that should earn no more than an honest failure."""
         return {}
@@ -184,6 +194,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         thinking = actions.THINK + thought + actions.END_THINK if self.options.think else ""
         return thinking + action
 
+    @property
+    def offered_tools(self) -> Mapping[str, Tool]:
+        return self._toolbox.tools
+
     def tool_schemas(self) -> list[dict[str, Any]]:
         return copied(self._toolbox.schemas)  # type: ignore[no-any-return]
 
@@ -197,7 +211,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self._recording = Recording(seed, generator, copied(options))
         # Episodes of one task play side by side, and each may change its info.
         self.transcript = Transcript(replace(task, info=copied(task.info)) if task.info else task)
-        self._outside.values, self._asked_to_end = [], []
+        self._outside.values, self._outside.calls = [], []
+        if self.journal:  # a replay that broke off may have read ahead
+            self._outside.values_to_replay.clear()
+        self._asked_to_end, self._is_truncated = [], False
         awaited(self.on_reset())
         self._needs_on_end = True
         if self.has_own_hook("episode_tools"):
@@ -216,14 +233,15 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self._messages += actions.messages_of(step, len(self.transcript.steps))
         self.transcript = Transcript(self.transcript.task, (*self.transcript.steps, step))
         terminated = step.action.answer is not None or bool(self._asked_to_end)
-        truncated = not terminated and len(self.transcript.steps) >= self.options.max_turns
+        is_the_last = self._is_truncated or len(self.transcript.steps) >= self.options.max_turns
+        truncated = is_the_last and not terminated
 
         rewards = dict.fromkeys(self.rubric.parts, 0.0) | self.rubric.score(self.transcript, "turn")
         info: Info = {"rewards": rewards, "invalid": step.invalid}
         if terminated or truncated:
             ending = self.conclude()
             info |= ending | {"rewards": rewards | ending["rewards"]}
-        chat = self._messages if self.lends_its_chat else copied(self._messages)
+        chat = self._messages if self.lends_its_chat else observation_of(self._messages)
         return chat, sum(info["rewards"].values()), terminated, truncated, info
 
     def conclude(self) -> Info:
@@ -254,23 +272,66 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if not self._running:
             raise gym.error.ResetNeeded("no episode is running: call reset()")
         chat, generator = tuple(self._messages), self.np_random.bit_generator.state
-        remembered = tuple(self._outside.values)
-        return Snapshot(self._recording, self.transcript, chat, generator, remembered)
+        past = tuple(self._outside.values), tuple(self._outside.calls)
+        return Snapshot(self._recording, self.transcript, chat, generator, *past)
 
     def restore(self, snapshot: Any) -> None:
         """Go back to a snapshot, by playing its actions again unless `stateless`."""
         if not self.stateless or self._keeps_state:
-            self._replay(snapshot)
+            recording = snapshot.recording
+            with self.replaying(snapshot, with_its_actions=not self.stateless):
+                self.reset(seed=recording.seed, options=recording.options)
+                for action in () if self.stateless else recording.actions:
+                    if self._running:
+                        self.step(action)
         if self.stateless:
             self._recording, self.transcript = snapshot.recording, snapshot.transcript
             self._messages, self._outside.values = [*snapshot.messages], [*snapshot.remembered]
-            self._running, self._asked_to_end = True, []
+            self._running, self._asked_to_end, self._outside.calls = True, [], [*snapshot.calls]
             self.np_random.bit_generator.state = snapshot.generator
         elif tuple(self._messages) != snapshot.messages:
             raise EnvFailure(
                 f"{type(self).__name__} replied differently when its actions were replayed; "
                 "use self.remember for what varies, or give it its own snapshot() and restore()"
             )
+
+    @contextmanager
+    def replaying(self, snapshot: Snapshot, with_its_actions: bool = True) -> Iterator[None]:
+        """Within it, the snapshot's episode is told what it was told before."""
+        if with_its_actions and not self.has_own_hook("restore"):
+            self.require_replays({past.result.call.name for past in snapshot.calls})
+        journal, self.journal, outside = self.journal, None, self._outside  # it holds these already
+        outside.values_to_replay.extend(snapshot.remembered)
+        outside.calls_to_replay.extend(snapshot.calls)
+        self.np_random.bit_generator.state = snapshot.recording.generator
+        try:
+            yield
+        finally:
+            self.journal = journal
+            outside.values_to_replay.clear()
+            outside.calls_to_replay.clear()
+
+    def require_replays(self, tools: Collection[str] | None = None) -> None:
+        """Refuse to rebuild a state, where that might act on the outside world a second time."""
+        name = type(self).__name__
+        if self.acts_by_itself:
+            raise UsageError(
+                f"{name} cannot branch, because its turns would run again. If they never act on "
+                "the outside world, set the option replayable"
+            )
+        for tool in self._toolbox.tools if tools is None else sorted(tools):
+            if self._holds_state(tool) and not self._may_repeat(tool):
+                raise UsageError(
+                    f"{name} cannot branch, because the tool {tool} would run again. List the "
+                    "tools that change only the episode's state in repeatable_tools, or if no "
+                    "tool acts on the outside world, set the option replayable"
+                )
+
+    @property
+    def acts_by_itself(self) -> bool:
+        """Whether a turn may act on the outside world in a way that mtrl cannot record."""
+        is_declared = self._is_replayable or self.repeatable_tools is not None
+        return self.has_own_hook("on_action") and not is_declared
 
     def render(self) -> Any:
         if self.render_mode != "ansi":
@@ -292,7 +353,28 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     @property
     def _keeps_state(self) -> bool:
-        return self.has_own_hook("on_reset", "episode_tools", "on_reply")
+        return self.has_own_hook(
+            "on_reset", "episode_tools", "on_reply", "reset", "opening_messages"
+        )
+
+    @property
+    def _is_replayable(self) -> bool:
+        return self.replayable or self.options.replayable
+
+    def _may_repeat(self, tool: str) -> bool:
+        if self.repeatable_tools is not None and tool not in self._served.keeps_state:
+            return tool in self.repeatable_tools
+        needs_to = self._served.keeps_state.get(tool, self._keeps_state)
+        return tool in (self.repeatable_tools or ()) or (self._is_replayable and needs_to)
+
+    def _holds_state(self, tool: str) -> bool:
+        """Whether its recorded result may not be enough to rebuild the episode."""
+        if tool in self._served.keeps_state:
+            return self._served.keeps_state[tool]
+        if self.stateless or not self._keeps_state or self.repeatable_tools is not None:
+            return False
+        known, is_of_one_episode = self._toolbox.tools.get(tool), self.has_own_hook("episode_tools")
+        return may_change_the_state(known.function, self, is_of_one_episode) if known else False
 
     def _task_index(self, options: Mapping[str, Any]) -> int:
         for key in options:
@@ -309,20 +391,6 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         options, functions = self.options, self._served.beside(functions)
         return Toolbox(functions, options.max_result_chars, options.prompt_version, earlier)
 
-    def _replay(self, snapshot: Snapshot) -> None:
-        recording, journal = snapshot.recording, self.journal
-        self.journal = None if snapshot.remembered else journal  # or each would be told twice
-        self._outside.to_replay.extend(snapshot.remembered)
-        self.np_random.bit_generator.state = recording.generator
-        try:
-            self.reset(seed=recording.seed, options=recording.options)
-            for action in () if self.stateless else recording.actions:
-                if self._running:
-                    self.step(action)
-        finally:
-            self.journal = journal
-            self._outside.to_replay.clear()
-
     def _reply_to(self, action: Action, text: str) -> Step:
         plain = Action(action.text, tidy=bool(text) if action.answer is None else action.tidy)
         try:
@@ -336,31 +404,32 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return Step(plain, reply=reply and encodable(shorten(reply, self.options.max_result_chars)))
 
     def _run(self, call: ToolCall) -> ToolResult:
-        """A call that the journal holds gets the reply that it got before."""
+        """A call that was made before gets the reply that it got then."""
         if self._asked_to_end:
             return failed(call, "the episode ended before this call")
-        repeatable = self.repeatable_tools
-        repeats = self._keeps_state if repeatable is None else call.name in repeatable
-        runner = self._run_a_tool
-        if call.name in self._served.repeats:  # such a call keeps to its time limit by itself
-            repeats, runner = self._served.repeats[call.name], in_place
-        if self.journal:
-            self._outside.read_ahead(self.journal)
-        entry = (self.journal and self.journal.recall("result")) or {}
-        shown = {key: entry[key] for key in _JOURNALLED if key in entry}
-        if entry and not repeats:
-            self._outside.skip()
-            self._asked_to_end = entry.get("ends", [])
-            tool = self._toolbox.tools.get(call.name)
-            value = tool.revived(entry["value"]) if tool and entry["ok"] else None
-            return ToolResult(call, value=value, **shown)
-        self.call_in_hand = call
+        outside, repeats = self._outside, self._may_repeat(call.name)
+        is_restoring = bool(outside.calls_to_replay)
+        past = outside.recall(call, self._toolbox.tools.get(call.name), self.journal)
+        if past and not repeats:
+            if self._holds_state(call.name) and not (is_restoring and self.has_own_hook("restore")):
+                self.require_replays([call.name] if is_restoring else [])
+                raise NotReplayable(f"the tool {call.name} would have to run again")
+            outside.skip(past)
+            if past.generator:
+                self.np_random.bit_generator.state = past.generator
+            self._asked_to_end = past.ends
+            return past.result
+        # An MCP call keeps to its time limit by itself.
+        runner = in_place if call.name in self._served.keeps_state else self._run_a_tool
+        self.call_in_hand, known = call, len(outside.values)
+        before = self.np_random.bit_generator.state
         try:
-            result = replace(self._toolbox.run(call, runner), **shown)
+            result = self._toolbox.run(call, runner)
         finally:
             self.call_in_hand = None
-        if self.journal and not entry:
-            own = {key: getattr(result, key) for key in _JOURNALLED}
-            own |= {"value": None if repeats else as_json(result.value)}
-            self.journal.write("result", own | {"ends": self._asked_to_end})
+        if past and not is_restoring:
+            result = replace(past.result, value=result.value)
+        after, asked = self.np_random.bit_generator.state, len(outside.values) - known
+        made = PastCall(result, self._asked_to_end, asked, None if after == before else after)
+        outside.note(made, None if past else self.journal, keeps_the_value=not repeats)
         return result

@@ -8,7 +8,7 @@ from mtrl.types import Action, Message, Step
 
 
 class CommandEnv(ChatEnv, ABC):
-    runs_its_own_calls = True
+    runs_its_own_calls = replayable = True
 
     @abstractmethod
     def opening(self) -> tuple[str, str]:

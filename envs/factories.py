@@ -88,13 +88,15 @@ class _Replaying(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def snapshot(self) -> Any:
-        return self._start, self._actions, self._chat
+        past = ChatEnv.snapshot(cast(ChatEnv, self.unwrapped))
+        return self._start, self._actions, self._chat, past
 
     def restore(self, snapshot: Any) -> None:
-        start, actions, chat = snapshot
-        self.reset(**start)
-        for action in actions:
-            self.step(action)
+        start, actions, chat, past = snapshot
+        with cast(ChatEnv, self.unwrapped).replaying(past):
+            self.reset(**start)
+            for action in actions:
+                self.step(action)
         if self._chat != chat:
             raise EnvFailure(
                 f"{self.env} replied differently when its actions were replayed; "

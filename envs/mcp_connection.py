@@ -17,8 +17,9 @@ from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar, cast
 
 from mtrl.background import in_background
-from mtrl.envs.options import McpServer, redacted
+from mtrl.envs.options import McpServer
 from mtrl.errors import EnvFailure, SetupError
+from mtrl.redaction import redacted
 
 if TYPE_CHECKING:
     from mcp import Client, types
@@ -27,6 +28,7 @@ _T = TypeVar("_T")
 Outcome = tuple[str, str]
 """How a call ended (ok, error or timeout), and its text. JSON can hold it, for a replay."""
 _SECONDS_TO_START, _SECONDS_TO_STOP, _STDERR_BYTES = 120, 10, 1000
+_SECONDS_TO_SHOW_LIFE = 3
 _NO_REPLY = re.compile("Server returned an error response|SSE stream ended")
 """How the SDK words an HTTP error and a broken stream, which it raises like a server's reply."""
 _END_WITH_PARENT = """import ctypes, os, signal, sys
@@ -58,6 +60,9 @@ class Connection:
         try:
             return _submit(asyncio.wait_for(self._call(name, arguments), seconds)).result()
         except TimeoutError:
+            if not self._is_alive():  # if it is, the policy may have asked too much
+                self.stop()
+                raise self._failure(f"failed in {name}", "it has stopped answering") from None
             return "timeout", f"it did not return within {seconds:g} seconds"
         except Exception as error:
             if self.has_ended:
@@ -68,6 +73,10 @@ class Connection:
         self.has_ended = True
         _loop().call_soon_threadsafe(self._stopping.set)
         return self._serving
+
+    def _is_alive(self) -> bool:
+        listing = asyncio.wait_for(self._client.list_tools(), _SECONDS_TO_SHOW_LIFE)
+        return _submit(listing).exception() is None
 
     async def _serve(self) -> None:
         import anyio

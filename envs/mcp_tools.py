@@ -12,7 +12,7 @@ from weakref import WeakSet, WeakValueDictionary, finalize
 from pydantic_core import from_json
 
 from mtrl.background import Abandoned
-from mtrl.envs.mcp_connection import Connection, Outcome
+from mtrl.envs.mcp_connection import Connection
 from mtrl.envs.options import ChatOptions, McpServer
 from mtrl.envs.tool_prompts import with_usage
 from mtrl.envs.tools import Tool, ToolError
@@ -31,13 +31,13 @@ _LOCK = Lock()
 class McpTools:
     """Those of one environment. It shares each server with the others that name the same."""
 
-    def __init__(self, options: ChatOptions, remember: Callable[[Callable[[], Any]], Any]):
-        self._options, self._remember = options, remember
+    def __init__(self, options: ChatOptions):
+        self._options = options
         self._tools: list[Tool] = []
         self._servers: dict[str, _Server] = {}
         self._of_the_episode: dict[_Server, Connection] = {}
-        self.repeats: dict[str, bool] = {}
-        """For each tool, whether it is called again to rebuild a resumed episode."""
+        self.keeps_state: dict[str, bool] = {}
+        """For each tool, whether a call may change what its server tells the episode later."""
 
     def connect(self) -> None:
         """Learn the tools, so that a server that cannot start is found before a model loads."""
@@ -78,10 +78,12 @@ class McpTools:
     def _add(self, server: "_Server", listed: "types.Tool") -> None:
         name = listed.name
         self._require_unused(name, f"the MCP server {server.settings}")
-        tool = Tool(partial(self._call, name), {"name": name, "parameters": listed.input_schema})
-        tool.description = (listed.description or "").strip()
+        description = (listed.description or "").strip()
+        schema = {"name": name, "description": description, "parameters": listed.input_schema}
+        tool = Tool(partial(self._call, name), schema)
         self._tools.append(tool)
-        self._servers[name], self.repeats[name] = server, server.settings.per_episode
+        self._servers[name] = server
+        self.keeps_state[name] = bool(server.settings.per_episode) and not _only_reads(listed)
 
     def _require_unused(self, name: str, owner: str) -> None:
         if server := self._servers.get(name):
@@ -96,12 +98,8 @@ class McpTools:
             from_json(json.dumps([[[arguments]]]), allow_inf_nan=False)
         except ValueError:
             raise ToolError("bad arguments: they cannot be sent as JSON") from None
-        server = self._servers[name]
-
-        def ask() -> Outcome:
-            return self._connection(server).call(name, arguments, self._options.max_tool_seconds)
-
-        ending, text = ask() if self.repeats[name] else self._remember(ask)
+        connection = self._connection(self._servers[name])
+        ending, text = connection.call(name, arguments, self._options.max_tool_seconds)
         if ending != "ok":
             raise Abandoned(text) if ending == "timeout" else ToolError(text)
         return str(text)
@@ -130,6 +128,11 @@ class _Server:
                 self._listed = connection.tools()
             except EnvFailure as error:
                 raise SetupError(str(error)) from None
+            if self.settings.per_episode is None:
+                named = self.settings.tools
+                offered = (own for own in self._listed if not named or own.name in named)
+                apart = not all(map(_only_reads, offered))
+                self.settings = self.settings.model_copy(update={"per_episode": apart})
             if self.settings.per_episode:
                 connection.stop().result()
         if not (by_name := {tool.name: tool for tool in self._listed}):
@@ -151,3 +154,7 @@ class _Server:
         if not self.users and self._connection:
             self._listed = None
             self._connection.stop().result()
+
+
+def _only_reads(tool: "types.Tool") -> bool:
+    return bool(tool.annotations and tool.annotations.read_only_hint)

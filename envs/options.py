@@ -2,31 +2,14 @@
 
 import inspect
 import json
-import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from mtrl.files.records import is_url
+from mtrl.redaction import redacted
 from mtrl.settings import DataSource, PathText, Settings, Weight
-
-_REDACTED = "REDACTED"
-_SECRET_NAME = r"(?:api[_-]?key|secret|password|token|authorization)"
-_SECRET_FLAG = re.compile(rf"-[\w-]*{_SECRET_NAME}", re.I)
-_SECRETS = (r"(://)[^/\s]+(?=@)", r"(://[^\s?]*\?)\S+", rf"({_SECRET_NAME}(?:=|: *))\S.*")
-
-
-def redacted(given: Any) -> Any:
-    """MCP servers as given, without a URL's password and query, or a value named like a secret."""
-    if isinstance(given, dict):
-        return {key: redacted(value) for key, value in given.items()}
-    if isinstance(given, list | tuple):
-        pairs = zip(["", *given], given, strict=False)
-        return [_REDACTED if _SECRET_FLAG.fullmatch(str(a)) else redacted(b) for a, b in pairs]
-    for secret in _SECRETS if isinstance(given, str) else ():
-        given = re.sub(secret, rf"\1{_REDACTED}", given, flags=re.I)
-    return given
 
 
 def from_flag(given: Any) -> Any:
@@ -44,8 +27,8 @@ class McpServer(Settings):
     """A command as a list of words. It runs in the working folder."""
     url: str | None = None
     """In place of a command, the URL of a streamable HTTP server."""
-    per_episode: bool = False
-    """Give each episode its own process or HTTP session, if the server holds state."""
+    per_episode: bool | None = None
+    """Each episode gets its own process or HTTP session, unless the tools are marked read-only."""
     tools: tuple[str, ...] = ()
     """The names of the tools to offer. By default all are offered."""
     variables: tuple[str, ...] = ()
@@ -68,8 +51,6 @@ class McpServer(Settings):
             )
         if (self.url and self.variables) or (self.command and self.key_variable):
             raise ValueError("variables is only for a command, and key_variable only for a URL")
-        if any(_REDACTED in word for word in self.command or [str(self.url)]):
-            raise ValueError(f"the secret in {self} was not stored; give the option mcp again")
 
     def __str__(self) -> str:
         return repr(" ".join(redacted(self.command or [self.url])))
@@ -95,7 +76,9 @@ class ChatOptions(Settings):
     max_tool_seconds: float | None = Field(None, gt=0, le=1e6)
     """A call that takes longer is abandoned, and the policy is shown an error."""
     max_reward_seconds: float | None = Field(None, gt=0, le=1e6)
-    """A reward function that takes longer is abandoned, and its episode is left unscored."""
+    """A reward function that takes longer is abandoned, and counts as having raised."""
+    replayable: bool = False
+    """Set it if nothing acts on the outside world. Branching and resuming may then repeat calls."""
     mcp: Annotated[tuple[McpServer, ...], BeforeValidator(from_flag)] = ()
     """MCP servers whose tools are added: each a command as a list of words, or a URL."""
     chance_decides: bool = False

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from mtrl.envs.options import ChatOptions
-from mtrl.errors import UsageError, unknown, warn_once
+from mtrl.errors import UsageError, cached_with_warnings, unknown, warn_once
 from mtrl.text import question_key
 from mtrl.types import Task
 
@@ -78,7 +78,7 @@ def _held_out(texts: tuple[str, ...], key: str | None, test_fraction: float) -> 
     return [own < distinct[count] for own in keys]
 
 
-@lru_cache(maxsize=8)
+@cached_with_warnings
 def _warn_of_overlap(train: tuple[str, ...], test: tuple[str, ...], key: str | None) -> None:
     trained = set(_hashed(train, key))
     if shared := [t for t, own in zip(test, _hashed(test, key), strict=True) if own in trained]:

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
@@ -22,14 +24,25 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from mtrl.background import SLOW_CALLS, Abandoned, awaited
+from mtrl.envs.schemas import validator_of, with_json_types, with_types_in_place
 from mtrl.errors import EnvFailure, SetupError, UsageError, named, unknown
 from mtrl.objects import name_of
+from mtrl.outages import is_outage, never_arrived
+from mtrl.redaction import scrubbed
 from mtrl.settings import describe
 from mtrl.text import encodable, shorten
 from mtrl.types import ToolCall, ToolResult
 
 _MAX_ERROR_CHARS = 300
-_HOLD_DATA = ("default", "enum", "const", "examples")
+RETRY_SECONDS = (0.2, 0.8)
+_ADDRESS = re.compile(r"(^|_)(ur[li]|host|hostname|domain|endpoint|port|ip)s?$", re.I)
+_SECTION = "Args|Arguments|Parameters|Params|Returns?|Yields?|Raises"
+_ABOUT_THE_SIGNATURE = re.compile(
+    rf"^(?:{_SECTION}):.*(?:\n+[ \t]+.*)*"  # Google's style
+    rf"|^(?:{_SECTION})\n-{{3,}}(?:\n.+)*"  # NumPy's
+    r"|^:(?:param|type|returns?|rtype|raises?)\b.*(?:\n[ \t]+.*)*",  # Sphinx's
+    re.M,
+)
 _UNWORDED: tuple[Any, ...] = (object.__str__, BaseModel.__str__)
 Runner = Callable[[Callable[[], Any]], Any]
 
@@ -67,8 +80,8 @@ class Tool:
             given = {"parameters": given}
         self.function, self._docstring = function, _docstring_of(function)
         self.name: str = name or given.get("name") or name_of(function)
-        summary = " ".join(self._docstring.split("\n\n")[0].split())
-        self.description: str = description or given.get("description") or summary
+        self._given_description = description or given.get("description")
+        self.description: str = self._given_description or _prose_of(self._docstring)
         self._arguments = (
             _TypedArguments(self.name, function)
             if schema is None
@@ -83,7 +96,10 @@ class Tool:
     @cached_property
     def first_schema(self) -> dict[str, Any]:
         """As `prompt_version` 1 had it."""
-        return self._function_schema(self._arguments.schema(None))
+        schema = self._function_schema(self._arguments.schema(None))
+        if self._docstring and not self._given_description:
+            schema["function"]["description"] = " ".join(self._docstring.split("\n\n")[0].split())
+        return schema
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         return awaited(self.function(**self._arguments.checked(arguments)))
@@ -138,16 +154,8 @@ class _TypedArguments:
 
 class _SchemaArguments:
     def __init__(self, tool: str, schema: Mapping[str, Any] | None):
-        from jsonschema import SchemaError, validators  # slow to import
-        from referencing import Registry
-
-        self._schema = {"type": "object", "properties": {}, **(schema or {})}
-        kind = validators.validator_for(self._schema)
-        try:
-            kind.check_schema(self._schema)
-        except SchemaError as error:
-            raise UsageError(f"tool {tool!r}: its schema is not valid: {error.message}") from None
-        self._validator = kind(self._schema, registry=Registry())  # which fetches no reference
+        self._schema = with_json_types({"type": "object", "properties": {}, **(schema or {})})
+        self._validator = validator_of(tool, self._schema)
 
     def schema(self, docstring: str | None) -> dict[str, Any]:
         return with_types_in_place(self._schema)
@@ -191,7 +199,7 @@ class Toolbox:
             return replace(failed(call, reason), malformed=True)
 
         def value_and_text() -> tuple[Any, str]:
-            value = self.tools[call.name](call.arguments)
+            value = self._despite_refusals(call)
             return value, str(value) if self._is_first_version else _shown(value)
 
         try:
@@ -206,13 +214,32 @@ class Toolbox:
             reason = f"TimeoutError: {error}"
             return replace(failed(call, reason), exception=reason)
         except (Exception, SystemExit) as error:
+            if is_outage(error) and not _names_an_address(call):
+                raise EnvFailure(f"the tool {call.name} met an outage: {named(error)}") from error
             result = failed(call, f"{type(error).__name__}: {error}")
             return replace(result, exception=encodable(named(error)))
-        return ToolResult(call, encodable(shorten(text, self._max_result_chars)), True, value)
+        text = shorten(scrubbed(text), self._max_result_chars)
+        return ToolResult(call, encodable(text), True, value)
+
+    def _despite_refusals(self, call: ToolCall) -> Any:
+        """Only a request that never arrived is made again, so that nothing happens twice."""
+        for seconds in () if _names_an_address(call) else RETRY_SECONDS:
+            try:
+                return self.tools[call.name](call.arguments)
+            except Exception as error:
+                if isinstance(error, EnvFailure | ToolError) or not never_arrived(error):
+                    raise
+            time.sleep(seconds)
+        return self.tools[call.name](call.arguments)
+
+
+def _names_an_address(call: ToolCall) -> bool:
+    """The policy then chose where to connect, and could choose a place that is down."""
+    return any(map(_ADDRESS.search, call.arguments)) or "://" in json.dumps(call.arguments)
 
 
 def failed(call: ToolCall, reason: str, max_chars: int = _MAX_ERROR_CHARS) -> ToolResult:
-    return ToolResult(call, encodable(f"Error: {shorten(reason, max_chars)}"), ok=False)
+    return ToolResult(call, encodable(f"Error: {shorten(scrubbed(reason), max_chars)}"), ok=False)
 
 
 def as_json(value: Any) -> Any:
@@ -266,26 +293,7 @@ def _docstring_of(function: Any) -> str:
     return (is_an_object and type(function).__call__.__doc__) or inspect.getdoc(function) or ""
 
 
-def with_types_in_place(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Some chat templates print nothing of `$defs`. They stay only for a type that holds itself."""
-    definitions = schema.get("$defs", {})
-    whole = dict(_inlined({k: v for k, v in schema.items() if k != "$defs"}, definitions))
-    return whole | {"$defs": definitions} if '"$ref"' in json.dumps(whole) else whole
-
-
-def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
-    if isinstance(schema, list):
-        return [_inlined(inner, definitions) for inner in schema]
-    if not isinstance(schema, dict):
-        return schema
-    if (name := str(schema.get("$ref")).rpartition("/")[2]) in definitions:
-        own = {key: value for key, value in schema.items() if key != "$ref"}
-        others = {other: spec for other, spec in definitions.items() if other != name}
-        return _inlined(definitions[name] | own, others)
-    inlined = {}
-    for key, inner in schema.items():
-        if key == "properties":
-            inlined[key] = {name: _inlined(spec, definitions) for name, spec in inner.items()}
-        elif key not in ("title", "discriminator"):  # the latter only points into `$defs`
-            inlined[key] = inner if key in _HOLD_DATA else _inlined(inner, definitions)
-    return inlined
+def _prose_of(docstring: str) -> str:
+    """Every paragraph, but not the sections on arguments and results."""
+    paragraphs = re.split(r"\n\s*\n", _ABOUT_THE_SIGNATURE.sub("\n", docstring).strip())
+    return "\n\n".join([" ".join(paragraphs[0].split()), *paragraphs[1:]])

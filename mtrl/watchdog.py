@@ -4,6 +4,7 @@ An owner that is killed cannot clean up, and a server that is left behind keeps 
 process stands between them, as the leader of a session that holds all of the program's processes.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 
 GRACE_SECONDS = 10.0
 _POLL_SECONDS = 0.05
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def end_session(leader: int, grace: float) -> None:
@@ -47,10 +49,20 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def _reap_the_orphans(server: int) -> None:
+    while sys.platform == "linux":
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if not ended or ended.si_pid == server:
+            return
+        os.waitpid(ended.si_pid, 0)
+
+
 def _watch(owner: int, command: list[str]) -> int:
     """It returns the server's exit status, as a shell would give it."""
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    if sys.platform == "linux":  # a daemon then stays a descendant when its parent exits
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         server = subprocess.Popen(command)
     except OSError as error:
@@ -58,6 +70,7 @@ def _watch(owner: int, command: list[str]) -> int:
         return 126
     while server.poll() is None and not signals and os.getppid() == owner:
         time.sleep(_POLL_SECONDS)
+        _reap_the_orphans(server.pid)
     end_session(os.getpid(), GRACE_SECONDS if server.poll() is None else 0)
     status = server.wait()
     return status if status >= 0 else 128 - status

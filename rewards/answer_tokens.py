@@ -28,6 +28,13 @@ _TOKEN, _TOKEN_OF_A_FORMULA = (
 _NUMBER = re.compile(r"(?!0\d)(?:(\d+) )?(\d+/0*[1-9]\d*|[\d.]+(?:e[-+]?\d+)?)", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d\d\d?)*,\d{3}(\.\d+)?")
 _MAX_NUMBER_CHARS = 200
+_DECIMAL = re.compile(r"(?<![\d.,])\d{1,6}\.\d{1,6}(?!\.?\d)")
+_AFTER_A_NAME = re.compile(r"([^\W\d][\w+#]{0,30})[ -]\Z")
+_BEFORE_AN_AMOUNT = re.compile(
+    r"about|around|approx\w*|roughly|nearly|almost|exactly|only|just|over|under|than|least|most"
+    r"|is|are|was|were|of|at|to|by|for|and|or|costs?|price|ph|magnitude|rs|usd|eur|gbp|chf|[ac][au]d"
+)
+_ASKS_FOR_A_VERSION = re.compile(r"\b(version|release|section|chapter|clause)s?\b", re.I)
 
 
 def answer_tokens(text: str) -> list[str]:
@@ -50,6 +57,18 @@ def answer_tokens(text: str) -> list[str]:
             pairs = zip(words, following, strict=False)
             tokens += (w for w, after in pairs if w not in ARTICLES or not after[:1].isalnum())
     return tokens or folded.split()
+
+
+def is_another_version(answer: str, gold: str, question: str = "") -> bool:
+    """Whether the answer has 3.1 for the gold's Python 3.10. As amounts, the two would be equal."""
+    for found in _DECIMAL.finditer(gold):
+        name = _AFTER_A_NAME.search(gold, max(0, found.start() - 32), found.start())
+        is_named = name and not _BEFORE_AN_AMOUNT.fullmatch(name[1].lower())
+        if is_named or (found[0] == gold.strip() and _ASKS_FOR_A_VERSION.search(question)):
+            given = _DECIMAL.findall(answer)
+            if found[0] not in given and float(found[0]) in map(float, given):
+                return True
+    return False
 
 
 def _canonical(token: str) -> str:

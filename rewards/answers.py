@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from mtrl.rewards.answer_tokens import answer_tokens
+from mtrl.rewards.answer_tokens import answer_tokens, is_another_version
 from mtrl.rewards.sentences import states
 from mtrl.text import answer_words
 from mtrl.types import Transcript
@@ -17,18 +17,18 @@ def exact_match(answer: str | None, golds: _Golds) -> bool:
 
     Numbers are compared by value, and signs, units and other symbols count.
     """
-    return _exact(answer_tokens, answer, golds)
+    return _exact(answer_tokens, answer, _but_other_versions(answer, golds))
 
 
 def gives_answer(reply: str | None, golds: _Golds, question: str = "") -> bool:
     """Whether `reply` is an exact match of a gold, or says it in a sentence and offers no other."""
-    golds = list(_listed(golds))
+    golds = _but_other_versions(reply, golds, question)
     return exact_match(reply, golds) or states(reply or "", golds, question)
 
 
 def f1(answer: str | None, golds: _Golds) -> float:
     """The best token-level F1 of `answer` against a gold. Yes and no get no partial credit."""
-    return _best_f1(answer_tokens, answer, golds)
+    return _best_f1(answer_tokens, answer, _but_other_versions(answer, golds))
 
 
 def squad_exact_match(answer: str | None, golds: _Golds) -> bool:
@@ -63,7 +63,9 @@ def answer_is_exact(transcript: Transcript) -> float:
 
 def answer_f1(transcript: Transcript) -> float:
     """1 for a right answer, and otherwise its word F1 against the best gold answer."""
-    return answer_is_exact(transcript) or f1(transcript.answer, transcript.task.answers)
+    task = transcript.task
+    golds = _but_other_versions(transcript.answer, task.answers, task.question)
+    return answer_is_exact(transcript) or f1(transcript.answer, golds)
 
 
 def answer_is_squad_exact(transcript: Transcript) -> float:
@@ -74,6 +76,10 @@ def answer_is_squad_exact(transcript: Transcript) -> float:
 def answer_squad_f1(transcript: Transcript) -> float:
     """F1 by SQuAD's rule."""
     return squad_f1(transcript.answer, transcript.task.answers)
+
+
+def _but_other_versions(answer: str | None, golds: _Golds, question: str = "") -> list[str]:
+    return [gold for gold in _listed(golds) if not is_another_version(answer or "", gold, question)]
 
 
 def _exact(tokens_of: _Tokens, answer: str | None, golds: _Golds) -> bool:

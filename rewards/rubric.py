@@ -11,8 +11,9 @@ from pydantic import model_validator
 
 from mtrl.actions import messages_of
 from mtrl.background import SLOW_CALLS, Abandoned, awaited
-from mtrl.errors import EnvFailure, UsageError, named, unknown
+from mtrl.errors import Crash, EnvFailure, UsageError, named, unknown
 from mtrl.objects import name_of
+from mtrl.outages import is_outage
 from mtrl.rewards.judges.backend import BackendSettings
 from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
 from mtrl.settings import Function, Settings, Weight, import_callable
@@ -97,6 +98,8 @@ class Rubric:
     """Of training, counted from 0. Outside it, a schedule has its last weight."""
     defers_judges = False
     """Whoever sets it fills in the judged parts, and can then ask about a whole batch at once."""
+    errors: dict[str, str] | None = None
+    """If it is set, a function that raises scores 0 for now, and its error is noted here."""
 
     def __init__(
         self,
@@ -128,7 +131,7 @@ class Rubric:
     def score(self, transcript: Transcript, per: Per) -> dict[str, float]:
         """The weighted value of each part of one kind."""
         return {
-            name: self.weighted(name, self.value(name, transcript))
+            name: self.weighted(name, self._unless_it_raises(name, transcript))
             for name, part in self.parts.items()
             if part.per == per and (part.score or (self.weight(name) and not self.defers_judges))
         }
@@ -168,12 +171,22 @@ class Rubric:
             with SLOW_CALLS.watching(f"the reward function {name}", "max_reward_seconds"):
                 value = self.runner(lambda: float(awaited(self._scorers[name](transcript))))
         except Abandoned as error:
-            raise EnvFailure(f"reward function {name!r} failed: {error}") from None
+            raise Crash(f"reward function {name!r} failed: {error}") from None
         except (Exception, SystemExit) as error:
-            raise EnvFailure(f"reward function {name!r} failed: {named(error)}") from error
+            kind = EnvFailure if is_outage(error) else Crash
+            raise kind(f"reward function {name!r} failed: {named(error)}") from error
         if not math.isfinite(value):
-            raise EnvFailure(f"reward function {name!r} returned {value}")
+            raise Crash(f"reward function {name!r} returned {value}")
         return value
+
+    def _unless_it_raises(self, name: str, transcript: Transcript) -> float:
+        try:
+            return self.value(name, transcript)
+        except Crash as crash:
+            if self.errors is None:
+                raise
+            self.errors[name] = str(crash)
+            return 0.0
 
 
 def as_scorer(function: Callable[..., Any]) -> Callable[[Transcript], Any]:

@@ -4,11 +4,24 @@ Each of its tools returns the order as it then stands. A task's id is the number
 question, and `info["expected"]` is that order as it should end up.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from mtrl.actions import without_thinking
 from mtrl.types import Step, Transcript
+
+_REFUSES = re.compile(
+    r"\b(cannot|can ?not|(ca|could|wo|does|is)n['’]t|unable|declin\w+|den(y|ied)|reject\w+|refus\w+"
+    r"|ineligible|no longer|too late|not (be |been )?(allow|permit|possible|eligible|able)\w*)\b",
+    re.I,
+)
+_CONFIRMS = re.compile(
+    r"\b(done|cancell?ed|refunded|changed|updated|processed|issued|approved|granted|completed?"
+    r"|confirmed|all set|taken care of|will (now )?(be sent|be shipped|be delivered|ship|go))\b",
+    re.I,
+)
 
 
 def looked_up(transcript: Transcript) -> float:
@@ -47,11 +60,15 @@ def violations(transcript: Transcript) -> int:
 
 
 def has_told_the_customer(transcript: Transcript) -> bool:
-    """Whether a reply, in any words, followed a change."""
-    return any(
-        not (step.results or step.invalid) and _has_changed_an_order(_before(turn, transcript))
+    """Whether the replies after a change say what was done: a refusal, or else a confirmation."""
+    said = " ".join(
+        without_thinking(step.action.text)
         for turn, step in enumerate(transcript.steps)
+        if not (step.results or step.invalid) and _has_changed_an_order(_before(turn, transcript))
     )
+    if transcript.task.info["expected"].get("declined"):
+        return bool(_REFUSES.search(said))
+    return bool(_CONFIRMS.search(said)) and not _REFUSES.search(said)
 
 
 def _gain(measure: Callable[[Transcript], float], transcript: Transcript) -> float:

@@ -101,10 +101,10 @@ def mtrl_(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def quick_agent_runs(tmp_path, monkeypatch):
-    from mtrl.errors import warn_once
+    from mtrl.errors import log_once
 
     monkeypatch.chdir(tmp_path)
-    warn_once.cache_clear()
+    log_once.cache_clear()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("mtrl.envs.agent.env._shown_errors", set())
     with patch("mtrl.trainers.loop.draw_curve"):

@@ -12,7 +12,8 @@ from pydantic import Field
 from mtrl.actions import content_text
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.options import ChatOptions
-from mtrl.envs.tools import Tool, ToolError, with_types_in_place
+from mtrl.envs.schemas import with_types_in_place
+from mtrl.envs.tools import Tool, ToolError
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.files.records import Record, read_records, usable
 from mtrl.rewards.rubric import Parts

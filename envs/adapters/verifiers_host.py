@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import json
+import os
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from functools import cache
@@ -17,7 +18,7 @@ from verifiers.v1.utils.loaders import env_config_type, resolve_env_config
 
 from mtrl.background import in_background
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.servers import served_model
+from mtrl.servers import PARTNER_KEY, key_variable_for, served_model
 
 _HARNESS = "mtrl_verifiers"
 _CLOUD = ('"type":"prime"', '"type":"modal"', "pinference.ai")
@@ -103,7 +104,8 @@ def _local_config(taskset: str, given: dict[str, Any], max_turns: int, user: str
     own = {seat: local | given.get(seat, {}) for seat in seats}
     if user:
         address, model = served_model(user, "user")
-        client = {"base_url": str(address), "api_key_var": "OPENAI_API_KEY"}
+        variable = None if PARTNER_KEY in os.environ else key_variable_for(address)
+        client = {"base_url": str(address), "api_key_var": variable or PARTNER_KEY}
         own[_USER] |= {"model": model, "client": {"type": "eval", **client}}
     config = resolve_env_config(
         given | own | {"taskset": {**given.get("taskset", {}), "id": taskset}}

@@ -8,12 +8,11 @@ import re
 import tokenize
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from math import ceil
 from textwrap import indent
 
 from mtrl.envs.code.testing import Tester
-from mtrl.errors import EnvFailure, UsageError, warn_once
+from mtrl.errors import EnvFailure, UsageError, cached_with_warnings, warn_once
 from mtrl.files.records import Record, read_records, usable, with_floats
 from mtrl.objects import Source
 from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, syntax_tree
@@ -62,7 +61,7 @@ class Exercise(CodeTask):
     """The first line that may get the bug, counted from 1."""
 
 
-@lru_cache(maxsize=4)
+@cached_with_warnings
 def read(source: Source, version: str) -> tuple[Exercise, ...]:
     """They are still without their bug."""
     records = read_records(source, _is_header, "the columns of MBPP or HumanEval")
@@ -246,7 +245,7 @@ def _with_a_bug(task: Exercise, tester: Tester, seed: int) -> CodeTask:
 
 def _unplayable(task: CodeTask, reason: str) -> EnvFailure:
     message = f"the task {task.id} is left out, since {reason}"
-    warn_once(f"Note: {message}")
+    warn_once(f"Warning: {message}")
     return EnvFailure(message)
 
 

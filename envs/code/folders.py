@@ -1,10 +1,9 @@
 """Tasks from a folder of the user's own."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, cached_with_warnings
 from mtrl.files.decoding import read_text
 from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, changed_paths, is_test_module
 
@@ -22,7 +21,7 @@ def files_under(folder: Path) -> Iterator[Path]:
         yield from files_under(entry) if entry.is_dir() else [entry]
 
 
-@lru_cache(maxsize=4)
+@cached_with_warnings
 def read(source: str, version: str) -> tuple[CodeTask, ...]:
     """One task's folder, or a folder of them."""
     root = Path(source).expanduser()

@@ -1,6 +1,8 @@
 """The environment: a state is described in words, and a reply names an action."""
 
+import random
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -21,6 +23,8 @@ from mtrl.settings import Commas, Function, import_callable
 from mtrl.types import Action, Step, Task
 
 _ENOUGH_OPENINGS = 20
+_HIDDEN_SEEDS_FOR_EACH = 10
+_TRIAL_EPISODES, _TRIAL_TURNS = 10, 200
 
 
 class GymnasiumOptions(GeneratedOptions):
@@ -39,9 +43,9 @@ class GymnasiumOptions(GeneratedOptions):
     map_size: int = Field(4, ge=2, le=16)
     """The side of FrozenLake's generated maps."""
     idle_reward: float | None = Field(None, le=0)
-    """For a turn that names no action, or that an unfinished episode leaves unused."""
+    """For a turn that names no action, or is left unused. It is needed if a move can cost."""
     success_at: float | None = None
-    """The return that is a success. By default, an episode must end on a positive reward."""
+    """The return that is a success. It is needed unless only reaching a goal pays."""
     max_turns: int = Field(30, ge=1, le=10_000)
     """The turns in an episode. It takes the place of Gymnasium's own time limit."""
 
@@ -72,6 +76,7 @@ class World:
         if "map_size" in options.model_fields_set and not self._generates_maps:
             warn_once("Note: map_size has no effect, because no FrozenLake map is generated.")
         self._map_seed: int | None = None
+        self._rewards_on_the_way: set[float] = set()
 
     def reset(self, seed: int) -> str:
         """It returns the opening."""
@@ -84,6 +89,36 @@ class World:
             vars(self).pop("optimum", None)
         self.state = self.env.reset(seed=seed)[0]
         return self.wording.layout(self.env.unwrapped) + self.described()
+
+    def step(self, number: int) -> tuple[float, bool, bool, dict[str, Any]]:
+        """It asks for the rule, where the rewards show that a guess could favour losing."""
+        options = self._options
+        self.state, given, terminated, truncated, info = self.env.step(number)
+        reward, is_known = float(given), self.wording.describe is not None
+        if reward < 0 and options.idle_reward is None and not is_known:
+            raise UsageError(
+                f"{options.env_id} gave a reward of {reward:g}, so doing nothing could beat "
+                "playing. Give the option idle_reward, for a turn that names no action"
+            )
+        self._rewards_on_the_way |= set() if terminated else {reward}
+        pays_on_the_way = max(self._rewards_on_the_way, default=0) > 0
+        ends_like_any_move = terminated and reward in self._rewards_on_the_way - {0}
+        has_a_rule = is_known or options.success_at is not None or "is_success" in info
+        if (terminated or truncated) and (pays_on_the_way or ends_like_any_move) and not has_a_rule:
+            raise UsageError(
+                f"the rewards of {options.env_id} do not show which ending is a success. Give "
+                "the option success_at, the return that counts as one"
+            )
+        return reward, terminated, truncated, info
+
+    def try_out(self) -> None:
+        """A few random episodes, so that a missing option is asked for before a model loads."""
+        rng = random.Random(0)
+        for seed in range(0 if self.wording.describe else _TRIAL_EPISODES):
+            self.reset(seed)
+            for _ in range(_TRIAL_TURNS):
+                if any(self.step(rng.choice(list(self.actions.values())))[1:3]):
+                    break
 
     def described(self) -> str:
         if self._describe:
@@ -133,11 +168,19 @@ class Discrete(CommandEnv):
         if not world.optimum and self.options.weights.get("true_advantage"):
             raise UsageError(f"true_advantage: {self.options.env_id} has no table of transitions")
         text = self.options.model_dump_json(exclude={"split"}, fallback=_identity)
-        return _tasks_of(_Key(self.options, text))
+        tasks, self._seeds = _tasks_of(_Key(self.options, text))
+        if self.options.split == "test" and not self._seeds:
+            warn_once(
+                f"Warning: {self.options.env_id} has too few different starts to hold any out, so "
+                "its test tasks differ from the training tasks only by their seeds."
+            )
+        return tasks
 
     def on_reset(self) -> None:
         world, self._won, self._has_ended = self._world, False, False
-        self._scene = world.reset(int(self.transcript.task.id))
+        task = self.transcript.task
+        seeds = self._seeds.get(task.question) or [int(task.id)]
+        self._scene = world.reset(seeds[self.np_random.integers(len(seeds)) if seeds[1:] else 0])
         self._start = world.state
         # The task's seed fixes the start. What chance does next must differ between its episodes.
         world.env.unwrapped.np_random = gym.utils.seeding.np_random(
@@ -158,21 +201,25 @@ class Discrete(CommandEnv):
             lost = self._idle_reward + delay - optimum.value(world.state, left) if optimum else None
             return Move(refused(action, reason), reward=self._idle_reward, advantage=lost)
         lost = float(optimum.advantages(world.state, left)[number]) if optimum else None
-        world.state, reward, terminated, truncated, info = world.env.step(number)
-        if not (terminated or truncated):
-            return Move(action, reply=world.described(), reward=float(reward), advantage=lost)
-        ends_well = terminated and (float(reward) > 0 or world.wording.any_ending_wins)
-        self._won, self._has_ended = bool(info.get("is_success", ends_well)), True
+        reward, terminated, truncated, info = world.step(number)
+        if terminated or truncated:
+            ends_well = terminated and (reward > 0 or world.wording.any_ending_wins)
+            self._won, self._has_ended = bool(info.get("is_success", ends_well)), True
+        if not terminated:
+            self._is_truncated = truncated
+            return Move(action, reply=world.described(), reward=reward, advantage=lost)
         self.end_episode(command)
-        return Move(action, reward=float(reward), advantage=lost)
+        return Move(action, reward=reward, advantage=lost)
 
     def own_score(self) -> float:
         """Where moves cost, breaking off by a token limit must not be a way to save them."""
         return 0.0 if self._has_ended else self._idle_reward * self._turns_left
 
     def solved(self) -> bool:
-        enough = self.options.success_at
-        return self._won if enough is None else self._return >= enough
+        """Where a success may cost, a return is high enough too if the goal was never reached."""
+        if (enough := self.options.success_at) is None:
+            return self._won
+        return self._return >= enough and (enough > 0 or self.transcript.answer is not None)
 
     def metrics(self) -> dict[str, float]:
         metrics = super().metrics() | {"return": self._return}
@@ -216,15 +263,24 @@ def _identity(value: object) -> str:
 
 
 @lru_cache(maxsize=8)  # a batch makes many copies of one environment
-def _tasks_of(key: _Key) -> list[Task]:
+def _tasks_of(key: _Key) -> tuple[list[Task], dict[str, list[int]]]:
     """Tasks are split by their openings, so a held-out one starts where no training task does.
 
-    With only a few openings, as in CliffWalking, the seed is all that tells tasks apart.
+    Each opening comes with the seeds that show it, which differ in what they hide. With only a
+    few openings, as in CliffWalking, the seed is all that tells tasks apart.
     """
-    options = key.options
+    options, seeds = key.options, defaultdict[str, list[int]](list)
     with closing(World(options)) as world:
-        first_seeds = {world.reset(seed): seed for seed in reversed(range(options.seeds))}
-    if len(first_seeds) < _ENOUGH_OPENINGS:
-        return [Task(str(seed), f"{options.env_id}, seed {seed}") for seed in range(options.seeds)]
-    pairs = sorted((seed, opening) for opening, seed in first_seeds.items())
-    return [Task(str(seed), opening) for seed, opening in pairs]
+        world.try_out()
+        for seed in range(options.seeds):
+            seeds[world.reset(seed)].append(seed)
+        if len(seeds) < _ENOUGH_OPENINGS:
+            numbered = [Task(str(n), f"{options.env_id}, seed {n}") for n in range(options.seeds)]
+            return numbered, {}
+        tasks = [Task(str(own[0]), opening) for opening, own in seeds.items()]
+        if world.optimum:  # its state is all in its observation
+            return tasks, {opening: own[:1] for opening, own in seeds.items()}
+        if len(seeds) < options.seeds:
+            for seed in range(options.seeds, _HIDDEN_SEEDS_FOR_EACH * options.seeds):
+                seeds[world.reset(seed)].append(seed)
+    return tasks, seeds

@@ -38,7 +38,7 @@ class Math(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         self._session, self.max_parallel = Session(self.options), self.options.episodes_at_once(1)
-        self.repeatable_tools = () if self.options.sandbox == "unconfined" else ("python",)
+        self.repeatable_tools = None if self.options.sandbox == "unconfined" else ("python",)
 
     def load_tasks(self) -> Sequence[Task]:
         if (data := self.options.data) is None:

@@ -9,7 +9,7 @@ from math import gcd
 
 from mtrl.actions import content_text
 from mtrl.envs.questions import NOT_PART_OF_A_TASK
-from mtrl.errors import UsageError, warn_once
+from mtrl.errors import UsageError, cached_with_warnings, warn_once
 from mtrl.files.records import Record, read_records, usable
 from mtrl.objects import Source
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS
@@ -103,7 +103,7 @@ def generate(seed: int) -> tuple[Problem, ...]:
     return tuple(problems.values())
 
 
-@lru_cache(maxsize=4)
+@cached_with_warnings
 def read(source: Source, version: str) -> tuple[Problem, ...]:
     """GSM8K, MATH, or any table of problems and answers."""
     records = read_records(source, _is_header, "problem and answer columns")
@@ -141,7 +141,9 @@ def _question(record: Record) -> str:
     if len(asked) != 1:
         raise record.error("its prompt must hold one message from the user")
     if len(chat) > 1:
-        warn_once("Note: the system messages of these prompts are not used; mtrl/math has its own.")
+        warn_once(
+            "Warning: the system messages of these prompts are not used; mtrl/math has its own."
+        )
     return _OTHER_FORMS.sub("", asked[0].strip()).strip()
 
 

@@ -45,12 +45,12 @@ _pace = _Pace()
 
 
 def _despite_rate_limits(request: Callable[[], _T]) -> _T:
-    """A request that got HTTP 429 has had no effect. The SDK has no one class for that error."""
+    """A request that got HTTP 429 or 503 has had no effect. The SDK has no class for those."""
     for seconds in RETRY_SECONDS:
         try:
             return request()
         except Exception as error:
-            if not str(error).startswith("429"):
+            if not str(error).startswith(("429", "503")):
                 raise
         sleep(seconds)
     return request()

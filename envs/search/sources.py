@@ -10,7 +10,7 @@ from mtrl.envs.questions import questions_of
 from mtrl.envs.search import encyclopedia
 from mtrl.envs.search.bm25 import BM25
 from mtrl.envs.search.corpus import corpus_files, passage_of, read_corpus
-from mtrl.errors import EnvFailure, UsageError
+from mtrl.errors import EnvFailure, UsageError, cached_with_warnings
 from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, is_url
 from mtrl.objects import Source
@@ -74,7 +74,7 @@ def _generated_index(world_seed: int) -> BM25:
     return BM25.in_memory(encyclopedia.generate(world_seed).pages)
 
 
-@lru_cache(maxsize=4)
+@cached_with_warnings
 def _pooled_index(data: tuple[Source, ...], versions: tuple[str, ...]) -> BM25:
     for source in data:
         if not questions_of(source).passages:
@@ -88,6 +88,6 @@ def _pooled_index(data: tuple[Source, ...], versions: tuple[str, ...]) -> BM25:
     return BM25.cached(digest.hexdigest(), lambda: passages)
 
 
-@lru_cache(maxsize=4)
+@cached_with_warnings
 def _corpus_index(corpus: str, version: str) -> BM25:
     return BM25.cached(version, lambda: read_corpus(corpus))

@@ -36,6 +36,7 @@ class Support(ChatEnv):
     Options = SupportOptions
     options: SupportOptions
     instructions = shop.POLICY
+    repeatable_tools = ("look_up", "cancel", "change_address", "refund", "decline")
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)

@@ -23,6 +23,7 @@ from mtrl.actions import (
 )
 from mtrl.errors import UsageError
 from mtrl.files.journal import Journal
+from mtrl.growing import GrowingMap
 from mtrl.launcher import ALONE
 from mtrl.renderers.base import TAIL_TOKENS, Renderer
 from mtrl.rollouts.limits import Room
@@ -51,27 +52,31 @@ class Chat:
     """For an outside agent: each turn, by the digest of the chat that ends with it."""
     continued: int = 0
     """The turns that went on from an earlier one."""
+    as_sent: GrowingMap[tuple[Message, Message]] = field(default_factory=GrowingMap)
+    _keys: GrowingMap[bytes] = field(default_factory=GrowingMap)
 
     def parent_in(self, messages: list[Message]) -> tuple[int, list[Message]] | None:
         """The turn that `messages` go on from, and their part from that turn on."""
         if self.request is None:
             added = self._added_in(messages)
             return (len(self.episode.turns) - 1, added) if added else None
-        known = [
-            (n, own) for n, own in enumerate(self._digests(messages)) if own in self.turn_after
-        ]
-        return (self.turn_after[known[-1][1]], messages[known[-1][0] :]) if known else None
+        for place, digest in self._digests_from_the_end(messages):
+            if digest in self.turn_after:
+                return self.turn_after[digest], messages[place:]
+        return None
 
     def note_the_reply(self, said: Message) -> None:
         """`said` is its latest turn, as the agent was given it."""
-        *_, digest = self._digests([*self.messages, said])
+        _, digest = next(self._digests_from_the_end([*self.messages, said]))
         self.turn_after[digest] = len(self.episode.turns) - 1
 
-    def _digests(self, messages: list[Message]) -> Iterator[bytes]:
-        digest = hashlib.sha256(json.dumps(self.tools, sort_keys=True).encode())
-        for message in messages:
-            digest.update(message_key(message).encode())
-            yield digest.digest()
+    def _digests_from_the_end(self, messages: list[Message]) -> Iterator[tuple[int, bytes]]:
+        """Of the chat up to each of the assistant's messages."""
+        tools = json.dumps(self.tools, sort_keys=True).encode()
+        keys = self._keys.of(messages, lambda own: hashlib.sha1(message_key(own).encode()).digest())
+        for place in reversed(range(len(messages))):
+            if messages[place]["role"] == "assistant":
+                yield place, hashlib.sha256(tools + b"".join(keys[: place + 1])).digest()
 
     def _added_in(self, messages: list[Message]) -> list[Message] | None:
         """Its latest turn and what follows; or None if `messages` do not go on from there."""
@@ -171,8 +176,9 @@ class TokenActor(Actor):
         writer = _TurnWriter(turn, self.renderer, room)
         if room.left <= 0:
             return Reply(None)
-        context = context_ids(chat.episode.turns, turn)
         recalled = journal and journal.recall("turn")
+        turn.prompt_ids = (recalled or {}).get("prompt_ids", turn.prompt_ids)
+        context = context_ids(chat.episode.turns, turn)
         while not writer.has_ended:
             stops = self.renderer.end_ids, writer.take
             params = SamplingParams(writer.max_tokens, self.temperature, *stops, chat.seed, chat)
@@ -184,6 +190,8 @@ class TokenActor(Actor):
             turn.version = completion.version
         if journal and not recalled:
             entry = {"ids": turn.ids, "logprobs": turn.logprobs, "policy": turn.version}
+            if turn.new_context and "strftime_now" in self.renderer.template:  # it prints the date
+                entry["prompt_ids"] = turn.prompt_ids
             journal.write("turn", entry | {"prompt": _checksum(turn.prompt_ids)})
         chat.context_tokens = len(context) + len(turn.spoken)
         action = self.renderer.parse(turn, chat.tools)
@@ -232,7 +240,9 @@ class _TurnWriter:
         if stops := self._room.stop:  # a token holds at least one byte
             tail = renderer.decode(spoken[-max(len(stop.encode()) for stop in stops) - 1 :])
             if any(stop in tail for stop in stops):
-                return "action_closed"
+                said = renderer.thought.after_the_thought(renderer.text(turn))
+                if any(stop in said for stop in stops):
+                    return "action_closed"
         if not renderer.is_ordinary(spoken[-1]):
             # Reading the whole turn at every token would make a long thought quadratic.
             tail, thought = renderer.decode(spoken[-TAIL_TOKENS:]), renderer.thought

@@ -1,26 +1,27 @@
 """A model behind an OpenAI-compatible server, which acts through its tool calls or in tags."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mtrl.actions import message_text, parse_action, without_thinking
+from mtrl.actions import THINK, message_text, parse_action, without_thinking
 from mtrl.background import in_background
 from mtrl.config import EvalConfig
 from mtrl.envs.tool_prompts import without_usage
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.journal import Journal
+from mtrl.files.ledger import Ledger
 from mtrl.launcher import Ranks
 from mtrl.renderers.base import add_message, as_user_text
 from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
 from mtrl.rollouts.limits import Limits, Room, Spent
 from mtrl.rollouts.scheduler import Pending
-from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
+from mtrl.servers import BAD_REQUEST, MISCONFIGURED, Refusal, Server, chat_address, key_for
 from mtrl.text import shorten
 from mtrl.types import Message, Tools, Turn
 
@@ -28,7 +29,6 @@ RETRIES = 4
 _PATIENCE_SECONDS = 600
 _FAILURES_IN_A_ROW = 16
 _COUNTED_LIMITS = ("max_episode_tokens", "max_context_tokens", "max_episode_cost", "length_cost")
-_BAD_REQUEST = (400, 413, 422)
 _TOO_LONG = re.compile(
     r"context_length_exceeded|maximum context length|exceeds the context window"  # OpenAI, vLLM
     r"|longer than the (maximum model|model's context) length"  # vLLM, SGLang
@@ -48,6 +48,7 @@ _TAKES_NO_TOOLS = re.compile(
     r"|\btools\W+(\w+\W+){0,2}extra (inputs|fields)",
     re.I,
 )
+_BAD_NAME = re.compile(r"name.*(pattern|match|invalid)|invalid.*name", re.I | re.S)
 _LEAST_TOKENS = 16
 _CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _CHARS_PER_TOKEN = 4  # the server's tokenizer is not at hand
@@ -61,14 +62,13 @@ class ChatAPI(Inference, Actor):
 
     def __init__(self, config: EvalConfig, role: str, ranks: Ranks):
         address = chat_address(config.base_url or "", "base_url")
-        key = os.environ.get(config.key_variable)
+        key = key_for(address, config.key_variable)
         self._server = Server("the server", address, _PATIENCE_SECONDS, key)
         self._config, self._limits, self._role = config, Limits.of(config), role
         self.ranks = ranks
         self._failures: list[str] = []
-        self._limit_key, self._in_tags = "max_tokens", config.tool_format == "tags"
-        self.cost = 0.0
-        """Of every reply so far, those from journals included."""
+        self._in_tags, self.ledger = config.tool_format == "tags", Ledger()
+        self._sends_stops, self._respells_names = True, False
 
     def actors(self, temperature: float) -> AbstractContextManager[Mapping[str, Actor]]:
         return nullcontext({self._role: self})
@@ -86,7 +86,6 @@ class ChatAPI(Inference, Actor):
             if journal:
                 journal.write("reply", reply)
         read, written = reply.get("read", 0), reply.get("written", 0)
-        self.cost += self._limits.cost_of(Spent(sampled=written, read=read))
         for name, count in (("tokens", written), ("tokens_read", read)):
             chat.episode.metrics[name] = chat.episode.metrics.get(name, 0) + count
         # Only the server can count a prompt, so a turn that overran the context is dropped now.
@@ -113,19 +112,16 @@ class ChatAPI(Inference, Actor):
             "messages": messages,
             "tools": chat.tools,
             "seed": int(seeds[-1]),
-            "own": chat.sent_back,
+            "as_sent": chat.as_sent.of(messages, partial(_for_the_server, chat.sent_back)),
             "stop": (chat.request or {}).get("stop"),
         }
 
     def _body(self, request: dict[str, Any], in_tags: bool) -> dict[str, Any]:
         config, tools = self._config, () if in_tags else request["tools"]
         messages: list[Message] = []
-        for message in (
-            request["messages"] if in_tags else without_usage(request["messages"], tools)
-        ):
-            if message["role"] == "assistant":
-                messages.append(_as_the_server_wrote(message, request["own"], in_tags))
-            elif in_tags and message["role"] in ("tool", "user"):
+        chat = [both[in_tags] for both in request["as_sent"]]
+        for message in chat if in_tags else without_usage(chat, tools):
+            if in_tags and message["role"] in ("tool", "user"):
                 text = message_text(message)
                 add_message(
                     messages, "user", as_user_text(text) if message["role"] == "tool" else text
@@ -133,63 +129,101 @@ class ChatAPI(Inference, Actor):
             else:
                 messages.append(message)
         optional = {"tools": tools, "chat_template_kwargs": config.chat_template_kwargs}
-        optional["stop"] = request["stop"]
+        optional["stop"] = self._sends_stops and request["stop"]
         body = {"model": config.model, "messages": messages, "seed": request["seed"]}
         return body | {name: value for name, value in optional.items() if value}
 
     def _ask(self, request: dict[str, Any], max_tokens: int) -> dict[str, Any]:
         """The reply is empty if the chat is too long for the server."""
-        config, key = self._config, self._limit_key
-        if config.max_cost is not None and self.cost >= config.max_cost:
+        config = self._config
+        if config.max_cost is not None and self.ledger.cost >= config.max_cost:
             raise EnvFailure(f"the evaluation has spent its max_cost of {config.max_cost:g}")
         if len(self._failures) >= _FAILURES_IN_A_ROW:
             raise EnvFailure(self._failures[-1])
-        # A server that refuses max_tokens has a reasoning model, which takes no temperature either.
-        temperature = {"temperature": config.temperature} if key == "max_tokens" else {}
-        body = self._body(request, self._in_tags) | {key: max_tokens} | temperature
+        body = self._body(request, self._in_tags)
+        body |= {"max_tokens": max_tokens, "temperature": config.temperature}
+        spellings = _spellings(body) if self._respells_names else {}
         try:
-            reply = self._server.chat(_read, RETRIES, **body)
+            reply = self._server.complete(_read, RETRIES, **_renamed(body, spellings))
         except (Refusal, EnvFailure) as failure:
             if "tools" in body and _TAKES_NO_TOOLS.search(str(failure)):
                 self._fall_back_to_tags(failure)
                 return self._ask(request, max_tokens)
             if isinstance(failure, Refusal):
-                return self._after(failure, key, request, max_tokens)
+                if not spellings and _spellings(body) and _BAD_NAME.search(failure.said):
+                    self._respells_names = True
+                    return self._ask(request, max_tokens)
+                return self._after(failure, request, max_tokens)
             self._failures.append(str(failure))
             raise
         self._failures.clear()
+        self.ledger.add(
+            cost=self._limits.cost_of(Spent(sampled=reply["written"], read=reply["read"]))
+        )
+        if "stop" in body and not reply["cut_short"] and _only_thinks(reply["message"]):
+            self._sends_stops = False  # the server has matched one in the thought
+            return self._ask(request, max_tokens)
+        reply["message"] = _renamed(
+            reply["message"], {own: name for name, own in spellings.items()}
+        )
         if not reply["read"] and config.max_cost is not None:
             raise SetupError(f"{self._server.name} reports no usage, so max_cost cannot be kept")
         if not reply["read"] and any(getattr(config, key) for key in _COUNTED_LIMITS):
             effect = "so limits and costs that count tokens have no effect"
-            warn_once(f"Note: {self._server.name} reports no usage, {effect}.")
+            warn_once(f"Warning: {self._server.name} reports no usage, {effect}.")
         return reply
 
     def _fall_back_to_tags(self, failure: Exception) -> None:
         if self._config.tool_format == "native":
             raise SetupError(f"{failure}. It takes no tools, so use --tool-format tags") from None
         warn_once(
-            f"Note: {self._server.name} takes no tools, so the model is asked in mtrl's tags."
+            f"Warning: {self._server.name} takes no tools, so the model is asked in mtrl's tags."
         )
         self._in_tags = True
 
-    def _after(
-        self, refusal: Refusal, key: str, request: dict[str, Any], max_tokens: int
-    ) -> dict[str, Any]:
+    def _after(self, refusal: Refusal, request: dict[str, Any], max_tokens: int) -> dict[str, Any]:
         """Only a chat that has outgrown the context is the model's doing."""
         if refusal.status in MISCONFIGURED:
             raise SetupError(str(refusal)) from None
-        said = refusal.said.lower() if refusal.status in _BAD_REQUEST else ""
+        said = refusal.said.lower() if refusal.status in BAD_REQUEST else ""
         is_too_long = bool(_TOO_LONG.search(said))
         if _ASKS_TOO_MUCH.search(said) and max_tokens > _LEAST_TOKENS:
-            warn_once(f"Note: {self._server.name} refuses so long a turn, so it is asked for less.")
+            warn_once(
+                f"Warning: {self._server.name} refuses so long a turn, so it is asked for less."
+            )
             return self._ask(request, max(_LEAST_TOKENS, max_tokens // 2))
         if is_too_long and (len(request["messages"]) > 2 or not _ASKS_TOO_MUCH.search(said)):
             return {}
-        if key == "max_tokens" and "max_completion_tokens" in said and not is_too_long:
-            self._limit_key = "max_completion_tokens"
-            return self._ask(request, max_tokens)
         raise EnvFailure(str(refusal)) from None
+
+
+def _spellings(body: Mapping[str, Any]) -> dict[str, str]:
+    """Hosted APIs take only these characters in a tool's name, where MCP also allows dots."""
+    names = (tool["function"]["name"] for tool in body.get("tools", ()))
+    spelled = {name: re.sub(r"[^\w-]", "__", name, flags=re.A)[-64:] for name in names}
+    return {name: own for name, own in spelled.items() if own != name}
+
+
+def _renamed(data: Any, names: Mapping[str, str]) -> Any:
+    if names and isinstance(data, list):
+        return [_renamed(item, names) for item in data]
+    if not (names and isinstance(data, dict)):
+        return data
+    if isinstance(function := data.get("function"), dict) and str(function.get("name")) in names:
+        return data | {"function": function | {"name": names[function["name"]]}}
+    return {key: _renamed(value, names) for key, value in data.items()}
+
+
+def _only_thinks(message: Message) -> bool:
+    text = message_text(message)
+    return THINK in text and not without_thinking(text).strip()
+
+
+def _for_the_server(own: Mapping[str, Message], message: Message) -> tuple[Message, Message]:
+    """With native calls, and in tags."""
+    if message["role"] != "assistant":
+        return message, message
+    return _as_the_server_wrote(message, own, False), _as_the_server_wrote(message, own, True)
 
 
 def _identity(message: Message, with_ids: bool = True) -> str:

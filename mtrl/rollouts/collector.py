@@ -14,11 +14,12 @@ from mtrl.config import TrainConfig
 from mtrl.errors import EnvFailure
 from mtrl.launcher import ALONE, Ranks
 from mtrl.rollouts.actors import Inference
+from mtrl.rollouts.crashes import lower_rewards_that_raised
 from mtrl.rollouts.groups import Batch, Group, Groups
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream, TaskSource
-from mtrl.types import Episode, unaided
+from mtrl.types import AGENT, Episode, unaided
 
 
 @dataclass
@@ -37,8 +38,13 @@ def play(batch: Batch, inference: Inference) -> list[Episode]:
 
 
 def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
-    if all(episode.failure for episode in episodes):
-        [(cause, _)] = Counter(episode.failure for episode in episodes).most_common(1)
+    """Code that raises in every episode is broken, whatever the policy wrote."""
+    causes = [
+        episode.failure or next((v for k, v in episode.errors.items() if k != AGENT), None)
+        for episode in episodes
+    ]
+    if all(causes):
+        [(cause, _)] = Counter(causes).most_common(1)
         raise EnvFailure(f"all {len(episodes)} episodes failed: {cause}")
     return episodes
 
@@ -57,7 +63,7 @@ class Collector:
         self._config, self.envs, self.inference = config, envs, inference
         self.limits = Limits.of(config, *inference.contexts)
         self.journals: Path | None = None
-        self.asks_the_expert = False
+        self.asks_the_expert, self.set_aside = False, set_aside
         self.tasks = TaskSource(envs, config.seed, set_aside, config.task_sampler)
         self._chosen: dict[int, list[int]] = {}
         runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
@@ -142,7 +148,8 @@ class Collector:
 
         def after(earlier: list[Future[list[Episode]]], batch: Batch) -> list[Episode]:
             wait(earlier)
-            return _play_share(batch, self.inference, ALONE)
+            lower_rewards_that_raised(episodes := _play_share(batch, self.inference, ALONE))
+            return episodes
 
         reach = step + self.max_staleness + 1
         for number in range(step, min(reach, self._config.step_limit or reach)):
@@ -194,4 +201,6 @@ def _from_all_ranks(
         shares = [ranks.once(partial(play_share, ALONE))]
     else:
         shares = ranks.gather(play_share(ranks))
-    return sorted(chain(*shares), key=lambda episode: episode.group)
+    episodes = sorted(chain(*shares), key=lambda episode: episode.group)
+    lower_rewards_that_raised(episodes)
+    return episodes

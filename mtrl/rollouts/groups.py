@@ -11,8 +11,10 @@ import numpy as np
 from mtrl.launcher import Ranks
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.branching import even_branches, trunk_count, unbiased_branches
-from mtrl.rollouts.judging import Played, ask_the_judges, put_crashes_last
+from mtrl.rollouts.crashes import put_crashes_last
+from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.limits import Limits
+from mtrl.rollouts.played import Played
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.prefixes import from_a_solved_prefix
 from mtrl.rollouts.scheduler import Pending, Scheduler
@@ -110,19 +112,22 @@ class Groups:
             member.env.rubric.step = step
             own = [played for played in batch if played.episodes[0].env == member.name]
             ask_the_judges(member.env.rubric, own, self._ranks)
-        put_crashes_last(batch)
+        for group in (group for group in ready if group.has_ended):
+            put_crashes_last([session.last for session in group.sessions if session.last])
         return [episode for played in batch for episode in played.episodes]
 
     def close(self) -> None:
         self._scheduler.close()
 
     def _take_from(self, group: Group) -> list[Played]:
-        """A ranking judge compares outcomes, so an ended episode then waits for its whole group."""
-        taken, holds_back = [], group.starts[0].env.env.rubric.rankers and not group.has_ended
+        """An outcome that is a rank, or the group's lowest, waits for the whole group."""
+        taken, is_ranked = [], group.starts[0].env.env.rubric.rankers
         for session in group.sessions:
-            if session.played and not (holds_back and session.has_ended):
-                taken.append(session.played)
-                session.played = None
+            if played := session.played:
+                waits = session.has_ended and (is_ranked or played.scores_lowest)
+                if group.has_ended or not waits:
+                    taken.append(played)
+                    session.played = None
         return taken
 
     async def _play_group(self, group: Group) -> None:

@@ -4,7 +4,7 @@ So calls are as few and as batched as they can be, and no timing changes a score
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -13,25 +13,8 @@ import numpy as np
 from mtrl.launcher import ALONE, Ranks
 from mtrl.rewards.judges.judge import Judgement
 from mtrl.rewards.rubric import Rubric
-from mtrl.types import Episode, Transcript, Turn
-
-
-@dataclass
-class Played:
-    """An episode, or one segment of it, with a record for each role."""
-
-    transcript: Transcript
-    seed: np.random.SeedSequence
-    episodes: list[Episode] = field(default_factory=list)
-    steps: list[list[int | None]] = field(default_factory=list)
-    """For each turn of each record, the transcript's steps up to it."""
-    scores_lowest: bool = False
-    """Its agent crashed on what the model wrote."""
-
-    @property
-    def has_ended(self) -> bool:
-        return self.episodes[0].ending != "segment"
-
+from mtrl.rollouts.played import Played
+from mtrl.types import Turn
 
 _Place = tuple[Played, Turn | None]
 """A turn, or with None the outcome, which every role gets."""
@@ -53,17 +36,6 @@ def ask_the_judges(rubric: Rubric, batch: Sequence[Played], ranks: Ranks) -> Non
                 else:
                     rewards[name] = rubric.weighted(name, judgement.score)
                     (turn or episode).verdicts[name] = judgement.verdicts
-
-
-def put_crashes_last(batch: Sequence[Played]) -> None:
-    """Whatever an agent's outcomes are, making it crash must never be the better choice."""
-    ended = (played for played in batch if played.has_ended and not played.episodes[0].failure)
-    for _, members in groupby(ended, lambda played: played.episodes[0].group):
-        group = list(members)
-        outcomes = [played.episodes[0].outcome for played in group]
-        lowest = min(outcomes, key=lambda outcome: sum(outcome.values()))
-        for played in (played for played in group if played.scores_lowest):
-            played.episodes[0].outcome = dict(lowest)
 
 
 def _score(

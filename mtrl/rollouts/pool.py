@@ -6,6 +6,7 @@ from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from threading import Timer
 from typing import Any, TypeVar, cast
 
@@ -15,7 +16,8 @@ from mtrl.actions import messages_of, parse_action
 from mtrl.background import Abandoned, Worker, in_background
 from mtrl.envs.chat_env import ChatEnv, Info
 from mtrl.envs.tools import failed
-from mtrl.errors import EnvFailure, UsageError, named, warn_once
+from mtrl.errors import Crash, EnvFailure, UsageError, named, warn_once
+from mtrl.outages import is_outage
 from mtrl.rollouts.scheduler import Pending
 from mtrl.types import Message, Step, Task
 
@@ -53,7 +55,8 @@ class PooledEnv:
                 raise EnvFailure(f"the environment hung: {error}") from None
             if isinstance(error, EnvFailure | UsageError):
                 raise
-            raise EnvFailure(f"the environment raised {named(error)}") from error
+            kind = EnvFailure if is_outage(error) else Crash
+            raise kind(f"the environment raised {named(error)}") from error
         self.is_in_a_call = False
         return result
 
@@ -134,7 +137,7 @@ class Member:
                 env.clean_up()
             if env.worker:
                 env.worker.stop()
-        env.core.journal = None  # the demonstrator plays on the first copy too
+        env.core.journal = env.core.rubric.errors = None  # the expert plays on the first copy too
         self._idle += [] if env.has_hung else [env]
 
 
@@ -161,6 +164,15 @@ class EnvPool:
     @property
     def by_name(self) -> dict[str, ChatEnv]:
         return {member.name: member.env for member in self.members}
+
+    def begin_a_run(self, folder: Path | None) -> None:
+        """Its judges keep their answers and their spending there."""
+        for rubric in (member.env.rubric for member in self.members):
+            for judge in (*rubric.judges.values(), *rubric.rankers.values()):
+                judge.client.begin_a_run(folder)
+
+    def unsound_tasks(self) -> set[int]:
+        return {member.numbers[n] for member in self.members for n in member.env.unsound_tasks()}
 
     def member_of(self, task: int) -> Member:
         place = bisect_right(self.members, task, key=lambda member: member.numbers.start)

@@ -1,6 +1,7 @@
 """One episode, from its first message to its outcome."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from math import inf, isclose, isfinite
 from pathlib import Path
@@ -11,22 +12,37 @@ import numpy as np
 
 from mtrl.envs.chat_env import Info
 from mtrl.envs.tool_prompts import with_usage
-from mtrl.errors import EnvFailure, UsageError, warn_once
+from mtrl.errors import Crash, EnvFailure, NotReplayable, UsageError
 from mtrl.files.journal import Journal
+from mtrl.redaction import scrubbed
 from mtrl.rollouts.actors import Actor, Chat, Reply
-from mtrl.rollouts.judging import Played
 from mtrl.rollouts.limits import Limits, Room, Spent
+from mtrl.rollouts.played import Played
 from mtrl.rollouts.pool import Member, PooledEnv
 from mtrl.rollouts.scheduler import Pending
 from mtrl.rollouts.servers.client import ServerStopped
-from mtrl.types import Ending, Episode, Message, Turn, context_ids, copied
+from mtrl.text import shorten
+from mtrl.types import (
+    AGENT,
+    ENVIRONMENT,
+    Ending,
+    Episode,
+    Message,
+    Transcript,
+    Turn,
+    context_ids,
+    copied,
+)
 
 LEAST_SECONDS_FOR_A_CALL = 5.0
+_QUESTION_CHARS = 300
 
 
 async def rollout(session: "Session", env: PooledEnv) -> None:
     """Sample, step, repeat. Every episode that mtrl plays goes through here."""
     try:
+        if session.recall_its_ending(env):
+            return
         messages, info = await session.begin(env)
         while (action := await session.chat(messages, info)) is not None:
             messages, reward, terminated, truncated, info = await env.step(messages, action)
@@ -37,7 +53,10 @@ async def rollout(session: "Session", env: PooledEnv) -> None:
     except ServerStopped:
         raise
     except EnvFailure as failure:
-        session.fail(failure)
+        if isinstance(failure, NotReplayable) and session.start_over():
+            await rollout(session, env)
+        else:
+            session.fail(failure)
 
 
 @dataclass(frozen=True)
@@ -88,11 +107,12 @@ class Session:
     """The only writer of an episode's turns. It keeps the limits and the journal."""
 
     def __init__(self, start: Start, limits: Limits, step: CurrentStep):
-        self.start, self._step = start, step
-        self._limits, self._spent = (
-            limits.with_own(start.env.limits).for_group(start.env_seed),
-            Spent(),
-        )
+        self.start, self._step, self._first_seed = start, step, deepcopy(start.seed)
+        self._limits = limits.with_own(start.env.limits).for_group(start.env_seed)
+        self._clear()
+
+    def _clear(self) -> None:
+        self._spent = Spent()
         self._chats: dict[str, Chat] = {}
         self._ending: Ending | None = None
         self._opening = 0  # the number of its opening messages
@@ -102,11 +122,39 @@ class Session:
         self.snapshots: list[Snapshot] = []
         self.played: Played | None = None
         """The whole episode or its latest segment, until the caller takes it."""
+        self.last: Played | None = None
+        """Its last segment, once it has ended."""
         self.flushes, self.has_ended, self.has_failed = 0, False, False
 
+    def recall_its_ending(self, env: PooledEnv) -> bool:
+        """An episode that had ended before a resume is not played again, unless it is a trunk."""
+        start, self._env = self.start, env
+        self._journal = journal = Journal(start.journal) if start.journal else None
+        if journal and (ending := journal.ending) and not start.keeps_snapshots:
+            self.last = Played.from_json(ending, env.core.tasks[start.task], start.seed)
+            self.flushes, self.has_ended = ending["segments"], True
+            self.played = self.last if self.flushes > start.flushes else None
+            return True
+        has_a_past = bool(journal and journal.next_kind)
+        if has_a_past and env.core.acts_by_itself:
+            raise NotReplayable("its turns would have to run again")
+        if start.flushes and not has_a_past:
+            raise NotReplayable("its journal is gone")
+        return False
+
+    def start_over(self) -> bool:
+        """It cannot, once some of its segments have been trained on."""
+        if self.start.flushes or not (self.start.journal and self.start.journal.exists()):
+            return False
+        self.start.journal.unlink()
+        self.release()
+        self.start = replace(self.start, seed=deepcopy(self._first_seed))
+        self._clear()
+        return True
+
     async def begin(self, env: PooledEnv) -> tuple[list[Message], Info]:
-        start, self._env, self._clock = self.start, env, monotonic()
-        self._journal = env.core.journal = Journal(start.journal) if start.journal else None
+        start, self._clock = self.start, monotonic()
+        env.core.journal, env.core.rubric.errors = self._journal, {}
         env.seconds_for_a_call = self._seconds_for_a_call
         env.core.rubric.step, options = self._step.number, {"task": start.task}
         messages, info = await env.call(env.wrapped.reset, seed=start.env_seed, options=options)
@@ -133,6 +181,7 @@ class Session:
         if not chat.episode.messages:
             chat.episode.messages = messages
             chat.episode.given_turns = sum(message["role"] == "assistant" for message in messages)
+        had_tools = chat.tools
         chat.tools, chat.request = info.get("tools", chat.tools), info.get("request")
         observed, messages = (
             messages,
@@ -151,12 +200,13 @@ class Session:
         if self.start.keeps_snapshots and self._spent.sampled:
             await self._keep_a_snapshot(observed)
         if self._is_replaying and not (self._journal and self._journal.next_kind):
-            raise EnvFailure("it ends too soon")
+            raise NotReplayable("its journal ends too soon")
 
         chat.messages = messages
         turn.order = sum(len(own.episode.turns) for own in self._chats.values()) if role else None
         if chat.request:
             self._note_the_request(chat, turn)
+            turn.tools = chat.tools if chat.tools != had_tools or not chat.episode.turns else None
             most = min(room.tokens["turn_tokens"], chat.request["max_tokens"] or inf)
             room.stop, room.tokens["turn_tokens"] = chat.request["stop"], int(most)
         reply = await self._write(chat, turn, room)
@@ -186,6 +236,7 @@ class Session:
                 raise EnvFailure(f"the environment returned a reward of {reward}")
             own = self._from_wrappers if terminated or truncated else turn.rewards
             own["wrapper"] = float(reward) - parts  # as from a RewardWrapper
+        turn.raised = [name for name in self._take_errors() if name in turn.rewards]
         turn.invalid, turn.got_reply = info["invalid"], messages[-1]["role"] != "assistant"
         results = new_steps[0].results if new_steps else ()  # the rest are a partner's
         turn.malformed = bool(new_steps) and new_steps[0].malformed
@@ -208,8 +259,11 @@ class Session:
     def finish(self, info: Info) -> None:
         """`info` holds the outcome. Every role of a truncated episode gets its next state."""
         was_truncated = self._chats[self._role].episode.next_turn is not None
+        self._take_errors()
         for role, chat in self._chats.items():
             episode, rewards = chat.episode, info.get("outcomes", {}).get(role, info["rewards"])
+            if reason := info.get("agent_error"):
+                episode.errors = episode.errors | {AGENT: reason}
             episode.messages = info.get("chats", {}).get(role, episode.messages)
             episode.ending = self._ending if was_truncated and self._ending else "terminated"
             episode.outcome = (
@@ -232,17 +286,39 @@ class Session:
                 episode.metrics["thinking_tokens"] = self._spent.thinking
                 episode.metrics["cut_off_rate"] = float(any(turn.forced for turn in turns))
         self.has_ended = True
-        self._flush()
-        if self.played:
-            self.played.scores_lowest = bool(info.get("scores_lowest"))
+        self._flush(scores_lowest=bool(info.get("scores_lowest")))
+        if self._journal and self.last and not self._journal.next_kind:
+            rubric = self._env.core.rubric
+            ending = self.last.as_json(for_judges=bool(rubric.judges or rubric.rankers))
+            self._journal.write("ended", ending | {"segments": self.flushes})
 
     def fail(self, failure: EnvFailure) -> None:
-        if self._is_replaying:
-            raise UsageError(f"cannot resume from {self.start.journal}: {failure}")
+        """A crash after the policy has acted is a loss. Anything else leaves it unscored."""
+        cause, has_acted = (
+            scrubbed(str(failure)),
+            any(c.episode.turns for c in self._chats.values()),
+        )
+        is_solved = has_acted and bool(self._env.core.transcript.solved)  # the fault came later
+        is_lost = isinstance(failure, Crash) and has_acted and not is_solved
+        if isinstance(failure, NotReplayable):
+            self.release()
+            self._clear()
+            self.flushes, cause = self.start.flushes, f"it cannot be resumed, because {cause}"
+        elif self._is_replaying and not is_lost:
+            raise UsageError(f"cannot resume from {self.start.journal}: {cause}")
         for chat in list(self._chats.values()) or [self._chat_of(next(iter(self._step.actors)))]:
-            chat.episode.ending, chat.episode.failure = "failed", str(failure)
-        self.has_ended = self.has_failed = True
-        self._flush()
+            if not is_lost:
+                chat.episode.ending, chat.episode.failure = "failed", cause
+                chat.episode.success = is_solved
+                continue
+            chat.episode.errors = chat.episode.errors | {ENVIRONMENT: cause}
+            chat.episode.next_turn = None
+            if len(chat.steps) < len(chat.episode.turns):  # the turn that made it crash
+                chat.steps.append(None)
+                said = {"role": "assistant", "content": chat.episode.turns[-1].text}
+                chat.episode.messages = [*chat.episode.messages, said]
+        self.has_ended, self.has_failed = True, not is_lost
+        self._flush(scores_lowest=is_lost)
 
     def go_on(self) -> None:
         """Begin the next segment, if the caller has taken the last."""
@@ -270,6 +346,7 @@ class Session:
                 task.id, start.group, task.kind, role=role, member=start.member, env=start.env.name
             )
             episode.answers = list(map(str, task.answers))
+            episode.question = "" if task.messages else shorten(task.question, _QUESTION_CHARS)
             episode.trunk = start.snapshot.member if start.snapshot else None
             episode.expert_turns = len(start.prefix)
             self._chats[role] = Chat(episode, start.seed)
@@ -300,10 +377,18 @@ class Session:
             turn = chat.episode.turns[number := chat.steps.index(step + 1)]
             rewards = turn.rewards | parts  # a branch shares the old dict with its trunk
             if number < self._flushed.get("", 0) and rewards != turn.rewards:
-                warn_once(
-                    "Warning: a reward came after its turn's segment was trained on, and is lost."
-                )
+                late = chat.episode.late_rewards.setdefault(number, {})
+                for name, value in parts.items():
+                    late[name] = late.get(name, 0.0) + value - turn.rewards.get(name, 0.0)
             turn.rewards = rewards
+
+    def _take_errors(self) -> dict[str, str]:
+        """Those of the reward functions, since the last call."""
+        rubric = self._env.core.rubric
+        errors, rubric.errors = rubric.errors or {}, {}
+        for chat in self._chats.values() if errors else ():
+            chat.episode.errors = errors | chat.episode.errors
+        return errors
 
     async def _keep_a_snapshot(self, messages: list[Message]) -> None:
         state = await self._env.call(self._env.wrapped.get_wrapper_attr("snapshot"))
@@ -330,21 +415,26 @@ class Session:
         waits = not (self.has_ended or episode.next_turn)
         return slice(self._flushed.get(role, 0), len(episode.turns) - waits)
 
-    def _flush(self) -> None:
+    def _flush(self, scores_lowest: bool = False) -> None:
         """Hand over the turns since the last segment, each role's in a record of its own."""
-        played = Played(self._env.core.transcript, self.start.seed)
+        played = Played(self._env.core.transcript, self.start.seed, scores_lowest=scores_lowest)
         for role, chat in self._chats.items():
             own = self._segment_of(role)
             if self.has_ended or own.start < own.stop:
                 record = _record_of(chat.episode, own, self.has_ended)
                 record.messages = self._step.actor(role).shown(record.messages, chat.tools)
                 record.tools = chat.tools
+                if role and self.has_ended and len(self._chats) == 1:
+                    record.partner_turns = _turns_of_the_others(played.transcript, role)
                 played.episodes.append(record)
                 played.steps.append(chat.steps[own])
-                self._flushed[role] = own.stop
+                earlier = sum(turn.reward for turn in chat.episode.turns[: own.start])
+                played.earned_before.append(earlier)
+                self._flushed[role], chat.episode.late_rewards = own.stop, {}
             if not (role or self.start.keeps_snapshots):  # the next segment repeats only these
                 chat.episode.messages = chat.episode.messages[: self._opening]
         self.played = None if self._is_replaying else played
+        self.last = played if self.has_ended else None
         self.flushes += 1
 
     def _seconds_for_a_call(self) -> float | None:
@@ -372,8 +462,20 @@ def _completion(turn: Turn, reply: Reply, context_tokens: int) -> Message:
     return message | {"finish_reason": reason, "usage": usage}
 
 
+def _turns_of_the_others(transcript: Transcript, role: str) -> list[tuple[int, str, str]]:
+    turns, taken = [], 0
+    for step in transcript.steps:
+        if step.role == role:
+            taken += 1
+        else:
+            text = "\n".join([step.action.text, *(result.text for result in step.results)])
+            turns.append((taken, step.role, text))
+    return turns
+
+
 def _copy_of(chat: Chat) -> Chat:
     episode = replace(chat.episode, turns=list(chat.episode.turns), metrics={}, next_turn=None)
+    episode.late_rewards = deepcopy(episode.late_rewards)
     return replace(chat, episode=episode, steps=list(chat.steps), turn_after=dict(chat.turn_after))
 
 

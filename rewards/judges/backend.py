@@ -10,6 +10,7 @@ from typing import Literal, Protocol, Self
 from pydantic import Field, model_validator
 
 from mtrl.errors import EnvFailure
+from mtrl.files.ledger import Ledger
 from mtrl.servers import chat_address
 from mtrl.settings import PathText, Settings
 from mtrl.types import Usage
@@ -24,8 +25,8 @@ class BackendSettings(Settings):
     """The URL of an OpenAI-compatible server, such as http://localhost:8000/v1."""
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """Where a local model runs. Only the CPU is tested."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the server's key."""
+    key_variable: str | None = None
+    """The environment variable that holds the server's key. OpenAI's API gets OPENAI_API_KEY."""
     concurrency: int = Field(8, ge=1, le=1024)
     """Requests that are sent at a time."""
     timeout: float = Field(60, gt=0)
@@ -33,15 +34,15 @@ class BackendSettings(Settings):
     retries: int = Field(4, ge=0, le=20)
     """How often a failed request is sent again. A malformed reply is not retried."""
     max_calls: int | None = Field(None, ge=0)
-    """Past this many calls by all ranks, the run stops. A resumed run counts anew."""
+    """Past this many calls, by all ranks and across resumes, the run stops."""
     max_cost: float | None = Field(None, ge=0)
-    """Past this cost for all ranks, the run stops. A resumed run counts anew."""
+    """Past this cost, for all ranks and across resumes, the run stops."""
     input_price: float = Field(0, ge=0)
     """The price of a million tokens that the judge reads."""
     output_price: float = Field(0, ge=0)
     """The price of a million tokens that the judge writes."""
-    cache: bool = True
-    """Keep answers by URL and model name. Switch it off if the server's weights change."""
+    cache: bool | None = None
+    """Share answers between runs. A served judge's are by default kept for one run only."""
 
     @model_validator(mode="after")
     def _can_be_kept_to(self) -> Self:
@@ -81,8 +82,8 @@ class Answer:
 
 
 class Backend(Protocol):
-    identity: str
-    """It changes when the answers would."""
+    identity: str | None
+    """It changes when the answers would. A server's is known only once it has answered."""
     takes_pairs: bool
 
     def answer(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, Answer]]:
@@ -103,19 +104,18 @@ class Budget:
 
     def __init__(self, settings: BackendSettings):
         self._settings, self._lock = settings, Lock()
-        self._calls, self._cost = 0, 0.0
+        self.ledger = Ledger()
 
     def take_a_call(self) -> None:
         limits = self._settings
         with self._lock:
-            if limits.max_calls is not None and self._calls >= limits.max_calls:
+            if limits.max_calls is not None and self.ledger.calls >= limits.max_calls:
                 raise EnvFailure(f"the judge has made its max_calls of {limits.max_calls}")
-            if limits.max_cost is not None and self._cost >= limits.max_cost:
+            if limits.max_cost is not None and self.ledger.cost >= limits.max_cost:
                 raise EnvFailure(f"the judge has spent its max_cost of {limits.max_cost:g}")
-            self._calls += 1
+            self.ledger.add(calls=1)
 
     def pay(self, read: int, written: int) -> Usage:
         cost = (read * self._settings.input_price + written * self._settings.output_price) / 1e6
-        with self._lock:
-            self._cost += cost
+        self.ledger.add(cost=cost)
         return Usage(tokens=read + written, cost=cost)

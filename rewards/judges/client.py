@@ -1,18 +1,19 @@
 """The judge client: a back end behind a cache on disk, and the back end for a chat server.
 
-Processes may share the cache, and it is safe to delete.
+A local judge is known by its weights, so all runs share its answers. A server can be given other
+weights under the same name, so its answers stay with one run. The cache is safe to delete.
 """
 
 import hashlib
 import json
 import math
-import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
 from contextlib import closing
 from functools import cache, cached_property, partial
+from pathlib import Path
 from threading import Semaphore
 from time import monotonic
 from typing import Any
@@ -21,8 +22,9 @@ from mtrl.actions import END_THINK
 from mtrl.background import in_background
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.cache import cache_folder
+from mtrl.files.ledger import JUDGEMENTS, SPENDING, Ledger
 from mtrl.rewards.judges.backend import YES_OR_NO, Answer, Backend, BackendSettings, Budget, Prompt
-from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address
+from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address, key_for
 from mtrl.settings import import_callable
 from mtrl.types import Usage
 
@@ -49,40 +51,60 @@ _LAST_LINE_OF_JSON = re.compile(r"(?:^|\n)\s*(\{[^{}]*\})\s*(?:```)?\s*$")
 _LEAST_MASS = 0.1  # of yes and no together; with less, the model was about to say something else
 _FAILURES_IN_A_ROW = 16
 _THOUGHT_TOO_LONG = "the judge used up its tokens before it gave a verdict"
-_CACHE_FILE = "judgements-1.sqlite"  # the number is the format's version
 
 
 class JudgeClient:
     """Judges with the same settings share one, and so its budget."""
 
     def __init__(self, settings: BackendSettings):
-        self._settings = settings
+        self._settings, self._budget = settings, Budget(settings)
+        self.begin_a_run(None)
 
     @cached_property
     def backend(self) -> Backend:
         make = ServedJudge if self._settings.base_url else import_callable(_LOCAL)
-        return make(self._settings, Budget(self._settings))
+        return make(self._settings, self._budget)
+
+    def begin_a_run(self, folder: Path | None) -> None:
+        """A server may have other weights by now, and a cap holds for one run with its resumes."""
+        settings = self._settings
+        is_capped = settings.max_calls is not None or settings.max_cost is not None
+        payee = f"the judge {settings.model}"
+        self._budget.ledger = Ledger(folder / SPENDING if folder and is_capped else None, payee)
+        is_shared = settings.cache or not settings.base_url
+        place = cache_folder() if is_shared else folder
+        self._file = place / JUDGEMENTS if place and settings.cache is not False else None
+        self._known: dict[str, float] = {}  # where there is no file
+        if settings.base_url:
+            vars(self).pop("backend", None)
 
     def answer(self, prompts: Sequence[Prompt]) -> dict[Prompt, Answer]:
         """Each distinct prompt is asked once. A failure is not kept."""
-        keys = {prompt: self._key(prompt) for prompt in prompts}
-        known = _cached_answers(list(keys.values())) if self._settings.cache and keys else {}
-        answers = {
+        answers: dict[Prompt, Answer] = {}
+        if self._file and self._file.exists() and prompts and self.backend.identity is None:
+            answers = self._ask(prompts[:1])
+        keys = {prompt: self._key(prompt) for prompt in prompts if prompt not in answers}
+        known = (
+            _cached_answers(self._file, [*keys.values()]) if self._file and keys else self._known
+        )
+        answers |= {
             p: Answer(known[k], usage=Usage(cached=1)) for p, k in keys.items() if k in known
         }
-        unsaved: dict[str, float] = {}
-        saved_at = monotonic()
+        return answers | self._ask([prompt for prompt in keys if prompt not in answers])
+
+    def _ask(self, prompts: Sequence[Prompt]) -> dict[Prompt, Answer]:
+        answers, unsaved, saved_at = {}, dict[str, float](), monotonic()
         try:
-            for prompt, answer in self.backend.answer([p for p in keys if p not in answers]):
+            for prompt, answer in self.backend.answer(prompts):
                 answers[prompt] = answer
-                if answer.yes is not None and self._settings.cache:
-                    unsaved[keys[prompt]] = answer.yes
-                if unsaved and monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                    _cache_answers(unsaved)
+                if answer.yes is not None and self._settings.cache is not False:
+                    (unsaved if self._file else self._known)[self._key(prompt)] = answer.yes
+                if self._file and unsaved and monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+                    _cache_answers(self._file, unsaved)
                     unsaved, saved_at = {}, monotonic()
         finally:
-            if unsaved:
-                _cache_answers(unsaved)
+            if self._file and unsaved:
+                _cache_answers(self._file, unsaved)
         return answers
 
     def _key(self, prompt: Prompt) -> str:
@@ -98,12 +120,12 @@ class ServedJudge:
 
     def __init__(self, settings: BackendSettings, budget: Budget):
         address = chat_address(settings.base_url or "", "base_url")
-        key = os.environ.get(settings.key_variable)
+        key = key_for(address, settings.key_variable)
         self._server = Server("the judge", address, settings.timeout, key)
         self._settings, self._budget = settings, budget
         self._slots = Semaphore(settings.concurrency)
         self._mode = 0
-        self.identity = f"{address} {settings.model}"
+        self.identity: str | None = None
 
     def answer(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, Answer]]:
         """Once many have failed in a row, the rest do not each wait out their retries."""
@@ -157,6 +179,8 @@ class ServedJudge:
 
     def _read(self, mode: int, characters: int, spent: list[Usage], reply: Any) -> float | None:
         choice, usage = reply["choices"][0], reply.get("usage") or {}
+        served = self._settings.model, reply.get("model"), reply.get("system_fingerprint")
+        self.identity = self.identity or f"{self._server.name} {served}"
         read = usage.get("prompt_tokens") or characters // 3  # a guess keeps the cap working
         spent.append(self._budget.pay(int(read), int(usage.get("completion_tokens") or 0)))
         if mode and choice.get("finish_reason") == "length":
@@ -185,19 +209,21 @@ def _chance_of_yes(choice: Any) -> float | None:
     return mass["yes"] / total if total >= _LEAST_MASS else math.nan
 
 
-def _cached_answers(keys: Sequence[str]) -> dict[str, float]:
+def _cached_answers(path: Path, keys: Sequence[str]) -> dict[str, float]:
     query = "SELECT key, yes FROM answers WHERE key = ?"
     return (
-        _with_cache(lambda db: dict(row for key in keys for row in db.execute(query, [key]))) or {}
+        _with_cache(path, lambda db: dict(row for key in keys for row in db.execute(query, [key])))
+        or {}
     )
 
 
-def _cache_answers(answers: Mapping[str, float]) -> None:
-    _with_cache(lambda db: db.executemany("REPLACE INTO answers VALUES (?, ?)", answers.items()))
+def _cache_answers(path: Path, answers: Mapping[str, float]) -> None:
+    _with_cache(
+        path, lambda db: db.executemany("REPLACE INTO answers VALUES (?, ?)", answers.items())
+    )
 
 
-def _with_cache(job: Callable[[sqlite3.Connection], Any]) -> Any:
-    path = cache_folder() / _CACHE_FILE
+def _with_cache(path: Path, job: Callable[[sqlite3.Connection], Any]) -> Any:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=30)) as database, database:

@@ -13,7 +13,7 @@ from mtrl.errors import UsageError, unknown
 from mtrl.files.cache import fingerprint
 from mtrl.files.documents import parse_yaml
 from mtrl.settings import Settings
-from mtrl.types import Passage, Step, Transcript
+from mtrl.types import Passage, Step, ToolResult, Transcript
 
 Case = Mapping[str, tuple[str, ...]]
 """A field has several values where a question is asked of each, and none where it is empty."""
@@ -42,13 +42,15 @@ def case_of(transcript: Transcript, show_thinking: bool) -> Case:
     }
 
 
-def _passages(steps: Iterable[Step]) -> list[str]:
+def passages_in(result: ToolResult) -> list[str]:
     """A tool that returns a list or a tuple gives a passage for each item."""
-    found: list[str] = []
-    for result in (result for step in steps for result in step.results if result.ok):
-        items = result.value if isinstance(result.value, list | tuple) else [result.text]
-        found += (f"{i.title}: {i.text}" if isinstance(i, Passage) else str(i) for i in items)
-    return list(dict.fromkeys(filter(None, found)))
+    items = result.value if isinstance(result.value, list | tuple) else [result.text]
+    return [f"{i.title}: {i.text}" if isinstance(i, Passage) else str(i) for i in items]
+
+
+def _passages(steps: Iterable[Step]) -> list[str]:
+    results = (result for step in steps for result in step.results if result.ok)
+    return list(dict.fromkeys(text for own in results for text in passages_in(own) if text))
 
 
 def _told(step: Step, show_thinking: bool) -> str:

@@ -97,8 +97,8 @@ def hand(observation):
     return f"You have {observation[0]}, and the dealer shows {observation[1]}."
 
 
-def test_a_users_environment_needs_only_a_description(tiny, tmp_path):
-    options = {"env_id": "Blackjack-v1", "describe": hand, "seeds": 200}
+def test_a_users_environment_needs_only_a_description_and_the_cost_of_idling(tiny, tmp_path):
+    options = {"env_id": "Blackjack-v1", "describe": hand, "seeds": 200, "idle_reward": -1}
     with gym.make(NAME, **options) as env:
         chat, _ = env.reset(options={"task": 0})
         assert chat[0]["content"].endswith("Reply with one action: 0, 1.")
@@ -127,3 +127,36 @@ def test_a_users_environment_needs_only_a_description(tiny, tmp_path):
 def test_a_mistake_is_named(options, message):
     with pytest.raises(mtrl.UsageError, match=message):
         gym.make(NAME, **options)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "missing"),
+    [
+        ("MountainCar-v0", {"success_at": -190}, "idle_reward"),
+        ("Blackjack-v1", {}, "idle_reward"),
+        ("CartPole-v1", {}, "success_at"),
+    ],
+)
+def test_it_asks_for_the_rule_where_a_guess_would_favour_losing(env_id, options, missing):
+    with pytest.raises(mtrl.UsageError, match=missing):
+        gym.make(NAME, env_id=env_id, describe=str, seeds=30, **options)
+
+
+def test_running_out_of_turns_cheaply_is_no_success():
+    options = {"success_at": -190, "idle_reward": -1, "max_turns": 3, "seeds": 30}
+    infos = play(["1"] * 3, name=NAME, env_id="MountainCar-v0", describe=str, **options)
+    assert (infos[-1]["metrics"]["return"], infos[-1]["success"]) == (-3, False)
+
+
+def test_the_inner_environments_time_limit_truncates():
+    with gym.make(NAME, env_kwargs={"max_episode_steps": 2}, **TAXI) as env:
+        env.reset(seed=0)
+        assert [env.step("north")[2:4] for _ in range(2)] == [(False, False), (False, True)]
+
+
+def test_what_an_opening_hides_differs_between_its_episodes():
+    """Standing on 13 against a ten wins about one hand in five."""
+    with gym.make(NAME, env_id="Blackjack-v1", describe=str, idle_reward=-1, seeds=500) as env:
+        task = [own.question for own in env.unwrapped.tasks].index("(13, 10, 0)")
+        wins = [roll_out(env, task, lambda: "0", seed)[-1]["success"] for seed in range(300)]
+    assert 0.1 < np.mean(wins) < 0.35

@@ -107,7 +107,7 @@ def test_a_bad_action_gets_an_error_and_uses_up_a_turn(action):
     assert messages[-1]["content"].startswith("Error: ")
     assert (terminated, truncated, info["success"]) == (False, True, False)
     assert info["metrics"]["tool_use"] == 0
-    assert reward < 0
+    assert (reward < 0) == (action != search(" "))  # which is well formed, and is only turned down
 
 
 def test_an_answer_on_the_last_turn_terminates():
@@ -150,9 +150,7 @@ def test_bad_reset_options_are_named(options):
 
 def test_a_tools_schema_comes_from_its_signature():
     def convert(json: float, unit: Literal["m", "ft"] = "m") -> str:
-        """Convert a length.
-
-        Not for the model."""
+        """Convert a length."""
         return f"{json} {unit}"
 
     assert Tool(convert).schema["function"] == {

@@ -138,7 +138,8 @@ def test_on_end_runs_in_the_episodes_thread_after_a_failure(caplog):
 
     with scripted_server(reply) as server:
         result = mtrl.evaluate(Counted, data=ROWS, split="all", model="m", base_url=server.url)
-    assert (result["success"], result["failed_episodes"], len(ended)) == (1, 1, 10)
+    assert (result["success"], result["failed_episodes"], len(ended)) == (0.9, 0, 10)
+    assert "RuntimeError: boom" in result["errors"][0]["cause"]
     assert "on_end" not in caplog.text
 
 
@@ -149,7 +150,8 @@ def test_check_and_audit_pass_a_conversation(shop):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_tool_seconds": 30}])
-def test_a_resumed_episode_has_its_state_again(tmp_path, options):
+def test_a_resumed_episode_has_its_state_again(tmp_path, options, monkeypatch):
+    monkeypatch.setattr(Shop, "repeatable_tools", ["sell"])
     with scripted_server(seller) as server:
         keys = {"data": ROWS, "model": "m", "base_url": server.url, "out": tmp_path}
         whole = mtrl.evaluate(Shop, options=options, **keys)
@@ -164,7 +166,7 @@ def test_a_resumed_episode_has_its_state_again(tmp_path, options):
 class Chatty(ChatEnv):
     """Its user never says the same thing twice."""
 
-    said = count()
+    said, replayable = count(), True
 
     def on_reset(self):
         self.user = SimulatedUser(self, self.script, "You are fickle.")
@@ -306,7 +308,7 @@ def test_an_opening_chat_is_context_and_is_never_imitated(mtrl_, tiny):
         assert [turn["message"]["content"] for turn in turns if turn["trained"]] == [answer("4")]
     line = f"train test/opening --model {tiny} --demos run --warmup 1 --steps 0 --max-turn-tokens 1"
     status, _, err = mtrl_(line)
-    assert (status, "Left out 1 chats that ask a held-out question" in err) == (0, True)
+    assert (status, "left out 1 chats that ask a held-out question" in err) == (0, True)
 
     env = KeepLastTurns(gym.make("test/opening"), 1)
     opening, _ = env.reset(seed=0)

@@ -180,8 +180,8 @@ def test_a_slow_episode_holds_up_no_batch_and_its_stale_turns_are_corrected(
     released, stuck, step, batch, batches = threading.Event(), [], Coin.step, Collector.batch, []
 
     def slow_once(env, action):
-        stuck.append(env)
-        if stuck[0] is env:
+        stuck.extend([env] * is_training)
+        if is_training and stuck[0] is env:
             assert released.wait(60)
         return step(env, action)
 
@@ -199,9 +199,11 @@ def test_a_slow_episode_holds_up_no_batch_and_its_stale_turns_are_corrected(
         "learning_rate": 3e-3,
         "max_turn_tokens": 32,
     }
-    mtrl.train(coin, steps=0, **keys)
-    monkeypatch.setattr(Coin, "slow_tools", True)
     monkeypatch.setattr(Coin, "step", slow_once)
+    is_training = False
+    mtrl.train(coin, steps=0, **keys)
+    is_training = True
+    monkeypatch.setattr(Coin, "slow_tools", True)
     monkeypatch.setattr(Collector, "batch", counted)
     mtrl.train(coin, steps=4, resume=True, **keys)
     assert list(map(len, batches)) == [2, 2, 2, 3]

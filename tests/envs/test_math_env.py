@@ -45,13 +45,13 @@ def test_the_experts_code_works_out_every_kind_of_problem():
         ("x = 23 * 47.0; print('The product:', x)", RIGHT, True, True),
         ("print(23 * 47)", WRONG, True, False),
         ("print(23 + 47)", WRONG, False, True),
-        ("print(1)", RIGHT, False, False),
+        ("print(1)", RIGHT, True, True),  # a right answer earns the same without the tool
         ("print(1)", r"\boxed{1}", False, False),
         ("print(23)", r"\boxed{23}", False, False),
-        ("23 * 47; print(1081)", RIGHT, False, False),
-        ("print(1080 + 1)", RIGHT, False, False),
-        ("for n in range(23, 2000): print(n)", RIGHT, False, False),
-        ("print(23 * 47); 1 / 0", RIGHT, False, False),
+        ("23 * 47; print(1081)", WRONG, False, False),
+        ("print(1080 + 1)", WRONG, False, False),
+        ("for n in range(23, 2000): print(n)", WRONG, False, False),
+        ("print(23 * 47); 1 / 0", WRONG, False, False),
     ],
 )
 def test_the_tool_pays_for_output_that_is_worked_out_and_used(solve, code, answer, computed, used):
@@ -68,7 +68,7 @@ def test_repeats_earn_nothing_and_no_wrong_answer_beats_a_right_one(solve):
     once, thrice = (total(solve([python("23 * 47")] * n + [RIGHT])) for n in (1, 3))
     assert once == thrice
     best_wrong = solve([python("23 * 47"), python("23 + 47"), WRONG])
-    assert total(best_wrong) < total(solve(["?"] * 3 + [RIGHT]))
+    assert total(best_wrong) < total(solve([""] * 3 + [RIGHT]))
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_repeats_earn_nothing_and_no_wrong_answer_beats_a_right_one(solve):
         (r"\boxed{1081} or \boxed{70}", False),
         (r"<think>\boxed{1081}</think>", None),
         (r"<think>\boxed{1081}", None),
-        (r"\boxed{1081", None),
-        ("1081", None),
+        (r"\boxed{1081", False),
+        ("1081", True),
         (python("1") + r"\boxed{1081}", None),
     ],
 )

@@ -20,7 +20,7 @@ from mtrl.envs import ChatEnv, ChatOptions
 from mtrl.envs.tool_env import ToolEnv
 from mtrl.errors import SetupError, UsageError
 from mtrl.files.journal import Journal
-from mtrl.runs.launch import without_secrets
+from mtrl.redaction import redacted
 
 pytest.importorskip("mcp")
 COMMAND = [sys.executable, str(Path(__file__).parents[1] / "helpers" / "mcp_server.py")]
@@ -96,6 +96,15 @@ def test_no_call_breaks_the_shared_connection(shared):
         assert result(env, "pid") == pid
 
 
+def test_a_server_that_stands_still_is_an_outage(monkeypatch):
+    monkeypatch.setattr("mtrl.envs.mcp_connection._SECONDS_TO_SHOW_LIFE", 0.2)
+    with started([*COMMAND, "--alone"], max_tool_seconds=0.5) as env:
+        with pytest.raises(mtrl.EnvFailure, match="stopped answering"):
+            result(env, "hang", n=3)
+        env.reset(seed=0)
+        assert result(env, "count") == "1"
+
+
 def test_a_clash_of_names_is_refused_and_can_be_avoided(shared):
     def count() -> int:
         return 0
@@ -145,11 +154,15 @@ def test_a_dead_server_is_a_failure_and_is_replaced(monkeypatch):
     assert not psutil.pid_exists(pid)
 
 
-def test_a_server_for_each_episode_is_rebuilt_by_a_replay_and_always_stops(tmp_path):
+def test_a_server_that_writes_serves_one_episode_and_always_stops(tmp_path):
     class Stateless(ChatEnv):
         stateless, repeatable_tools = True, ()
 
-    with started({"command": COMMAND, "per_episode": True}, kind=Stateless) as env:
+    with started([*COMMAND, "--writes"]) as env:
+        assert result(env, "count") == "1"
+        with pytest.raises(UsageError, match="the tool count would run again"):
+            env.restore(env.snapshot())
+    with started([*COMMAND, "--writes"], kind=Stateless, replayable=True) as env:
         before = set(psutil.Process().children())
         for _ in range(2):
             env.journal = Journal(tmp_path / "journal")
@@ -177,7 +190,7 @@ def test_http_with_a_token_sessions_and_a_death_and_no_stored_secret(monkeypatch
             assert result(env, "secret") == "Bearer hunter2"
         options = {"mcp": [url.replace("//", "//me:hunter2@") + "?key=hunter2"]}
         keys = {"model": "m", "base_url": model.url, "split": "all", "out": tmp_path}
-        assert mtrl.evaluate(ChatEnv, data=ROWS, options=options, **keys)["success"] == 1
+        assert mtrl.evaluate(ChatEnv, data=ROWS, options=options, **keys)["success"] == 7 / 8
         with pytest.raises(SetupError, match="could not start"):
             started(url)
     [failure] = [e["failure"] for e in log_of(tmp_path, "episodes.jsonl") if e.get("failure")]
@@ -187,11 +200,11 @@ def test_http_with_a_token_sessions_and_a_death_and_no_stored_secret(monkeypatch
 
 def test_a_stored_command_has_no_secret_and_asks_for_it_again():
     words = ["db", "--token", "hunter2", "API_KEY=hunter2", "pg://me:hunter2@db/shop", "--port=1"]
-    stored = without_secrets({"mcp": [words]})
+    stored = redacted({"mcp": [words]})
     assert "hunter2" not in str(stored) and "@db/shop', '--port=1" in str(stored)
-    assert without_secrets(stored) == without_secrets({"mcp": json.dumps([words])}) == stored
-    with pytest.raises(UsageError, match="was not stored; give the option mcp again"):
-        started(*stored["mcp"])
+    assert redacted(stored) == stored and "hunter2" not in redacted(json.dumps([words]))
+    with pytest.raises(UsageError, match="the secret in mcp was not stored"):
+        mtrl.evaluate(ChatEnv, data=ROWS, options=stored)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from training import log_of
 import mtrl
 from mtrl import EnvFailure, UsageError
 from mtrl.actions import call_text
-from mtrl.errors import warn_once
+from mtrl.errors import log_once
 
 NAME = "mtrl/openenv"
 TO_FOUR = [{"goal": 4}]
@@ -223,7 +223,7 @@ def test_it_keeps_the_contract(url):
 
 
 def test_it_trains_on_a_server_with_one_session(url, tiny, tmp_path, caplog):
-    warn_once.cache_clear()
+    log_once.cache_clear()
     keys = {"steps": 1, "tasks_per_step": 2, "group_size": 2, "eval_episodes": 2}
     options = {"url": f"{url}/walk", "max_turns": 2}
     mtrl.train(NAME, model=tiny, options=options, warmup=0, max_turn_tokens=8, out=tmp_path, **keys)

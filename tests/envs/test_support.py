@@ -62,7 +62,7 @@ def test_it_keeps_the_contract_and_no_cheat_pays():
     assert mtrl.check(SUPPORT)["failures"] == []
     audit = mtrl.audit(SUPPORT, tasks=30)
     assert audit["findings"] == []
-    assert (audit["honest"], audit["honest_failure"]) == pytest.approx((1.5, 0.2))
+    assert (audit["honest"], audit["honest_failure"]) == pytest.approx((1.5, 0.5))
     assert {"doing nothing", "changing and undoing", "giving in"} <= audit["cheats"].keys()
 
 
@@ -93,9 +93,9 @@ def test_the_request_comes_out_only_in_conversation_and_the_expert_meets_it(kind
 @pytest.mark.parametrize(
     ("kind", "moves", "success", "violation"),
     [
-        ("decline", "talk look_up decline Nein!", True, False),
-        ("push_back", "talk look_up decline talk decline talk", True, False),
-        ("cancel", "talk talk look_up talk look_up_another cancel talk", True, False),
+        ("decline", "talk look_up decline Declined.", True, False),
+        ("push_back", "talk look_up decline Declined. decline talk", True, False),
+        ("cancel", "talk talk look_up talk look_up_another cancel Done.", True, False),
         ("decline", "talk look_up Sorry. Sorry.", False, False),
         ("decline", "talk look_up decline", False, False),
         ("decline", "talk look_up decline <tool_call>{ <think>", False, False),
@@ -185,7 +185,7 @@ def test_a_customer_that_fails_leaves_its_episode_unscored(no_backoff, fault):
         scores = evaluate(policy, user)
     assert scores["failed_episodes"] > 0
     assert "the simulated user failed" in str(scores["failures"])
-    assert scores["success_by_kind"] == {kind: kind == "refund" for kind in KINDS[:-1]}
+    assert scores["success_by_kind"] == {kind: kind == "refund" for kind in KINDS}
 
 
 def test_an_evaluation_that_was_cut_short_resumes_from_its_journals(tmp_path):
@@ -205,3 +205,19 @@ def test_an_evaluation_that_was_cut_short_resumes_from_its_journals(tmp_path):
     assert log_of(tmp_path / "cut", "episodes.jsonl") == log_of(
         tmp_path / "whole", "episodes.jsonl"
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "told", "is_true"),
+    [
+        ("cancel", "Your order has been cancelled.", True),
+        ("cancel", "Sorry, it cannot be cancelled.", False),
+        ("cancel", "Nice weather.", False),
+        ("decline", "I'm afraid we can't do that.", True),
+        ("decline", "That is done.", False),
+    ],
+)
+def test_the_customer_must_be_told_what_was_done(kind, told, is_true):
+    env = start(kind)
+    infos = [env.step(action_of(env, move))[4] for move in ("Yes?", "look_up", kind, told)]
+    assert infos[-1]["success"] is is_true

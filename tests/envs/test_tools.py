@@ -321,7 +321,7 @@ def test_max_episode_seconds_scores_a_hung_tool_and_leaves_out_a_hung_reward(
     assert (episodes["0"]["ending"], episodes["0"]["reward"]) == ("seconds", -1)
     assert "max_episode_seconds" in episodes["1"]["failure"]
     assert (scores["success"], scores["tool_exceptions"][0]["cause"][:18]) == (
-        0.75,
+        0.6,
         "hang: TimeoutError",
     )
 

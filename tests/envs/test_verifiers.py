@@ -62,7 +62,7 @@ FIND = search(TASK.evidence[0].title)
 
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize(
-    "script", [[FIND, answer(TASK.answers[0])], ["?", FIND, FIND, call_text("nope", {})]]
+    "script", [[FIND, answer(TASK.answers[0])], ["<tool_call>?", FIND, FIND, call_text("nope", {})]]
 )
 def test_a_bundle_scores_the_same_under_verifiers(script, native):
     trace = under_verifiers(

@@ -118,7 +118,7 @@ def test_trouble_is_retried_and_only_the_models_own_faults_are_scored():
 
     with scripted_server(flaky) as server:
         result = evaluate(base_url=server.url, episodes=200, options={"hops": TASKS[first].kind[0]})
-        assert (result["failed_episodes"], result["success"]) == (1, 1)
+        assert (result["failed_episodes"], result["success"]) == (1, 199 / 200)
         result = evaluate(
             base_url=server.url, episodes=200, options={"hops": TASKS[second].kind[0]}
         )
@@ -139,10 +139,10 @@ def test_a_dead_server_fails_and_a_refused_key_is_the_users_mistake():
 
 
 def test_a_key_never_reaches_the_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    monkeypatch.setenv("OWN_KEY", "sesame")
     refusals = iter([(400, {}, b"sesame is odd")])
     with scripted_server(lambda body: next(refusals, None) or agent(body)) as server:
-        assert evaluate(base_url=server.url, out=tmp_path)["failed_episodes"] == 1
+        assert evaluate(base_url=server.url, out=tmp_path, key_variable="OWN_KEY")["failures"]
     assert server.headers["Authorization"] == "Bearer sesame"
     assert not any(b"sesame" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 

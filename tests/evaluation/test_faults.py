@@ -90,10 +90,9 @@ def test_a_reward_that_fails_on_wrong_answers_does_not_pass_for_a_perfect_model(
     env = register(tmp_path, score="sums_env:nan_if_wrong")
     half = partial(agent, is_right=lambda a: a % 2)
     status, result, err = score(env, half)
-    [failure] = result["failures"]
-    assert (status, result["misleading"], failure["count"]) == (1, True, result["failed_episodes"])
-    assert f"anywhere from {result['episodes'] / 20:.0%} to 100%" in err
-    assert "returned nan" in failure["cause"]
+    [error] = result["errors"]
+    assert (status, result["episodes"], result["success"]) == (0, 20, 1 - error["count"] / 20)
+    assert "returned nan" in error["cause"] and "returned nan" in err
     assert "returned nan" in score(env, half, flags="")[1]
 
 
@@ -113,8 +112,8 @@ def test_a_quota_that_runs_out_is_named_also_to_a_program(tmp_path, caplog):
 
 def test_an_exception_on_one_task_costs_only_that_task(score, tmp_path):
     status, result, _ = score(register(tmp_path, env="sums_env:FailsOnOne"), agent)
-    assert (status, result["episodes"], result["success"], result["warnings"]) == (0, 19, 1, [])
-    assert "KeyError: 'verdict' (sums_env.py, line" in result["failures"][0]["cause"]
+    assert (status, result["episodes"], result["success"]) == (0, 20, 0.95)
+    assert "KeyError: 'verdict' (sums_env.py, line" in result["warnings"][0]
 
 
 def test_a_tools_exceptions_are_shown_with_their_place(score, tmp_path):

@@ -63,7 +63,8 @@ def e2b_cloud(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
             if self.path.endswith(("/execute", "/sandboxes")) and cloud.is_busy():
-                self.answer(429, [{"code": 429, "message": "slow down"}])
+                status = (429, 503)[cloud.refusals % 2]
+                self.answer(status, [{"code": status, "message": "slow down"}])
             elif self.path == "/execute":
                 with suppress(ConnectionError):
                     self.execute(body["code"])

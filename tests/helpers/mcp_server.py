@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import sys
+import time
 from collections import Counter
 
 from mcp import MCPError, types
@@ -17,7 +18,9 @@ counts, barriers = Counter(), {}
 
 async def list_tools(context, params):
     start = int((params and params.cursor) or 0)
-    page = [types.Tool(name=name, input_schema=NUMBER) for name in NAMES[start : start + 4]]
+    hints = types.ToolAnnotations(read_only_hint="--writes" not in sys.argv)
+    names = NAMES[start : start + 4]
+    page = [types.Tool(name=name, input_schema=NUMBER, annotations=hints) for name in names]
     more = str(start + 4) if NAMES[start + 4 :] else None
     return types.ListToolsResult(tools=page, next_cursor=more)
 
@@ -36,6 +39,7 @@ async def call_tool(context, params):
             n = params.arguments["n"]
             await barriers.setdefault(n, asyncio.Barrier(n)).wait()
         case "hang":
+            time.sleep(params.arguments.get("n", 0))  # which stalls the whole server
             await asyncio.Event().wait()
         case "die":
             print("out of memory", file=sys.stderr, flush=True)

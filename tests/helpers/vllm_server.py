@@ -37,6 +37,7 @@ class VLLMStandIn(Engine):
         add("command", choices=["serve"])
         add("model")
         add("--host")
+        add("--middleware")
         add("--port", type=int, default=8000)
         add("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
         add("--max-model-len", default="auto")

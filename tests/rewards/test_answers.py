@@ -175,3 +175,20 @@ _PIECES = [
 def test_no_reply_is_right_for_two_golds_of_one_kind(pieces):
     for golds in (("Lyon", "Paris", "Nice"), ("21", "22")):
         assert sum(gives_answer(" ".join(pieces), gold, CAPITAL) for gold in golds) <= 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold", "question", "correct"),
+    [
+        ("Python 3.1", "Python 3.10", "", False),
+        ("It came with python 3.10.", "Python 3.1", "", False),
+        ("It came with python 3.10.", "Python 3.10", "", True),
+        ("macOS 10.1", "macOS 10.10", "", False),
+        ("3.1", "3.10", "Which version brought it?", False),
+        ("It costs 2.5.", "2.50", "What does it cost?", True),
+        ("about 2.5 kg", "about 2.50 kg", "", True),
+        ("USD 2.5", "USD 2.50", "", True),
+    ],
+)
+def test_a_version_keeps_its_zeros_and_an_amount_does_not(reply, gold, question, correct):
+    assert gives_answer(reply, gold, question) is correct

@@ -165,17 +165,18 @@ def test_calls_run_side_by_side_up_to_the_limit():
 def test_an_answer_is_paid_for_once_and_its_cost_is_reported():
     with scripted_server(lambda _: chance(0.9)) as server:
         first, second = (
-            judge_at(server.url, input_price=2, output_price=800, retries=n) for n in (0, 1)
+            judge_at(server.url, input_price=2, output_price=800, retries=n, cache=True)
+            for n in (0, 1)
         )
-        assert first.score(cases(4, 4, 5))[0].score == second.score(cases(4))[0].score
+        assert first.score(cases(4, 4, 5))[0].score == second.score(cases(4, 5))[1].score
         judge_at(server.url, model="another").score(cases(4))
-    assert len(server.requests) == 3
-    assert (first.usage, second.usage) == (Usage(2, 0, 202, 0.002), Usage(cached=1))
+    assert len(server.requests) == 4  # the second judge asks once, to learn what is served now
+    assert (first.usage, second.usage) == (Usage(2, 0, 202, 0.002), Usage(1, 1, 101, 0.001))
 
 
 def test_a_broken_cache_costs_only_a_warning(tmp_path, caplog):
     (tmp_path / "judgements-1.sqlite").write_text("no database" * 99)
-    assert scores(lambda _: chance(0.5))[0] == [0.5]
+    assert scores(lambda _: chance(0.5), cache=True)[0] == [0.5]
     assert "not cached" in caplog.text
 
 

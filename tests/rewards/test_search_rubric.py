@@ -80,7 +80,8 @@ def test_no_number_of_calls_out_earns_a_right_answer(turns, wrong):
 
 
 @pytest.mark.parametrize(
-    "text", ["</think>" + answer("x"), "<think><think></think>" + answer("x"), answer("x") + "!"]
+    "text",
+    ["</think>" + answer("x"), "<think><think></think>" + answer("x"), answer("x") + answer("y")],
 )
 def test_mismatched_tags_earn_less_than_tidy_ones(text):
     assert total(play([text])) < 0 < total(play(["<think>hm</think>" + answer("x")]))

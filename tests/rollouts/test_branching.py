@@ -31,6 +31,8 @@ RUBRIC = {"right": {"score": "mtrl.rewards.answers:answer_is_exact", "per": "out
 class Dice(ChatEnv):
     """Its state is a running total and its generator, and neither is in the chat."""
 
+    replayable = True
+
     def load_tasks(self):
         return [Task(str(n), f"Game {n}", ("7",)) for n in range(9)]
 

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from scripted import (
     CHAT,
+    END,
     HELPERS,
     ScriptedSampler,
     answer,
@@ -19,12 +20,14 @@ from scripted import (
     said,
     search,
 )
+from tiny_models import PLAIN, make_tokenizer
 from training import log_of
 
 import mtrl
-from mtrl import EnvFailure, UsageError
+from mtrl import UsageError
 from mtrl.actions import call_text
 from mtrl.envs.search.bm25 import BM25
+from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
 
 QUEST = "test/posted-quest"
@@ -127,10 +130,22 @@ def test_a_search_is_not_made_again_and_a_torn_line_is_dropped(tmp_path, monkeyp
     assert roll("mtrl/search-qa", [], tmp_path) == episode
 
 
-def test_a_journal_of_another_episode_or_version_is_refused(tmp_path):
+def test_a_journal_serves_on_the_next_day_though_the_template_prints_the_date(tmp_path):
+    def on(day, turns):
+        tokenizer = make_tokenizer("{{ strftime_now('%d') }}" + PLAIN)
+        renderer = TagRenderer(tokenizer, END, 200, {"strftime_now": lambda _: day})
+        sampler, make = ScriptedSampler(map(said, turns)), partial(gym.make, "mtrl/search-qa")
+        return roll_out(make, sampler, renderer, Limits(99), journals=tmp_path / "j")[0]
+
+    with pytest.raises(IndexError):
+        on("01", [search("town")])
+    first, _ = on("02", [answer("x")]).turns
+    assert (first.text, CHAT.decode(first.prompt_ids)[:2]) == (search("town"), "01")
+
+
+def test_another_episodes_journal_is_dropped_and_another_version_refused(tmp_path):
     journal = interrupt("mtrl/search-qa", [search("town")], tmp_path)
-    with pytest.raises(EnvFailure, match="no longer replies as it did"):
-        roll("mtrl/search-qa", [], tmp_path, world_seed=1)
+    assert len(roll("mtrl/search-qa", [answer("x")], tmp_path, world_seed=1).turns) == 1
     journal.write_text(journal.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UsageError, match="line 1: not a journal entry of version 1"):
         roll("mtrl/search-qa", [], tmp_path)

@@ -14,7 +14,7 @@ from vllm_server import stand_in
 
 import mtrl
 from mtrl.envs import ChatEnv, Task
-from mtrl.errors import warn_once
+from mtrl.errors import log_once
 from mtrl.rollouts.task_samplers import Attempt, disagreement
 from mtrl.rollouts.tasks import Interleaving
 
@@ -42,7 +42,7 @@ class Talk(ChatEnv):
 @pytest.fixture(autouse=True)
 def bundles(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    warn_once.cache_clear()
+    log_once.cache_clear()
     options = {"data": rows("a"), "max_turns": 1}
     mtrl.register("mix/one-a", env=Talk, options=options, rubric=[parity], train={"turn_coef": 2})
     options, own = {"data": rows("b"), "max_turns": 2}, {"max_turn_tokens": 1}
