@@ -19,7 +19,8 @@ from mtrl.renderers.base import Renderer, message_of
 from mtrl.rollouts.environments import is_fixed
 from mtrl.runs.checkpoints import Checkpoints, read_state
 from mtrl.runs.episodes import read_episodes
-from mtrl.runs.folder import ADAPTER, RunFolder, require_empty
+from mtrl.runs.folder import ADAPTER, TRAINED_ON, RunFolder, require_empty, to_json
+from mtrl.runs.trained_tasks import trained_on
 from mtrl.types import Action, ToolCall
 
 CARD = "README.md"
@@ -37,6 +38,7 @@ def write_models(
     when: str,
 ) -> None:
     """It merges the LoRAs, and so ends training. `when` says which weights these are."""
+    record = to_json({"questions": sorted(trained_on([run.path]))})
     with ExitStack() as stack:
         drafts = {model: stack.enter_context(atomic_folder(model))}
         for folder, (policy, weights) in trained.items():
@@ -49,6 +51,8 @@ def write_models(
             card = _card(policy, run, folder, scores, when)
             policy.export(weights, drafts[model] / folder)
             (drafts[model] / folder / CARD).write_text(card, encoding="utf-8")
+            for draft in filter(Path.is_dir, (own / folder for own in drafts.values())):
+                (draft / TRAINED_ON).write_bytes(record)
 
 
 def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], 
             _fenced(json.dumps(episode.tools, indent=2, ensure_ascii=False), "json"),
         ]
     rows = [
-        f"| {_STAGES[stage]} | {own['success']:.1%} | {own['episodes']} |"
+        f"| {_STAGES[stage]} | {own['success']:.1%} | {own['episodes'] + own['failed_episodes']} |"
         for stage, own in scores.items()
     ]
     table = "\n".join(["| Weights | Success | Tasks |", "|---|---|---|", *rows])

@@ -5,6 +5,7 @@ So resuming, servers, ranks and the workers of a comparison find it as they find
 
 import hashlib
 import logging
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from os import PathLike, fspath
@@ -20,9 +21,13 @@ from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder
 from mtrl.files.cache import cache_folder
 from mtrl.models.loading import as_os_error, load_model, load_tokenizer, save_tensors
+from mtrl.runs.folder import TRAINED_ON
+from mtrl.runs.trained_tasks import fetch_the_records
 
 
-def saved_copy(model: Any, tokenizer: Any) -> str:
+def saved_copy(model: Any, tokenizer: Any, home: Path | None = None) -> str:
+    """An adapter is worth nothing without its base, so a run gives a `home` that is no cache."""
+    home = (home or cache_folder() / "models").resolve()
     if isinstance(model, str | PathLike):
         model = load_model(fspath(model), "auto")
     if not isinstance(model, PreTrainedModel | PeftModel):
@@ -36,10 +41,10 @@ def saved_copy(model: Any, tokenizer: Any) -> str:
     if not hasattr(tokenizer := getattr(tokenizer, "tokenizer", tokenizer), "get_vocab"):
         raise UsageError(f"tokenizer must be one of transformers, not {tokenizer!r:.60}")
     if not isinstance(model, PeftModel):
-        return _save_model(model, model.state_dict(), tokenizer)
+        return _save_model(model, model.state_dict(), tokenizer, home)
 
     base, config = model.get_base_model(), deepcopy(model.active_peft_config)
-    config.base_model_name_or_path = _save_model(base, _frozen_weights(model), tokenizer)
+    config.base_model_name_or_path = _save_model(base, _frozen_weights(model), tokenizer, home)
     weights = get_peft_model_state_dict(model, adapter_name=model.active_adapter)
 
     def write(folder: Path) -> None:
@@ -47,7 +52,7 @@ def saved_copy(model: Any, tokenizer: Any) -> str:
         save_tensors(weights, folder / "adapter_model.safetensors")
 
     settings = {k: sorted(v) if isinstance(v, set) else v for k, v in config.to_dict().items()}
-    return _cached(weights, [settings], write)
+    return _cached(weights, [settings], write, home)
 
 
 def _frozen_weights(model: Any) -> dict[str, Any]:
@@ -61,24 +66,33 @@ def _frozen_weights(model: Any) -> dict[str, Any]:
     }
 
 
-def _save_model(model: Any, weights: dict[str, Any], tokenizer: Any) -> str:
+def _save_model(model: Any, weights: dict[str, Any], tokenizer: Any, home: Path) -> str:
     def write(folder: Path) -> None:
         model.save_pretrained(folder, state_dict=dict(weights))
         tokenizer.save_pretrained(folder)
+        _copy_its_record(model.name_or_path, folder)
 
     # Saving writes the last two into the config, which would give the same model a new name.
     config = model.config.to_diff_dict() | {"architectures": None, "dtype": None}
     about = [sorted(config.items()), model.generation_config.eos_token_id, tokenizer.chat_template]
     about += [tokenizer.special_tokens_map, sorted(tokenizer.get_vocab().items())]
-    return _cached(weights, about, write)
+    return _cached(weights, about, write, home)
 
 
-def _cached(weights: Mapping[str, Any], about: Iterable[Any], write: Callable[[Path], None]) -> str:
+def _copy_its_record(source: str, folder: Path) -> None:
+    for found in fetch_the_records([source] if source else []):
+        if (record := Path(str(found)) / TRAINED_ON).is_file():
+            shutil.copyfile(record, folder / TRAINED_ON)
+
+
+def _cached(
+    weights: Mapping[str, Any], about: Iterable[Any], write: Callable[[Path], None], home: Path
+) -> str:
     digest = hashlib.sha256(ascii(list(about)).encode())
     for name, tensor in weights.items():
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
-    folder = cache_folder() / "models" / digest.hexdigest()[:24]
+    folder = home / digest.hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():

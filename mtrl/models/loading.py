@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -76,17 +77,17 @@ def narrows_weights(precision: str, device: torch.device) -> bool:
 def load_tokenizer(source: str, base: str) -> Any:
     """An adapter need not have one of its own, and then it has that of its `base`."""
     with loading(source):
-        source = source if source == base or _file_of(source, "tokenizer_config.json") else base
+        source = source if source == base or file_of(source, "tokenizer_config.json") else base
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def end_ids_of(source: str) -> int | list[int] | None:
     """As the loaded model's generation config would give them."""
     with loading(source):
-        if _file_of(source, "generation_config.json"):
+        if file_of(source, "generation_config.json"):
             own = GenerationConfig.from_pretrained(source)
         else:
-            own = _config_of(source).get_text_config() if _file_of(source, "config.json") else None
+            own = _config_of(source).get_text_config() if file_of(source, "config.json") else None
     return getattr(own, "eos_token_id", None)
 
 
@@ -100,6 +101,9 @@ def is_multimodal(config: Any) -> bool:
     """Whether transformers has its text model only inside a wrapper that takes images too."""
     kind = type(config)
     return kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+_one_at_a_time = Lock()  # while it loads, transformers changes state that all threads share
 
 
 def load_model(
@@ -123,7 +127,7 @@ def load_model(
 def copy_processor_files(source: str, folder: Path) -> None:
     """Servers load no multimodal model without them."""
     for name in _PROCESSOR_FILES:
-        if found := _file_of(source, name):
+        if found := file_of(source, name):
             shutil.copyfile(found, folder / name)
 
 
@@ -132,7 +136,7 @@ def _config_of(source: str) -> Any:
         return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def _file_of(source: str, name: str) -> Any:
+def file_of(source: str, name: str) -> Any:
     return cached_file(
         source,
         name,
@@ -144,7 +148,7 @@ def _file_of(source: str, name: str) -> Any:
 def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"], **options: Any) -> Any:
     """transformers would fill in at random whatever weights do not fit, and only log that."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    with loading(source):
+    with _one_at_a_time, loading(source):
         model, info = kind.from_pretrained(source, dtype=dtype, trust_remote_code=False, **options)
     patterns = {_ANY_NUMBER.sub("#", name) for name in model.state_dict()}
     spare = sorted(info["unexpected_keys"])

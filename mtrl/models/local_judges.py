@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mtrl.errors import EnvFailure, SetupError
 from mtrl.files.cache import fingerprint
-from mtrl.models.loading import load_whole, loading, pick_device, uses_bf16
+from mtrl.models.loading import file_of, load_whole, loading, pick_device, uses_bf16
 from mtrl.rewards.judges.backend import YES_OR_NO, Answer, BackendSettings, Budget, Prompt
 from mtrl.types import Usage
 
@@ -40,9 +40,10 @@ class _LocalJudge:
         positions = getattr(config, "max_position_embeddings", _MAX_TOKENS)
         self._limit = min(positions, self._tokenizer.model_max_length, _MAX_TOKENS)
         if Path(source).is_dir():
-            self.identity = fingerprint(source, lambda folder: sorted(folder.iterdir()))
+            self.identity: str | None = fingerprint(source, lambda folder: sorted(folder.iterdir()))
         else:
-            self.identity = f"{source} {getattr(config, '_commit_hash', '')}"
+            # The hub's cache keeps each commit in a folder of that name.
+            self.identity = f"{source} {Path(file_of(source, 'config.json')).parent.name}"
 
     def answer(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, Answer]]:
         """In batches of like length. The same prompts always give the same batches."""

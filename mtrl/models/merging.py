@@ -78,6 +78,13 @@ def merged_bytes(model: Any, autocast: bool) -> int:
     return sum(w.numel() * (2 if autocast else w.element_size()) for w in weights)
 
 
+def round_without_bias(model: Any) -> None:
+    """Bring the linear layers' float32 weights to values that bf16 holds."""
+    for *_, layer in _linears(model):
+        if layer is not model.get_output_embeddings():
+            layer.weight.data = _dithered(layer.weight.data.clone())
+
+
 def _to_merge(model: Any) -> tuple[list[FusedLayer], list[tuple[nn.Module, str, Any]]]:
     """The fused layers, and the linear layers outside them, each with its parent and name."""
     linears = list(_linears(model))

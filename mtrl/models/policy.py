@@ -30,7 +30,7 @@ from mtrl.models.loading import (
 )
 from mtrl.models.lora import add_lora, dropping_out, lora_config, save_adapter
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
-from mtrl.models.merging import merged_bytes, merged_linears
+from mtrl.models.merging import merged_bytes, merged_linears, round_without_bias
 from mtrl.models.placement import Placement
 from mtrl.models.products import narrow_frozen_weights
 from mtrl.models.sampling import LocalSampler
@@ -40,6 +40,7 @@ from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.flex_attention import flex_fits
 from mtrl.models.tree.probe import engine_without_a_tree, fastest_decoding, takes_trees
 from mtrl.renderers.choice import renderer_for
+from mtrl.runs.folder import TRAINED_ON
 from mtrl.types import Row
 
 _log = logging.getLogger("mtrl")
@@ -221,8 +222,8 @@ class Policy:
         """The model with its LoRA merged in for good."""
         for own in self.model.parameters() if self._shares_weights else ():
             own.data = own.data.clone()  # the merge is in place
-        if self.narrow:  # or the merge would round most of the LoRA away
-            self.model.float()
+        if self.narrow or self._peft is not None:  # bf16 would round most of the LoRA away
+            self.model.cpu().float()
         if self._peft is not None:
             self._peft.merge_and_unload()
         self._peft, self.trainable = None, {}
@@ -236,7 +237,10 @@ class Policy:
         tokenizer.save_pretrained(folder)
 
     def _load(self) -> Any:
-        is_changed = not self.is_as_its_source
+        # A merged LoRA lies mostly below bf16's last bit, so rounding to the nearest would lose it.
+        is_narrowed = self.narrow or self._dtype == torch.bfloat16
+        is_merged = is_narrowed and not self.quantized and Path(self.source, TRAINED_ON).is_file()
+        is_changed = is_merged or not self.is_as_its_source
         dtype = torch.float32 if is_changed else self._dtype
         place = self.device if self.quantized else None
         model = load_model(self.source, "auto" if self.narrow and not is_changed else dtype, place)
@@ -244,6 +248,8 @@ class Policy:
             model = self._merged_adapter.merged_into(model)
         if self._own_weights:
             model.load_state_dict(self._own_weights)
+        if is_changed and is_narrowed:
+            round_without_bias(model)
         if self.narrow:
             narrow_frozen_weights(model)
         elif is_changed:

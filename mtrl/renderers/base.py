@@ -47,6 +47,11 @@ class ThoughtMarkers:
         opening = re.escape(self.opening.strip())
         return rf"(?={opening}\s*\Z)|(?<!{opening}\s*)\Z"
 
+    def after_the_thought(self, text: str) -> str:
+        """Empty while a thought that begins the text is still open."""
+        thinks = text.lstrip().startswith(self.open_tag)
+        return text.partition(self.close_tag)[2] if thinks else text
+
     def is_open_in(self, text: str) -> bool:
         return text.rfind(self.open_tag) > text.rfind(self.close_tag)
 

@@ -108,7 +108,7 @@ class NativeRenderer(Renderer):
             self.thought = ThoughtMarkers(thought["open"], closing)
         # The template may be another family's, which begins and ends its turns in other ways.
         if "content" in fields:
-            ends = sorted(self.decode([token]) for token in self.end_ids)
+            ends = sorted({self.decode([token]) for token in self.end_ids} & self._control_tokens)
             fields["content"] = _also_closed_by(ends, fields["content"])
         self.response_template = {
             "defaults": response_template.get("defaults", {}),
@@ -167,7 +167,9 @@ class NativeRenderer(Renderer):
             text = self._split_off_the_thought(bare[len(_shared_start(header, bare)) :])[1]
             text = text.lstrip().removeprefix(self.thought.close_tag).lstrip() if is_open else text
             if self._closes_thinking(prompt_ids) and thought:
-                warn_once("Note: thinking is switched off, so demonstrations lose their thoughts.")
+                warn_once(
+                    "Warning: thinking is switched off, so demonstrations lose their thoughts."
+                )
             elif is_open or thought:
                 text = self.thought.opening * (not is_open) + thought + self.thought.closing + text
         end = self._ends["tool_calls" in message]

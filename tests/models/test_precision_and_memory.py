@@ -1,9 +1,12 @@
 """bf16 on a CPU, the sizes that a GPU gets, and running out of memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
+from chat_servers import SMOLLM2
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_models import load, save_model
@@ -12,9 +15,10 @@ from trees import branching_rows, draw, gradients, policy_of
 
 from mtrl import UsageError
 from mtrl.config import EvalConfig, TrainConfig
+from mtrl.envs.partners import partner
 from mtrl.models import fused_layer
 from mtrl.models.loading import suited_to_device
-from mtrl.models.tree import block_attention, decoder
+from mtrl.models.tree import block_attention, decoder, probe
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.types import Row
 
@@ -141,3 +145,53 @@ def test_a_published_lora_loads_in_peft(tmp_path, kind, sizes):
     policy.publish(policy.trainable, tmp_path / "lora")
     loaded = PeftModel.from_pretrained(load(folder).model, tmp_path / "lora")
     torch.testing.assert_close(loaded(ids).logits, policy.model(ids).logits, atol=1e-5, rtol=0)
+
+
+def test_a_lora_on_bf16_weights_is_exported_whole(wide, tmp_path, monkeypatch):
+    """As on a GPU, the whole model is in bf16. The LoRA lies far below its last bit."""
+    monkeypatch.setattr("mtrl.models.policy.narrows_weights", lambda *_: False)
+    policy = policy_of(wide, precision="bf16")
+    layer = policy.model.model.layers[0].self_attn.q_proj
+    layer.lora_B["default"].weight.data *= 0.01
+    base, learned = layer.weight.detach().clone(), layer.get_delta_weight("default").detach()
+    assert base.dtype == torch.bfloat16
+    policy.export(policy.trainable, tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")["model.layers.0.self_attn.q_proj.weight"]
+    assert (saved - base.float() - learned).norm() < 1e-3 * learned.norm()
+
+    (tmp_path / "trained_on.json").write_text("{}")
+    again = load(tmp_path, None, precision="bf16").model.model.layers[0].self_attn.q_proj.weight
+    kept = ((again.float() - base.float()) * learned).sum() / learned.square().sum()
+    assert (again.dtype, kept.item()) == (torch.bfloat16, pytest.approx(1, abs=0.15))
+
+
+@pytest.mark.pretrained
+def test_a_real_model_keeps_its_fused_layers_in_bf16(monkeypatch):
+    monkeypatch.setattr("mtrl.models.policy.narrows_weights", lambda *_: False)
+    model = load(SMOLLM2, None, precision="bf16").model
+    layers = [own for own in model.modules() if isinstance(own, fused_layer.FusedLayer)]
+    assert layers and all(layer.enabled for layer in layers)
+    logits = torch.randn(4, 100)
+    with pytest.raises(NotImplementedError):
+        probe._compare(model, logits + 0.5 * torch.randn(4, 100), logits)
+
+
+def test_each_policy_captures_its_graphs_on_a_stream_of_its_own(monkeypatch):
+    streams = []
+
+    def capturing(graph, pool, stream, **_):
+        streams.append(stream)
+        return nullcontext()
+
+    for name in ("graph_pool_handle", "Stream", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, object)
+    monkeypatch.setattr(torch.cuda, "graph", capturing)
+    first, second = decoder.CudaCapture(), decoder.CudaCapture()
+    for capture in (first, first, second):
+        capture(lambda: None)
+    assert streams[0] is streams[1] is not streams[2]
+
+
+def test_partners_in_many_threads_share_one_model(tiny):
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(map(id, threads.map(partner, [tiny] * 4)))) == 1

@@ -24,7 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from mtrl.actions import message_text
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 from mtrl.files.atomic import atomic_folder
 from mtrl.files.cache import cache_folder
 from mtrl.models.loading import as_os_error
@@ -284,8 +284,7 @@ def _make(demos: Demos, count: int, folder: Path, seed: int) -> None:
         pretraining.tokenizer.save_pretrained(draft)
     _log.info("Made tiny in %.0f s.", perf_counter() - started)
     if skill.imitation < ENOUGH_IMITATION:
-        _log.warning(
-            "At its best, tiny repeated only %.0f%% of the expert's episodes. "
-            "This task may need a pretrained model.",
-            100 * skill.imitation,
+        warn_once(
+            f"Warning: at its best, tiny repeated only {skill.imitation:.0%} of the expert's "
+            "episodes. This task may need a pretrained model."
         )

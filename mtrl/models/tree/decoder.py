@@ -38,12 +38,13 @@ class CudaCapture:
     """Its graphs share their memory, so an output is good only until the next replay of any."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        # cuBLAS keeps a workspace for each stream, which goes with the graphs that first used it.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, run: Callable[[], Tensor]) -> Replay:
         graph = torch.cuda.CUDAGraph()
         # Tools' threads may use the GPU meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             output = run()
 
         def replay() -> Tensor:

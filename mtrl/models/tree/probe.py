@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
 from mtrl.models.tree.nodes import PrefixTree
 
 _log = logging.getLogger("mtrl")
+_LEAST_ROUNDING, _TIMES_THE_ROUNDING, _BF16_STEP = 5e-2, 3, 2**-9
 _SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
 # Each is a step, with the tokens that each episode gains. Between them they need every version of
 # the kernel, and the last ones replay a graph on new inputs.
@@ -88,10 +89,30 @@ def _works(trial: Callable[[], None], notice: str) -> bool:
 
 
 def _compare(model: Any, actual: Tensor, expected: Tensor) -> None:
+    error = ((actual - expected).norm() / expected.norm()).item()
     narrow = torch.is_autocast_enabled(model.device.type)
     narrow = narrow or any(weights.element_size() == 2 for weights in model.parameters())
-    if not (actual - expected).norm() <= (5e-2 if narrow else 1e-4) * expected.norm():
+    is_close = error <= (_LEAST_ROUNDING if narrow else 1e-4)
+    if not (is_close or (narrow and error <= _TIMES_THE_ROUNDING * _rounding_error(model))):
         raise NotImplementedError("it gives other logits than the plain path")
+
+
+@torch.no_grad()
+def _rounding_error(model: Any) -> float:
+    """How far the plain path's logits move, if each layer's input moves by bf16's last bit."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        noise = torch.randn(inputs[0].shape, generator=generator).to(inputs[0].device)
+        return (inputs[0] * (1 + _BF16_STEP * noise)).to(inputs[0].dtype), *inputs[1:]
+
+    ids = torch.tensor(_SEQUENCES, device=model.device)
+    plain = model(ids, use_cache=False).logits.float()
+    with ExitStack() as hooks:
+        for layer in (own for own in model.modules() if isinstance(own, torch.nn.Linear)):
+            hooks.enter_context(layer.register_forward_pre_hook(nudged))
+        moved = model(ids, use_cache=False).logits.float()
+    return float((moved - plain).norm() / plain.norm())
 
 
 def trial_logits(model: Any, decoding: Decoding, steps: Sequence[Sequence[int]] = _STEPS) -> Tensor:

@@ -7,6 +7,10 @@ from contextlib import closing, contextmanager
 import pytest
 import torch
 from stand_ins import Refusal, free_port
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.testclient import TestClient
 from tiny_models import load, save_model
 from training import algorithm_for, episode_of, gradient_of, log_of, weights_of
 from vllm_server import stand_in
@@ -16,6 +20,7 @@ from mtrl import EnvFailure, UsageError
 from mtrl.models.serving.check import ServerCheck
 from mtrl.models.serving.weights import ServedWeights
 from mtrl.rollouts.servers import vllm
+from mtrl.rollouts.servers.inside.mtrl_key_check import OnEveryRoute
 from mtrl.trainers.learner import Learner
 from mtrl.trainers.losses import truncated_weights
 
@@ -28,6 +33,7 @@ KEYS = {
     "eval_episodes": 2,
     "max_turn_tokens": 6,
     "learning_rate": 1e-2,
+    "max_kl": 1000,  # or weights that are one step old would hardly differ
     "device": "cpu",
 }
 
@@ -246,3 +252,27 @@ def test_the_servers_context_limit_truncates_episodes(train, model, tmp_path):
         train(server.url, steps=1, max_turn_tokens=200)
     episodes = log_of(tmp_path / "run", "episodes.jsonl", "train")
     assert "context_tokens" in {episode["ending"] for episode in episodes}
+
+
+def test_a_cache_that_was_not_reset_is_an_error(model, monkeypatch):
+    monkeypatch.setattr(vllm, "_SECONDS_BETWEEN_RESETS", 0)
+    with stand_in(model) as server, closing(vllm.VLLM(server.url)) as client:
+        answers = iter([False, True, *[False] * 5])
+        routes = {"/collective_rpc": lambda **_: None}
+        routes["/reset_prefix_cache"] = lambda **_: {"success": next(answers)}
+        server.routes = lambda: routes
+        client.load_weights(model)
+        with pytest.raises(EnvFailure, match="did not drop the prefixes"):
+            client.load_weights(model)
+
+
+def test_a_server_that_mtrl_starts_wants_its_key_on_every_route(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "the-key")
+    app = Starlette(routes=[Route("/{any}", lambda _: Response(), methods=["POST"])])
+    app.add_middleware(OnEveryRoute)
+    asked = [("/sleep", "wrong"), ("/sleep", "the-key"), ("/health", "wrong")]
+    with TestClient(app) as client:
+        replies = [
+            client.post(route, headers={"Authorization": f"Bearer {k}"}) for route, k in asked
+        ]
+    assert [reply.status_code for reply in replies] == [401, 200, 200]
