@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -22,7 +23,10 @@ Env = OneEnv | Mapping[Any, float] | Sequence[OneEnv]
 _Keys = dict[str, Any]
 
 
-def name_and_keys(env: Env, given: Mapping[str, Any]) -> tuple[str, _Keys]:
+def name_and_keys(
+    env: Env, given: Mapping[str, Any], models: Path | None = None
+) -> tuple[str, _Keys]:
+    """A model that is given as an object is saved in the folder `models`, or else in the cache."""
     keys = dict(given)
     if (rubric := keys.pop("rubric", None)) is not None:
         keys = merge_keys(keys, {"options": {"rubric": named_parts(rubric)}})
@@ -30,7 +34,7 @@ def name_and_keys(env: Env, given: Mapping[str, Any]) -> tuple[str, _Keys]:
     if tokenizer is not None or not isinstance(model, str | PathLike | None):
         from mtrl.models.loaded import saved_copy  # a served model needs no torch
 
-        keys["model"] = saved_copy(model, tokenizer)
+        keys["model"] = saved_copy(model, tokenizer, models)
     if not isinstance(env, Mapping | list | tuple):
         name, own = _named(env, ())
         return name, merge_keys(own, keys)

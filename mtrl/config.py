@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeInt, TypeAdapter, field_validator, model_validator
 
@@ -219,18 +220,23 @@ class EvalConfig(SamplerKeys, ModelConfig):
     """Stop once success, or with --against its difference, is known to within this much."""
     base_url: str | None = None
     """The URL of an OpenAI-compatible server. Then model is its name there."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the server's key."""
+    key_variable: str | None = None
+    """The environment variable that holds base_url's key. OpenAI's API gets OPENAI_API_KEY."""
     max_cost: float | None = Field(None, ge=0)
     """What a served model may cost in all, at input_price and output_price."""
     against: PathText | None = None
     """Another model, to score on the same tasks."""
     against_url: str | None = None
     """The server of that other model. By default it runs where the first one does."""
+    against_key_variable: str | None = None
+    """The environment variable that holds that server's key."""
 
     def rival(self) -> Self:
         """One with a server of its own takes none of the first model's."""
         own = SamplerKeys().model_dump() | {"base_url": self.against_url}
+        first, second = (urlsplit(url or "")[:2] for url in (self.base_url, self.against_url))
+        if self.against_key_variable or (self.base_url and first != second):
+            own["key_variable"] = self.against_key_variable
         return self.model_copy(update={"model": self.against, **(own if self.against_url else {})})
 
     @model_validator(mode="after")

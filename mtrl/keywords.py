@@ -146,7 +146,8 @@ class EvalKeywords(_ModelKeywords, _SamplerKeywords, total=False):
     samples: int
     within: float | None
     base_url: str | None
-    key_variable: str
+    key_variable: str | None
+    against_key_variable: str | None
     max_cost: float | None
     against: Path | None
     against_url: str | None

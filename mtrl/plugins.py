@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mtrl.errors import UsageError
-from mtrl.registry import FILE, register
+from mtrl.registry import FILE, register, register_file
 
 ENTRY_POINTS, VARIABLE = "mtrl.bundles", "MTRL_REGISTRY"
 
@@ -22,8 +22,9 @@ def register_installed() -> None:
 
 
 def register_working_folder() -> None:
+    """Its code runs only for a command that names one of its bundles, so it can replace none."""
     if Path(FILE).is_file():
-        _or_say_why(f"./{FILE}", partial(register, FILE))
+        _or_say_why(f"./{FILE}", partial(register_file, FILE, was_asked_for=False))
 
 
 def _register_package(name: str) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -55,6 +56,7 @@ class RegistryFile(Settings):
 FILE = "registry.yaml"
 _FILES = ("data", "test_data", "corpus")
 BUNDLES: dict[str, Bundle] = {}
+_FOUND_IN: dict[str, Path] = {}
 
 
 def register(
@@ -77,7 +79,7 @@ def register(
     given = {"env": env, "options": options, "train": train, "description": description}
     given = {key: value for key, value in given.items() if value is not None}
     if not given and rubric is None:
-        return _register_file(path)
+        return register_file(path)
     if not re.match(_NAME, name := str(path)):
         raise UsageError(
             f"a bundle's name is like me/shop, in letters, digits, . and -, not {name!r}"
@@ -93,15 +95,22 @@ def register(
     return add({name: bundle}, "register")
 
 
-def _register_file(path: str | PathLike[str]) -> None:
+def register_file(path: str | PathLike[str], was_asked_for: bool = True) -> None:
+    """One that was merely found adds its folder to Python's path only when a bundle is used."""
     bundles = RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles
     folder = Path(path).resolve().parent
-    for bundle in bundles.values():
-        _find_modules_in(folder, bundle)
+    for own_name, bundle in bundles.items():
+        if was_asked_for:
+            _find_modules_in(folder, bundle)
+        elif own_name in _NEWER_THAN_510E928 and bundle != BUNDLES.get(own_name):
+            raise UsageError(f"to replace {own_name}, name this file in MTRL_REGISTRY")
+        else:
+            _FOUND_IN[own_name] = folder
         bundle.options.update(_files_in(folder, bundle.options, _FILES))
         for name, part in bundle.rubric.items():
             if part.judge:
-                files = _files_in(folder, vars(part.judge), ("questions", "constitution", "model"))
+                names = ("questions", "constitution", *["model"] * (not part.judge.base_url))
+                files = _files_in(folder, vars(part.judge), names)
                 bundle.rubric[name] = part.model_copy(
                     update={"judge": part.judge.model_copy(update=files)}
                 )
@@ -135,13 +144,15 @@ def add(bundles: dict[str, Bundle], where: str) -> None:
     for name, bundle in new.items():
         rubric = {n: part.model_dump(exclude_none=True) for n, part in bundle.rubric.items()}
         gym.registry.pop(name, None)
+        # Gymnasium's passive checker breaks for good if its first reset raises.
+        register = partial(gym.register, name, disable_env_checker=True)
         if bundle._is_from_python:
             from mtrl.envs.factories import Factory  # `import mtrl` stays quick
 
             own = {"rubric": rubric} if "rubric" in bundle.model_fields_set else {}
-            gym.register(name, entry_point=Factory(bundle.env, bundle.options | own))
+            register(entry_point=Factory(bundle.env, bundle.options | own))
         else:
-            gym.register(name, entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
+            register(entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
         BUNDLES[name] = bundle
 
 
@@ -175,6 +186,8 @@ def require(name: str) -> Bundle:
         raise UsageError(f"{name} was given as a Python object, and so must be given from Python")
     if name not in BUNDLES:
         raise UsageError(unknown("environment", name, BUNDLES))
+    if folder := _FOUND_IN.pop(name, None):
+        _find_modules_in(folder, BUNDLES[name])
     return BUNDLES[name]
 
 
@@ -183,4 +196,4 @@ def make(name: str, /, **options: Any) -> gym.Env[Any, Any]:
     import_callable(require(name).env)
     if name not in BUNDLES:
         raise UsageError(f"this takes one environment, and {name} is a mixture")
-    return gym.make(name, disable_env_checker=True, **options)
+    return gym.make(name, **options)

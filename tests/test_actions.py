@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scripted import answer, search
 
 from mtrl.actions import MAX_ACTION_CHARS, TAGS, as_message, call_text, has_overrun, parse_action
+from mtrl.types import Action
 
 FRAGMENTS = [*TAGS, '{"name": "search"', ', "arguments": {"query": "x"}}', "\ud800", " ", "x"]
 soup = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
@@ -21,9 +22,9 @@ anything = st.recursive(
 
 
 @given(anything)
-def test_any_action_is_exactly_one_of_calls_answer_and_error(value):
+def test_any_action_is_at_most_one_of_calls_answer_and_error(value):
     action = parse_action(value)
-    assert [bool(action.calls), action.answer is not None, bool(action.error)].count(True) == 1
+    assert [bool(action.calls), action.answer is not None, bool(action.error)].count(True) <= 1
     action.text.encode()
 
 
@@ -37,8 +38,8 @@ def test_text_and_message_forms_are_the_same_action(query):
 
 @pytest.mark.parametrize("inside", [answer("Oslo"), search("Oslo")])
 def test_markers_inside_thinking_do_nothing(inside):
-    assert parse_action(f"<think>{inside}</think>").error
-    assert parse_action(f"<think>{inside}").error
+    for text in (f"<think>{inside}</think>", f"<think>{inside}"):
+        assert parse_action(text) == Action(text)
     assert not has_overrun(f"<think>{inside} and more")
     assert parse_action(f"<think>{inside}</think>{answer('Bern')}").answer == "Bern"
 

@@ -84,10 +84,10 @@ def test_the_readmes_example_trains_and_rewards_the_call(tmp_path, tiny, monkeyp
     monkeypatch.chdir(tmp_path)
     train_instead(monkeypatch, model=tiny, warmup=0)
     run_the_python_on(README)
-    assert json.loads(Path("runs/add/result.json").read_text())["steps"] == 1
-    script = [call_text("add", {"a": 3, "b": 17}), "<answer>20</answer>"]
-    infos = play(script, task=3, name="me/add")
-    assert [sum(info["rewards"].values()) for info in infos] == [0.2, 1]
+    assert json.loads(Path("runs/orders/result.json").read_text())["steps"] == 1
+    script = [call_text("parcel_of", {"order": "A100"}), call_text("track", {"parcel": 100})]
+    infos = play([*script, "It has reached Rome."], name="me/orders")
+    assert [sum(info["rewards"].values()) for info in infos] == [0.3, 0, 1]
 
 
 def test_the_search_agent_solves_its_task(tmp_path):

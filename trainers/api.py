@@ -12,8 +12,7 @@ from mtrl.actions import THINK, message_text
 from mtrl.arguments import Env, name_and_keys
 from mtrl.config import TINY, RunKeys, TrainConfig
 from mtrl.envs.splits import split_keys
-from mtrl.errors import NoDemonstrator, UsageError, unknown, warn_once
-from mtrl.evaluation.lineage import among, trained_on
+from mtrl.errors import NoDemonstrator, UsageError, collected_warnings, unknown, warn_once
 from mtrl.evaluation.scores import held_out_tasks
 from mtrl.files.atomic import DRAFT_SUFFIX
 from mtrl.interrupts import no_lost_interrupts
@@ -33,10 +32,11 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import sampler_of
 from mtrl.runs.checkpoints import needs_own_models
 from mtrl.runs.faults import with_warnings_logged
-from mtrl.runs.fingerprint import Fingerprint, keys_of
+from mtrl.runs.fingerprint import KEY_BYTES, Fingerprint, keys_of
 from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
-from mtrl.runs.launch import resolve_config, stored_keys
+from mtrl.runs.launch import base_models_beside, resolve_config, stored_keys
 from mtrl.runs.trackers import check_tracker
+from mtrl.runs.trained_tasks import among, fetch_the_records, trained_on
 from mtrl.runs.watch import watcher
 from mtrl.trainers.algorithms.base import Algorithm, OnPolicy
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
@@ -73,7 +73,7 @@ def train(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError(f"callbacks must be a list of functions, not {callbacks!r:.60}")
-    name, settings = name_and_keys(env, keys)
+    name, settings = name_and_keys(env, keys, base_models_beside(out))
     if "trainer" in settings:
         settings["trainer"] = trainer_name(settings["trainer"])
     folder = Path(out) if out else None
@@ -116,6 +116,23 @@ def open_run(
     is_alone: bool = False,
 ) -> Iterator[Loop]:
     """Only a run that `is_alone`, and so no part of a comparison, may start a server unasked."""
+    with (
+        collected_warnings() as warnings,
+        _opened(env, keys, out, resume, progress, is_alone) as loop,
+    ):
+        loop.warnings = warnings
+        yield loop
+
+
+@contextmanager
+def _opened(
+    env: str,
+    keys: dict[str, Any],
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    is_alone: bool,
+) -> Iterator[Loop]:
     run, config = resolve_config(env, keys, out, resume, config_class)
     kind = trainer_class(config.trainer)
     suits_a_server = not conflict_in({SERVER: SERVER, **check_combination(env, config)})
@@ -130,6 +147,10 @@ def open_run(
         envs = stack.enter_context(pool_of(env, config, "train"))
         test = stack.enter_context(pool_of(env, config, "test"))
         validation, set_aside = _validation_tasks(envs, config)
+        set_aside |= _unsound_tasks(envs, set_aside)
+        for member in envs.members if config.branching else ():
+            if not (member.env.stateless or member.env.has_own_hook("restore")):
+                member.env.require_replays()
         if not (resume and run.is_run):
             config = suited_to_model(env, config, keys)
         demos = demonstrations_of(envs, test.tasks, config, config.seed, set_aside)
@@ -144,6 +165,7 @@ def open_run(
                 run.require_unused()
 
         ranks.once(claim_the_folder)
+        envs.begin_a_run(run.path)
         fingerprint = _fingerprint(config, envs, test, policies, demos)
         fingerprint.require_as_in(run.path)
         collecting = stack.enter_context(ExitStack())  # closed only once the server is
@@ -165,6 +187,7 @@ def open_run(
             stack.enter_context(trainee.algorithm.opened(env))
         held_out = test if config.eval_split == "test" else envs
         loop = Loop(run, trainer, held_out, progress, validation, is_alone)
+        loop.inputs = fingerprint.inputs
         stored = {"env": env, **stored_keys(config), "steps": trainer.steps}
         ranks.once(lambda: run.write_config(stored))
         ranks.once(lambda: fingerprint.write(run.path))
@@ -236,6 +259,18 @@ def _validation_tasks(envs: EnvPool, config: TrainConfig) -> tuple[list[int], se
     return scored, set_aside
 
 
+def _unsound_tasks(envs: EnvPool, set_aside: set[int]) -> set[int]:
+    unsound = envs.unsound_tasks()
+    if any(set(member.numbers) <= unsound | set_aside for member in envs.members):
+        raise UsageError("on every training task, a wrong answer can earn the reward")
+    if unsound:
+        warn_once(
+            f"Note: {len(unsound):,} of the {len(envs.tasks):,} training tasks are not trained on, "
+            "because a wrong answer can earn their reward."
+        )
+    return unsound
+
+
 def _fingerprint(
     config: TrainConfig,
     envs: EnvPool,
@@ -247,14 +282,14 @@ def _fingerprint(
     models = {} if config.model == TINY and not config.lora_rank else policies
     digests = {role: policy.digest for role, policy in models.items()}
     fingerprint = Fingerprint.of({"train": envs.by_name, "test": test.by_name}, digests)
-    earlier = trained_on([config.model, *config.models.values()])
+    earlier = trained_on(fetch_the_records([config.model, *config.models.values()]))
     if config.eval_split == "test" and (seen := among(test.tasks, earlier)):
         warn_once(
             f"Warning: the model has been trained on {len(seen):,} of the {len(test.tasks):,} "
             "test tasks, so these scores are not held out. Use the data and the split of its run."
         )
-    questions = [*(task.question for task in envs.tasks), *demos.questions]
-    fingerprint.trained_on = sorted(earlier | keys_of(questions))
+    imitated = {key[:KEY_BYTES].hex() for key in demos.questions}
+    fingerprint.trained_on = sorted(earlier | imitated | keys_of(t.question for t in envs.tasks))
     return fingerprint
 
 

@@ -38,7 +38,7 @@ def decline(state: RunState, checkpoints: Checkpoints, config: TrainConfig) -> l
     # With validation, the best weights are the very ones that have just scored worse.
     best = checkpoints.warmed_up(state) if config.validate_every else checkpoints.best(state)
     for stage, better in (("warmup", best), ("base", config.model)):
-        gain = paired_gain(state.solved[stage], state.solved["final"])
+        gain = stage in state.solved and paired_gain(state.solved[stage], state.solved["final"])
         if gain and gain["interval"][1] < 0:
             before, after = (state.scores[own]["success"] for own in (stage, "final"))
             return [

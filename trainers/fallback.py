@@ -37,7 +37,7 @@ def find_fallback(
     """Tasks are added a round at a time, and only while some earlier weights are ahead."""
 
     def solved_by(name: Name, some: Sequence[int], title: str) -> list[bool]:
-        with _in_place(checkpoint_of(name, state, checkpoints), trainees):
+        with in_place(checkpoint_of(name, state, checkpoints), trainees):
             return solve(some, f"{name} {title}")
 
     starts: dict[Name, list[bool]] = {}
@@ -89,7 +89,7 @@ def _p_value(earlier: Sequence[bool], last: Sequence[bool]) -> float:
 
 
 @contextmanager
-def _in_place(checkpoint: Path, trainees: list[Trainee]) -> Iterator[None]:
+def in_place(checkpoint: Path, trainees: list[Trainee]) -> Iterator[None]:
     held = [(w, w.detach().clone()) for own in trainees for w in own.policy.trainable.values()]
     try:
         load_weights(checkpoint, trainees)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, warn_once
 from mtrl.evaluation.scores import (
     Scores,
     held_out_in,
@@ -33,8 +33,16 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream, TaskSource
 from mtrl.runs.checkpoints import OPEN_EPISODES, Checkpoints, RunState, read_state
 from mtrl.runs.episodes import episode_record
-from mtrl.runs.faults import added, faults_in, note_cut_off_turns, warning_about
+from mtrl.runs.faults import (
+    added,
+    faults_in,
+    is_misleading,
+    note_cut_off_turns,
+    warning_about,
+    warning_about_training,
+)
 from mtrl.runs.folder import ADAPTER, EPISODES, JOURNALS, METRICS, MODEL, RESULT, RunFolder, to_json
+from mtrl.runs.inputs import changes_between
 from mtrl.runs.plots import draw_curve
 from mtrl.runs.trackers import tracking
 from mtrl.runs.trends import COLLAPSE_LOG, RECENT_STEPS, Collapse
@@ -53,6 +61,9 @@ class Loop:
     """Picks up from the folder's latest checkpoint, if it has one. Making it changes no file."""
 
     callbacks: Sequence[Callback] = ()
+    warnings: Sequence[str] = ()
+    """Those given since the run was opened."""
+    inputs: Mapping[str, str] = {}
     _was_stopped = False
 
     def __init__(
@@ -86,10 +97,12 @@ class Loop:
         self._run.rewind_logs(state.log_sizes)
         if self._policy.ranks.once(lambda: any(state.log_sizes.values()) and self._logs_were_cut()):
             self._save()
+        self._rescore_if_the_inputs_changed()
         earlier = [_held_out(0, 0, state.scores["warmup"])] if "warmup" in state.scores else []
         log_to = None if self._run.read_only else self._config.log_to
         with tracking(self._run, log_to, earlier) as self._track:
-            self._score("base", same_weights_as=None)
+            if not state.warmup_steps:
+                self._score("base", same_weights_as=None)
             self._warm_up()
             self._score("warmup", same_weights_as=None if state.warmup_steps else "base")
             for trainee in trainees:
@@ -111,6 +124,35 @@ class Loop:
         """It may have been measured elsewhere, on the same weights."""
         self._state.scores.setdefault(stage, score)
         self._state.solved.setdefault(stage, solved)
+
+    def _rescore_if_the_inputs_changed(self) -> None:
+        """Scores that were taken with other code must not stand beside the new ones."""
+        state, trainees = self._state, self._trainer.trainees
+        changed, state.inputs = changes_between(state.inputs, self.inputs), dict(self.inputs)
+        if not changed:
+            return
+        warn_once(
+            f"Warning: after step {state.steps}, this changed: {changed}. The scores were taken "
+            "anew, but the metrics of earlier steps are from before."
+        )
+        self._policy.ranks.once(lambda: list(map(Path.unlink, self._journals("*"))))
+        stages: list[fallback.Name] = [own for own in ("base", "warmup") if own in state.scores]
+        state.scores, state.solved, state.tools, state.recent_success = {}, {}, {}, []
+        state.best = state.chosen_steps = state.fallback = None
+        # Until all are back, no checkpoint is saved, so a crash here starts this again.
+        for stage in stages:
+            checkpoint = fallback.checkpoint_of(stage, state, self._checkpoints)
+            if (
+                not checkpoint.exists()
+            ):  # an earlier release kept no weights from before the warm-up
+                continue
+            with fallback.in_place(checkpoint, trainees):
+                is_the_base = stage == "warmup" and not state.warmup_steps
+                self._take_a_score(stage, "base" if is_the_base else None, is_repeated=True)
+        self._save()
+
+    def _journals(self, pattern: str) -> list[Path]:
+        return list((self._run.path / JOURNALS).glob(f"{pattern}.jsonl"))
 
     def _write_results(self, weights: list[dict[str, Tensor]]) -> dict[str, Any]:
         state = self._state
@@ -134,11 +176,12 @@ class Loop:
             "scores": state.scores,
             "gain": paired_gain(state.solved["warmup"], state.solved["final"]),
             "faults": state.faults,
-            "misleading": bool(unreliable),
+            "misleading": any(map(is_misleading, state.scores.values())),
             "warnings": [
                 *unreliable,
-                *state.warnings,
+                *dict.fromkeys([*state.warnings, *self.warnings]),
                 *fallback.warning_about_fallback(state, self._run.path),
+                *warning_about_training(state.faults),
                 *decline(state, self._checkpoints, self._config),
             ],
             "best_checkpoint": str(self._checkpoints.best(state)) if state.best else None,
@@ -281,10 +324,10 @@ class Loop:
             watch_tools(state.tools, batch)
         except BrokenTool:
             if not (collector.slots or self._run.read_only):  # or a resumed run would replay them
-                for journal in (self._run.path / JOURNALS).glob("step-*.jsonl"):
+                for journal in self._journals("step-*"):
                     journal.unlink()
             raise
-        ended = (e for e in unaided(leading(batch)) if e.ending not in ("failed", "segment"))
+        ended = (e for e in unaided(leading(batch)) if e.ending != "segment")
         if solved := [episode.success for episode in ended]:
             state.recent_success = [*state.recent_success, fmean(solved)][-RECENT_STEPS:]
             if not self._validation:
@@ -297,9 +340,7 @@ class Loop:
         score = scores_of(self._play(envs, self._validation, "validate", Progress()))
         self._log(_held_out(state.steps, state.tokens, score) | {"phase": "validation"})
         _LOG.info("step %3d  validation success %.0f%%", state.steps, 100 * score["success"])
-        # An unscored episode counts as unsolved, or failures could make a step look best.
-        scored = score["episodes"] / (score["episodes"] + score["failed_episodes"])
-        return float(score["success"] * scored)
+        return float(score["success"])
 
     def _take_the_best_on_validation(self) -> None:
         """The last weights win a tie. They stay out of `best`, as the run may be taken further."""
@@ -317,7 +358,7 @@ class Loop:
         if self._is_alone and "final" not in state.scores:
             envs, count = self._trainer.collector.envs, min(max(config.eval_episodes, 16), 96)
             # They come next in the run's order, so it has not trained on them if it can be helped.
-            tasks = TaskSource(envs, config.seed, (), None).take(
+            tasks = TaskSource(envs, config.seed, self._trainer.collector.set_aside, None).take(
                 state.steps * config.tasks_per_step, count
             )
 
@@ -339,25 +380,29 @@ class Loop:
         self._track(metrics)
 
     def _score(self, stage: str, same_weights_as: str | None) -> None:
+        if stage not in self._state.scores:
+            self._take_a_score(stage, same_weights_as)
+            self._save()
+            if stage == "warmup":
+                self._track(_held_out(0, 0, self._state.scores[stage]))
+
+    def _take_a_score(
+        self, stage: str, same_weights_as: str | None, is_repeated: bool = False
+    ) -> None:
         state = self._state
-        if stage in state.scores:
-            return
         if same_weights_as:
             self.adopt_score(stage, state.scores[same_weights_as], state.solved[same_weights_as])
         else:
             episodes = self._play_held_out(f"score {stage}", self._progress)
             ends_again = stage == "final" and self._policy.ranks.once(self._has_ended_before)
-            step = state.steps if ends_again else None
+            step = state.steps if ends_again or is_repeated else None
             self._run.append(EPISODES, (episode_record(e, stage, step) for e in episodes))
             if not self._has_noted_cuts and (stage != "base" or not self._trainer.warmup_steps):
                 self._has_noted_cuts = note_cut_off_turns(episodes, self._config)
             if stage != "final":
                 watch_tools(state.tools, episodes, stops=False)
-            solved = [None if episode.failure else episode.success for episode in leading(episodes)]
+            solved = [e.success or (None if e.failure else False) for e in leading(episodes)]
             self.adopt_score(stage, scores_of(episodes), solved)
-        self._save()
-        if stage == "warmup":
-            self._track(_held_out(0, 0, state.scores[stage]))
 
     def _has_ended_before(self) -> bool:
         """Whether the log holds a final scoring. A run that ended with no steps has none."""
@@ -409,11 +454,13 @@ class Loop:
 
         def write() -> None:
             self._checkpoints.save(state, write_files)
-            for journal in (self._run.path / JOURNALS).glob("*.jsonl"):
+            for journal in self._journals("*"):
                 if not trainer.collector.still_needs(journal.name, state.steps):
                     journal.unlink()
-            draw_curve(self._run, state.scores)
+            draw_curve(self._run, state)
 
+        said = [*state.warnings, *self.warnings]
+        state.warnings = policy.ranks.gather(list(dict.fromkeys(said)))[0]
         peaks = policy.ranks.gather(peak_mb(policy.device))
         state.peak_memory_mb = max(state.peak_memory_mb, *peaks)
         policy.ranks.once(write)

@@ -28,7 +28,7 @@ from mtrl.trainers.algorithms.base import Algorithm, Files, Metrics, OnPolicy
 from mtrl.trainers.algorithms.sft import SFT
 from mtrl.trainers.credit.branches import weigh_turns
 from mtrl.trainers.credit.groups import scored_groups
-from mtrl.trainers.credit.segments import credit_segments
+from mtrl.trainers.credit.segments import credit_segments, place_late_rewards
 from mtrl.trainers.information_gain import reward_information_gain
 from mtrl.trainers.learner import WeightAverage
 from mtrl.trainers.partner_pool import PartnerPool
@@ -163,6 +163,8 @@ class RLTrainer(Trainer):
         started, learners = perf_counter(), self._learning(number)
         batches = self._collect(number, learners)
         played = list({id(e): e for batch in batches.values() for e in batch}.values())
+        if self.config.segment_turns:
+            place_late_rewards(played, (episode for _, episode in self.unlogged))
         inspect(played)
         sampled, is_remote = perf_counter(), self.collector.inference.is_remote
         by_role = {role: self._of_role(role, batches.get(role, played)) for role in self._by_role}
@@ -288,9 +290,11 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
     scored = [episode for episode in episodes if not episode.failure]
     turns = [turn for episode in scored for turn in episode.turns if not turn.copied]
     groups = scored_groups(scored)
+    ended = [episode.success for episode in episodes if episode.ending != "segment"]
     distinct = {(e.group, *(tuple(turn.ids) for turn in e.turns)) for e in scored}
     return {
         **{name: fmean(values) for name, values in by_name(map(measures, scored)).items()},
+        **({"success": fmean(ended)} if ended else {}),
         **judge_usage(episodes).figures(),
         **prefixed,
         "failed_episodes": len(episodes) - len(scored),

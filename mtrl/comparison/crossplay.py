@@ -38,8 +38,8 @@ def run_crossplay(env: str, config: CrossplayConfig, progress: Progress) -> dict
     warnings = [warning for row in cells for scores in row for warning in scores["warnings"]]
     return {
         "env": env,
-        "misleading": bool(warnings),
-        "warnings": warnings,
+        "misleading": any(scores["misleading"] for row in cells for scores in row),
+        "warnings": list(dict.fromkeys(warnings)),
         "roles": list(roles),
         "players": players,
         "episodes": cells[0][0]["episodes"],

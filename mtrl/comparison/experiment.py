@@ -13,7 +13,7 @@ from mtrl.comparison.report import write_report
 from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, default_workers, run_jobs
 from mtrl.config import RunKeys
-from mtrl.errors import UsageError
+from mtrl.errors import UsageError, collected_warnings
 from mtrl.interrupts import no_lost_interrupts
 from mtrl.keywords import CompareKeywords, with_keywords
 from mtrl.models.inference import LocalInference
@@ -23,10 +23,10 @@ from mtrl.progress import Progress
 from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
 from mtrl.runs.checkpoints import RunState
-from mtrl.runs.faults import warning_about, with_warnings_logged
+from mtrl.runs.faults import is_misleading, warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import MODEL, locked, write_config
-from mtrl.runs.launch import stored_keys
+from mtrl.runs.launch import base_models_beside, stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
 from mtrl.trainers.api import check_combination, with_a_possible_warmup
@@ -52,7 +52,7 @@ def compare(
     It takes the same Python objects as `train`. It starts processes, so cloudpickle must be able to
     copy them, and a script must call it under `if __name__ == "__main__":`.
     """
-    name, settings = name_and_keys(env, keys)
+    name, settings = name_and_keys(env, keys, base_models_beside(out))
     if isinstance(trainers := settings.get("trainers"), list | tuple):
         settings["trainers"] = list(map(trainer_name, trainers))
     folder = Path(out) if out else None
@@ -62,6 +62,18 @@ def compare(
 @no_lost_interrupts()
 def run_comparison(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
+) -> dict[str, Any]:
+    with collected_warnings() as warnings:
+        return _compare(env, keys, out, resume, progress, warnings)
+
+
+def _compare(
+    env: str,
+    keys: dict[str, Any],
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    warnings: list[str],
 ) -> dict[str, Any]:
     folder, config = resolve_comparison(env, keys, out, resume)
     note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
@@ -74,7 +86,7 @@ def run_comparison(
         write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
         progress.started(folder)
         try:
-            result = {"env": env, "out": str(folder), **experiment.run()}
+            result = {"env": env, "out": str(folder), **experiment.run(warnings)}
         except UsageError:
             if not (folder / _WARM_START).exists():  # it stays free for a corrected command
                 (folder / CONFIG).unlink()
@@ -114,7 +126,7 @@ class _Experiment:
             now = Fingerprint.of({"train": train.by_name, "test": test.by_name}, {})
         now.require_as_in(folder / _WARM_START)  # the runs that have finished are not opened again
 
-    def run(self) -> dict[str, Any]:
+    def run(self, shared_warnings: list[str]) -> dict[str, Any]:
         config = self._config
         seeds = range(config.seed, config.seed + config.seeds)
         [start] = self._warm_up([config.seed], workers=1).values()
@@ -153,9 +165,17 @@ class _Experiment:
                 f"The score of {entrant.title} with seed {seed}", trial.state.scores["final"]
             )
         ]
+        finals = [trial.state.scores["final"] for own in entrants for trial in own.trials]
+        warnings += [
+            f"{entrant.title} with seed {seed}: {warning}"
+            for entrant in entrants
+            for seed, trial in zip(seeds, entrant.trials, strict=True)
+            for warning in trial.state.warnings
+            if warning not in shared_warnings
+        ]
         return {
-            "misleading": bool(warnings),
-            "warnings": warnings,
+            "misleading": any(map(is_misleading, [score, *finals])),
+            "warnings": [*shared_warnings, *warnings],
             "model": config.model,
             "token_budget": self._budget,
             "seeds": list(seeds),

@@ -149,5 +149,5 @@ def _curves(result: Result) -> Figure:
         axes.set(title=title, xlabel="sampled tokens", ylim=(-0.02, 1.02))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.axes[0].axhline(result["threshold"], color="grey", ls=":", lw=1)
-    figure.legend(loc="outside right upper", frameon=False, title="95% bands, over seeds")
+    figure.legend(loc="outside right upper", frameon=False, title="mean and range over seeds")
     return figure

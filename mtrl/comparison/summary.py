@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from mtrl.errors import UsageError
 from mtrl.runs.checkpoints import Checkpoints, RunState
 from mtrl.runs.folder import METRICS, RunFolder
-from mtrl.stats import bootstrap_interval, seeds_and_tasks_interval
+from mtrl.stats import seeds_and_tasks_interval
 
 CURVES = ("success", "tool_use")
 
@@ -46,7 +46,8 @@ class Trial:
         return cls(state, scorings, clock)
 
     def curve(self, measure: str, at: list[float]) -> list[float]:
-        tokens = [spent for spent, _ in self.scorings]
+        """The last step overshoots the budget, and the curve must still end on the final score."""
+        tokens = [min(spent, at[-1]) for spent, _ in self.scorings]
         values = [score.get(measure, 0.0) for _, score in self.scorings]
         return [float(value) for value in np.interp(at, tokens, values)]
 
@@ -95,11 +96,10 @@ def summarise(entrants: Sequence[Entrant], tokens: list[float], threshold: float
 
 
 def _solved(entrants: Sequence[Entrant]) -> NDArray[np.float64]:
-    """[trainer, seed, task], without the tasks whose episode failed in any run."""
+    """[trainer, seed, task]. An unscored episode counts as unsolved."""
     listed = [[trial.state.solved["final"] for trial in entrant.trials] for entrant in entrants]
-    solved = np.array(listed, dtype=float)  # None becomes NaN
-    kept: NDArray[np.float64] = solved[:, :, ~np.isnan(solved).any(axis=(0, 1))]
-    return kept
+    solved: NDArray[np.float64] = np.nan_to_num(np.array(listed, dtype=float))
+    return solved
 
 
 def _figures(
@@ -140,8 +140,8 @@ def _edge(entrant: Entrant) -> str | None:
 
 def _band(trials: Sequence[Trial], measure: str, tokens: list[float]) -> dict[str, list[float]]:
     by_point = list(zip(*(trial.curve(measure, tokens) for trial in trials), strict=True))
-    low, high = zip(*map(bootstrap_interval, by_point), strict=True)
-    return {"mean": list(map(fmean, by_point)), "low": list(low), "high": list(high)}
+    summaries = {"mean": fmean, "low": min, "high": max}
+    return {name: [summary(own) for own in by_point] for name, summary in summaries.items()}  # type: ignore[operator]
 
 
 def _difference(trainer: str, other: str, gaps: NDArray[np.float64]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from mtrl.auditing.rubric_audit import AuditConfig, audit_rubric
 from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.splits import split_keys
-from mtrl.errors import SetupError
+from mtrl.errors import SetupError, UsageError
 from mtrl.text import contains_phrase
 
 _MALFORMED = (
@@ -137,7 +137,10 @@ def _snapshots(subject: _Subject) -> Iterator[str]:
         snapshot = subject.env.snapshot()
         onward = [subject.env.step(action) for action in script[middle:]]
         for env in (subject.env, subject.twin):
-            env.restore(snapshot)
+            try:
+                env.restore(snapshot)
+            except UsageError:  # it refuses to branch, which is no fault
+                return
             if [env.step(action) for action in script[middle:]] != onward:
                 yield f"task {task} goes on differently after a restore"
 

@@ -12,10 +12,11 @@ from typing import Any, Unpack
 from mtrl import launcher
 from mtrl.arguments import Env, name_and_keys
 from mtrl.config import EvalConfig, merge_keys
-from mtrl.errors import UsageError, warn_once
-from mtrl.evaluation.lineage import among, split_by_hand, trained_on, usual_keys
+from mtrl.errors import UsageError, collected_warnings, warn_once
+from mtrl.evaluation.lineage import split_by_hand, usual_keys
 from mtrl.evaluation.scores import held_out_in, judge_usage, paired_scores, scores_of
 from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
+from mtrl.files.ledger import SPENDING, Ledger
 from mtrl.interrupts import no_lost_interrupts
 from mtrl.keywords import EvalKeywords, with_keywords
 from mtrl.progress import Progress
@@ -30,7 +31,7 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream
 from mtrl.runs.checkpoints import needs_own_models
 from mtrl.runs.episodes import episode_record
-from mtrl.runs.faults import note_cut_off_turns, warning_about, with_warnings_logged
+from mtrl.runs.faults import is_misleading, note_cut_off_turns, warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import (
     EPISODES,
@@ -43,7 +44,9 @@ from mtrl.runs.folder import (
     to_json,
     write_config,
 )
+from mtrl.runs.inputs import changes_between
 from mtrl.runs.launch import MACHINE_KEYS, note_a_new_start, parse_keys, resumed, stored_keys
+from mtrl.runs.trained_tasks import among, fetch_the_records, trained_on
 from mtrl.runs.watch import watcher
 from mtrl.types import Episode
 
@@ -73,7 +76,18 @@ def evaluate(
 def run_evaluation(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
 ) -> dict[str, Any]:
-    out = out and out.expanduser()
+    with collected_warnings() as warnings:
+        return _evaluate(env, keys, out and out.expanduser(), resume, progress, warnings)
+
+
+def _evaluate(
+    env: str,
+    keys: dict[str, Any],
+    out: Path | None,
+    resume: bool,
+    progress: Progress,
+    warnings: list[str],
+) -> dict[str, Any]:
     config = _resolve_config(env, keys, out, resume)
     if not config.base_url:
         from mtrl.models.loading import suited_to_device  # a served model needs no torch
@@ -99,16 +113,21 @@ def run_evaluation(
         for name, own in sides.items():
             suits_a_server = not conflict_in({SERVER: SERVER, **features[name]})
             inferences[name] = stack.enter_context(_inference(env, own, roles, suits_a_server))
-        apis = [own for own in inferences.values() if isinstance(own, ChatAPI)]
+        apis = {name: own for name, own in inferences.items() if isinstance(own, ChatAPI)}
         if out:
             fingerprint = _fingerprint(config, envs, inferences)
             fingerprint.require_as_in(out)
         if out and launcher.is_first_rank():
             stack.enter_context(_claimed(out, env, config))
+            _forget_stale_episodes(out, fingerprint)
             fingerprint.write(out)
             progress.started(out)
-        if out:  # the first rank may not have got so far
+        if out:
+            inferences["score"].ranks.gather(None)  # the others must not read a stale journal
             (out / JOURNALS).mkdir(parents=True, exist_ok=True)
+        envs.begin_a_run(out)
+        for name, api in apis.items():
+            api.ledger = Ledger(out and out / SPENDING, name)
         if budgets := sorted(set(config.sweep)):
             sides = {
                 f"budget {n}": config.model_copy(update={"thinking_budget": n}) for n in budgets
@@ -120,7 +139,9 @@ def run_evaluation(
         result = {"env": env, "model": config.model, **_results(config, sides, played)}
         result |= judge_usage(episodes).figures() | {"trained_tasks": trained}
         if apis:
-            result["cost"] = apis[0].ranks.once(lambda: sum(api.cost for api in apis))
+            first, *_ = served = list(apis.values())
+            result["cost"] = first.ranks.once(lambda: sum(api.ledger.cost for api in served))
+        result["warnings"] += warnings
         if plot and launcher.is_first_rank():
             from mtrl.runs.plots import draw_sweep  # matplotlib is slow to import
 
@@ -201,7 +222,7 @@ def _results(
         for name, own in scores.items()
         for warning in warning_about(titles.get(name, f"The score at {name}"), own)
     ]
-    verdict = {"misleading": bool(warnings), "warnings": warnings}
+    verdict = {"misleading": any(map(is_misleading, scores.values())), "warnings": warnings}
     if config.sweep:
         sweep = [{"thinking_budget": sides[n].thinking_budget, **own} for n, own in scores.items()]
         return [*scores.values()][-1] | {"sweep": sweep} | verdict
@@ -245,15 +266,24 @@ def _fingerprint(config: EvalConfig, envs: EnvPool, sides: dict[str, Inference])
     return Fingerprint.of({config.split: envs.by_name}, digests)
 
 
+def _forget_stale_episodes(out: Path, fingerprint: Fingerprint) -> None:
+    stored = Fingerprint.read(out)
+    if stored and (changed := changes_between(stored.inputs, fingerprint.inputs)):
+        warn_once(f"Warning: every task was played anew, since this has changed: {changed}.")
+        for journal in (out / JOURNALS).iterdir():
+            journal.unlink()
+
+
 def _tasks_to_play(config: EvalConfig, envs: EnvPool) -> tuple[list[int], int]:
     """With them comes the number of the split's tasks that one of the models was trained on."""
-    seen = among(envs.tasks, trained_on([config.model, config.against, *config.models.values()]))
+    models: list[object] = [config.model, config.against, *config.models.values()]
+    seen = among(envs.tasks, trained_on(models if config.base_url else fetch_the_records(models)))
     left_out = seen - split_by_hand(envs) if config.split == "test" else set()
     if seen and config.split != "train":
         share = f"the model was trained on {len(seen):,} of these {len(envs.tasks):,} tasks"
         if any(left_out.issuperset(member.numbers) for member in envs.members):
             raise UsageError(f"{share}, so none is held out; to score them anyway, use --split all")
-        warn_once(f"Note: {share}, which are {'left out' if left_out else 'scored too'}.")
+        warn_once(f"Warning: {share}, which are {'left out' if left_out else 'scored too'}.")
     return held_out_in(envs, config.episodes, left_out), len(seen)
 
 
@@ -277,7 +307,7 @@ def _resolve_config(
         out / EVAL_CONFIG,
         env,
         keys,
-        MACHINE_KEYS | {"plot", "max_cost", "key_variable"},
+        MACHINE_KEYS | {"plot", "max_cost", "key_variable", "against_key_variable"},
     )
 
 

@@ -1,20 +1,19 @@
-"""What a model's run says about scoring it: the settings it had, and the tasks it has seen."""
+"""What a model's run says about scoring it: the settings that it had."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mtrl import registry
 from mtrl.config import EnvConfig, ModelConfig
-from mtrl.errors import UsageError, warn_once
+from mtrl.errors import warn_once
 from mtrl.objects import descriptions_in, storable
 from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed
 from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.checkpoints import run_of
-from mtrl.runs.fingerprint import Fingerprint, keys_of
+from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import RunFolder
-from mtrl.types import Task
 
 _log = logging.getLogger("mtrl")
 _LIMITS = ("max_turn_tokens", "max_episode_tokens", "max_context_tokens", "max_observation_tokens")
@@ -36,20 +35,6 @@ def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:
     return (
         usual | {key: keys[key] for key in CONTEXT_WRAPPERS if key in keys} | {"models": partners}
     )
-
-
-def trained_on(models: Sequence[object]) -> set[str]:
-    """The keys of the questions that any of these models may have learned from."""
-    keys: set[str] = set()
-    for run in filter(None, map(run_of, models)):
-        stored = Fingerprint.read(run.path)
-        keys.update(stored.trained_on if stored else _by_its_config(run))
-    return keys
-
-
-def among(tasks: Sequence[Task], keys: set[str]) -> set[int]:
-    """The numbers of the tasks whose questions have one of these keys."""
-    return {n for n, task in enumerate(tasks if keys else ()) if keys_of([task.question]) <= keys}
 
 
 def split_by_hand(envs: EnvPool) -> set[int]:
@@ -75,7 +60,9 @@ def _of_the_run(
     else:
         options = {key: value for key, value in options.items() if key not in _CHOOSE_TASKS}
     if any(descriptions_in(options.get("rubric"))) and "rubric" not in given.get("options", {}):
-        warn_once("Note: the run's rubric was given from Python. Give it again to get its reward.")
+        warn_once(
+            "Warning: the run's rubric was given from Python. Give it again to get its reward."
+        )
         del options["rubric"]
         names.remove("weights")
     for name in {"test_data", "split_by"} & {*given, *given.get("options", {})}:
@@ -87,16 +74,3 @@ def _of_the_run(
 def _as_stored(data: Any) -> Any:
     source = EnvConfig.parse({"data": data}, "eval").data
     return str(Path(source).expanduser().resolve()) if isinstance(source, str) else storable(source)
-
-
-def _by_its_config(run: RunFolder) -> set[str]:
-    saved = run.read_config()
-    try:
-        own = {key: saved[key] for key in EnvConfig.model_fields if key in saved}
-        options = EnvConfig.parse(own, str(run.path)).env_options()
-        with registry.make(saved.get("env", ""), **options, split="train") as made:
-            tasks = made.get_wrapper_attr("tasks")
-    except UsageError as error:
-        _log.warning("Warning: it is not known which tasks %s trained on: %s", run.path, error)
-        return set()
-    return keys_of(task.question for task in tasks)

@@ -11,7 +11,7 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.runs.faults import faults_in, misleads
 from mtrl.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
-from mtrl.types import Episode, Task, Usage
+from mtrl.types import ENVIRONMENT, Episode, Task, Usage
 
 Scores = dict[str, Any]
 _NOT_RATES = ("reward", "turns", "tokens", "thinking_tokens", "tokens_read")
@@ -70,7 +70,10 @@ def by_env(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:
-    """The mean of each measure, with its 95% interval over tasks. Failures are only counted."""
+    """The mean of each measure, with its 95% interval over tasks.
+
+    Success is a share of all the episodes, so that leaving one unscored never raises it.
+    """
     scores = _scores_of(episodes)
     if members := by_env(episodes):
         for name, own in members.items():
@@ -83,17 +86,22 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
 def _scores_of(episodes: Sequence[Episode]) -> Scores:
     games = leading(episodes)
     scored = [episode for episode in games if not episode.failure]
-    by_task = list(_by_task(scored).values())
+    by_task = list(_by_task(games).values())
     columns = by_name(
-        {n: fmean(v) for n, v in by_name(map(measures, own)).items()} for own in by_task
+        {name: fmean(values) for name, values in by_name(map(measures, own)).items()}
+        for own in _by_task(scored).values()
     )
-    by_kind = by_name({episode.kind: float(episode.success)} for episode in scored if episode.kind)
+    columns["success"] = [fmean(episode.success for episode in own) for own in by_task]
+    by_kind = by_name({episode.kind: float(episode.success)} for episode in games if episode.kind)
+    timed_out = sum(map(_lost_after_a_timeout, scored))
+    doubtful = sum(ENVIRONMENT in e.errors or _lost_after_a_timeout(e) for e in scored)
     return {
         **{name: fmean(values) for name, values in columns.items()},
         **judge_usage(episodes).figures(),
         "episodes": len(scored),
         "failed_episodes": len(games) - len(scored),
-        "misleading": misleads(len(games) - len(scored), len(games)),
+        "misleading": misleads(len(games) - len(scored) + doubtful, len(games)),
+        **({"timed_out_episodes": timed_out} if timed_out else {}),
         **faults_in(episodes),
         **({"roles": _by_role(episodes)} if episodes[0].role else {}),
         "truncated": fmean(episode.ending != "terminated" for episode in scored),
@@ -104,17 +112,23 @@ def _scores_of(episodes: Sequence[Episode]) -> Scores:
     }
 
 
+def _lost_after_a_timeout(episode: Episode) -> bool:
+    """The policy may have asked too much of a tool, but so may a service have hung."""
+    raised = (error for turn in episode.turns for _, error in turn.tool_calls)
+    return not episode.success and any(error.startswith("TimeoutError:") for error in raised)
+
+
 def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> Scores | None:
-    """The change in success over the tasks that were scored both times."""
+    """The change in success. An unscored task is left out before, and is unsolved after."""
     pairs = zip(before, after, strict=True)
-    return _gain([float(b - a) for a, b in pairs if a is not None and b is not None])
+    return _gain([float(bool(b) - a) for a, b in pairs if a is not None])
 
 
 def paired_scores(before: Sequence[Episode], after: Sequence[Episode]) -> Scores | None:
     """The gain in success, with the p-value of a paired test."""
     first, second = (
-        {group: fmean(e.success for e in own) for group, own in _by_task(leading(side)).items()}
-        for side in (before, after)
+        {group: fmean(e.success for e in own) for group, own in _by_task(side).items()}
+        for side in ([e for e in leading(before) if not e.failure], leading(after))
     )
     return _gain([second[group] - first[group] for group in first if group in second])
 
@@ -136,8 +150,7 @@ def _gain(changes: list[float]) -> Scores | None:
 def _by_task(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
     by_task: dict[int, list[Episode]] = {}
     for episode in episodes:
-        if not episode.failure:
-            by_task.setdefault(episode.group, []).append(episode)
+        by_task.setdefault(episode.group, []).append(episode)
     return by_task
 
 

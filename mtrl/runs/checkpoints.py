@@ -67,7 +67,9 @@ class RunState(BaseModel):
     """With validation, at the end: the steps that the weights in `model/` have had."""
     fallback: Fallback | None = None
     warnings: list[str] = []
-    """Those of its training steps."""
+    """Of all its starts so far."""
+    inputs: dict[str, str] = {}
+    """Digests of the code and files that `scores` were taken with."""
     tools: dict[str, ToolRecord] = {}
     faults: dict[str, list[dict[str, Any]]] = {}
     """The commonest in its training episodes."""
@@ -75,6 +77,13 @@ class RunState(BaseModel):
     judging: Usage = Usage()
     peak_memory_mb: float = 0.0
     log_sizes: dict[str, int] = {}
+
+    @property
+    def steps_of_the_model(self) -> int:
+        """Those that the weights in `model/`, and so the final score, have had."""
+        if self.fallback:
+            return self.best.steps if self.fallback.weights == "best" and self.best else 0
+        return self.steps if self.chosen_steps is None else self.chosen_steps
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -202,7 +211,7 @@ def folders_of(model: str, role: str) -> tuple[Path, Path]:
             raise UsageError(f"the run {path} has no checkpoint yet")
         latest = Checkpoints(run).latest()
         if found.name == MODEL and latest and "final" not in read_state(latest).scores:
-            warn_once(f"Note: {path} was given more steps, and its model/ is from before those.")
+            warn_once(f"Warning: {path} was given more steps, and its model/ is from before those.")
         path = found
     return path, path / role if (path / role).is_dir() else path
 

@@ -9,11 +9,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from mtrl.actions import message_text
 from mtrl.envs.tool_prompts import with_usage
-from mtrl.errors import UsageError, warn_once
+from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
+from mtrl.runs.contexts import chats_of
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
 from mtrl.settings import describe
-from mtrl.types import Episode, Message
+from mtrl.types import Conversation, Episode
 
 _EPISODE = TypeAdapter(Episode)
 
@@ -29,9 +30,9 @@ def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, 
 
 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
-    """A run that was given more steps scores the same tasks again, and the last scoring counts."""
+    """A run that is resumed may score the same tasks again, and the last scoring counts."""
     episodes = (episode for _, _, episode in placed_episodes(run, phase))
-    if phase == "final":  # not by step, which release 510e928 left empty
+    if phase in ("base", "warmup", "final"):  # not by step, which release 510e928 left empty
         return iter({(episode.group, episode.role): episode for episode in episodes}.values())
     return episodes
 
@@ -56,7 +57,7 @@ def best_episodes(path: Path) -> list[Episode]:
         (RunFolder(path), "score") if is_evaluation else (RunFolder.existing(path), "train")
     )
     for episode in read_episodes(run, phase):
-        if episode.success and _is_one_chat(episode):
+        if episode.success:
             opening = episode.messages[: 2 + 2 * episode.given_turns]  # a file's ids may repeat
             task = (episode.env + episode.task_id, repr(opening))
             best[task] = max(best.get(task, episode), episode, key=_merit)
@@ -67,23 +68,8 @@ def best_episodes(path: Path) -> list[Episode]:
     return list(best.values())
 
 
-def _is_one_chat(episode: Episode) -> bool:
-    contexts = sum(turn.new_context for turn in episode.turns)
-    if forks := contexts > 1 and "continued_rate" in episode.metrics:
-        warn_once("Note: episodes in which an agent held several chats are left out.")
-    return not forks
-
-
-def chat_to_imitate(episode: Episode) -> list[Message]:
-    return with_usage(_weighted(episode), episode.tools)
-
-
-def _weighted(episode: Episode) -> list[Message]:
-    """The turns of the task's opening chat have a weight of 0."""
-    pairs = episode.sampled_messages()
-    return [
-        m if is_a_turn or m["role"] != "assistant" else m | {"weight": 0} for m, is_a_turn in pairs
-    ]
+def chats_to_imitate(episode: Episode) -> list[Conversation]:
+    return [Conversation(with_usage(chat, chat.tools), chat.tools) for chat in chats_of(episode)]
 
 
 def _merit(episode: Episode) -> tuple[float, int]:
@@ -100,24 +86,24 @@ def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> in
     with atomic_file(out) as file:
         for episode in read_episodes(RunFolder(source), phase):
             is_wanted = episode.turns and not episode.failure and (episode.success or not solved)
-            if is_wanted and _is_one_chat(episode):
+            for chat in chats_of(episode) if is_wanted else ():
                 about = {
                     "task": episode.task_id,
                     "reward": float(episode.reward),
                     "success": episode.success,
                 }
-                file.write(json.dumps(_chat_of(episode) | about).encode() + b"\n")
+                file.write(json.dumps(_exported(chat, episode) | about).encode() + b"\n")
                 count += 1
         if not count:
             raise UsageError(f"{source} has no {'solved ' * solved}episode of the phase {phase!r}")
     return count
 
 
-def _chat_of(episode: Episode) -> dict[str, Any]:
+def _exported(chat: Conversation, episode: Episode) -> dict[str, Any]:
     """Calls are spelled in tags, which any template keeps; but a local model's own stay calls."""
-    messages, taught = _weighted(episode), chat_to_imitate(episode)
-    if taught != messages and episode.turns[0].ids:
-        return {"messages": messages, "tools": episode.tools}
+    taught = with_usage(chat, chat.tools)
+    if taught != chat and episode.turns[0].ids:
+        return {"messages": chat, "tools": chat.tools}
     plain = (
         {"role": m["role"], "content": message_text(m)} | ({"weight": 0} if "weight" in m else {})
         for m in taught

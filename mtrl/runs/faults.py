@@ -1,18 +1,19 @@
 """What went wrong outside the policy: unscored episodes and tools' exceptions, by their causes."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mtrl.config import ModelConfig
+from mtrl.errors import log_once, warn_once
 from mtrl.text import shorten
 from mtrl.types import Episode
 
 _MANY_CUT_OFF = 0.2
 _COMMONEST = 5
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|(?<!HTTP )\b\w*\d\w*""")
+TITLES = {"failures": "Not scored", "errors": "Scored lowest", "tool_exceptions": "A tool raised"}
 _Causes = list[dict[str, Any]]
 
 
@@ -21,8 +22,10 @@ def faults_in(episodes: Sequence[Episode]) -> dict[str, _Causes]:
     failures = {(e.group, e.member): e.failure for e in episodes if e.failure}
     turns = (turn for episode in episodes for turn in episode.turns if not turn.copied)
     raised = (f"{tool}: {error}" for turn in turns for tool, error in turn.tool_calls if error)
+    errors = {(e.group, e.member, k): cause for e in episodes for k, cause in e.errors.items()}
     return {
         "failures": _commonest((cause, 1) for cause in failures.values()),
+        "errors": _commonest((cause, 1) for cause in errors.values()),
         "tool_exceptions": _commonest((cause, 1) for cause in raised),
     }
 
@@ -41,35 +44,52 @@ def kind_of(cause: str) -> str:
 
 
 def misleads(unscored: int, total: int) -> bool:
-    """Episodes seldom fail at random, so a mean over the rest is biased."""
+    """With so many, the score says more about the failures than about the model."""
     return unscored > max(1, total / 10) or 2 * unscored >= total
 
 
 def in_words(faults: Mapping[str, Any]) -> list[str]:
     """A line for each cause in a score, or in the faults of a run."""
-    titles = {"failures": "Not scored", "tool_exceptions": "A tool raised"}
     return [
         f"{title} ({own['count']:,}×): {own['cause']}"
-        for kind, title in titles.items()
+        for kind, title in TITLES.items()
         for own in faults.get(kind, ())
     ]
 
 
+def is_misleading(score: Mapping[str, Any]) -> bool:
+    return any(own.get("misleading") for own in (score, *score.get("by_env", {}).values()))
+
+
 def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
-    """None, unless so many of its episodes are unscored that the score misleads."""
-    scored, unscored = score["episodes"], score["failed_episodes"]
-    if not misleads(unscored, total := scored + unscored):
-        members = score.get("by_env", {}).items()
+    """What the score hides: episodes that were not scored, and code that raised."""
+    if members := score.get("by_env", {}).items():
         return [line for name, own in members for line in warning_about(f"{title} on {name}", own)]
-    solved = score["success"] * scored
-    cause = "".join(
-        f" The commonest cause: {own['cause']}" for own in score.get("failures", ())[:1]
-    )
-    return [
-        f"{title} is misleading, because {unscored:,} of its {total:,} episodes were not scored. "
-        f"Success could be anywhere from {solved / total:.0%} to {(solved + unscored) / total:.0%}."
-        + cause
-    ]
+    warnings, unscored = [], score["failed_episodes"]
+    if unscored:
+        total = score["episodes"] + unscored
+        highest = min(1.0, score["success"] + unscored / total)
+        verdict = "is misleading" if score.get("misleading") else "may be too low"
+        causes = (f" The commonest cause: {own['cause']}" for own in score.get("failures", ())[:1])
+        warnings.append(
+            f"{title} {verdict}, because {unscored:,} of its {total:,} episodes were not scored. "
+            f"Success could be anywhere from {score['success']:.0%} to {highest:.0%}."
+            + "".join(causes)
+        )
+    if timed_out := score.get("timed_out_episodes"):
+        warnings.append(f"{title} counts {timed_out:,} episodes as lost in which a tool timed out.")
+    if errors := score.get("errors"):
+        count = sum(own["count"] for own in errors)
+        warnings.append(
+            f"{title} includes {count:,} error{'s' * (count > 1)} on the model's output, which got "
+            f"the lowest reward. The commonest: {errors[0]['cause']}"
+        )
+    return warnings
+
+
+def warning_about_training(faults: Mapping[str, _Causes]) -> list[str]:
+    serious = {kind: own for kind, own in faults.items() if kind != "tool_exceptions"}
+    return [f"In training: {line}" for line in in_words(serious)]
 
 
 def note_cut_off_turns(episodes: Iterable[Episode], config: ModelConfig) -> bool:
@@ -82,10 +102,10 @@ def note_cut_off_turns(episodes: Iterable[Episode], config: ModelConfig) -> bool
         for episode, turn in turns
     ]
     if is_many := sum(cut) > _MANY_CUT_OFF * len(cut):
-        logging.getLogger("mtrl").warning(
-            "Warning: %d of %d turns were cut off by a token limit. Raise max_turn_tokens from %d, "
-            "or give a model that thinks a thinking_budget.",
-            *(sum(cut), len(cut), config.max_turn_tokens),
+        warn_once(
+            f"Warning: {sum(cut)} of {len(cut)} turns were cut off by a token limit. Raise "
+            f"max_turn_tokens from {config.max_turn_tokens}, or give a model that thinks a "
+            "thinking_budget."
         )
     return is_many
 
@@ -93,7 +113,7 @@ def note_cut_off_turns(episodes: Iterable[Episode], config: ModelConfig) -> bool
 def with_warnings_logged(result: dict[str, Any]) -> dict[str, Any]:
     """The command line shows them below its table; a program might not look for them."""
     for warning in result["warnings"]:
-        logging.getLogger("mtrl").warning("Warning: %s", warning)
+        log_once(f"Warning: {warning}")
     return result
 
 

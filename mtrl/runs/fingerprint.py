@@ -14,14 +14,17 @@ from mtrl.errors import UsageError
 from mtrl.files.atomic import write_atomically
 from mtrl.files.records import is_url
 from mtrl.objects import storable
+from mtrl.redaction import is_the_same, redacted
 from mtrl.runs.folder import FINGERPRINT, read_record, to_json
-from mtrl.runs.launch import without_secrets
+from mtrl.runs.inputs import inputs_of
 from mtrl.settings import describe
 from mtrl.text import question_key
 from mtrl.types import Task
 
+KEY_BYTES = 8
 # The tasks and the rubric cover these options.
 _ELSEWHERE = {"split", "weights", "judge", "data", "test_data"}
+_CHANGE_NO_SCORE = {"replayable", "variables"}
 _OF_A_JUDGE = {"model", "questions", "constitution", "rank", "show_thinking", "max_chars"}
 _OF_EVERY_TASK = {field.name for field in fields(Task)}
 
@@ -35,6 +38,8 @@ class Fingerprint(BaseModel):
     """For each role, the digest of the weights that it started from."""
     trained_on: list[str] = []
     """The keys of the questions that the model may have learned from."""
+    inputs: dict[str, str] = {}
+    """Digests of code and files. If one changes, a resume takes its scores anew."""
 
     @classmethod
     def of(cls, splits: Mapping[str, Mapping[str, ChatEnv]], models: Mapping[str, str]) -> Self:
@@ -52,9 +57,14 @@ class Fingerprint(BaseModel):
             for split, own in splits.items()
             for name, env in own.items()
         }
-        return cls(
-            tasks=tasks, options=options.get("", options), rubric=rubric, models=dict(models)
-        )
+        inputs: dict[str, str] = {}
+        for split, members in splits.items():
+            inputs |= {
+                title + f" ({split})" * title.startswith("a task"): digest
+                for title, digest in inputs_of(members).items()
+            }
+        options = options.get("", options)
+        return cls(tasks=tasks, options=options, rubric=rubric, models=dict(models), inputs=inputs)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -94,18 +104,20 @@ class Fingerprint(BaseModel):
 
 
 def keys_of(questions: Iterable[str]) -> set[str]:
-    return {question_key(question)[:8].hex() for question in questions}
+    return {question_key(question)[:KEY_BYTES].hex() for question in questions}
 
 
 def _options_of(env: ChatEnv) -> dict[str, Any]:
-    options = storable({name: value for name, value in env.options if name not in _ELSEWHERE})
+    left_out = _ELSEWHERE | _CHANGE_NO_SCORE
+    options = storable({name: value for name, value in env.options if name not in left_out})
     made_by = env.spec and env.spec.entry_point
     own = {"env": made_by if isinstance(made_by, str | None) else storable(type(env))}
-    return {**_without_urls(without_secrets(options)), **own}
+    return {**_without_urls(redacted(options)), **own}
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    return ((k, value, now[k]) for k, value in before.items() if k in now and now[k] != value)
+    pairs = ((key, value, now[key]) for key, value in before.items() if key in now)
+    return (own for own in pairs if not is_the_same({own[0]: own[1]}, {own[0]: own[2]}))
 
 
 def _digest(tasks: Iterable[Task]) -> str:

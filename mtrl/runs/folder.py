@@ -15,15 +15,18 @@ from filelock import FileLock, Timeout
 from mtrl.errors import UsageError
 from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
 from mtrl.files.documents import parse_json, read_yaml
+from mtrl.files.ledger import JUDGEMENTS, SPENDING
+from mtrl.redaction import scrubbed
 
 FORMAT_VERSION = 1
 CONFIG_VERSION = 3
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
-ADAPTER = "adapter"
+ADAPTER, TRAINED_ON = "adapter", "trained_on.json"
 JOURNALS, EVAL_CONFIG, FINGERPRINT = "journals", "eval.yaml", "fingerprint.json"
 PROGRESS = "progress.json"
 SERVED = f"served{DRAFT_SUFFIX}"
+_IN_EVERY_STORED_CONFIG = {"env", "corpus", "models", "prefix_tree", "max_observation_tokens"}
 _LOCK = ".lock"
 _LOCK_PATIENCE_SECONDS = 0.25  # `is_in_use` holds the lock for an instant
 
@@ -42,14 +45,18 @@ def without_version(record: Any, where: str, newest: int = FORMAT_VERSION) -> di
 
 
 def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
-    return json.dumps({"version": FORMAT_VERSION, **record}, indent=indent).encode() + b"\n"
+    text = json.dumps({"version": FORMAT_VERSION, **record}, indent=indent)
+    return scrubbed(text).encode() + b"\n"
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Version 1 knew no other tool format than tags, only the first prompts, and even branches."""
+    """Version 1 knew no other tool format than tags, only the first prompts, and even branches.
+
+    That holds for what mtrl stored, which names every setting. A person's file means today's.
+    """
     document = read_yaml(path)
     keys = without_version(document, str(path), CONFIG_VERSION)
-    if document.get("version") in (1, "1"):
+    if document.get("version") in (1, "1") and keys.keys() >= _IN_EVERY_STORED_CONFIG:
         keys.setdefault("tool_format", "tags")
         if "branching" in keys:
             keys.setdefault("unbiased_branching", False)
@@ -104,7 +111,7 @@ def is_in_use(folder: Path) -> bool:
 def require_empty(folder: Path, but_for: Iterable[str] = ()) -> None:
     """What a crash before the first config can leave does not count."""
     if folder.exists():
-        ignored = {_LOCK, *but_for}
+        ignored = {_LOCK, SPENDING, JUDGEMENTS, *but_for}
         if not folder.is_dir() or any(
             entry.name not in ignored and entry.suffix != DRAFT_SUFFIX for entry in folder.iterdir()
         ):

@@ -1,25 +1,25 @@
 """Deciding where a run goes and what its config is, before any model loads."""
 
-import re
 from collections.abc import Callable, Container, Mapping
 from importlib.util import find_spec
 from itertools import count
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mtrl import registry
 from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
-from mtrl.envs.options import from_flag, redacted
 from mtrl.errors import UsageError, warn_once
+from mtrl.files.cache import is_the_same_copy
 from mtrl.files.records import is_url
 from mtrl.objects import require_objects, storable
+from mtrl.redaction import is_the_same, redacted
 from mtrl.runs.folder import CONFIG, RunFolder, is_of_an_earlier_release, read_config
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
 _MAY_HOLD_OBJECTS = {"data", "test_data", "options", "task_sampler"}
-_SECRET = re.compile(r"(^|[_-])(api[_-]?key|secret|password|token|authorization)$", re.I)
 _Keys = TypeVar("_Keys", bound=ModelConfig)
 MACHINE_KEYS = {
     "log_to",
@@ -78,7 +78,7 @@ def resumed(
     saved = read_config(path)
     if is_of_an_earlier_release(path):
         warn_once(
-            f"Note: an earlier release began {path.parent}. It goes on under today's rules for "
+            f"Warning: an earlier release began {path.parent}. It goes on under today's rules for "
             "answers, credit and the size of a step; see CHANGELOG.md."
         )
     if (saved_env := saved.pop("env", None)) != env:
@@ -91,7 +91,8 @@ def resumed(
     config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
         moved_server = key in _URL_KEYS and is_url(value) and is_url(before.get(key))
-        if value != before[key] and key not in may_change and not moved_server:
+        same_copy = key == "model" and is_the_same_copy(before[key], value)
+        if not (is_the_same(before[key], value) or key in may_change or moved_server or same_copy):
             raise UsageError(
                 f"cannot resume {path.parent}: its {key} is {before[key]}, not {value}"
             )
@@ -103,21 +104,11 @@ def stored_keys(config: ModelConfig) -> dict[str, Any]:
     """Every key, so that a later change of default cannot alter the run; but no secret."""
     keys = config.model_dump(mode="json", exclude=_MAY_HOLD_OBJECTS)
     keys = {name: keys[name] if name in keys else storable(value) for name, value in config}
-    keys["options"] = without_secrets(keys["options"])
     for key in _URL_KEYS:
         if is_url(keys.get(key)):
             url = urlsplit(keys[key])
             keys[key] = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
-    return keys
-
-
-def without_secrets(options: Any) -> Any:
-    if not isinstance(options, dict):
-        return options
-    kept = {k: without_secrets(value) for k, value in options.items() if not _SECRET.search(k)}
-    servers = from_flag(kept.get("mcp"))
-    has_a_secret = isinstance(servers, list) and redacted(servers) != servers
-    return kept | {"mcp": redacted(servers)} if has_a_secret else kept
+    return {name: redacted(value) for name, value in keys.items()}
 
 
 def parse_keys(kind: type[_Keys], keys: Mapping[str, Any], where: str) -> _Keys:
@@ -159,3 +150,8 @@ def default_folder(env: str, title: str, resume: bool) -> Path:
     stem = f"{names}-{title.rpartition(':')[2]}"
     free = next(n for n in count(1) if not Path("runs", f"{stem}-{n}").exists())
     return Path("runs", f"{stem}-{max(free - 1, 1) if resume else free}")
+
+
+def base_models_beside(out: str | PathLike[str] | None) -> Path:
+    """Where the runs in one folder keep the models that they were given as objects."""
+    return (Path(out).expanduser().resolve().parent if out else Path("runs")) / "base-models"

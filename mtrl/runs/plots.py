@@ -8,13 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mtrl.files.atomic import atomic_file
+from mtrl.runs.checkpoints import RunState
 from mtrl.runs.folder import CURVE, METRICS, RunFolder
 from mtrl.runs.trends import held_out_by_step
 
 _RATES = ("success", "evidence", "milestones", "tool_use")
 
 
-def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
+def draw_curve(run: RunFolder, state: RunState) -> None:
     """Supervised loss on the left; training rates and held-out success on the right.
 
     A game has a second row, with each role's drift and reward.
@@ -40,7 +41,7 @@ def draw_curve(run: RunFolder, scores: Mapping[str, Mapping[str, Any]]) -> None:
         if any(name in record for record in steps):
             label = f"{name.replace('_', ' ')}, sampled"
             right.plot(*_series(steps, "step", name), label=label, lw=2 if name == "success" else 1)
-    held_out = held_out_by_step(records, scores, len(steps))
+    held_out = held_out_by_step(records, state.scores, state.steps_of_the_model)
     for number, (step, score) in enumerate(held_out.items()):
         (low, high), mean = score["intervals"]["success"], score["success"]
         label = "_unlisted" if number else "success, held out (95%)"

@@ -1,7 +1,7 @@
 """What went wrong in an episode, in labels that are few enough to filter by."""
 
 from mtrl.auditing.run_audit import signs_in
-from mtrl.types import Episode
+from mtrl.types import AGENT, Episode
 
 LIMITS = {
     "turn_limit": "reached the turn limit",
@@ -22,6 +22,7 @@ def causes_in(record: Episode) -> set[str]:
         elif turn.invalid:
             causes.add("invalid turn")
         causes.update(f"{tool} raised {_source(error)}" for tool, error in turn.tool_calls if error)
+    causes.update(f"{source} raised" for source in record.errors if source != AGENT)
     if record.failure:
         causes.add(f"not scored: {_source(record.failure)}")
     elif record.ending in LIMITS:

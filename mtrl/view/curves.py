@@ -45,16 +45,18 @@ def by_step(runs: Mapping[str, RunSeries], metric: str) -> Chart:
 def by_tokens(trainers: Mapping[str, Sequence[RunSeries]], metric: str, budget: int) -> Chart:
     """Each trainer's mean over the seeds that have got so far, in a band from least to most."""
     lines = [
-        {"name": name, "colour": colour(number), "points": _mean(seeds, metric)}
+        {"name": name, "colour": colour(number), "points": _mean(seeds, metric, budget)}
         for number, (name, seeds) in enumerate(trainers.items())
     ]
     return {"x": "sampled tokens", "band": "range over seeds", "end": budget, "lines": lines}
 
 
-def _mean(seeds: Sequence[RunSeries], metric: str) -> list[list[float]]:
+def _mean(seeds: Sequence[RunSeries], metric: str, budget: int) -> list[list[float]]:
     curves = [curve for series in seeds if len(curve := _over_tokens(series, metric))]
     if not curves:
         return []
+    for curve in curves if budget else ():  # each seed overshoots it by another amount
+        curve[:, 0] = np.minimum(curve[:, 0], budget)
     # The seeds' steps end at slightly different counts, so each is read at the longest one's.
     grid = max(curves, key=lambda curve: curve[-1, 0])[:, 0]
     grid = grid[::-1][:: -(-len(grid) // _POINTS_OF_A_MEAN)][::-1]

@@ -91,9 +91,14 @@ def _sample(groups: _Groups, limit: int) -> _Groups:
     if not limit:
         return []
     tasks = list(dict.fromkeys((group["env"], group["task"]) for group in groups))
-    chosen = set(tasks[:: max(1, ceil(_size(groups) / limit))])
+    chosen = set(_spread(tasks, limit / _size(groups)))
     kept = [group for group in groups if (group["env"], group["task"]) in chosen]
-    return _leading(kept[:: -max(1, round(_size(kept) / limit))], limit)
+    return _leading(_spread(kept[::-1], limit / _size(kept)), limit)
+
+
+def _spread(items: list[Any], share: float) -> list[Any]:
+    """That share of them, evenly, and with the first."""
+    return [item for n, item in enumerate(items) if ceil((n + 1) * share) > ceil(n * share)]
 
 
 def _leading(groups: _Groups, limit: int) -> _Groups:

@@ -106,7 +106,7 @@ class Run(Folder):
         with self.metrics.lock:
             series = {name: dict(own) for name, own in self.metrics.series.items()}
         saved = self.saved
-        for stage, step in (("warmup", 0), ("final", saved.steps)):
+        for stage, step in (("warmup", 0), ("final", saved.steps_of_the_model)):
             if score := saved.scores.get(stage):
                 for name, point in points_of_score(score, HELD_OUT).items():
                     series.setdefault(name, {})[step] = point

@@ -46,7 +46,9 @@ class Member:
 class Group:
     def __init__(self, number: int, name: str, first: Record):
         asked = (message_text(m) for m in first.messages if m["role"] == "user")
-        title = next(asked, "").strip() or f"Task {first.task_id}"
+        opening = next(asked, "").strip()
+        is_buried = first.question and first.question[:_MAX_TITLE_CHARS] in opening
+        title = first.question if is_buried else opening or f"Task {first.task_id}"
         self.members: dict[int, Member] = {}
         self.number, self.last_line = number, 0
         self._facts: dict[str, Any] = {
@@ -71,6 +73,10 @@ class Group:
         member.add(record, offset)
         self.last_line, self._facts["last_step"], self._summary = record.line, record.step, {}
         return member
+
+    def place_after(self, step: int, line: int) -> None:
+        """What was the end of the run is so no longer."""
+        self.last_line, self._facts["step"], self._summary = line, step, {}
 
     def summary(self) -> dict[str, Any]:
         """Episodes that an expert began are counted apart. A game's reward is its first role's."""
@@ -139,6 +145,7 @@ class Index(Log):
         self._by_name: dict[str, Group] = {}
         self._uses, self._latest = Counter[str](), ""
         self._text = TextSearch()
+        self._last_step, self._at_the_end = 0, set[Group]()
         self._recent_flags = deque[tuple[object, set[str]]](maxlen=_RECENT_EPISODES)
 
     def _add(self, line: bytes, offset: int) -> None:
@@ -146,6 +153,12 @@ class Index(Log):
         group = self._group_of(record)
         member = group.add(record, offset)
         self._text.add(group.number, record)
+        if record.step and record.step > self._last_step:
+            while self._at_the_end:
+                self._at_the_end.pop().place_after(self._last_step, record.line)
+            self._last_step = record.step
+        elif record.phase == "final" and record.step is None:
+            self._at_the_end.add(group)
         if record.ending not in ("segment", "failed"):
             sides = self.sides(member) if record.first_turn else []
             wholes = (side.as_episode() for side in sides if side.last.role == record.role)

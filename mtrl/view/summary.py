@@ -7,14 +7,13 @@ from typing import Any
 
 from mtrl.errors import UsageError
 from mtrl.runs.checkpoints import OPEN_EPISODES
-from mtrl.runs.faults import added, in_words
+from mtrl.runs.faults import TITLES, added, in_words
 from mtrl.runs.folder import PROGRESS, RESULT, RunFolder, read_record
 from mtrl.view.curves import MAX_POINTS
 from mtrl.view.folders import Run, State
 from mtrl.view.logs import counted
 
 _Score = Mapping[str, Any]
-_FAULTS = ("failures", "tool_exceptions")
 
 
 def about(run: Run) -> str:
@@ -54,12 +53,12 @@ def _of_training(run: Run, state: State) -> dict[str, Any]:
     gain = result.get("gain") if saved.steps else None
     held_out: dict[str, Any] = {}
     for score in shown.values():
-        held_out = added(held_out, {kind: score.get(kind, []) for kind in _FAULTS})
+        held_out = added(held_out, {kind: score.get(kind, []) for kind in TITLES})
     faults = _faults({"Held out": held_out, "In training": saved.faults})
     return {
         "scores": [_tile(title, score) for title, score in shown.items()],
         "gain": f"Success over the warm-up: {_points(gain)}." if gain else "",
-        "warnings": [*result.get("warnings", ()), *faults],
+        "warnings": list(dict.fromkeys([*result.get("warnings", ()), *faults])),
     }
 
 

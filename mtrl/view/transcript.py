@@ -25,7 +25,7 @@ def transcript(number: int, member: Member, sides: Sequence[Side], has_kl: bool)
         "lines": [line for _, line in member.places],
         "outcome": member.outcome,
         "ending": LIMITS.get(last.ending, ""),
-        "failure": last.failure,
+        "failure": last.failure or "\n".join(last.errors.values()) or None,
         "answers": list(filter(None, last.answers)),
         "causes": member.causes,
         "signs": member.flags,
@@ -108,6 +108,7 @@ def _items(sides: Sequence[Side], has_kl: bool) -> Iterator[Item]:
     chats = _Chats()
     for count, (side, exchange) in enumerate(in_order(sides)):
         role, turn = side.last.role, exchange.turn
+        yield from _partner_turns(side, exchange.number)
         if turn.request is None:  # or else those messages are only the end of the request
             yield from (_message(message, role, chats.depth) for message in unheard[role])
         if missing := exchange.number - expected[role]:
@@ -123,8 +124,16 @@ def _items(sides: Sequence[Side], has_kl: bool) -> Iterator[Item]:
         at_once = _count_of_results(replies) if role else 0
         yield from (_message(message, role) for message in replies[:at_once])
         unheard[role] = replies[at_once:]
+    for side in sides:
+        yield from _partner_turns(side, expected[side.last.role])
     for role, messages in unheard.items():
         yield from (_message(message, role, chats.depth) for message in messages)
+
+
+def _partner_turns(side: Side, own_turns: int) -> Iterator[Item]:
+    for after, role, text in side.last.partner_turns:
+        if after == own_turns:
+            yield _message({"role": f"{role}, a partner", "content": text}, side.last.role)
 
 
 class _Chats:
@@ -156,7 +165,7 @@ class _Chats:
 
 
 def _opening(side: Side) -> list[Message]:
-    """An outside agent's chats may differ in their tools, of which only the last are stored."""
+    """An outside agent's chats may differ in their tools, of which the last are shown."""
     if not (tools := side.last.tools):
         return side.opening
     has_several_chats = any(own.turn.request is not None for own in side.exchanges)

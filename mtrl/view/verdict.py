@@ -103,7 +103,7 @@ def _charts(result: _Result) -> list[Chart]:
                 "title": f"Held-out {measure.replace('_', ' ')}",
                 "x": "sampled tokens",
                 "end": result["token_budget"],
-                "band": "95% bands, over seeds",
+                "band": "range over seeds",
                 "threshold": result["threshold"] if measure == "success" else None,
                 "lines": lines,
             }

@@ -12,7 +12,8 @@ from mtrl.runs.folder import RunFolder
 from mtrl.runs.terminal import episode_table
 
 TRAINERS = (
-    "gigpo dagger distill sft grpo grpo-merged mt-grpo ppo mt-ppo trl-sft trl-grpo trl-mt-grpo"
+    "gigpo dagger distill sft grpo grpo-merged mt-grpo mt-grpo-paper ppo mt-ppo "
+    "trl-sft trl-grpo trl-mt-grpo"
 )
 QUICK = "--warmup 2 --steps 1 --tasks-per-step 4 --eval-episodes 2 --max-turn-tokens 32"
 
@@ -41,7 +42,7 @@ def test_flags_win_over_a_config_file_and_eval_agrees_with_train(mtrl_, warmed, 
     result = json.loads(mtrl_(f"{line} --json")[1])
     config = RunFolder(tmp_path / "a").read_config()
     assert (config["seed"], config["clip"], config["weights"]) == (6, 0.1, {"heads": 0.25})
-    assert config["options"] == {"max_turns": 2, "think": False, "prompt_version": 1}
+    assert config["options"] == {"max_turns": 2, "think": False}
 
     scores = json.loads(mtrl_(f"eval {coin} --model a --episodes 2 {options} --json")[1])
     assert scores.items() >= result["scores"]["final"].items()
@@ -79,7 +80,7 @@ def test_a_mistake_exits_2_with_one_message_and_leaves_nothing(mtrl_, tmp_path, 
 
 def test_play(mtrl_, monkeypatch):
     task = gym.make("mtrl/search-qa").unwrapped.tasks[0]
-    typed = f"nonsense\nsearch {task.evidence[0].title}\nanswer {task.answers[0]}\n"
+    typed = f"<tool_call>nonsense\nsearch {task.evidence[0].title}\nanswer {task.answers[0]}\n"
     monkeypatch.setattr("sys.stdin", io.StringIO(typed))
     _, out, err = mtrl_("play mtrl/search-qa --task 0 --json")
     assert (json.loads(out)["success"], json.loads(out)["reward"]) == (True, pytest.approx(1.8))

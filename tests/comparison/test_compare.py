@@ -131,7 +131,7 @@ def test_a_mistake_shows_before_anything_runs(mtrl_, tmp_path, flags, message):
 def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(mtrl.UsageError, match="warm-start: cannot load the model"):
-        mtrl.compare(coin, model=model, out=tmp_path / "out")
+        mtrl.compare(coin, model=model, warmup=2, max_turn_tokens=4, out=tmp_path / "out")
     assert resolve_comparison(coin, {}, tmp_path / "out", resume=False)[1].model == "tiny"
 
 
@@ -153,7 +153,7 @@ def test_a_warning_names_its_run_and_a_tried_rate_may_collapse_quietly(
 
 def test_no_trainer_gets_the_keys_that_a_bundle_chose_for_one(tmp_path):
     _, config = resolve_comparison("mtrl/search-qa", {"clip": 0.1}, tmp_path, resume=False)
-    assert (config.turn_coef, config.scale_rewards, config.clip) == (1, True, 0.1)
+    assert (config.turn_coef, config.scale_rewards, config.clip) == (1, None, 0.1)
 
 
 def test_a_rate_that_diverged_loses():
@@ -182,7 +182,7 @@ def test_only_a_difference_beyond_noise_is_called_one():
     quick, slow, never = (0, 0.8, 0.4), (0, 0.2, 0.6), (0, 0.1, 0.2)
     entrants = [entrant("a", 0.8, quick, slow, never), entrant("b", 0.8, slow, never, never)]
     result = summarise([*entrants, entrant("c", 0.2, never, never, never)], [0, 100, 200], 0.4)
-    assert result["tasks"] == 99
+    assert result["tasks"] == 100  # the unscored one counts as unsolved
     assert [(d["trainer"], d["minus"], d["within_noise"]) for d in result["differences"]] == [
         ("b", "a", True), ("c", "a", False), ("c", "b", False)
     ]  # fmt: skip

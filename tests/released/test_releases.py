@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 from training import log_of
 
 import mtrl
-from mtrl.errors import warn_once
+from mtrl.errors import log_once
 
 
 @pytest.fixture(params=["510e928", "b7a76ed"])
 def stored(tmp_path, request):
-    warn_once.cache_clear()
+    log_once.cache_clear()
     with tarfile.open(Path(__file__).with_name(request.param) / "stored.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     for path in tmp_path.rglob("*"):
@@ -48,11 +48,11 @@ def test_its_unfinished_episodes_go_on_from_their_journals(stored):
 def test_its_evaluation_resumes_from_its_journals_to_the_same_result(stored):
     before = json.loads((stored / "eval" / "result.json").read_text())
     episodes, journals = episodes_of(stored / "eval"), sorted(stored.glob("eval/journals/*"))
-    sizes = [journal.stat().st_size for journal in journals]
+    turns = [journal.read_text().count('"turn":') for journal in journals]
     result = mtrl.evaluate(COIN, out=stored / "eval", resume=True)
     assert (result["success"], result["reward"]) == (before["success"], before["reward"])
     assert episodes_of(stored / "eval") == episodes
-    assert [journal.stat().st_size for journal in journals] == sizes
+    assert [journal.read_text().count('"turn":') for journal in journals] == turns
 
 
 @pytest.mark.slow

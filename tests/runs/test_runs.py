@@ -60,7 +60,7 @@ def test_a_run_holds_its_config_logs_curve_and_result(unbroken, coin):
     result = json.loads((unbroken / "result.json").read_text())
     assert list(result["scores"]) == ["base", "warmup", "final"]
     assert (unbroken / "curve.png").read_bytes().startswith(b"\x89PNG")
-    assert (unbroken / "config.yaml").read_text().startswith("version: 2\n")
+    assert (unbroken / "config.yaml").read_text().startswith("version: 3\n")
     steps = [record for record in log(unbroken, "metrics.jsonl") if record["phase"] == "train"]
     assert [record["ratio_gap"] < 1e-4 for record in steps] == [True] * 4
 
@@ -204,5 +204,5 @@ def test_an_instance_trains_with_its_options(tiny, tmp_path):
 def test_given_keys_win_over_a_bundles_and_the_papers_bundle_keeps_its_rule(tmp_path):
     _, ours = settled("mtrl/search-qa", {"turn_coef": 2}, tmp_path, resume=False)
     _, papers = settled("mtrl/search-qa-paper", {}, tmp_path, resume=False)
-    assert (ours.turn_coef, ours.scale_rewards) == (2, False)
-    assert (papers.turn_coef, papers.scale_rewards, papers.entropy_bonus) == (1, True, 0)
+    assert (ours.turn_coef, ours.scale_rewards) == (2, None)
+    assert (papers.trainer, papers.turn_coef, papers.entropy_bonus) == ("mt-grpo-paper", 1, 0)

@@ -46,8 +46,9 @@ def test_options_that_hold_secrets_are_not_stored():
         "config": {"headers": {"Authorization": "s"}, "hf_token": "s"},
     }
     assert stored_keys(TrainConfig(options=options))["options"] == {
+        "api_key": "REDACTED",
         "max_tokens": 1,
-        "config": {"headers": {}},
+        "config": {"headers": {"Authorization": "REDACTED"}, "hf_token": "REDACTED"},
     }
 
 

@@ -93,7 +93,7 @@ def test_a_run_with_nothing_left_to_learn_ends_in_good_order(tiny, tmp_path):
     result = mtrl.train(
         Easy, data=ROWS, model=tiny, max_turn_tokens=1, eval_episodes=1, out=tmp_path
     )
-    assert result["steps"] == 2 and "solves every task" in result["warnings"][0]
+    assert result["steps"] == 2 and "solves every task" in str(result["warnings"])
     assert Path(tmp_path, "model").is_dir()
 
 

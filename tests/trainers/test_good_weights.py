@@ -152,12 +152,12 @@ def test_a_tool_that_breaks_stops_the_run_which_resumes_once_it_is_mended(
 ):
     def pick(side: str) -> str:
         if is_broken and (tmp_path / "metrics.jsonl").exists():
-            raise ConnectionRefusedError("the coin is gone")
+            raise FileNotFoundError("the coin is gone")
         return "ok"
 
     monkeypatch.setattr(coin_env, "pick", pick)
     is_broken, keys = True, KEYS | {"checkpoint_seconds": 0, "journal": journal}
-    with pytest.raises(EnvFailure, match=r"pick used to work.*ConnectionRefusedError: the coin"):
+    with pytest.raises(EnvFailure, match=r"pick used to work.*FileNotFoundError: the coin"):
         mtrl.train(coin, model=skilled, out=tmp_path, steps=3, **keys)
     assert len(log_of(tmp_path, "metrics.jsonl", "train")) == 1
     is_broken = False

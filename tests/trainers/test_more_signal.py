@@ -18,7 +18,7 @@ from vllm_server import stand_in
 import mtrl
 from mtrl.actions import call_text
 from mtrl.envs import KeepLastTurns
-from mtrl.errors import warn_once
+from mtrl.errors import log_once
 from mtrl.models.tiny import pretraining
 from mtrl.rollouts.demonstrations import Demonstrations
 from mtrl.runs.episodes import read_episodes
@@ -234,7 +234,7 @@ def test_repeats_of_one_episode_show_each_of_its_contexts_to_sft_and_to_tiny(mon
 
 @pytest.mark.parametrize("max_demos", [None, 2])
 def test_a_start_seed_without_effect_is_noted(max_demos, warmed, coin, tmp_path, caplog):
-    warn_once.cache_clear()
+    log_once.cache_clear()
     mtrl.train(
         coin, model=warmed, start_seed=1, max_demos=max_demos, steps=0, out=tmp_path, **QUICK
     )
@@ -244,6 +244,6 @@ def test_a_start_seed_without_effect_is_noted(max_demos, warmed, coin, tmp_path,
 def test_a_users_gigpo_wins_over_the_built_in_one(monkeypatch, caplog):
     points = [EntryPoint(name, "training:no_credit", "mtrl.trainers") for name in ("gigpo", "grpo")]
     monkeypatch.setattr(catalog, "entry_points", lambda group: points)
-    warn_once.cache_clear()
+    log_once.cache_clear()
     assert catalog.entry_of("gigpo").path == "training:no_credit" != catalog.entry_of("grpo").path
     assert "the trainer gigpo is training:no_credit" in caplog.text

@@ -53,7 +53,8 @@ def test_the_discount_fades_the_outcome_but_not_a_turns_own_reward(policy):
     keys = {"discount": 0.9, "scale_rewards": False}
     by_outcome = algorithm_for(policy, trainer="grpo", **keys).credit(group)
     assert by_outcome == [near([0.81, 0.9, 1]), near([-0.9, -1])]
-    assert algorithm_for(policy, **keys).credit(group) == [near([1.01, 0.9, 1]), near([-1.1, -1])]
+    by_turn = algorithm_for(policy, trainer="mt-grpo-paper", **keys).credit(group)
+    assert by_turn == [near([1.01, 0.9, 1]), near([-1.1, -1])]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_clipping_and_the_three_means(tiny, coin, clip_high, losses, column, nor
         [turn] = episode.turns
         turn.logprobs = [now - log(r) for now, r in zip(turn.logprobs, ratios, strict=True)]
     keys = {"clip_high": clip_high, "normalise": normalise, "max_episode_tokens": 4}
-    trainer = algorithm_for(policy, scale_rewards=False, **keys)
+    trainer = algorithm_for(policy, trainer="grpo", scale_rewards=False, **keys)
     assert learn(trainer, batch)["loss"] == near(losses[column])
 
 
@@ -107,7 +108,7 @@ def test_two_passes_are_two_updates_against_the_same_samples(tiny):
     def after(passes, times):
         policy = load(tiny)
         batch = [episode_of(policy, [7, 8], 1), episode_of(policy, [9, 10], 0)]
-        trainer = algorithm_for(policy, passes=passes, learning_rate=1e-2)
+        trainer = algorithm_for(policy, passes=passes, learning_rate=1e-2, max_kl=1000)
         return [learn(trainer, batch) for _ in range(times)][-1], weights_of(policy)
 
     (metrics, two_passes), (_, twice), (once_metrics, once) = after(2, 1), after(1, 2), after(1, 1)

@@ -79,7 +79,7 @@ def test_the_outcome_waits_for_the_group_and_then_reaches_every_turn(train):
 @pytest.mark.slow
 def test_a_first_turn_learns_from_an_outcome_that_comes_segments_later(train):
     keys = {"trainer": "grpo", "group_size": 32, "lora_rank": 0, "learning_rate": 3e-2}
-    keys |= {"max_turn_tokens": 1}
+    keys |= {"max_turn_tokens": 1, "max_kl": 1000}
     _, segments = train(segment_turns=2, steps=24, models=ALONE, updates_per_step=1, **keys)
     outcomes = [s["outcome"]["opening"] for s in segments if s["outcome"]]
     assert fmean(outcomes[:64]) < 0.7 < 0.85 < fmean(outcomes[-64:])

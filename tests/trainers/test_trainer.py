@@ -104,8 +104,9 @@ def test_past_partners_are_met_and_a_resumed_run_equals_an_unbroken_one(train, t
 
 
 def test_crossplay_takes_each_role_from_its_own_run_or_checkpoint(train, mtrl_, tmp_path):
-    train(steps=10, out=tmp_path / "a")
-    train(steps=10, out=tmp_path / "b", weights={"own_side": -1})
+    keys = {"steps": 10, "trainer": "mt-grpo-paper", "max_kl": 1000}  # so the roles differ soon
+    train(out=tmp_path / "a", **keys)
+    train(out=tmp_path / "b", weights={"own_side": -1}, **keys)
     result = json.loads(mtrl_(f"crossplay {GAME} --runs a,b --episodes 4 --json")[1])
     assert result["rewards"]["caller"] == [[1, 1], [0, 0]]
     assert result["rewards"]["judge"][0] == result["success"][0] == [1, 0]

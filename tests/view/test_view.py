@@ -9,10 +9,11 @@ import httpx
 import pytest
 from viewing import records_of, served, unpack_the_release
 
+from mtrl.comparison.summary import Trial
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, RunFolder, is_in_use, locked
 from mtrl.types import Episode, Turn
-from mtrl.view import curves, search
+from mtrl.view import curves, export, search
 from mtrl.view.viewer import Viewer
 
 
@@ -297,3 +298,59 @@ def test_several_folders_share_their_charts_and_new_ones_are_found(tmp_path):
     names = [str(tmp_path / "x" / "run"), str(tmp_path / "y" / "run"), "later"]
     assert [run["name"] for run in viewer.contents()["runs"]] == names
     assert [line["name"] for line in viewer.chart(1, "loss")["lines"]] == names
+
+
+def whole(phase, step, group=0, **fields):
+    chat = [{"role": "user", "content": "CREATE TABLE t (a);\n\nHow many?"}]
+    chat += [{"role": "assistant", "content": "Two."}]
+    episode = Episode(
+        str(group), group, turns=[Turn([1], [2], text="Two.")], messages=chat, **fields
+    )
+    return episode_record(episode, phase, step)
+
+
+def test_a_group_shows_its_question_its_partners_turns_and_why_it_crashed(tmp_path):
+    more = {"errors": {"the agent": "KeyError: 'x'"}, "partner_turns": [(1, "teller", "Well.")]}
+    viewer = read(new_run(tmp_path, [whole("train", 1, question="How many?", **more)]).path)
+    [group], [episode] = viewer.groups(0)["groups"], viewer.group(0, 0)
+    assert (group["title"], episode["failure"]) == ("How many?", "KeyError: 'x'")
+    assert (episode["items"][-1]["from"], episode["items"][-1]["text"]) == (
+        "teller, a partner",
+        "Well.",
+    )
+
+
+def test_the_end_of_a_run_that_went_on_is_labelled_by_its_step(tmp_path):
+    run = new_run(tmp_path, [whole("train", 3), whole("final", None)])
+    viewer = read(run.path)
+    assert viewer.groups(0)["groups"][1]["step"] is None
+    run.append(EPISODES, [whole("train", 4)])
+    viewer.advance()
+    assert [group["step"] for group in viewer.groups(0, since=2)["groups"]] == [3, 4]
+
+
+def test_the_final_score_is_drawn_at_the_step_of_the_kept_weights(release):
+    state = sorted((release / "run" / "checkpoints").glob("step-*"))[-1] / "state.json"
+    edit(state, lambda own: own.update(steps=9, chosen_steps=5))
+    [line] = read(release / "run").chart(0, "held-out success")["lines"]
+    assert [point[0] for point in line["points"]] == [0, 5]
+
+
+def test_a_comparisons_curve_ends_on_the_figure_of_its_table():
+    scorings = [(0, {"success": 0.0}), (150, {"success": 0.9})]
+    assert Trial(None, scorings).curve("success", [0, 100]) == [0, 0.9]
+    seeds = [
+        {"total_tokens": {1: (tokens,)}, "s": {0: (0.0,), 1: (score,)}}
+        for tokens, score in ((101, 0.2), (400, 0.8))
+    ]
+    [line] = curves.by_tokens({"grpo": seeds}, "s", 100)["lines"]
+    assert line["points"][-1] == [100, 0.5, 0.2, 0.8]
+
+
+@pytest.mark.parametrize("episodes", [101, 130, 250])
+def test_a_file_drops_no_more_episodes_than_it_must(episodes):
+    groups = [
+        {"id": n, "env": "", "task": n, "size": 1, "solved": 1, "phase": "train"}
+        for n in range(episodes)
+    ]
+    assert len(export._chosen(groups, 100)) == 100

@@ -52,6 +52,21 @@ def credit_segments(
     return current + owed
 
 
+def place_late_rewards(new: Sequence[Episode], earlier: Iterable[Episode]) -> None:
+    """Each goes to its own turn. If that has been logged already, it goes to the latest."""
+    turns = {
+        (segment.group, segment.member, number): turn
+        for segment in earlier
+        for number, turn in enumerate(segment.turns, segment.first_turn)
+    }
+    for segment in new:
+        for number, rewards in segment.late_rewards.items() if segment.turns else ():
+            turn = turns.get((segment.group, segment.member, number), segment.turns[-1])
+            for name, value in rewards.items():
+                turn.rewards[name] = turn.rewards.get(name, 0.0) + value
+        segment.late_rewards = {}
+
+
 def _weighted(turns: Sequence[Turn]) -> list[float]:
     """A turn's weight falls when a branch joins it later, so that too is owed."""
     return [(turn.advantage or 0.0) * turn.weight for turn in turns]

@@ -93,7 +93,9 @@ function legendOf(chart, axes, at) {
     points.reduce((a, b) => (Math.abs(b[0] - at) < Math.abs(a[0] - at) ? b : a));
   const entries = chart.lines.map(({ name, colour, points }) => {
     if (!points.length) return null;
-    const [, value, low, high] = at === null ? points.at(-1) : nearest(points);
+    const [x, value, low, high] = at === null ? points.at(-1) : nearest(points);
+    // A step that a run never took has no value. Counts of tokens never agree exactly.
+    if (at !== null && (chart.x.endsWith("step") ? x !== at : at > points.at(-1)[0])) return null;
     const band = low < high ? ` [${axes.format(low, 3)}, ${axes.format(high, 3)}]` : "";
     const key = element("i", { className: "swatch", style: `background: ${colour}` });
     const label = chart.lines.length > 1 ? [key, `${name} `] : null;

@@ -13,7 +13,9 @@ async function showDetail(run) {
   const sameTask = run.groups.filter(
     ({ task, env, title }) => task === chosen.task && env === chosen.env && title === chosen.title,
   );
-  const pair = sameTask.length > 1 ? [sameTask[0], sameTask.at(-1)] : null;
+  // The warm-up's group shows how much of the change came before RL.
+  const warmedUp = sameTask.filter(({ phase }) => phase === "warmup").slice(-1);
+  const pair = sameTask.length > 1 ? distinct([sameTask[0], ...warmedUp, sameTask.at(-1)]) : null;
   const groups = pair && address.get("view") === "pair" ? pair : [chosen];
   if (!hasChanged(section, [run.name, run.epoch, groups, Boolean(pair), location.hash])) return;
   const panes = await Promise.all(groups.map((group) => paneOf(run, group, groups, pair))).catch(
