@@ -26,6 +26,7 @@ _NAMED_IN_TEXT = [
     re.compile(pattern)
     for pattern in (
         rf"(?<![\w-])--?(?P<name>[\w-]{{1,64}})\s+(?!-)(?={_VALUE})",
+        rf"""["']--?(?P<name>[\w-]{{1,64}})["']\s*,\s*(?!["']-)(?={_VALUE})""",  # in a list
         rf"(?<![\w-])(?P<name>[\w-]{{1,64}})=(?={_VALUE})",
         rf"""["'](?P<name>[\w-]{{1,64}})["']\s*:\s*(?={_VALUE})""",
         r"""(?:\A|(?<=["']))(?P<name>[\w-]{1,64}): *(?=(?P<value>[^"'\n]+))""",  # a header
