@@ -26,6 +26,7 @@ class TrustRegion:
         self._learner, self._weights, self._max_kl = learner, weights, max_kl
         self._before: dict[str, Tensor] = {}
         self._is_calibrated = False
+        self._known_kl: float | None = None
         self.rate_factor = 1.0
         """The share of the learning rate that the next update takes."""
 
@@ -36,14 +37,16 @@ class TrustRegion:
 
     def after_an_update(self) -> None:
         """A run's first is measured by itself, so that a wild rate does not spoil a whole batch."""
+        self._known_kl = None
         if not self._is_calibrated:
             self._is_calibrated = True
-            self._hold_to_the_limit()
+            self._known_kl = self._hold_to_the_limit()
             self.rate_factor *= self._kept or _AFTER_UNDOING
 
     def end(self) -> dict[str, float | None]:
         earlier, self._kept = self._kept, 1.0
-        kl, self._before = self._hold_to_the_limit(), {}
+        kl = self._hold_to_the_limit() if self._known_kl is None else self._known_kl
+        self._before, self._known_kl = {}, None
         # One measure is noisy, so the rate goes only half of the way that it points.
         change = sqrt((self._kept or _AFTER_UNDOING) * self._room(kl or self._max_kl))
         self.rate_factor = min(1.0, self.rate_factor * min(_MOST_GROWTH, change))

@@ -51,7 +51,8 @@ def test_both_sides_play_and_train_the_same_batch(tiny, monkeypatch):
     ours, theirs = (side.run("speed/single-turn", keys, trl) for trl in (None, {ROWS: 2}))
     for name in ("episodes", "turns", "sampled_tokens", "tokens"):
         assert ours[name] == theirs[name]
-    assert ours["update_model_tokens"] == ours["needed_in_update"] < ours["tokens"]
+    assert ours["needed_in_update"] < ours["tokens"]
+    assert ours["update_model_tokens"] == 2 * ours["needed_in_update"]  # to learn, then to measure
     assert theirs["update_model_tokens"] >= theirs["tokens"]
 
     timed = {"rollout_seconds": 1, "update_seconds": 2}
