@@ -74,6 +74,7 @@ bundles:
       closer: {score: mtrl.rewards.sql:came_closer, per: turn, weight: 1.0}
       clue: {score: mtrl.rewards.sql:found_a_clue, per: turn, weight: 0.2}
       rows: {score: mtrl.rewards.sql:found_the_rows, per: turn, weight: 0.2}
+      repeat: {score: mtrl.rewards.form:repeated_failure, per: turn, weight: 0.1}
       format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
       answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
       execution_match: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}

@@ -12,6 +12,18 @@ def turn_format(transcript: Transcript) -> float:
     return 0.0 if step.action.tidy and not any(r.malformed for r in step.results) else -1.0
 
 
+def repeated_failure(transcript: Transcript) -> float:
+    """-1 for a call that fails just as it did in an earlier turn, else 0.
+
+    Without it, repeating that call until the turns run out would earn more than giving up.
+    """
+    *earlier, last = (
+        [(r.call.name, r.call.arguments, r.text) for r in step.results if not r.ok]
+        for step in transcript.steps
+    )
+    return -1.0 if any(failure in own for failure in last for own in earlier) else 0.0
+
+
 def answered(transcript: Transcript) -> float:
     """1 for ending on an answer, right or wrong, in prose or in tags.
 

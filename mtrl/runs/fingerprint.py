@@ -26,6 +26,7 @@ KEY_BYTES = 8
 _ELSEWHERE = {"split", "weights", "judge", "data", "test_data"}
 _CHANGE_NO_SCORE = {"replayable", "variables"}
 _OF_A_JUDGE = {"model", "questions", "constitution", "rank", "show_thinking", "max_chars"}
+_NEWER_THAN_B7A76ED = ("mtrl.rewards.sql:came_closer", "mtrl.rewards.form:repeated_failure")
 _OF_EVERY_TASK = {field.name for field in fields(Task)}
 
 
@@ -92,7 +93,7 @@ class Fingerprint(BaseModel):
             yield f"its tasks have changed ({split}: from {before} to {after})"
         for name, before, after in _differing(self.options, now.options):
             yield f"its option {name} was {before!r:.80} and is now {after!r:.80}"
-        for name in sorted(self.rubric.keys() ^ now.rubric.keys()):
+        for name in sorted((self.rubric.keys() ^ now.rubric.keys()) - self._came_later(now)):
             change = "lost" if name in self.rubric else "gained"
             yield f"its rubric has {change} the reward {name!r}"
         for name, part, new_part in _differing(self.rubric, now.rubric):
@@ -101,6 +102,13 @@ class Fingerprint(BaseModel):
                 yield f"the {key} of its rubric's reward {name!r} {change}"
         for role, _, _ in _differing(self.models, now.models):
             yield f"its model{role and f' ({role})'} has other weights or another tokenizer"
+
+    def _came_later(self, now: Self) -> set[str]:
+        """The rewards that mtrl itself added since b7a76ed, the last release to store no inputs."""
+        if "inputs" in self.model_fields_set:
+            return set()
+        added = {name for name, part in now.rubric.items() if part["score"] in _NEWER_THAN_B7A76ED}
+        return added - self.rubric.keys()
 
 
 def keys_of(questions: Iterable[str]) -> set[str]:

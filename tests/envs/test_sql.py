@@ -19,6 +19,7 @@ from mtrl import UsageError
 from mtrl.actions import call_text
 from mtrl.errors import EnvFailure
 from mtrl.rewards.sql import execution_match
+from mtrl.runs.fingerprint import Fingerprint
 
 PETS = """CREATE TABLE pets (name TEXT, kind TEXT, age INT);
 INSERT INTO pets VALUES ('Rex', 'Dog', 3), ('Tom', 'Cat', 5), ('Bo', 'Dog', 9);
@@ -142,7 +143,7 @@ def test_a_bad_query_is_an_error_or_a_wrong_answer_and_changes_nothing(spider, s
     with gym.make("mtrl/sql", data=spider, max_query_seconds=0.2) as env:
         env.reset()
         assert reason in env.step(query(sql))[0][-1]["content"]
-        assert env.step(query(DOGS))[1] == 0.4
+        assert env.step(query(DOGS))[-1]["rewards"]["rows"] == 0.2
         assert files() == before
         ending = env.step(answer(sql))[-1]
         assert ending["success"] == (env.unwrapped.transcript.answer == DOGS)  # if it is no query
@@ -322,7 +323,15 @@ def test_giving_up_after_an_error_earns_less_than_a_wrong_query_that_runs(with_g
         total(play([query("SELECT nope"), *more, "Sorry."], name="mtrl/sql", **with_gold(DOGS)))
         for more in ([], [query(CATS)])
     )
-    assert (gave_up, tried_again) == pytest.approx((-0.1, 0.1))
+    assert (gave_up, tried_again) == pytest.approx((-0.1, 0.1 + 5 / 7))  # its share of the gold
+
+
+def test_repeating_a_failed_query_earns_less_than_giving_up_or_trying_another(with_gold):
+    repeated, gave_up, varied = (
+        total(play([query("SELECT nope"), *more], name="mtrl/sql", **with_gold(DOGS)))
+        for more in ([query("SELECT nope")] * 3, ["Sorry."], [query(f"SELECT {c}") for c in "xyz"])
+    )
+    assert (repeated, gave_up, varied) == pytest.approx((-0.3, -0.1, 0))
 
 
 @pytest.mark.parametrize(
@@ -386,3 +395,15 @@ def test_a_task_whose_gold_result_is_empty_is_not_trained_on(spider, tiny, tmp_p
 def test_a_query_is_paid_for_coming_closer_to_the_gold_than_those_before(spider, turns, paid):
     infos = play(turns, name="mtrl/sql", data=spider, split="all")
     assert [info["rewards"]["closer"] for info in infos] == pytest.approx(paid)
+
+
+def test_a_run_from_before_the_reward_closer_resumes(with_gold, tmp_path):
+    with gym.make("mtrl/sql", **with_gold(DOGS)) as env:
+        now = Fingerprint.of({"train": {"": env.unwrapped}}, {})
+    stored = {"version": 1, **now.model_dump(exclude={"rubric": {"closer", "repeat"}})}
+    (tmp_path / "fingerprint.json").write_text(json.dumps(stored))
+    with pytest.raises(UsageError, match="gained the reward 'closer'"):
+        now.require_as_in(tmp_path)
+    del stored["inputs"]  # as b7a76ed wrote it
+    (tmp_path / "fingerprint.json").write_text(json.dumps(stored))
+    now.require_as_in(tmp_path)
