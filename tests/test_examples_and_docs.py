@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -95,10 +96,11 @@ def test_the_search_agent_solves_its_task(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_multiply_example_trains(tmp_path, tiny):
-    """A random model solves nothing in so few steps, but it must be learning the expert's turns."""
-    out, run = output_of("multiply.py", tiny, cwd=tmp_path), tmp_path / "runs/multiply-mt-grpo-1"
-    assert f"final: {assert_trained(run, tiny, steps=3)['success']:.0%} solved" in out
+def test_the_multiply_example_trains(tmp_path, tiny, run_here):
+    """A random model gives RL no signal, but it must be learning the expert's turns."""
+    with pytest.raises(mtrl.UsageError, match="nothing can be learned"):
+        run_here("multiply.py", tiny)
+    run = tmp_path / "runs/multiply-mt-grpo-1"
     losses = [step["loss"] for step in log_of(run, "metrics.jsonl", "warmup")]
     assert max(losses[-2:]) < min(losses[:2]) - 0.05
     mtrl.register(ROOT / "examples" / "multiply.yaml")
@@ -179,8 +181,11 @@ def test_one_task_in_three_libraries_trains_and_gives_the_same_reward(tmp_path, 
     assert [in_trl, in_mtrl, in_verifiers] == pytest.approx([1.2] * 3)
 
 
-def test_the_constitution_example_trains(tmp_path, tiny):
-    assert "after: reward" in output_of("constitution.py", tiny, tiny, "1", cwd=tmp_path)
+def test_the_constitution_example_trains(run_here, tiny, monkeypatch):
+    short = {"max_turn_tokens": 16}  # a random model never stops
+    monkeypatch.setattr(mtrl, "train", partial(mtrl.train, warmup=8, eval_episodes=4, **short))
+    monkeypatch.setattr(mtrl, "evaluate", partial(mtrl.evaluate, episodes=4, **short))
+    assert "after: reward" in run_here("constitution.py", tiny, tiny, "1")
 
 
 def test_the_trl_example_trains(run_here, tiny):

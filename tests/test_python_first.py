@@ -188,7 +188,7 @@ def test_wrappers_shape_what_is_trained_on_also_in_branches(tiny, as_an_instance
 
 def test_a_wrapped_bundle_keeps_its_split_and_its_training_settings(tiny):
     mtrl.train(lambda: Shout(gym.make("mtrl/search-qa")), model=tiny, out="run", **SMALL)
-    assert "turn_coef: 4" in Path("run/config.yaml").read_text()
+    assert "entropy_bonus: 0.01" in Path("run/config.yaml").read_text()
     test = {task.id for task in gym.make("mtrl/search-qa", split="test").unwrapped.tasks}
     assert {e["task_id"] for e in log_of("run", "episodes.jsonl", "final")} < test
 

@@ -75,10 +75,11 @@ def test_with_a_small_model_it_ends_on_a_served_call_and_an_answer(tmp_path):
     small = f"--model {model} --lora-rank 0 --warmup 320 --sft-learning-rate 5e-3 --steps 1"
     changes = {
         r".*(venv|pip install).*\n": "",
-        r"--warmup.*--eval-episodes 40": f"{small} --tasks-per-step 1 --eval-episodes 2",
+        r"(?s)--model .*--eval-episodes 40": f"{small} --tasks-per-step 1 --eval-episodes 2",
         r'(--max-turn-tokens|"max_tokens":) 40': r"\1 96",
     }
     out = follow(tmp_path, changes, dict(os.environ))
+    assert str(model) in (tmp_path / "run/config.yaml").read_text()
     assert re.fullmatch(r'\{"number": \d+\} -> .+\n<answer>\w+</answer>\n', out)
 
 

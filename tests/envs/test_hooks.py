@@ -313,7 +313,7 @@ def test_an_opening_chat_is_context_and_is_never_imitated(mtrl_, tiny):
     env = KeepLastTurns(gym.make("test/opening"), 1)
     opening, _ = env.reset(seed=0)
     assert opening[1:3] == CHAT[1:3]
-    assert [env.step("Hm.")[0][:-2] for _ in range(3)] == [opening] * 3
+    assert [env.step(call_text("nope", {}))[0][:-2] for _ in range(3)] == [opening] * 3
 
 
 def test_a_judge_reads_what_the_user_said(shop):

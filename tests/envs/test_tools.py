@@ -115,7 +115,8 @@ def test_a_run_of_the_first_release_keeps_its_prompt(tmp_path):
         """Convert."""
         return {"a": None}
 
-    (tmp_path / "config.yaml").write_text("version: 1\n")
+    stored = ("env", "corpus", "models", "prefix_tree", "max_observation_tokens")
+    (tmp_path / "config.yaml").write_text(json.dumps({"version": 1} | dict.fromkeys(stored)))
     env = started(convert, **read_config(tmp_path / "config.yaml")["options"])
     assert env.chat[0]["content"].splitlines()[1:] == [
         "Convert.",
@@ -320,10 +321,8 @@ def test_max_episode_seconds_scores_a_hung_tool_and_leaves_out_a_hung_reward(
     episodes = {e["task_id"]: e for e in log_of(tmp_path, "episodes.jsonl")}
     assert (episodes["0"]["ending"], episodes["0"]["reward"]) == ("seconds", -1)
     assert "max_episode_seconds" in episodes["1"]["failure"]
-    assert (scores["success"], scores["tool_exceptions"][0]["cause"][:18]) == (
-        0.6,
-        "hang: TimeoutError",
-    )
+    assert (scores["success"], scores["failed_episodes"]) == (0.8, 1)  # its answer was right
+    assert scores["tool_exceptions"][0]["cause"].startswith("hang: TimeoutError")
 
 
 @pytest.mark.slow

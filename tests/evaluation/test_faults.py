@@ -91,7 +91,7 @@ def test_a_reward_that_fails_on_wrong_answers_does_not_pass_for_a_perfect_model(
     half = partial(agent, is_right=lambda a: a % 2)
     status, result, err = score(env, half)
     [error] = result["errors"]
-    assert (status, result["episodes"], result["success"]) == (0, 20, 1 - error["count"] / 20)
+    assert (status, result["episodes"], result["success"]) == (0, 20, (20 - error["count"]) / 20)
     assert "returned nan" in error["cause"] and "returned nan" in err
     assert "returned nan" in score(env, half, flags="")[1]
 

@@ -146,7 +146,8 @@ def test_a_thinking_model_gets_room_no_warm_up_and_word_of_cut_turns(coin, tmp_p
 def test_a_config_of_510e928_and_its_model_keep_to_tags(coin, tmp_path, mtrl_):
     model = save_model(tmp_path / "m", tokenizer=tokenizer_of("qwen2_5"))
     keys = {"version": 1, "model": str(model), "warmup": 0, "steps": 0, **SHORT}
-    Path("old.yaml").write_text(json.dumps(keys))
+    keys |= {"env": coin, "corpus": None, "models": {}, "prefix_tree": True}
+    Path("old.yaml").write_text(json.dumps(keys | {"max_observation_tokens": 512}))
     assert mtrl_(f"train {coin} --config old.yaml --out run")[0] == 0
     shutil.copytree("run/model", "moved")
     for name, tool_format in [(model, "native"), ("run", "tags"), ("moved", "tags")]:

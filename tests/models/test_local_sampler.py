@@ -63,7 +63,7 @@ def test_the_next_turn_finds_its_past_in_the_cache(tiny):
 
     async def episode(sampler):
         ids, params = list(range(3, 103)), SamplingParams(1, cache_key="an episode")
-        ids += (await sampler.sample(ids, params)).ids + [7] * 9
+        ids += (await sampler.sample(ids, params)).ids + [2] * 9  # which it cannot draft from
         await sampler.sample(ids, params)
 
     with policy.sampler() as sampler:

@@ -9,6 +9,7 @@ from scripted import roll_out
 from tiny_models import load
 from training import learn, trainer_for
 
+from mtrl.envs.search.env import SearchQA
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
@@ -44,7 +45,8 @@ def test_greedy_rollouts_equal_transformers_generate(policy):
         assert ids[0].tolist() == turn.prompt_ids + turn.ids
 
 
-def test_first_update_ratios_are_one_through_several_turns(policy):
+def test_first_update_ratios_are_one_through_several_turns(policy, monkeypatch):
+    monkeypatch.setattr(SearchQA, "on_reply", lambda self, text: "Go on.")
     keys = {"tasks_per_step": 3, "group_size": 2, "temperature": 0.3, "max_turn_tokens": 40}
     trainer = trainer_for(policy, "mtrl/search-qa", {"max_turns": 3}, **keys)
     episodes = trainer.collector.batch(0)

@@ -3,7 +3,9 @@ import multiprocessing
 import os
 import random
 import signal
+from datetime import date
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -130,16 +132,18 @@ def test_a_search_is_not_made_again_and_a_torn_line_is_dropped(tmp_path, monkeyp
     assert roll("mtrl/search-qa", [], tmp_path) == episode
 
 
-def test_a_journal_serves_on_the_next_day_though_the_template_prints_the_date(tmp_path):
+def test_a_journal_serves_on_the_next_day_though_the_prompt_has_the_date(tmp_path, monkeypatch):
     def on(day, turns):
+        clock = SimpleNamespace(now=lambda: date(2026, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
         tokenizer = make_tokenizer("{{ strftime_now('%d') }}" + PLAIN)
-        renderer = TagRenderer(tokenizer, END, 200, {"strftime_now": lambda _: day})
+        renderer = TagRenderer(tokenizer, END, 200, {})
         sampler, make = ScriptedSampler(map(said, turns)), partial(gym.make, "mtrl/search-qa")
         return roll_out(make, sampler, renderer, Limits(99), journals=tmp_path / "j")[0]
 
     with pytest.raises(IndexError):
-        on("01", [search("town")])
-    first, _ = on("02", [answer("x")]).turns
+        on(1, [search("town")])
+    first, _ = on(2, [answer("x")]).turns
     assert (first.text, CHAT.decode(first.prompt_ids)[:2]) == (search("town"), "01")
 
 

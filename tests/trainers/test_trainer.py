@@ -107,7 +107,8 @@ def test_crossplay_takes_each_role_from_its_own_run_or_checkpoint(train, mtrl_, 
     keys = {"steps": 10, "trainer": "mt-grpo-paper", "max_kl": 1000}  # so the roles differ soon
     train(out=tmp_path / "a", **keys)
     train(out=tmp_path / "b", weights={"own_side": -1}, **keys)
-    result = json.loads(mtrl_(f"crossplay {GAME} --runs a,b --episodes 4 --json")[1])
+    runs = "a,b/checkpoints/step-000010"  # b/model fell back, since b was paid to fail
+    result = json.loads(mtrl_(f"crossplay {GAME} --runs {runs} --episodes 4 --json")[1])
     assert result["rewards"]["caller"] == [[1, 1], [0, 0]]
     assert result["rewards"]["judge"][0] == result["success"][0] == [1, 0]
     assert result["together"] == (1 + result["success"][1][1]) / 2

@@ -331,7 +331,7 @@ def test_a_run_that_ended_twice_labels_each_final_scoring(browser, show, release
         mtrl.train(COIN, model=release / "model", out=run, **SMALL | {"steps": 1})
         mtrl.train(COIN, out=run, resume=True, steps=2, progress=False)
     show(run, "phase=final")
-    labels = {"held out, at the end", "held out, after step 2"}
+    labels = {"held out, after step 1", "held out, after step 2"}
     browser.expect("#groups .faint", lambda own: {text.split(" · ")[0] for text in own} == labels)
 
 

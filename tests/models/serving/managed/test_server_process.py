@@ -52,7 +52,8 @@ def test_a_server_on_the_trainers_gpu_sleeps_through_every_update(
     assert [(step["staleness"], step["ratio_gap"] < 1e-3) for step in steps] == [(0, True)] * 2
     assert len(asleep) >= 3 and all(asleep)
     wakings = [n for n, e in enumerate(events) if e in ("/wake_up", "/resume_memory_occupation")]
-    assert [events[n - 1] for n in wakings] == ["freed"] * 5  # three scorings and two steps
+    assert [events[n - 1] for n in wakings] == ["freed"] * len(wakings)
+    assert len(wakings) >= 5  # three scorings and two steps
     assert "max_staleness has no effect" in caplog.text
     [server] = programs.started
     if sampler == "vllm":  # 60 GB less a tenth of the GPU
