@@ -83,7 +83,7 @@ def _clock_of_requests(requests: int) -> tuple[list[float], float]:
     """With it comes the time that JSON alone takes to carry the last request, in milliseconds."""
     clock, chat = list[float](), [{"role": "user", "content": "Walk."}]
 
-    def agent(task: Task, session: Any) -> None:
+    def agent(task: Task, session: Any) -> float:
         key = {"Authorization": f"Bearer {session.api_key}"}
         with httpx.Client(base_url=session.base_url, headers=key, trust_env=False) as client:
             for mile in range(requests + 1):
@@ -92,6 +92,7 @@ def _clock_of_requests(requests: int) -> tuple[list[float], float]:
                     [reply["choices"][0]["message"], {"role": "user", "content": f"{mile}"}]
                 )
                 clock.append(process_time())
+        return 0.0
 
     make = partial(registry.make, "mtrl/agent", agent=agent, data=_ROWS, max_turns=requests + 2)
     renderer = load_renderer(ENV, CONFIG)

@@ -161,11 +161,13 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=60)
     parser.add_argument("--draws", type=int, default=5, help="groups of each task")
     parser.add_argument("--critic-steps", type=int, default=40)
-    study = Study(**vars(parser.parse_args()))
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
+    arguments = parser.parse_args()
+    study = Study(arguments.tasks, arguments.draws, arguments.critic_steps)
     titles = (f"{name}: correlation | {name}: gradient cosine" for name in TARGETS)
     print("rule | episodes | tokens", *titles, "gradient by turn", sep=" | ")
-    for rule, keys in RULES.items():
-        figures = study.measure(keys)
+    for rule in arguments.rules:
+        figures = study.measure(RULES[rule])
         cells = ("{:.2f} | {:.2f} [{:.2f}, {:.2f}]".format(*figures[name]) for name in TARGETS)
         sizes = figures["episodes"], f"{figures['tokens']:.0f}"
         by_turn = ", ".join(f"{ratio:.2f}" for ratio in figures["by_turn"])

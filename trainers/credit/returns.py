@@ -36,10 +36,10 @@ def look_ahead(
             baseline = (fsum(pool) - own) / (len(pool) - 1) if len(pool) > 1 else own
             by_turn.append(round(own - baseline, _DIGITS) + 0.0)
     # Later turns are compared only among survivors, which would spare the turn that crashed.
-    lowest = min((own[-1] for own in advantages if own), default=0.0)
-    for episode, own in zip(group, advantages, strict=True):
-        if own and episode.errors.keys() & {AGENT, ENVIRONMENT}:
-            own[-1] = lowest
+    lowest = min((by_turn[-1] for by_turn in advantages if by_turn), default=0.0)
+    for episode, by_turn in zip(group, advantages, strict=True):
+        if by_turn and episode.errors.keys() & {AGENT, ENVIRONMENT}:
+            by_turn[-1] = lowest
     if not options.scale:
         return advantages
     spread = sqrt(fmean(value**2 for own in advantages for value in own)) + STD_EPSILON
