@@ -23,6 +23,20 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_curves():
+    """Drawing one takes longer than a small run does. `with_curves` brings it back."""
+    with patch("mtrl.trainers.loop.draw_curve"):
+        yield
+
+
+@pytest.fixture
+def with_curves(monkeypatch):
+    from mtrl.runs.plots import draw_curve
+
+    monkeypatch.setattr("mtrl.trainers.loop.draw_curve", draw_curve)
+
+
 @pytest.fixture(scope="session")
 def data():
     """Samples of public datasets, which the repository does not hold."""
@@ -107,5 +121,3 @@ def quick_agent_runs(tmp_path, monkeypatch):
     log_once.cache_clear()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("mtrl.envs.agent.env._shown_errors", set())
-    with patch("mtrl.trainers.loop.draw_curve"):
-        yield

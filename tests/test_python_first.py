@@ -6,7 +6,6 @@ import threading
 from functools import partial
 from pathlib import Path
 from typing import get_type_hints
-from unittest.mock import patch
 
 import gymnasium as gym
 import pandas as pd
@@ -36,8 +35,6 @@ SMALL = {"warmup": 0, "steps": 2, "tasks_per_step": 2, "eval_episodes": 2, "max_
 @pytest.fixture(autouse=True)
 def quickly(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with patch("mtrl.trainers.loop.draw_curve"):
-        yield
 
 
 class Talk(ChatEnv):

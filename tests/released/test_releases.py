@@ -25,6 +25,7 @@ def stored(tmp_path, request):
 
 
 @pytest.mark.parametrize(("name", "env"), [("run", COIN), ("game", GAME)])
+@pytest.mark.usefixtures("with_curves")
 def test_its_run_goes_on_under_todays_rules_and_says_so(stored, name, env, mtrl_):
     run = stored / name
     before, episodes = json.loads((run / "result.json").read_text()), episodes_of(run)

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -47,8 +46,6 @@ def bundles(tmp_path, monkeypatch):
     mtrl.register("mix/one-a", env=Talk, options=options, rubric=[parity], train={"turn_coef": 2})
     options, own = {"data": rows("b"), "max_turns": 2}, {"max_turn_tokens": 1}
     mtrl.register("mix/b", env=Talk, options=options, train=own)
-    with patch("mtrl.trainers.loop.draw_curve"):
-        yield
 
 
 @given(

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
@@ -20,6 +21,7 @@ from mtrl.config import ModelConfig
 from mtrl.models import loading
 from mtrl.models.sources import load_policy
 from mtrl.runs.folder import RunFolder
+from mtrl.runs.plots import draw_curve
 from mtrl.types import Row
 
 KEYS = {
@@ -52,7 +54,8 @@ def files(run):
 @pytest.fixture(scope="module")
 def unbroken(warmed, coin, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
-    mtrl.train(coin, model=warmed, out=run, **KEYS)
+    with patch("mtrl.trainers.loop.draw_curve", draw_curve):
+        mtrl.train(coin, model=warmed, out=run, **KEYS)
     return run
 
 

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from itertools import combinations
-from unittest.mock import patch
 
 import pytest
 from on_two_ranks import train_on_two_ranks
@@ -48,13 +47,6 @@ COMBINATIONS = [
     ("game", "server", "all weights", "partner pool"),
     ("game", "ranks", "fsdp", "partner pool"),
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_curves():
-    """Drawing them would take most of these tests' time."""
-    with patch("mtrl.trainers.loop.draw_curve"):
-        yield
 
 
 def keys_of(combination):

@@ -72,7 +72,7 @@ RUNS = {
 def release(tmp_path_factory):
     for name in ("coin.yaml", "signals.yaml", "viewed.yaml"):
         mtrl.register(Path(viewed_envs.__file__).with_name(name))
-    with patch("mtrl.trainers.loop.draw_curve"), patch.dict("os.environ", no_proxy="127.0.0.1"):
+    with patch.dict("os.environ", no_proxy="127.0.0.1"):
         yield unpack_the_release(tmp_path_factory.mktemp("release"))
 
 

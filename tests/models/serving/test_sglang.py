@@ -8,7 +8,6 @@ from training import log_of
 
 import mtrl
 from mtrl import UsageError
-from mtrl.trainers import loop
 
 KEYS = {
     "trainer": "training:by_parity",
@@ -36,7 +35,6 @@ def model(tmp_path_factory):
 def train(coin, model, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "admin")
-    monkeypatch.setattr(loop, "draw_curve", lambda *_: None)  # it would take most of the time
 
     def run(server, query="", **keys):
         mtrl.train(coin, model=model, out=tmp_path, sglang_url=server.url + query, **KEYS | keys)

@@ -11,7 +11,6 @@ import mtrl
 from mtrl.models.serving import inference as serving
 from mtrl.rollouts.servers import client as inference
 from mtrl.rollouts.servers.process import Gpus
-from mtrl.trainers import loop
 
 GB = 10**9
 
@@ -31,12 +30,6 @@ def programs(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", f"{programs.folder}{os.pathsep}{os.environ['PATH']}")
         yield programs
     assert not any(map(is_alive, programs.pids))
-
-
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    """Drawing them would take most of these tests' time."""
-    monkeypatch.setattr(loop, "draw_curve", lambda *_: None)
 
 
 @pytest.fixture
