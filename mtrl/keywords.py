@@ -71,7 +71,6 @@ class _RunKeywords(_ModelKeywords, total=False):
     temperature: float
     random_budgets: bool
     branching: bool
-    unbiased_branching: bool
     solved_prefixes: bool
     information_gain: float
     segment_turns: int | None

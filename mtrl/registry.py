@@ -11,7 +11,7 @@ import gymnasium as gym
 from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from mtrl.config import TrainConfig
-from mtrl.errors import UsageError, unknown, warn_once
+from mtrl.errors import UsageError, unknown
 from mtrl.files.documents import read_yaml
 from mtrl.objects import with_rows
 from mtrl.rewards.rubric import Parts, PartSettings, named_parts
@@ -20,15 +20,6 @@ from mtrl.settings import Function, Settings, import_callable, make_importable
 _NAME = r"^([\w.-]+/)?[\w.-]+$"
 _MIXTURE = r"([^\s=]+=\d+(\.\d+)?(e[+-]\d+)?( |$))+"
 _SHARE: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, allow_inf_nan=False)])
-_NEWER_THAN_510E928 = {
-    "mtrl/sql": "mtrl.envs.sql.env:Sql",
-    "mtrl/support": "mtrl.envs.support.env:Support",
-    "mtrl/textworld": "mtrl.envs.textworld.env:TextWorld",
-    "mtrl/gymnasium": "mtrl.envs.discrete.env:Discrete",
-    "mtrl/agent": "mtrl.envs.agent.env:Agent",
-    "mtrl/openenv": "mtrl.envs.adapters.openenv:OpenEnv",
-}
-"""A user may have taken these names first."""
 
 
 class Bundle(Settings):
@@ -99,13 +90,9 @@ def register_file(path: str | PathLike[str], was_asked_for: bool = True) -> None
     """One that was merely found adds its folder to Python's path only when a bundle is used."""
     bundles = RegistryFile.parse(read_yaml(Path(path)), str(path)).bundles
     folder = Path(path).resolve().parent
-    for own_name, bundle in bundles.items():
+    for bundle in bundles.values():
         if was_asked_for:
             _find_modules_in(folder, bundle)
-        elif own_name in _NEWER_THAN_510E928 and bundle != BUNDLES.get(own_name):
-            raise UsageError(f"to replace {own_name}, name this file in MTRL_REGISTRY")
-        else:
-            _FOUND_IN[own_name] = folder
         bundle.options.update(_files_in(folder, bundle.options, _FILES))
         for name, part in bundle.rubric.items():
             if part.judge:
@@ -115,6 +102,8 @@ def register_file(path: str | PathLike[str], was_asked_for: bool = True) -> None
                     update={"judge": part.judge.model_copy(update=files)}
                 )
     add(bundles, str(path))
+    if not was_asked_for:
+        _FOUND_IN.update(dict.fromkeys(bundles, folder))
 
 
 def _files_in(folder: Path, keys: dict[str, Any], names: tuple[str, ...]) -> dict[str, str]:
@@ -137,9 +126,7 @@ def _find_modules_in(folder: Path, bundle: Bundle) -> None:
 def add(bundles: dict[str, Bundle], where: str) -> None:
     new = {n: own for n, own in bundles.items() if own._is_from_python or BUNDLES.get(n) != own}
     for name in (name for name in new if name in gym.registry):
-        if name in _NEWER_THAN_510E928 and str(BUNDLES[name].env) == _NEWER_THAN_510E928[name]:
-            warn_once(f"Note: your own {name} is used in place of the one that comes with mtrl.")
-        elif not (new[name]._is_from_python and name in BUNDLES):
+        if not (new[name]._is_from_python and name in BUNDLES):
             raise UsageError(f"{where}: the name {name!r} is already registered")
     for name, bundle in new.items():
         rubric = {n: part.model_dump(exclude_none=True) for n, part in bundle.rubric.items()}

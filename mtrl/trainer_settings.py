@@ -33,8 +33,6 @@ class RolloutSettings(BatchSettings):
 
     branching: bool = False
     """Start most of a group's episodes in the middle of another, to compare single turns."""
-    unbiased_branching: bool = True
-    """Weigh the turns of a tree so that its gradient is unbiased. Release 510e928 did not."""
     solved_prefixes: bool = False
     """If a whole group fails, roll it out again after the first turns of the expert's solution."""
     segment_turns: int | None = Field(None, ge=1)

@@ -2,7 +2,6 @@ import gymnasium as gym
 import pytest
 
 import mtrl
-from mtrl.registry import BUNDLES
 
 FILE = """\
 version: 1
@@ -45,10 +44,7 @@ def test_a_bad_file_is_refused_by_line_or_key(tmp_path, old, new, message):
     assert "mine/bad" not in gym.registry
 
 
-def test_a_users_bundle_wins_over_a_newer_built_in_one(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(gym.registry, "mtrl/sql", gym.registry["mtrl/sql"])
-    monkeypatch.setitem(BUNDLES, "mtrl/sql", BUNDLES["mtrl/sql"])
+def test_a_file_cannot_take_a_built_in_name(tmp_path):
     (tmp_path / "mine.yaml").write_text(FILE.format(name="mtrl/sql"))
-    mtrl.register(tmp_path / "mine.yaml")
-    assert gym.make("mtrl/sql").unwrapped.options.max_turns == 7
-    assert "your own mtrl/sql is used" in caplog.text
+    with pytest.raises(mtrl.UsageError, match="'mtrl/sql' is already registered"):
+        mtrl.register(tmp_path / "mine.yaml")

@@ -29,8 +29,6 @@ class Entry(NamedTuple):
 _ALGORITHMS, _TRL = "mtrl.trainers.algorithms", "mtrl.trainers.trl.algorithms"
 _GRPO, _PPO, _SFT = (f"{_ALGORITHMS}.{module}" for module in ("grpo", "ppo", "sft"))
 _WITHOUT_TURN_REWARDS = {"grpo", "ppo", "distill"}
-_NEWER_THAN_510E928 = ("gigpo", "dagger", "distill")
-"""A user's package may have taken these names first."""
 _BUILT_IN = {
     "mt-grpo": Entry(
         f"{_GRPO}:MTGRPO",
@@ -64,13 +62,12 @@ _BUILT_IN = {
 
 
 def trainers() -> dict[str, Entry]:
-    """Ours, and those of installed packages, which can take only our newer names."""
+    """Ours, and those of installed packages, which cannot take our names."""
     plugged = {
         point.name: Entry(point.value, f"From {point.dist.name if point.dist else point.module}.")
         for point in entry_points(group=_ENTRY_POINTS)
     }
-    kept = _BUILT_IN.keys() - _NEWER_THAN_510E928
-    return _BUILT_IN | {name: entry for name, entry in plugged.items() if name not in kept}
+    return _BUILT_IN | {name: entry for name, entry in plugged.items() if name not in _BUILT_IN}
 
 
 def trainer_name(trainer: Any) -> Any:
@@ -85,11 +82,9 @@ def entry_of(name: str) -> Entry:
     """`name` is a trainer's, or `package.module:name`, or `file.py:name`."""
     if ":" in name:
         return Entry(name, "")
-    known = _BUILT_IN if name in _BUILT_IN.keys() - _NEWER_THAN_510E928 else trainers()
+    known = _BUILT_IN if name in _BUILT_IN else trainers()
     if name not in known:
         raise UsageError(unknown("trainer", name, known))
-    if known[name] != _BUILT_IN.get(name, known[name]):
-        warn_once(f"Note: the trainer {name} is {known[name].path}, and not mtrl's own {name}.")
     if extra := known[name].extra:
         require_extra(extra, f"the trainer {name}")
     return known[name]
@@ -134,7 +129,6 @@ def note_ignored(env: str, keys: Mapping[str, Any], names: Sequence[str]) -> Non
     if any(not k.__module__.startswith("mtrl.") and "Settings" not in vars(k) for k in kinds):
         return
     owned = {key for kind in kinds for key in kind.Settings.model_fields}
-    owned.add("unbiased_branching")  # an old config sets it; `branching` gets the notice
     # A stored config names every setting, those of the bundle included.
     usual = with_defaults(require(env).train, {"model": keys.get("model")})
     for key, field in TrainerSettings.model_fields.items():

@@ -238,7 +238,7 @@ class RLTrainer(Trainer):
 
         def credit(own: list[Episode]) -> Metrics:
             groups = scored_groups(own, config.skip_invalid_episodes)
-            for group in groups if config.branching and config.unbiased_branching else ():
+            for group in groups if config.branching else ():
                 weigh_turns(group, config.group_size)
             return algorithm.give_credit(groups) if groups else {}
 

@@ -66,9 +66,9 @@ class Study:
         for step in range(self._critic_steps if "ppo" in config.trainer else 0):
             tasks = others[step * step_size : (step + 1) * step_size]
             trainer.give_credit(self._play(tasks, GROUP_SIZE, 1 + step))
-        size = self._affordable_branches(config) if config.branching else GROUP_SIZE
-        groups = self._play(self._tasks, size, 0, config)
-        for group in groups if config.branching and config.unbiased_branching else ():
+        size = self._affordable_branches() if config.branching else GROUP_SIZE
+        groups = self._play(self._tasks, size, 0, config.branching)
+        for group in groups if config.branching else ():
             weigh_turns(group, size)
         if "ppo" in config.trainer:  # one batch, so that the critic has not seen these tasks
             trainer.give_credit(groups)
@@ -83,20 +83,18 @@ class Study:
             figures[name] = correlation(pairs, target), fmean(by_task), *bootstrap_interval(by_task)
         return figures | {"by_turn": gradient_by_turn(pairs)}
 
-    def _affordable_branches(self, config: TrainConfig) -> int:
+    def _affordable_branches(self) -> int:
         tasks, size = self._tasks[: len(self._truths)], GROUP_SIZE
         budget = _tokens(self._play(tasks, GROUP_SIZE, 0))
-        while _tokens(self._play(tasks, size + 1, 0, config)) <= budget:
+        while _tokens(self._play(tasks, size + 1, 0, branching=True)) <= budget:
             size += 1
         return size
 
     def _play(
-        self, tasks: Sequence[int], size: int, seed: int, config: TrainConfig | None = None
+        self, tasks: Sequence[int], size: int, seed: int, branching: bool = False
     ) -> list[Group]:
-        tree = config.model_dump(include={"branching", "unbiased_branching"}) if config else {}
-        return scored_groups(
-            play(Batch(self._envs, tasks, size, [seed], Limits(99), **tree), self._inference)
-        )
+        batch = Batch(self._envs, tasks, size, [seed], Limits(99), branching=branching)
+        return scored_groups(play(batch, self._inference))
 
 
 def credited(group: Group) -> list[tuple[State, Turn, float]]:

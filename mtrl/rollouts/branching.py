@@ -9,14 +9,13 @@ import numpy as np
 from mtrl.rollouts.session import Snapshot, Start
 
 _MIN_TRUNKS = 2
-_EPISODES_PER_TRUNK, _EPISODES_PER_TRUNK_IF_EVEN = 3, 4
+_EPISODES_PER_TRUNK = 3
 Trunks = Sequence[Sequence[Snapshot]]
 """For each trunk, its state before every turn but the first."""
 
 
-def trunk_count(group_size: int, is_unbiased: bool) -> int:
-    share = _EPISODES_PER_TRUNK if is_unbiased else _EPISODES_PER_TRUNK_IF_EVEN
-    return max(_MIN_TRUNKS, group_size // share)
+def trunk_count(group_size: int) -> int:
+    return max(_MIN_TRUNKS, group_size // _EPISODES_PER_TRUNK)
 
 
 def unbiased_branches(starts: Sequence[Start], trunks: Trunks) -> list[Start]:
@@ -35,13 +34,3 @@ def unbiased_branches(starts: Sequence[Start], trunks: Trunks) -> list[Start]:
         if trunk := next((own for own in others[first:] if depth < len(own)), None):
             branches.append(replace(start, snapshot=trunk[depth]))
     return branches
-
-
-def even_branches(starts: Sequence[Start], trunks: Trunks) -> list[Start]:
-    """As release 510e928 placed them: one at each snapshot, and then one at the beginning."""
-    if not starts:
-        return []
-    snapshots = [snapshot for trunk in trunks for snapshot in trunk]
-    order = np.random.default_rng(starts[0].seed.spawn(1)[0]).permutation(len(snapshots))
-    places = [*(snapshots[index] for index in order), None]
-    return [replace(start, snapshot=at) for start, at in zip(starts, cycle(places), strict=False)]

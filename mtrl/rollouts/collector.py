@@ -138,7 +138,6 @@ class Collector:
             config.branching,
             step,
             self.journals and self.journals / stem,
-            unbiased_branching=config.unbiased_branching,
             asks_the_expert=self.asks_the_expert,
             solved_prefixes=config.solved_prefixes,
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from mtrl.launcher import Ranks
 from mtrl.rollouts.actors import Inference
-from mtrl.rollouts.branching import even_branches, trunk_count, unbiased_branches
+from mtrl.rollouts.branching import trunk_count, unbiased_branches
 from mtrl.rollouts.crashes import put_crashes_last
 from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.limits import Limits
@@ -41,7 +41,6 @@ class Batch:
     journals: Path | None = None
     """The beginning of the names of its journal files."""
     on_finished: Callable[[int], None] = lambda episodes: None
-    unbiased_branching: bool = True
     asks_the_expert: bool = False
     solved_prefixes: bool = False
 
@@ -138,12 +137,11 @@ class Groups:
         """
         starts, trunks, batch = group.starts, [], self._batch
         if batch.branching:
-            count = trunk_count(len(starts), batch.unbiased_branching)
+            count = trunk_count(len(starts))
             kept = [replace(start, keeps_snapshots=True) for start in starts[:count]]
             trunks = await self._play_all(group, kept)
-            place = unbiased_branches if batch.unbiased_branching else even_branches
             snapshots = [[] if trunk.has_failed else trunk.snapshots for trunk in trunks]
-            starts = place(starts[count:], snapshots)
+            starts = unbiased_branches(starts[count:], snapshots)
         sessions = await self._play_all(group, starts)
         if batch.solved_prefixes and not any(map(_was_solved, sessions)):
             await self._play_all(group, await self._from_a_solved_prefix(starts))

@@ -17,6 +17,7 @@ from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
 from mtrl.files.documents import parse_json, read_yaml
 from mtrl.files.ledger import JUDGEMENTS, SPENDING
 from mtrl.redaction import scrubbed
+from mtrl.runs.migrations import migrated_config
 
 FORMAT_VERSION = 1
 CONFIG_VERSION = 3
@@ -26,7 +27,6 @@ ADAPTER, TRAINED_ON = "adapter", "trained_on.json"
 JOURNALS, EVAL_CONFIG, FINGERPRINT = "journals", "eval.yaml", "fingerprint.json"
 PROGRESS = "progress.json"
 SERVED = f"served{DRAFT_SUFFIX}"
-_IN_EVERY_STORED_CONFIG = {"env", "corpus", "models", "prefix_tree", "max_observation_tokens"}
 _LOCK = ".lock"
 _LOCK_PATIENCE_SECONDS = 0.25  # `is_in_use` holds the lock for an instant
 
@@ -50,19 +50,9 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> bytes:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Version 1 knew no other tool format than tags, only the first prompts, and even branches.
-
-    That holds for what mtrl stored, which names every setting. A person's file means today's.
-    """
     document = read_yaml(path)
     keys = without_version(document, str(path), CONFIG_VERSION)
-    if document.get("version") in (1, "1") and keys.keys() >= _IN_EVERY_STORED_CONFIG:
-        keys.setdefault("tool_format", "tags")
-        if "branching" in keys:
-            keys.setdefault("unbiased_branching", False)
-        if isinstance(options := keys.get("options") or {}, dict):
-            keys["options"] = {"prompt_version": 1, **options}
-    return keys
+    return migrated_config(keys, int(document.get("version", CONFIG_VERSION)))
 
 
 def is_of_an_earlier_release(config: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Snapshots, branching rollouts, and credit among siblings."""
+"""Snapshots and branching rollouts."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,9 +8,7 @@ from itertools import count
 import gymnasium as gym
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scripted import answer, roll_out, scored, search
+from scripted import answer, roll_out, search
 from tiny_models import load, make_tokenizer
 from training import trainer_for
 
@@ -20,9 +18,7 @@ from mtrl.actions import call_text
 from mtrl.envs import ChatEnv, Task
 from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
-from mtrl.trainers.credit.groups import Options, merged
-from mtrl.trainers.credit.siblings import by_siblings
-from mtrl.types import Episode, Turn, rows_of
+from mtrl.types import rows_of
 
 ROLL = call_text("roll", {})
 RUBRIC = {"right": {"score": "mtrl.rewards.answers:answer_is_exact", "per": "outcome"}}
@@ -101,10 +97,7 @@ def test_a_replay_that_goes_otherwise_is_a_failure():
 
 @pytest.mark.parametrize("turns", [1, 4, 40])
 @pytest.mark.parametrize("parallel", [3, 64])
-@pytest.mark.parametrize("is_unbiased", [True, False])
-def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(
-    turns, parallel, is_unbiased
-):
+def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(turns, parallel):
     tokenizer = make_tokenizer()
     chat = TagRenderer(tokenizer, None, 200)
 
@@ -114,9 +107,9 @@ def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(
         return [[(token, -1.0) for token in tokenizer.encode(text)] for text in texts]
 
     make = partial(Dice, RUBRIC, max_turns=turns)
-    tree = {"branching": True, "unbiased_branching": is_unbiased}
+    tree = {"branching": True}
     episodes = roll_out(make, WholeTurns(roll), chat, Limits(99), [0, 1], 8, parallel, **tree)
-    if is_unbiased and turns == 1:  # there is no later state to branch from
+    if turns == 1:  # there is no later state to branch from
         assert [episode.group for episode in episodes] == [0, 0, 1, 1]
         return
     assert [episode.group for episode in episodes] == [0] * 8 + [1] * 8
@@ -131,68 +124,8 @@ def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(
             assert branch.sampled_tokens == sum(len(t.ids) for t in branch.turns[len(past) :])
             forks[trunk, len(past)] += 1
             assert branch.trunk == (trunk if past else None)
-        if is_unbiased:  # the first trunk only says how deep they may be
-            assert {trunk for trunk, _ in forks} == {1}
-            assert set(forks.values()) == {2 if turns == 4 else 1}
-        else:
-            assert forks == {(0, 0): 6} if turns == 1 else set(forks.values()) == {1}
-
-
-def path(*steps, outcome, copied=0):
-    """Each step is an action and its reward. The reply to an action repeats it."""
-    replies = [0, *(action for action, _ in steps)]
-    turns = [
-        Turn(
-            [reply],
-            [action],
-            rewards={"t": reward},
-            got_reply=k < len(steps) - 1,
-            copied=k < copied,
-        )
-        for k, (reply, (action, reward)) in enumerate(zip(replies, steps, strict=False))
-    ]
-    return Episode("task", 0, turns=turns, outcome={"o": outcome})
-
-
-def tree():
-    return [
-        path((1, 0.5), (3, 0), outcome=0),
-        path((1, 0.5), (4, 0), outcome=1, copied=1),
-        path((2, 0), (3, 0), outcome=0.2),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("options", "first", "second"),
-    [
-        (Options(scale=False), 0.4, 0.5),  # Q is 0.5 + mean(0, 1) against 0.2
-        (Options(scale=False, discount=0.5), 0.325, 0.5),
-        (Options(scale=False, turn_coef=2), 0.65, 0.5),
-        (Options(scale=False, leave_one_out=True), 0.8, 1),
-        (Options(), 0.7649, 0.9562),
-    ],
-)
-def test_a_turn_is_judged_by_all_that_followed_it_against_its_siblings(options, first, second):
-    expected = [[first, -second], [0, second], [-first, 0]]
-    assert by_siblings(tree(), options) == [near(turns) for turns in expected]
-
-
-def test_a_branch_whose_trunk_was_left_out_still_counts_for_the_others():
-    assert by_siblings(tree()[1:], Options()) == [[0, 0], [0, 0]]
-
-
-def test_equal_turns_are_siblings_without_a_branch():
-    group = [path((1, 0), (3, 0), outcome=1), path((1, 0), (4, 0), outcome=0)]
-    assert by_siblings(group, Options(scale=False)) == [[0, 0.5], [0, -0.5]]
-
-
-@given(st.lists(st.integers(-8, 8), min_size=2), st.booleans(), st.booleans())
-def test_on_one_turn_siblings_are_grpo(rewards, scale, leave_one_out):
-    group, options = (
-        [scored([0.5], reward / 4) for reward in rewards],
-        Options(scale, leave_one_out),
-    )
-    assert by_siblings(group, options) == [near(turns) for turns in merged(group, options)]
+        assert {trunk for trunk, _ in forks} == {1}  # the first only says how deep they may be
+        assert set(forks.values()) == {2 if turns == 4 else 1}
 
 
 def test_a_copied_turn_is_trained_once_and_a_branch_in_the_context_it_saw(warmed, coin):

@@ -241,9 +241,7 @@ def test_a_start_seed_without_effect_is_noted(max_demos, warmed, coin, tmp_path,
     assert ("start_seed has no effect" in caplog.text) == (max_demos is None)
 
 
-def test_a_users_gigpo_wins_over_the_built_in_one(monkeypatch, caplog):
-    points = [EntryPoint(name, "training:no_credit", "mtrl.trainers") for name in ("gigpo", "grpo")]
+def test_a_package_cannot_take_a_built_in_trainers_name(monkeypatch):
+    points = [EntryPoint(name, "training:no_credit", "mtrl.trainers") for name in ("gigpo", "own")]
     monkeypatch.setattr(catalog, "entry_points", lambda group: points)
-    log_once.cache_clear()
-    assert catalog.entry_of("gigpo").path == "training:no_credit" != catalog.entry_of("grpo").path
-    assert "the trainer gigpo is training:no_credit" in caplog.text
+    assert catalog.entry_of("own").path == "training:no_credit" != catalog.trainers()["gigpo"].path

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from scripted import scored
 
-from mtrl.rollouts.branching import even_branches, trunk_count, unbiased_branches
+from mtrl.rollouts.branching import trunk_count, unbiased_branches
 from mtrl.rollouts.session import Start
+from mtrl.runs.folder import read_config
 from mtrl.trainers.credit.branches import against_siblings, weigh_turns
 from mtrl.trainers.credit.groups import Options
-from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.types import Episode, Turn, rows_of
 
 TURNS, GROUP_SIZE, TREES = 3, 9, 2500
@@ -46,21 +46,20 @@ def finish(rng, member, past=(), trunk=None):
     return Episode("t", 0, turns=turns, outcome=outcomes, member=member, trunk=trunk), actions
 
 
-def gradient_over_the_truth(is_unbiased):
+def gradient_over_the_truth():
     """For each state, of the logit of action 1, under a policy that tosses a coin."""
     rng, summed = Random(0), Counter()
     for tree in range(TREES):
         seed = np.random.SeedSequence(tree)
         starts = [Start(None, 0, 0, member, 0, seed) for member in range(GROUP_SIZE)]
-        count = trunk_count(GROUP_SIZE, is_unbiased)
+        count = trunk_count(GROUP_SIZE)
         played = [finish(rng, member) for member in range(count)]
         snapshots = [[(own[:k], e.member) for k in range(1, len(own))] for e, own in played]
-        branches = (unbiased_branches if is_unbiased else even_branches)(starts[count:], snapshots)
+        branches = unbiased_branches(starts[count:], snapshots)
         played += [finish(rng, start.member, *start.snapshot or ()) for start in branches]
         group = [episode for episode, _ in played]
-        if is_unbiased:
-            weigh_turns(group, GROUP_SIZE)
-        advantages = (against_siblings if is_unbiased else by_siblings)(group, CENTRED)
+        weigh_turns(group, GROUP_SIZE)
+        advantages = against_siblings(group, CENTRED)
         for (episode, actions), own in zip(played, advantages, strict=True):
             for k, turn in enumerate(episode.turns):
                 summed[actions[:k]] += turn.weight * own[k] * (actions[k] - 0.5)
@@ -70,12 +69,14 @@ def gradient_over_the_truth(is_unbiased):
 
 
 def test_every_state_gets_its_true_gradient():
-    assert gradient_over_the_truth(is_unbiased=True) == [pytest.approx(1, abs=0.15)] * 6
+    assert gradient_over_the_truth() == [pytest.approx(1, abs=0.15)] * 6
 
 
-def test_the_earlier_rule_favours_late_turns():
-    first, *later = gradient_over_the_truth(is_unbiased=False)
-    assert min(later) > 2 * first
+def test_a_stored_config_that_names_the_removed_setting_opens(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(
+        "version: 2\nbranching: true\nunbiased_branching: false"
+    )
+    assert read_config(path) == {"branching": True}
 
 
 def worked_tree():

@@ -13,7 +13,6 @@ from mtrl.trainers.credit.anchors import gigpo
 from mtrl.trainers.credit.branches import against_siblings
 from mtrl.trainers.credit.groups import Options, merged, outcome_only, two_turn_rule
 from mtrl.trainers.credit.returns import ReturnsByState, look_ahead, returns_by_state
-from mtrl.trainers.credit.siblings import by_siblings
 from mtrl.types import Episode
 
 CreditRule = Callable[[Sequence[Episode]], Sequence[Sequence[float]]]
@@ -60,10 +59,9 @@ class MTGRPO(GRPO):
         return super().give_credit(groups)
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
-        if not self.config.branching:
-            return look_ahead(group, self._options, self._of_batch)
-        rule = against_siblings if self.config.unbiased_branching else by_siblings
-        return rule(group, self._options)
+        if self.config.branching:
+            return against_siblings(group, self._options)
+        return look_ahead(group, self._options, self._of_batch)
 
 
 class PaperMTGRPO(GRPO):
