@@ -7,7 +7,8 @@ bundles:
     env: mtrl.envs.search.env:SearchQA
     options:
       max_turns: 4
-    train: {entropy_bonus: 0.01, average_weights: true}
+    # In grpo, scaling by the spread would blow up this rubric's small charges.
+    train: {scale_rewards: false, entropy_bonus: 0.01, average_weights: true}
     # Without a right answer an episode earns less than 0.9; a right answer alone earns 1.3.
     rubric:
       tool: {score: mtrl.rewards.tool_use:first_relevant_call, per: turn, weight: 0.1}
@@ -38,7 +39,7 @@ bundles:
     env: mtrl.envs.search.env:SearchQA
     options:
       max_turns: 4
-    train: {entropy_bonus: 0.01, average_weights: true}
+    train: {scale_rewards: false, entropy_bonus: 0.01, average_weights: true}
     rubric:
       useful: {judge: {questions: useful-search}, per: turn, weight: 0.25}
       # These two pay nothing, and are here for `mtrl judge`.
@@ -128,6 +129,7 @@ bundles:
     options:
       max_turns: 12
       partners: {teller: scripted}
+    train: {scale_rewards: false}
     rubric:
       asked: {score: mtrl.rewards.dialogue:asked_about_evidence, per: turn, weight: 0.5}
       evidence: {score: mtrl.rewards.evidence:new_evidence, per: turn, weight: 0.25}

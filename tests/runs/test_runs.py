@@ -207,5 +207,5 @@ def test_an_instance_trains_with_its_options(tiny, tmp_path):
 def test_given_keys_win_over_a_bundles_and_the_papers_bundle_keeps_its_rule(tmp_path):
     _, ours = settled("mtrl/search-qa", {"turn_coef": 2}, tmp_path, resume=False)
     _, papers = settled("mtrl/search-qa-paper", {}, tmp_path, resume=False)
-    assert (ours.turn_coef, ours.scale_rewards) == (2, None)
+    assert (ours.turn_coef, ours.scale_rewards) == (2, False)
     assert (papers.trainer, papers.turn_coef, papers.entropy_bonus) == ("mt-grpo-paper", 1, 0)
