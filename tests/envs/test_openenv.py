@@ -196,17 +196,19 @@ def test_a_key_comes_from_the_environment(make, monkeypatch):
 
 
 def test_a_snapshot_is_restored_by_replay(make):
-    one, other = make("walks"), make("walks")
+    one, other = (make("walks", replayable=True) for _ in range(2))
     one.reset(seed=1)
     one.step(right(2))
     other.restore(one.snapshot())
     assert other.step(right(1)) == one.step(right(1))
 
 
-def test_a_journal_rebuilds_an_episode_on_the_server(url, tmp_path):
+@pytest.mark.parametrize(("replayable", "requests"), [(True, 2), (False, 3)])
+def test_an_episode_is_rebuilt_on_the_server_or_starts_over(url, tmp_path, replayable, requests):
     with scripted_server(lambda body: completion(right(2))) as model:
         keys = {"model": "m", "base_url": model.url, "out": tmp_path, "episodes": 1}
-        keys |= {"options": {"url": f"{url}/walk"}, "data": TO_FOUR, "test_data": [{"goal": 6}]}
+        keys |= {"options": {"url": f"{url}/walk", "replayable": replayable}}
+        keys |= {"data": TO_FOUR, "test_data": [{"goal": 6}]}
         mtrl.evaluate(NAME, **keys)
         [before], [journal] = log_of(tmp_path, "episodes.jsonl"), tmp_path.glob("journals/*")
         journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:2]))
@@ -214,7 +216,7 @@ def test_a_journal_rebuilds_an_episode_on_the_server(url, tmp_path):
         mtrl.evaluate(NAME, resume=True, **keys)
     [after] = log_of(tmp_path, "episodes.jsonl")
     assert (after["success"], after["messages"]) == (True, before["messages"])
-    assert len(model.requests) == 2
+    assert len(model.requests) == requests
 
 
 def test_it_keeps_the_contract(url):
