@@ -19,12 +19,12 @@ import gymnasium as gym
 from benchmarks.speed.jobs import SMOLLM2
 from mtrl.envs import ChatEnv
 from mtrl.evaluation.scores import by_name
-from mtrl.progress import Progress
+from mtrl.evaluation.stats import bootstrap_interval
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
-from mtrl.stats import bootstrap_interval
-from mtrl.trainers.api import open_run
+from mtrl.runtime.progress import Progress
+from mtrl.training.api import open_run
 
 Keys = dict[str, Any]
 _SHARED = {"model": SMOLLM2, "trainer": "mt-grpo-paper", "max_kl": 1000}

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.speed.jobs import SMOLLM2
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import play

@@ -14,7 +14,7 @@ import cyclopts
 
 import mtrl
 from mtrl import registry
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs.code.env import CodeEdit
 from mtrl.envs.code.generated import NOTE
 from mtrl.rewards.code.repository import CodeTask, changed_paths

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
-from mtrl.renderers.base import Renderer
+from mtrl.chat.renderers.base import Renderer
 from mtrl.rollouts.actors import Actor, Inference, TokenActor
-from mtrl.rollouts.sampler import Completion, Draw, Sampler, SamplingParams
-from mtrl.rollouts.scheduler import Pending
+from mtrl.sampling.sampler import Completion, Draw, Sampler, SamplingParams
+from mtrl.sampling.scheduler import Pending
 
 Request = tuple[Sequence[int], SamplingParams]
 

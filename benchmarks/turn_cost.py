@@ -23,8 +23,8 @@ import httpx
 
 from benchmarks.scripted_inference import OneSampler, WholeTurns
 from mtrl import registry
-from mtrl.actions import call_text, parse_action
-from mtrl.config import ModelConfig
+from mtrl.chat.actions import call_text, parse_action
+from mtrl.config.commands import ModelConfig
 from mtrl.envs import KeepLastTurns
 from mtrl.envs.tool_env import ToolEnv
 from mtrl.models.inference import LocalInference

@@ -9,8 +9,8 @@ import cyclopts
 import mtrl
 from mtrl.comparison.config import CrossplayConfig
 from mtrl.comparison.crossplay import run_crossplay
-from mtrl.progress import Progress
 from mtrl.runs.folder import METRICS, RunFolder
+from mtrl.runtime.progress import Progress
 
 ENV, ROLES, TASKS = "mtrl/ask-and-tell", ("asker", "teller"), 200
 ARMS = {"both": ROLES, "asker": ROLES[:1], "teller": ROLES[1:]}

@@ -27,8 +27,8 @@ _TURN_SECONDS = 0.25
 _RUN = """
 import json, sys, time
 from pathlib import Path
-from mtrl.progress import Progress
-from mtrl.trainers.api import run_training
+from mtrl.runtime.progress import Progress
+from mtrl.training.api import run_training
 
 class Clock(Progress):
     def step(self, metrics, episodes):

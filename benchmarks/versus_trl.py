@@ -19,7 +19,7 @@ from benchmarks.speed.jobs import SMOLLM2, Figures, Keys, StepFailed, take_step,
 from benchmarks.speed.summary import seconds_of, summarise, table
 from benchmarks.speed.trl_settings import ROWS, fastest, generations
 from mtrl import registry
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 
 
 @dataclass(frozen=True)

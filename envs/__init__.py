@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from mtrl.envs.agent.exchange import AgentSession
-from mtrl.envs.chat_env import ChatEnv
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
-from mtrl.envs.options import ChatOptions
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.partners import SimulatedUser
-from mtrl.envs.tools import Tool, ToolError
+from mtrl.envs.tools.functions import Tool, ToolError
 from mtrl.types import Task
 
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from mtrl.actions import without_thinking
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat.actions import without_thinking
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.types import Action, Message, Step
 
 

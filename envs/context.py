@@ -5,8 +5,8 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from mtrl.actions import message_text, parse_action, without_thinking
-from mtrl.envs.chat_env import ChatEnv, Info
+from mtrl.chat.actions import message_text, parse_action, without_thinking
+from mtrl.envs.core.chat_env import ChatEnv, Info
 from mtrl.errors import UsageError
 from mtrl.text import shorten
 from mtrl.types import Message, copied

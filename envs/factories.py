@@ -9,12 +9,12 @@ from typing import Any, Self, SupportsFloat, cast
 import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
+from mtrl.config.base import import_callable
+from mtrl.config.objects import name_of
 from mtrl.envs.adapters.foreign import Foreign
-from mtrl.envs.chat_env import IMPOSED, ChatEnv, Info
 from mtrl.envs.context import FoldResults, KeepLastTurns
+from mtrl.envs.core.chat_env import IMPOSED, ChatEnv, Info
 from mtrl.errors import EnvFailure, UsageError, named
-from mtrl.objects import name_of
-from mtrl.settings import import_callable
 
 _KEEP_NO_STATE = (OrderEnforcing, PassiveEnvChecker, KeepLastTurns, FoldResults)
 

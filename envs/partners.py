@@ -6,13 +6,13 @@ from functools import cache, partial
 from threading import Lock
 from typing import Any
 
-from mtrl.actions import message_text, without_thinking
-from mtrl.background import awaited
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat.actions import message_text, without_thinking
+from mtrl.config.base import import_callable
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, named
 from mtrl.files.records import is_url
-from mtrl.servers import MISCONFIGURED, PARTNER_KEY, Refusal, Server, key_for, served_model
-from mtrl.settings import import_callable
+from mtrl.runtime.background import awaited
+from mtrl.runtime.servers import MISCONFIGURED, PARTNER_KEY, Refusal, Server, key_for, served_model
 from mtrl.types import Message, Tools, copied
 
 MAX_TOKENS, _THINKING_TOKENS = 256, 4096

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import ChatOptions
-from mtrl.settings import DataSource, Function, import_callable
+from mtrl.config.base import DataSource, Function, import_callable
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
 
 
 class ToolOptions(ChatOptions):

@@ -8,17 +8,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtrl import plugins
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.registry import register
+from mtrl.registry import register, register_installed
 from mtrl.rewards.rubric import Part
 
 if TYPE_CHECKING:
     from mtrl.auditing.api import audit
+    from mtrl.auditing.contract import check
     from mtrl.comparison.experiment import compare
-    from mtrl.contributing.contract import check
     from mtrl.evaluation.api import evaluate
-    from mtrl.trainers.api import train
+    from mtrl.training.api import train
 
 __all__ = [
     "EnvFailure",
@@ -33,15 +32,15 @@ __all__ = [
 ]
 
 register(Path(__file__).parent / "registry.yaml")
-plugins.register_installed()
+register_installed()
 
 
 _ON_FIRST_USE = {  # most import torch, which takes seconds
     "audit": "mtrl.auditing.api",
-    "check": "mtrl.contributing.contract",
+    "check": "mtrl.auditing.contract",
     "compare": "mtrl.comparison.experiment",
     "evaluate": "mtrl.evaluation.api",
-    "train": "mtrl.trainers.api",
+    "train": "mtrl.training.api",
 }
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl import registry
-from mtrl.config import OWN_KEYS, merge_keys
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.config.commands import OWN_KEYS, merge_keys
+from mtrl.config.objects import name_of
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.envs.factories import Factory, copier_of
 from mtrl.errors import UsageError
-from mtrl.objects import name_of
 from mtrl.rewards.rubric import named_parts
 from mtrl.rollouts.environments import CONTEXT_WRAPPERS
 

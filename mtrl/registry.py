@@ -1,8 +1,12 @@
-"""Names for an environment with its options and rubric, from registry files or from Python."""
+"""Names for an environment with its options and rubric, from files, plug-ins or Python."""
 
+import logging
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,13 +14,14 @@ from typing import Annotated, Any, Literal
 import gymnasium as gym
 from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
-from mtrl.config import TrainConfig
+from mtrl.config.base import Function, Settings, import_callable, make_importable
+from mtrl.config.commands import TrainConfig
+from mtrl.config.objects import with_rows
 from mtrl.errors import UsageError, unknown
 from mtrl.files.documents import read_yaml
-from mtrl.objects import with_rows
 from mtrl.rewards.rubric import Parts, PartSettings, named_parts
-from mtrl.settings import Function, Settings, import_callable, make_importable
 
+ENTRY_POINTS, VARIABLE = "mtrl.bundles", "MTRL_REGISTRY"
 _NAME = r"^([\w.-]+/)?[\w.-]+$"
 _MIXTURE = r"([^\s=]+=\d+(\.\d+)?(e[+-]\d+)?( |$))+"
 _SHARE: TypeAdapter[float] = TypeAdapter(Annotated[float, Field(gt=0, allow_inf_nan=False)])
@@ -184,3 +189,31 @@ def make(name: str, /, **options: Any) -> gym.Env[Any, Any]:
     if name not in BUNDLES:
         raise UsageError(f"this takes one environment, and {name} is a mixture")
     return gym.make(name, **options)
+
+
+def register_installed() -> None:
+    for point in entry_points(group=ENTRY_POINTS):
+        _or_say_why(f"the plug-in {point.name!r}", partial(_register_package, point.module))
+    for path in filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)):
+        _or_say_why(f"a file of {VARIABLE}", partial(register, path))
+
+
+def register_working_folder() -> None:
+    """Its code runs only for a command that names one of its bundles, so it can replace none."""
+    if Path(FILE).is_file():
+        _or_say_why(f"./{FILE}", partial(register_file, FILE, was_asked_for=False))
+
+
+def _register_package(name: str) -> None:
+    """It is found without being imported, so that its code runs only when a bundle is made."""
+    spec = find_spec(name)
+    if spec is None or not spec.submodule_search_locations:
+        raise UsageError(f"there is no package {name}")
+    register(Path(spec.submodule_search_locations[0], FILE))
+
+
+def _or_say_why(source: str, load: Callable[[], None]) -> None:
+    try:
+        load()
+    except Exception as error:  # one broken package must not take the others down
+        logging.getLogger("mtrl").warning("Left out %s: %s", source, error)

@@ -7,7 +7,7 @@ answer in tags earns anything.
 from collections.abc import Iterable
 from statistics import fmean
 
-from mtrl.actions import ANSWER, CALL, END_ANSWER, END_CALL, END_THINK, THINK, parse_action
+from mtrl.chat.actions import ANSWER, CALL, END_ANSWER, END_CALL, END_THINK, THINK, parse_action
 from mtrl.types import Transcript
 
 _REASONING = ((THINK, END_THINK),)

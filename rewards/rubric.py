@@ -9,14 +9,14 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import model_validator
 
-from mtrl.actions import messages_of
-from mtrl.background import SLOW_CALLS, Abandoned, awaited
+from mtrl.chat.actions import messages_of
+from mtrl.config.base import Function, Settings, Weight, import_callable
+from mtrl.config.objects import name_of
 from mtrl.errors import Crash, EnvFailure, UsageError, named, unknown
-from mtrl.objects import name_of
-from mtrl.outages import is_outage
 from mtrl.rewards.judges.backend import BackendSettings
 from mtrl.rewards.judges.judge import Judge, JudgeSettings, Ranker
-from mtrl.settings import Function, Settings, Weight, import_callable
+from mtrl.runtime.background import SLOW_CALLS, Abandoned, awaited
+from mtrl.runtime.outages import is_outage
 from mtrl.types import Transcript, Usage
 
 Per = Literal["turn", "outcome", "group"]

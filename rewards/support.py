@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from mtrl.actions import without_thinking
+from mtrl.chat.actions import without_thinking
 from mtrl.types import Step, Transcript
 
 _REFUSES = re.compile(

@@ -15,19 +15,21 @@ import yaml
 from pydantic import BaseModel
 
 import mtrl
-from mtrl import config, envs, rewards, trainer_settings, trainers
+from mtrl import envs, rewards, trainers
 from mtrl.auditing.accuracy import JudgeConfig
 from mtrl.auditing.rubric_audit import AuditConfig
 from mtrl.cli.commands import Job
 from mtrl.cli.flags import app
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
-from mtrl.envs.options import ChatOptions, McpServer
+from mtrl.config import commands as config
+from mtrl.config import trainers as trainer_settings
+from mtrl.config.base import import_callable
+from mtrl.config.conflicts import CONFLICTS
+from mtrl.envs.core.options import ChatOptions, McpServer
 from mtrl.envs.tool_env import ToolOptions
 from mtrl.registry import FILE, Bundle, RegistryFile
 from mtrl.rewards.judges.judge import JudgeSettings
 from mtrl.rewards.judges.questions import Question
-from mtrl.rollouts.conflicts import CONFLICTS
-from mtrl.settings import import_callable
 from mtrl.trainers import catalog
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"

@@ -26,7 +26,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def no_curves():
     """Drawing one takes longer than a small run does. `with_curves` brings it back."""
-    with patch("mtrl.trainers.loop.draw_curve"):
+    with patch("mtrl.training.loop.draw_curve"):
         yield
 
 
@@ -34,7 +34,7 @@ def no_curves():
 def with_curves(monkeypatch):
     from mtrl.runs.plots import draw_curve
 
-    monkeypatch.setattr("mtrl.trainers.loop.draw_curve", draw_curve)
+    monkeypatch.setattr("mtrl.training.loop.draw_curve", draw_curve)
 
 
 @pytest.fixture(scope="session")

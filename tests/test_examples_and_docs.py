@@ -19,7 +19,7 @@ from training import log_of, settled
 
 import mtrl
 from mtrl import envs
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.cli.flags import app, keys_of
 from mtrl.envs.search.env import SearchOptions
 from mtrl.files.records import is_hub_name

@@ -21,11 +21,11 @@ from training import by_parity, log_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mtrl
-from mtrl import keywords
 from mtrl.comparison.config import CompareConfig
-from mtrl.config import EvalConfig, TrainConfig
+from mtrl.config import keywords
+from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.envs import ChatEnv
-from mtrl.envs.spaces import ChatSpace, ReplySpace
+from mtrl.envs.core.spaces import ChatSpace, ReplySpace
 from mtrl.registry import BUNDLES
 
 ROWS = [{"question": f"Q{n}?", "answer": str(n), "level": n % 2} for n in range(10)]

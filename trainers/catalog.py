@@ -9,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mtrl.config import TrainConfig, with_defaults
+from mtrl.config.base import import_callable, require_extra
+from mtrl.config.commands import TrainConfig, with_defaults
+from mtrl.config.objects import name_of
+from mtrl.config.trainers import RLSettings, TrainerSettings
 from mtrl.errors import UsageError, unknown, warn_once
-from mtrl.objects import name_of
 from mtrl.registry import require
-from mtrl.settings import import_callable, require_extra
-from mtrl.trainer_settings import RLSettings, TrainerSettings
 
 _ENTRY_POINTS = "mtrl.trainers"
 FROM_PYTHON: dict[str, Any] = {}

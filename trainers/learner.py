@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.errors import UsageError
 from mtrl.models.engine import Batch, Engine, Outputs
 from mtrl.models.loading import load_tensors

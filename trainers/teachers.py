@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 import torch
 
-from mtrl.config import ModelConfig, TrainConfig
+from mtrl.config.commands import ModelConfig, TrainConfig
 from mtrl.errors import UsageError
 from mtrl.files.records import is_url
 from mtrl.models.policy import Policy
 from mtrl.models.sources import load_policy
-from mtrl.rollouts.servers.client import RETRIES
-from mtrl.servers import Server, served_model
+from mtrl.runtime.servers import Server, served_model
+from mtrl.sampling.servers.client import RETRIES
 from mtrl.types import Row
 
 KEY_VARIABLE = "MTRL_TEACHER_API_KEY"

@@ -14,13 +14,13 @@ import numpy as np
 
 from benchmarks.credit_study.world import TARGETS, KnownPolicy, State, Truth
 from benchmarks.scripted_inference import OneSampler, WholeTurns
-from mtrl.config import TINY, TrainConfig, with_defaults
+from mtrl.config.commands import TINY, TrainConfig, with_defaults
+from mtrl.evaluation.stats import bootstrap_interval
 from mtrl.models.sources import load_policy
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.stats import bootstrap_interval
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.credit.branches import weigh_turns
 from mtrl.trainers.credit.groups import scored_groups

@@ -15,10 +15,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from benchmarks.scripted_inference import Request
-from mtrl.actions import answer_text, call_text
+from mtrl.chat.actions import answer_text, call_text
 from mtrl.envs import ChatEnv, Task
 from mtrl.models.policy import Policy
-from mtrl.rollouts.sampler import Draw
+from mtrl.sampling.sampler import Draw
 
 SKILL = 0.6
 TARGETS = ("all rewards", "outcome")

@@ -20,15 +20,15 @@ from transformers import AutoConfig
 from benchmarks.gpu_parts.models import CONTROLS, word_tokenizer
 from benchmarks.scripted_inference import OneSampler
 from benchmarks.speed.environments import scripted
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.models.engine import Context
-from mtrl.models.sampling import LocalSampler
+from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
-from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
-from mtrl.rollouts.sampler import Draw
+from mtrl.sampling.sampler import Draw
 
 SHAPES = ((48, 500), (64, 2000), (256, 2000))
 _VOCABULARY, _STEPS, _OPENING = 16, 200, 100

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.models.loading import pick_device, suited_to_device, uses_bf16
 from mtrl.models.policy import Policy
 from mtrl.types import Row

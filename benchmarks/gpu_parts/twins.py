@@ -15,8 +15,8 @@ from mtrl.models.products import logits_of
 from mtrl.models.tree.decoder import CudaCapture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.probe import trial_logits
-from mtrl.rollouts.sampler import Sampler, SamplingParams
-from mtrl.rollouts.scheduler import run_together
+from mtrl.sampling.sampler import Sampler, SamplingParams
+from mtrl.sampling.scheduler import run_together
 from mtrl.types import Row
 
 _UNIT = 100 if ON_A_GPU else 10

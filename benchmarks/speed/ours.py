@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.work import clock, matmul_rate
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import suited_to_device
 from mtrl.models.policy import Policy

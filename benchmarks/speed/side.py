@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import mtrl
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 
 
 def run(env: str, keys: dict[str, Any], trl: dict[str, Any] | None = None) -> dict[str, Any]:

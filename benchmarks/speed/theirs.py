@@ -16,17 +16,17 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.scripted_inference import OneSampler, Request, WholeTurns
 from benchmarks.speed.meter import Meter
-from mtrl.config import TrainConfig
+from mtrl.chat.renderers.tags import TagRenderer
+from mtrl.config.commands import TrainConfig
 from mtrl.models.loading import pick_device, uses_bf16
 from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
-from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.sampler import Draw
 from mtrl.rollouts.tasks import Order, Stream
+from mtrl.sampling.sampler import Draw
 from mtrl.trainers.trl.inputs import Columns, columns_of, reward_column
 from mtrl.types import Episode
 

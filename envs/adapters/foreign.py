@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import gymnasium as gym
 
-from mtrl.actions import message_text
-from mtrl.envs.chat_env import ChatEnv, Info
-from mtrl.envs.options import GeneratedOptions
-from mtrl.envs.spaces import ChatSpace
-from mtrl.envs.tool_prompts import with_usage
+from mtrl.chat.actions import message_text
+from mtrl.chat.tool_prompts import with_usage
+from mtrl.envs.core.chat_env import ChatEnv, Info
+from mtrl.envs.core.options import GeneratedOptions
+from mtrl.envs.core.spaces import ChatSpace
 from mtrl.errors import UsageError
 from mtrl.types import Action, Message, Step, Task, ToolResult, copied
 

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from mtrl.actions import content_text
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import ChatOptions
-from mtrl.envs.schemas import with_types_in_place
-from mtrl.envs.tools import Tool, ToolError
+from mtrl.chat.actions import content_text
+from mtrl.config.base import Commas, require_extra
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
+from mtrl.envs.tools.functions import Tool, ToolError
+from mtrl.envs.tools.schemas import with_types_in_place
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.files.records import Record, read_records, usable
 from mtrl.rewards.rubric import Parts
-from mtrl.settings import Commas, require_extra
 from mtrl.text import encodable
 from mtrl.types import Action, Message, Step, Task
 

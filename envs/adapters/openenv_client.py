@@ -12,9 +12,9 @@ from pydantic import BaseModel
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import connect
 
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.servers import address_of
+from mtrl.runtime.servers import address_of
 from mtrl.text import shorten
 
 _T = TypeVar("_T")

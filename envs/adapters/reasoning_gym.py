@@ -10,13 +10,13 @@ from typing import Any
 
 from pydantic import Field
 
-from mtrl.actions import answer_text
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import GeneratedOptions
+from mtrl.chat.actions import answer_text
+from mtrl.config.base import require_extra
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
 from mtrl.errors import EnvFailure, UsageError, unknown
-from mtrl.settings import require_extra
 from mtrl.types import Task
 
 _EVALUATES = re.compile(r"\b(eval|exec|parse_expr|sympify)\(\s*answer")

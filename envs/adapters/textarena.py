@@ -8,11 +8,11 @@ from threading import Lock
 
 from pydantic import Field
 
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import GeneratedOptions
-from mtrl.envs.tools import ToolError
+from mtrl.config.base import require_extra
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import GeneratedOptions
+from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import SetupError, UsageError, unknown
-from mtrl.settings import require_extra
 from mtrl.text import encodable
 from mtrl.types import Message, Task
 

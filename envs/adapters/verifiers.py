@@ -6,16 +6,16 @@ from typing import Any
 
 from pydantic import Field
 
-from mtrl import actions
+from mtrl.chat import actions
+from mtrl.chat.tool_prompts import with_usage
+from mtrl.config.base import require_extra
 from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.env import ExchangeEnv, ExchangeOptions
 from mtrl.envs.agent.exchange import AgentSession, Ending
 from mtrl.envs.agent.runners import FunctionRunner, Runner
-from mtrl.envs.chat_env import Info
-from mtrl.envs.options import GeneratedOptions
-from mtrl.envs.tool_prompts import with_usage
+from mtrl.envs.core.chat_env import Info
+from mtrl.envs.core.options import GeneratedOptions
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.settings import require_extra
 from mtrl.types import Action, Message, Task
 
 

@@ -16,9 +16,9 @@ import verifiers.v1 as vf
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.loaders import env_config_type, resolve_env_config
 
-from mtrl.background import in_background
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.servers import PARTNER_KEY, key_variable_for, served_model
+from mtrl.runtime.background import in_background
+from mtrl.runtime.servers import PARTNER_KEY, key_variable_for, served_model
 
 _HARNESS = "mtrl_verifiers"
 _CLOUD = ('"type":"prime"', '"type":"modal"', "pinference.ai")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mtrl.chats import read_message, with_results_in_order
+from mtrl.chat.reading import read_message, with_results_in_order
 from mtrl.envs.agent.exchange import Answer, Exchange, Request
 from mtrl.errors import warn_once
 from mtrl.text import encodable

@@ -23,12 +23,12 @@ from starlette.requests import Request as Http
 from starlette.responses import Response
 from starlette.routing import Route
 
-from mtrl.background import in_background
-from mtrl.chats import BadMessage
+from mtrl.chat.reading import BadMessage
+from mtrl.config.base import describe
 from mtrl.envs.agent.chat_completions import Body, ChatBody
 from mtrl.envs.agent.exchange import Exchange, Refused, Request
 from mtrl.envs.agent.responses import ResponsesBody
-from mtrl.settings import describe
+from mtrl.runtime.background import in_background
 from mtrl.text import encodable
 
 MAX_REQUEST_BYTES = 16_000_000

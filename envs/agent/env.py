@@ -12,18 +12,18 @@ from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import BeforeValidator, Field
 
-from mtrl import actions
+from mtrl.chat import actions
+from mtrl.config.base import Commas, Function, PathText, import_beside
 from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.exchange import AgentSession, Answer, Ending, Exchange, Request
 from mtrl.envs.agent.runners import FunctionRunner, ProgramRunner, Runner
 from mtrl.envs.agent.variables import variables_for
-from mtrl.envs.chat_env import ChatEnv, Info
-from mtrl.envs.observations import observation_of
-from mtrl.envs.options import ChatOptions, from_flag
+from mtrl.envs.core.chat_env import ChatEnv, Info
+from mtrl.envs.core.observations import observation_of
+from mtrl.envs.core.options import ChatOptions, from_flag
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.redaction import scrubbed
 from mtrl.rewards.answers import gives_answer
-from mtrl.settings import Commas, Function, PathText, import_beside
 from mtrl.text import printable
 from mtrl.types import Action, Message, Step, ToolResult, copied
 

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock
 from typing import Any, Literal
 
-from mtrl.growing import GrowingMap
+from mtrl.chat.growing import GrowingMap
 from mtrl.types import Message
 
 

@@ -17,11 +17,11 @@ from tempfile import TemporaryFile
 from threading import Thread
 from typing import IO, Any, Protocol
 
-from mtrl import outages, watchdog
-from mtrl.background import in_background
 from mtrl.envs.agent.exchange import AgentSession, Ending
 from mtrl.errors import EnvFailure, named
 from mtrl.redaction import scrubbed
+from mtrl.runtime import outages, watchdog
+from mtrl.runtime.background import in_background
 from mtrl.text import encodable
 from mtrl.types import Task
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from mtrl.envs.agent.exchange import AgentSession
-from mtrl.envs.tools import as_json
+from mtrl.envs.tools.functions import as_json
 from mtrl.errors import SetupError
 from mtrl.types import Task
 

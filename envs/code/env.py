@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
-from mtrl.actions import answer_text
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat.actions import answer_text
+from mtrl.config.base import DataSource
 from mtrl.envs.code import exercises, folders, generated
 from mtrl.envs.code.scripts import cheats_on, next_action
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
-from mtrl.envs.options import ChatOptions
-from mtrl.envs.tools import ToolError
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
+from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import unknown
 from mtrl.files.cache import fingerprint
 from mtrl.rewards.code import changes
@@ -22,7 +23,6 @@ from mtrl.rewards.code.repository import (
     files_after,
     stands_once,
 )
-from mtrl.settings import DataSource
 from mtrl.types import Action, Step, Task, Transcript
 
 _MAX_PATH_BYTES = 200

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from math import ceil
 from textwrap import indent
 
+from mtrl.config.objects import Source
 from mtrl.envs.code.testing import Tester
 from mtrl.errors import EnvFailure, UsageError, cached_with_warnings, warn_once
 from mtrl.files.records import Record, read_records, usable, with_floats
-from mtrl.objects import Source
 from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, syntax_tree
 
 SOURCE, TESTS = "solution.py", "test_solution.py"

@@ -6,7 +6,7 @@ The demonstrator reads what needs changing, edits as the solution does, and test
 import ast
 from collections.abc import Iterator, Sequence
 
-from mtrl.actions import MAX_CALLS_PER_TURN, answer_text, call_text
+from mtrl.chat.actions import MAX_CALLS_PER_TURN, answer_text, call_text
 from mtrl.rewards.code.changes import hunks
 from mtrl.rewards.code.repository import (
     CodeTask,

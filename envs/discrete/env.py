@@ -13,13 +13,13 @@ import gymnasium as gym
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
 from pydantic import Field
 
+from mtrl.config.base import Commas, Function, import_callable
 from mtrl.envs.command_env import CommandEnv, as_command, refused
+from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.discrete.optimum import Optimum, Table
 from mtrl.envs.discrete.wording import WORDINGS, Wording
-from mtrl.envs.options import GeneratedOptions
 from mtrl.errors import SetupError, UsageError, warn_once
 from mtrl.rewards.moves import Move
-from mtrl.settings import Commas, Function, import_callable
 from mtrl.types import Action, Step, Task
 
 _ENOUGH_OPENINGS = 20

@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from mtrl.actions import answer_text, call_text
+from mtrl.chat.actions import answer_text, call_text
 from mtrl.envs.games.game import Game, GameOptions
 from mtrl.envs.search.env import SearchOptions, SearchQA, plausible_queries
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tools.functions import ToolError
 from mtrl.rewards.dialogue import ASKER, TELLER, Said, messages_of
 from mtrl.text import contains_phrase
 from mtrl.types import Passage

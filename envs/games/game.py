@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mtrl.envs.chat_env import ChatEnv, Info
-from mtrl.envs.options import ChatOptions
+from mtrl.chat.tool_prompts import usage_of
+from mtrl.config.base import PathText, import_callable
+from mtrl.envs.core.chat_env import ChatEnv, Info
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.partners import partner
-from mtrl.envs.tool_prompts import usage_of
-from mtrl.envs.tools import Toolbox
+from mtrl.envs.tools.functions import Toolbox
 from mtrl.errors import UsageError, unknown
 from mtrl.files.records import is_url
 from mtrl.rewards.dialogue import Said
-from mtrl.settings import PathText, import_callable
 from mtrl.types import Action, Message, Step, copied
 
 _Result = tuple[list[Message], float, bool, bool, Info]

@@ -5,10 +5,10 @@ from functools import cache
 from itertools import product
 from typing import Any, cast
 
-from mtrl.actions import answer_text, call_text
+from mtrl.chat.actions import answer_text, call_text
+from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.games.game import Game, GameOptions
-from mtrl.envs.options import GeneratedOptions
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tools.functions import ToolError
 from mtrl.rewards.bargains import BUYER, SELLER, Sale, agreed_price
 from mtrl.rewards.dialogue import Said, messages_of
 from mtrl.types import Task

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from mtrl import actions
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat import actions
+from mtrl.config.base import DataSource
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.math import problems
-from mtrl.envs.options import ChatOptions
 from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tools.functions import ToolError
 from mtrl.files.cache import fingerprint
 from mtrl.rewards.math.notation import last_box
 from mtrl.rewards.math.parts import is_correct, is_from_output
-from mtrl.settings import DataSource
 from mtrl.text import shorten
 from mtrl.types import Action, Step, Task
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import gcd
 
-from mtrl.actions import content_text
-from mtrl.envs.questions import NOT_PART_OF_A_TASK
+from mtrl.chat.actions import content_text
+from mtrl.config.objects import Source
+from mtrl.envs.tasks.questions import NOT_PART_OF_A_TASK
 from mtrl.errors import UsageError, cached_with_warnings, warn_once
 from mtrl.files.records import Record, read_records, usable
-from mtrl.objects import Source
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS
 from mtrl.rewards.math.notation import final_answer, marked_answer, tidy
 from mtrl.types import Task

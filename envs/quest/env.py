@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from mtrl.actions import answer_text, call_text
-from mtrl.envs import made_up
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import GeneratedOptions
-from mtrl.envs.tools import ToolError
+from mtrl.chat.actions import answer_text, call_text
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import GeneratedOptions
+from mtrl.envs.tasks import made_up
+from mtrl.envs.tools.functions import ToolError
 from mtrl.rewards.answers import exact_match, gives_answer
 from mtrl.rewards.milestones import MilestoneAnswer, Progress, share_of_milestones
 from mtrl.types import Action, Step, Task

@@ -10,10 +10,10 @@ from time import monotonic, sleep
 from typing import Any, TypeVar
 from uuid import uuid4
 
+from mtrl.config.base import require_extra
 from mtrl.envs.sandbox.inside import interpreter
 from mtrl.envs.sandbox.interface import Run, SandboxOptions
 from mtrl.errors import EnvFailure, SetupError
-from mtrl.settings import require_extra
 
 LEASE_SECONDS = 60
 """A sandbox lives this long after its last renewal, and so never long after a crashed run."""

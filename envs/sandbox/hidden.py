@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.envs.core.chat_env import ChatEnv
 
 
 def hidden_packages() -> list[str]:

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from pydantic import Field
 
-from mtrl.settings import Settings
+from mtrl.config.base import Settings
 
 
 class SandboxOptions(Settings):

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from threading import Lock
 
-from mtrl.background import in_background
 from mtrl.envs.sandbox.e2b import E2BBackend
 from mtrl.envs.sandbox.interface import Run, Sandbox, SandboxOptions
 from mtrl.envs.sandbox.local import LocalBackend
 from mtrl.errors import EnvFailure, SetupError
+from mtrl.runtime.background import in_background
 
 
 class _Pool:

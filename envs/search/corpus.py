@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mtrl.envs.questions import flattened, passages_of
+from mtrl.envs.tasks.questions import flattened, passages_of
 from mtrl.errors import UsageError
 from mtrl.files.decoding import read_text
 from mtrl.files.records import SUFFIXES, Record, format_of, read_records, usable

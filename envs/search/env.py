@@ -6,16 +6,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from mtrl.actions import answer_text, call_text
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import ChatOptions
-from mtrl.envs.questions import questions_of
+from mtrl.chat.actions import answer_text, call_text
+from mtrl.config.base import DataSource, PathText
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.search import encyclopedia, sources
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tasks.questions import questions_of
+from mtrl.envs.tools.functions import ToolError
 from mtrl.files.records import is_url
 from mtrl.rewards.answers import answer_f1, answer_is_exact
 from mtrl.rewards.evidence import evidence_share, retrieved, share_held
-from mtrl.settings import DataSource, PathText
 from mtrl.text import contains_phrase, shorten
 from mtrl.types import Passage, Task
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
-from mtrl.envs.questions import questions_of
+from mtrl.config.objects import Source
 from mtrl.envs.search import encyclopedia
 from mtrl.envs.search.bm25 import BM25
 from mtrl.envs.search.corpus import corpus_files, passage_of, read_corpus
+from mtrl.envs.tasks.questions import questions_of
 from mtrl.errors import EnvFailure, UsageError, cached_with_warnings
 from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, is_url
-from mtrl.objects import Source
-from mtrl.servers import Refusal, Server, address_of
+from mtrl.runtime.servers import Refusal, Server, address_of
 from mtrl.types import Passage
 
 _RETRIES = 3

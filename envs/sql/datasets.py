@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from mtrl.config.objects import Rows, Source
 from mtrl.errors import UsageError, cached_with_warnings, warn_once
 from mtrl.files.cache import fingerprint
 from mtrl.files.records import Record, is_hub_name, read_records, usable
-from mtrl.objects import Rows, Source
 from mtrl.rewards.sql import MatchRule
 from mtrl.types import Task
 

@@ -9,16 +9,16 @@ from typing import Any, cast
 
 from pydantic import Field
 
-from mtrl import actions
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import ChatOptions
+from mtrl.chat import actions
+from mtrl.config.base import DataSource, PathText
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.sql import datasets, world
 from mtrl.envs.sql.database import Database, QueryError, Result
 from mtrl.envs.sql.replies import query_in, unfenced
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, as_compared, execution_match
-from mtrl.settings import DataSource, PathText
 from mtrl.text import shorten
 from mtrl.types import Action, Message, Step, Task
 

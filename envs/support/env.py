@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import Field
 
-from mtrl.actions import call_text
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.options import GeneratedOptions
+from mtrl.chat.actions import call_text
+from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.partners import SimulatedUser
 from mtrl.envs.support import customer, shop
 from mtrl.envs.support.shop import Order
-from mtrl.envs.tools import ToolError
+from mtrl.envs.tools.functions import ToolError
 from mtrl.files.records import is_url
 from mtrl.rewards.support import has_looked_up, has_told_the_customer, violations
 from mtrl.types import Task

@@ -8,7 +8,7 @@ import random
 from functools import lru_cache
 from typing import Any
 
-from mtrl.envs import made_up
+from mtrl.envs.tasks import made_up
 from mtrl.types import Task
 
 POLICY = """\

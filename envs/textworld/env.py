@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
+from mtrl.config.base import require_extra
 from mtrl.envs.command_env import CommandEnv, refused
-from mtrl.envs.options import GeneratedOptions
+from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.textworld.games import ATTEMPTS, Game, Interpreter, Scene
-from mtrl.settings import require_extra
 from mtrl.types import Action, Step, Task
 
 _MOST_GAMES = 20_000

@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from mtrl import registry
-from mtrl.actions import answer_text, parse_action
 from mtrl.auditing.scripts import ScriptRunner
-from mtrl.config import EnvConfig
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat.actions import answer_text, parse_action
+from mtrl.config.base import PathText
+from mtrl.config.commands import EnvConfig
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.files.records import Record, read_records, usable
 from mtrl.rewards.judges.questions import FIELDS, Case
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
-from mtrl.settings import PathText
 from mtrl.types import Transcript, Usage
 
 _Floats = NDArray[np.float64]

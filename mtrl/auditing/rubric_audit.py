@@ -15,10 +15,10 @@ import numpy as np
 from pydantic import Field
 
 from mtrl import registry
-from mtrl.actions import END_THINK, THINK, answer_text, call_text, parse_action
 from mtrl.auditing.scripts import Script, ScriptRunner
-from mtrl.config import EnvConfig
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat.actions import END_THINK, THINK, answer_text, call_text, parse_action
+from mtrl.config.commands import EnvConfig
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure
 
 _DUMMY = "zzz"

@@ -12,15 +12,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mtrl.actions import CALL, message_text, parse_action, without_thinking
+from mtrl.chat.actions import CALL, message_text, parse_action, without_thinking
 from mtrl.errors import UsageError
+from mtrl.evaluation.stats import bootstrap_interval
 from mtrl.files.atomic import write_atomically
 from mtrl.rewards.dialogue import SENT
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
 from mtrl.runs.trends import NEAR_PERFECT, Collapse, held_out_by_step
-from mtrl.stats import bootstrap_interval
 from mtrl.text import content_words, encodable, shorten
 from mtrl.types import Action, Episode
 

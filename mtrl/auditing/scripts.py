@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mtrl.actions import answer_text, call_text
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.chat.actions import answer_text, call_text
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import UsageError
 from mtrl.rewards.answers import f1
 from mtrl.types import Task, ToolResult, Transcript

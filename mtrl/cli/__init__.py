@@ -11,12 +11,13 @@ from typing import NoReturn
 from cyclopts import CycloptsError, MissingArgumentError
 from pydantic import ValidationError
 
-from mtrl import launcher, plugins
 from mtrl.cli import commands  # noqa: F401 (it adds them to app)
 from mtrl.cli.display import stdout_kept_for_json
 from mtrl.cli.flags import GroupedHelp, app, unknown_flag
+from mtrl.config.base import describe
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.settings import describe
+from mtrl.registry import register_working_folder
+from mtrl.runtime import launcher
 from mtrl.text import printable
 
 _QUIET_LIBRARIES = {
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = ["--help" if word == "--help-all" else word for word in arguments]
     try:
         with stdout_kept_for_json() if "--json" in arguments else nullcontext():
-            plugins.register_working_folder()
+            register_working_folder()
             app(arguments, exit_on_error=False, print_error=False)
     except UsageError as error:
         _exit(2, f"error: {error}", error)

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from mtrl import launcher, registry
+from mtrl import registry
 from mtrl.auditing.accuracy import JudgeConfig, measure_judge
 from mtrl.auditing.api import audit
+from mtrl.auditing.contract import check
 from mtrl.auditing.rubric_audit import AuditConfig
-from mtrl.background import in_background
 from mtrl.cli import display
 from mtrl.cli.flags import (
     Env,
@@ -29,18 +29,19 @@ from mtrl.cli.flags import (
     unknown_flag,
 )
 from mtrl.cli.play import play_episode
+from mtrl.cli.scaffold import write_into_the_repository, write_package
 from mtrl.comparison.config import CompareConfig, CrossplayConfig, resolve_comparison
 from mtrl.comparison.crossplay import run_crossplay
-from mtrl.config import EnvConfig, EvalConfig, RenderConfig, TrainConfig, merge_keys
-from mtrl.contributing.contract import check
-from mtrl.contributing.scaffold import write_into_the_repository, write_package
+from mtrl.config.commands import EnvConfig, EvalConfig, RenderConfig, TrainConfig, merge_keys
 from mtrl.errors import UsageError
 from mtrl.evaluation.api import run_evaluation
 from mtrl.evaluation.lineage import usual_keys
-from mtrl.progress import Progress
 from mtrl.runs.episodes import export_chats
 from mtrl.runs.launch import resolve_config
 from mtrl.runs.watch import TerminalProgress
+from mtrl.runtime import launcher
+from mtrl.runtime.background import in_background
+from mtrl.runtime.progress import Progress
 from mtrl.text import printable
 from mtrl.trainers.catalog import config_class, trainers
 from mtrl.view.export import write_page
@@ -109,7 +110,7 @@ def train(
     if own and not job.resume and config_class(keys.get("trainer", "grpo")) is TrainConfig:
         raise UsageError(unknown_flag(f"--{next(iter(own_settings))}"))
     resolve_config(env, keys, job.out, job.resume, config_class)  # before torch's slow import
-    from mtrl.trainers.api import run_training
+    from mtrl.training.api import run_training
 
     job.run("train", env, keys, run_training, display.show_training)
 

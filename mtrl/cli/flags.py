@@ -11,11 +11,13 @@ from cyclopts import App, Parameter, validators
 from cyclopts.help import DefaultFormatter, HelpEntry, HelpPanel
 from rich.console import Console, ConsoleOptions
 
-from mtrl import config, registry, trainer_settings
-from mtrl.config import EnvConfig, merge_keys
+from mtrl import registry
+from mtrl.config import commands as config
+from mtrl.config import trainers as trainer_settings
+from mtrl.config.base import Settings
+from mtrl.config.commands import EnvConfig, merge_keys
 from mtrl.errors import UsageError, unknown
 from mtrl.runs.folder import read_config
-from mtrl.settings import Settings
 
 app = App(
     name="mtrl",

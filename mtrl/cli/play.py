@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from mtrl.actions import TAGS, answer_text, call_text, message_text
+from mtrl.chat.actions import TAGS, answer_text, call_text, message_text
 from mtrl.runs.terminal import console, rewards_text
 from mtrl.text import printable
 

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 import yaml
 from pydantic import Field
 
-from mtrl import launcher, registry
-from mtrl.config import TINY, EvalConfig, RunKeys, TrainConfig, with_defaults
+from mtrl import registry
+from mtrl.config.base import Commas, PathText
+from mtrl.config.commands import TINY, EvalConfig, RunKeys, TrainConfig, with_defaults
+from mtrl.config.conflicts import COMPARE, RANKS, refuse_conflicts
+from mtrl.config.trainers import BatchSettings, TrainerSettings
 from mtrl.errors import UsageError, unknown
-from mtrl.rollouts.conflicts import COMPARE, RANKS, refuse_conflicts
 from mtrl.runs.folder import require_empty
 from mtrl.runs.launch import (
     MACHINE_KEYS,
@@ -22,8 +24,7 @@ from mtrl.runs.launch import (
     parse_keys,
     resumed,
 )
-from mtrl.settings import Commas, PathText
-from mtrl.trainer_settings import BatchSettings, TrainerSettings
+from mtrl.runtime import launcher
 from mtrl.trainers.catalog import config_class
 
 CONFIG = "compare.yaml"

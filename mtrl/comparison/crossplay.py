@@ -8,13 +8,13 @@ from statistics import fmean
 from typing import Any
 
 from mtrl.comparison.config import CrossplayConfig
-from mtrl.config import EvalConfig
+from mtrl.config.commands import EvalConfig
 from mtrl.errors import UsageError
 from mtrl.evaluation.api import run_evaluation
-from mtrl.progress import Progress
 from mtrl.rollouts.environments import roles_of
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.folder import RunFolder
+from mtrl.runtime.progress import Progress
 
 
 def run_crossplay(env: str, config: CrossplayConfig, progress: Progress) -> dict[str, Any]:

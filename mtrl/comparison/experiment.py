@@ -12,14 +12,12 @@ from mtrl.comparison.config import CONFIG, CompareConfig, Variant, resolve_compa
 from mtrl.comparison.report import write_report
 from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, default_workers, run_jobs
-from mtrl.config import RunKeys
+from mtrl.config.commands import RunKeys
+from mtrl.config.keywords import CompareKeywords, with_keywords
 from mtrl.errors import UsageError, collected_warnings
-from mtrl.interrupts import no_lost_interrupts
-from mtrl.keywords import CompareKeywords, with_keywords
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device, suited_to_device
 from mtrl.models.sources import load_policies, suited_to_model
-from mtrl.progress import Progress
 from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
 from mtrl.runs.checkpoints import RunState
@@ -29,9 +27,11 @@ from mtrl.runs.folder import MODEL, locked, write_config
 from mtrl.runs.launch import base_models_beside, stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
-from mtrl.trainers.api import check_combination, with_a_possible_warmup
+from mtrl.runtime.interrupts import no_lost_interrupts
+from mtrl.runtime.progress import Progress
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
-from mtrl.trainers.first_look import suited_to_behaviour
+from mtrl.training.api import check_combination, with_a_possible_warmup
+from mtrl.training.first_look import suited_to_behaviour
 
 _WARM_START = "warm-start"
 _RATE_STEP = 3

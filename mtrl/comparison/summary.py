@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtrl.errors import UsageError
+from mtrl.evaluation.stats import seeds_and_tasks_interval
 from mtrl.runs.checkpoints import Checkpoints, RunState
 from mtrl.runs.folder import METRICS, RunFolder
-from mtrl.stats import seeds_and_tasks_interval
 
 CURVES = ("success", "tool_use")
 

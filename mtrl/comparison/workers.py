@@ -20,11 +20,11 @@ import torch
 from mtrl import registry
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.evaluation.scores import Scores
-from mtrl.progress import Progress
 from mtrl.runs.folder import RESULT, RunFolder
 from mtrl.runs.trends import COLLAPSE_LOG
-from mtrl.trainers.api import open_run
+from mtrl.runtime.progress import Progress
 from mtrl.trainers.catalog import FROM_PYTHON
+from mtrl.training.api import open_run
 
 _EXPECTED_ERRORS = (UsageError, EnvFailure, OSError, FloatingPointError)
 _MEMORY_OVER_WARM_START = 2

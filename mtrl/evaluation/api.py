@@ -9,21 +9,18 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, Unpack
 
-from mtrl import launcher
 from mtrl.arguments import Env, name_and_keys
-from mtrl.config import EvalConfig, merge_keys
+from mtrl.config.commands import EvalConfig, merge_keys
+from mtrl.config.conflicts import SERVER, conflict_in, features_of, refuse_conflicts
+from mtrl.config.keywords import EvalKeywords, with_keywords
 from mtrl.errors import UsageError, collected_warnings, warn_once
 from mtrl.evaluation.lineage import split_by_hand, usual_keys
 from mtrl.evaluation.scores import held_out_in, judge_usage, paired_scores, scores_of
 from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
 from mtrl.files.ledger import SPENDING, Ledger
-from mtrl.interrupts import no_lost_interrupts
-from mtrl.keywords import EvalKeywords, with_keywords
-from mtrl.progress import Progress
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.chat_api import ChatAPI
 from mtrl.rollouts.collector import play, unless_all_failed
-from mtrl.rollouts.conflicts import SERVER, conflict_in, features_of, refuse_conflicts
 from mtrl.rollouts.environments import pool_of, roles_with_a_policy
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
@@ -48,6 +45,9 @@ from mtrl.runs.inputs import changes_between
 from mtrl.runs.launch import MACHINE_KEYS, note_a_new_start, parse_keys, resumed, stored_keys
 from mtrl.runs.trained_tasks import among, fetch_the_records, trained_on
 from mtrl.runs.watch import watcher
+from mtrl.runtime import launcher
+from mtrl.runtime.interrupts import no_lost_interrupts
+from mtrl.runtime.progress import Progress
 from mtrl.types import Episode
 
 _SERVED = {"max_turn_tokens": 2048, "parallel_episodes": 8}

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mtrl import registry
-from mtrl.config import EnvConfig, ModelConfig
+from mtrl.config.commands import EnvConfig, ModelConfig
+from mtrl.config.objects import descriptions_in, storable
 from mtrl.errors import warn_once
-from mtrl.objects import descriptions_in, storable
 from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed
 from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.checkpoints import run_of

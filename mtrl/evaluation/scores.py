@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from mtrl.errors import EnvFailure
+from mtrl.evaluation.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.runs.faults import faults_in, misleads
-from mtrl.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
 from mtrl.types import ENVIRONMENT, Episode, Task, Usage
 
 Scores = dict[str, Any]

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from mtrl.config.objects import Rows, Source
 from mtrl.errors import UsageError
 from mtrl.files.records import is_hub_name
-from mtrl.objects import Rows, Source
 
 
 def cache_folder() -> Path:

@@ -10,11 +10,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mtrl.config.objects import Rows, Source
 from mtrl.errors import BadRow, UsageError, warn_once
 from mtrl.files.decoding import numbered_lines, open_text
 from mtrl.files.documents import json_values
 from mtrl.files.tables import IsHeader, field_name, text_rows, workbook_rows
-from mtrl.objects import Rows, Source
 from mtrl.text import encodable
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from mtrl.actions import as_message, message_text, parse_action
+from mtrl.chat.actions import as_message, message_text, parse_action
+from mtrl.chat.renderers.base import Renderer, message_of
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_folder
 from mtrl.models.policy import Policy
 from mtrl.models.sources import config_of, load_policies, load_policy
 from mtrl.registry import BUNDLES, members_of
-from mtrl.renderers.base import Renderer, message_of
 from mtrl.rollouts.environments import is_fixed
 from mtrl.runs.checkpoints import Checkpoints, read_state
 from mtrl.runs.episodes import read_episodes

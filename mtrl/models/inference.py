@@ -6,12 +6,12 @@ from threading import Lock
 
 import numpy as np
 
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 from mtrl.models.policy import Policy
 from mtrl.rollouts.actors import Actor, Chat, Inference, TokenActor
-from mtrl.rollouts.limits import Limits, Spent
-from mtrl.rollouts.scheduler import run_together
+from mtrl.rollouts.limits import EpisodeUsage, Limits
 from mtrl.runs.checkpoints import run_of
+from mtrl.sampling.scheduler import run_together
 from mtrl.types import Episode, Message, Tools
 
 
@@ -52,6 +52,6 @@ class LocalPartner:
             actor = TokenActor(self._policy.renderer, sampler, temperature=0)
             chat = Chat(Episode("", 0), np.random.SeedSequence(0), tools=list(tools))
             turn = actor.prompt(chat, messages)
-            room = self._limits.room(Spent(), len(turn.prompt_ids))
+            room = self._limits.room(EpisodeUsage(), len(turn.prompt_ids))
             run_together([actor.write(chat, turn, room, journal=None)])
         return turn.text

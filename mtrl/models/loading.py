@@ -25,9 +25,9 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from mtrl.config import ModelConfig
+from mtrl.config.base import require_extra
+from mtrl.config.commands import ModelConfig
 from mtrl.errors import UsageError, warn_once
-from mtrl.settings import require_extra
 
 _Config = TypeVar("_Config", bound=ModelConfig)
 _ANY_NUMBER = re.compile(r"\d+")

@@ -21,7 +21,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from mtrl.config import RunKeys
+from mtrl.config.commands import RunKeys
 from mtrl.errors import UsageError, unknown
 from mtrl.models.loading import is_multimodal, loading, save_tensors
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from mtrl import launcher
 from mtrl.errors import EnvFailure, UsageError
-from mtrl.launcher import ALONE, Ranks
 from mtrl.models.engine import Engine
 from mtrl.models.loading import load_tensors
 from mtrl.models.tree.micro_batches import even_share
+from mtrl.runtime import launcher
+from mtrl.runtime.launcher import ALONE, Ranks
 from mtrl.types import Row
 
 _T = TypeVar("_T")

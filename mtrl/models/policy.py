@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mtrl import launcher
-from mtrl.config import ModelConfig, RunKeys, TrainConfig
+from mtrl.chat.renderers.choice import renderer_for
+from mtrl.config.commands import ModelConfig, RunKeys, TrainConfig
 from mtrl.errors import UsageError, warn_once
-from mtrl.launcher import ALONE, Ranks
 from mtrl.models.adapters import Adapter
 from mtrl.models.engine import Engine, FlatEngine, Outputs
 from mtrl.models.loading import (
@@ -28,19 +27,20 @@ from mtrl.models.loading import (
     pick_device,
     uses_bf16,
 )
+from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.lora import add_lora, dropping_out, lora_config, save_adapter
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears, round_without_bias
 from mtrl.models.placement import Placement
 from mtrl.models.products import narrow_frozen_weights
-from mtrl.models.sampling import LocalSampler
 from mtrl.models.sharding import Sharded, checkpoint_layers
 from mtrl.models.tree.decoder import CudaCapture, Decoding
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.flex_attention import flex_fits
 from mtrl.models.tree.probe import engine_without_a_tree, fastest_decoding, takes_trees
-from mtrl.renderers.choice import renderer_for
 from mtrl.runs.folder import TRAINED_ON
+from mtrl.runtime import launcher
+from mtrl.runtime.launcher import ALONE, Ranks
 from mtrl.types import Row
 
 _log = logging.getLogger("mtrl")

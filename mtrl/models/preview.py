@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mtrl.actions import as_message, call_ids, parse_action
-from mtrl.config import RenderConfig
+from mtrl.chat.actions import as_message, call_ids, parse_action
+from mtrl.config.commands import RenderConfig
 from mtrl.models.sources import load_renderer
 from mtrl.rollouts.demonstrations import Demonstrations, demonstration
 from mtrl.rollouts.environments import pool_of, roles_with_a_policy

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from mtrl.errors import UsageError
-from mtrl.launcher import Ranks
 from mtrl.models.engine import Engine
 from mtrl.models.placement import Placement, Weights
+from mtrl.runtime.launcher import Ranks
 from mtrl.types import Row
 
 

@@ -5,21 +5,21 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mtrl.config import LORA_SHAPE, TINY, ModelConfig, RunKeys, TrainConfig
+from mtrl.chat.renderers.base import Renderer
+from mtrl.chat.renderers.choice import renderer_for
+from mtrl.config.commands import LORA_SHAPE, TINY, ModelConfig, RunKeys, TrainConfig
+from mtrl.config.objects import descriptions_in
 from mtrl.errors import UsageError, warn_once
-from mtrl.launcher import ALONE, Ranks
 from mtrl.models.adapters import Adapter
 from mtrl.models.loading import digest_of, end_ids_of, load_tokenizer
 from mtrl.models.policy import Policy
 from mtrl.models.tiny.pretraining import tiny_folder
-from mtrl.objects import descriptions_in
-from mtrl.renderers.base import Renderer
-from mtrl.renderers.choice import renderer_for
 from mtrl.rollouts.demonstrations import demonstrations_of
 from mtrl.rollouts.environments import pool_of, roles_of, roles_with_a_policy
 from mtrl.runs.checkpoints import STATE, WEIGHTS, folders_of, run_of
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import CONFIG, RunFolder
+from mtrl.runtime.launcher import ALONE, Ranks
 
 _Config = TypeVar("_Config", bound=ModelConfig)
 _log = logging.getLogger("mtrl")

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mtrl.actions import (
+from mtrl.chat.actions import (
     as_message,
     call_ids,
     closes_an_action,
@@ -21,13 +21,13 @@ from mtrl.actions import (
     message_text,
     parse_action,
 )
+from mtrl.chat.growing import GrowingMap
+from mtrl.chat.renderers.base import TAIL_TOKENS, Renderer
 from mtrl.errors import UsageError
 from mtrl.files.journal import Journal
-from mtrl.growing import GrowingMap
-from mtrl.launcher import ALONE
-from mtrl.renderers.base import TAIL_TOKENS, Renderer
-from mtrl.rollouts.limits import Room
-from mtrl.rollouts.sampler import Completion, Sampler, SamplingParams
+from mtrl.rollouts.limits import TokenBudget
+from mtrl.runtime.launcher import ALONE
+from mtrl.sampling.sampler import Completion, Sampler, SamplingParams
 from mtrl.types import Episode, Message, Tools, Turn, TurnStop, context_ids
 
 
@@ -99,7 +99,9 @@ class Actor(ABC):
         """The turn that would answer `messages`, with nothing sampled yet."""
 
     @abstractmethod
-    async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
+    async def write(
+        self, chat: Chat, turn: Turn, room: TokenBudget, journal: Journal | None
+    ) -> Reply:
         """Fill in the turn: from the journal if it holds one, and otherwise from the model."""
 
     @abstractmethod
@@ -169,7 +171,9 @@ class TokenActor(Actor):
         said = as_message(parsed, call_ids(parsed, len(chat.episode.turns)))
         return self.renderer.written(turn.prompt_ids, [*chat.messages[-1:], said], 1)
 
-    async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
+    async def write(
+        self, chat: Chat, turn: Turn, room: TokenBudget, journal: Journal | None
+    ) -> Reply:
         if turn.new_context:
             self.release(chat)
             [chat.seed] = chat.seed.spawn(1)
@@ -205,7 +209,7 @@ class TokenActor(Actor):
 class _TurnWriter:
     """Takes a turn's tokens as they come. It says when to stop, and closes a spent thought."""
 
-    def __init__(self, turn: Turn, renderer: Renderer, room: Room):
+    def __init__(self, turn: Turn, renderer: Renderer, room: TokenBudget):
         self._turn, self._renderer, self._room = turn, renderer, room
         self.has_ended, self.max_tokens = False, 0
         self._spoken: list[int] = []

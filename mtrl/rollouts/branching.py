@@ -6,7 +6,7 @@ from itertools import cycle
 
 import numpy as np
 
-from mtrl.rollouts.session import Snapshot, Start
+from mtrl.rollouts.session import EpisodeRequest, Snapshot
 
 _MIN_TRUNKS = 2
 _EPISODES_PER_TRUNK = 3
@@ -18,7 +18,7 @@ def trunk_count(group_size: int) -> int:
     return max(_MIN_TRUNKS, group_size // _EPISODES_PER_TRUNK)
 
 
-def unbiased_branches(starts: Sequence[Start], trunks: Trunks) -> list[Start]:
+def unbiased_branches(starts: Sequence[EpisodeRequest], trunks: Trunks) -> list[EpisodeRequest]:
     """The branches of a state must not depend on what happened in it, or after it.
 
     So the first trunk gets none, and only says how deep they may be. A branch whose trunk ended

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.actions import THINK, message_text, parse_action, without_thinking
-from mtrl.background import in_background
-from mtrl.config import EvalConfig
-from mtrl.envs.tool_prompts import without_usage
+from mtrl.chat.actions import THINK, message_text, parse_action, without_thinking
+from mtrl.chat.renderers.base import add_message, as_user_text
+from mtrl.chat.tool_prompts import without_usage
+from mtrl.config.commands import EvalConfig
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.journal import Journal
 from mtrl.files.ledger import Ledger
-from mtrl.launcher import Ranks
-from mtrl.renderers.base import add_message, as_user_text
 from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
-from mtrl.rollouts.limits import Limits, Room, Spent
-from mtrl.rollouts.scheduler import Pending
-from mtrl.servers import BAD_REQUEST, MISCONFIGURED, Refusal, Server, chat_address, key_for
+from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
+from mtrl.runtime.background import in_background
+from mtrl.runtime.launcher import Ranks
+from mtrl.runtime.servers import BAD_REQUEST, MISCONFIGURED, Refusal, Server, chat_address, key_for
+from mtrl.sampling.scheduler import Pending
 from mtrl.text import shorten
 from mtrl.types import Message, Tools, Turn
 
@@ -79,7 +79,9 @@ class ChatAPI(Inference, Actor):
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         return messages if self._in_tags else without_usage(messages, tools)
 
-    async def write(self, chat: Chat, turn: Turn, room: Room, journal: Journal | None) -> Reply:
+    async def write(
+        self, chat: Chat, turn: Turn, room: TokenBudget, journal: Journal | None
+    ) -> Reply:
         if (reply := journal.recall("reply") if journal else None) is None:
             asked = in_background(self._ask, self._request(chat), room.left)
             reply = await Pending(asked, outside="server")
@@ -158,7 +160,7 @@ class ChatAPI(Inference, Actor):
             raise
         self._failures.clear()
         self.ledger.add(
-            cost=self._limits.cost_of(Spent(sampled=reply["written"], read=reply["read"]))
+            cost=self._limits.cost_of(EpisodeUsage(sampled=reply["written"], read=reply["read"]))
         )
         if "stop" in body and not reply["cut_short"] and _only_thinks(reply["message"]):
             self._sends_stops = False  # the server has matched one in the thought

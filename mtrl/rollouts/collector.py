@@ -9,25 +9,25 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from mtrl.background import in_background
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.errors import EnvFailure
-from mtrl.launcher import ALONE, Ranks
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.crashes import lower_rewards_that_raised
 from mtrl.rollouts.groups import Batch, Group, Groups
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream, TaskSource
+from mtrl.runtime.background import in_background
+from mtrl.runtime.launcher import ALONE, Ranks
 from mtrl.types import AGENT, Episode, unaided
 
 
 @dataclass
-class Slot:
+class InFlightGroup:
     """With segments: one of a batch's places for a group. It is refilled when the group ends."""
 
     group: int = -1
-    flushes: Sequence[int] | None = None
+    segments_emitted: Sequence[int] | None = None
     """For each of its episodes, the segments that were handed over. None if the slot is free."""
 
 
@@ -69,7 +69,9 @@ class Collector:
         runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
         self.max_staleness = config.max_staleness if runs_ahead else 0
         self._ahead: dict[int, Future[list[Episode]]] = {}
-        self.slots = [Slot() for _ in range(config.tasks_per_step if config.segment_turns else 0)]
+        self.slots = [
+            InFlightGroup() for _ in range(config.tasks_per_step if config.segment_turns else 0)
+        ]
         self._segments: Groups | None = None
         self._own_groups: dict[int, Group] = {}
 
@@ -96,7 +98,7 @@ class Collector:
     @property
     def open_groups(self) -> set[int]:
         """Those that go on in a later step."""
-        return {slot.group for slot in self.slots if slot.flushes is not None}
+        return {slot.group for slot in self.slots if slot.segments_emitted is not None}
 
     def still_needs(self, journal: str, steps: int) -> bool:
         """Whether a run that resumes after so many steps would read that journal."""
@@ -162,12 +164,15 @@ class Collector:
     def _next_segments(self, step: int) -> list[Episode]:
         """Every rank refills the slots alike, and then learns how far the others' have come."""
         for slot in self.slots:
-            if slot.flushes is None:
-                slot.group, slot.flushes = self._newest_group + 1, [0] * self._config.group_size
+            if slot.segments_emitted is None:
+                slot.group, slot.segments_emitted = (
+                    self._newest_group + 1,
+                    [0] * self._config.group_size,
+                )
         episodes = _from_all_ranks(self.inference, partial(self._advance_share, step))
-        own = {n: None if g.has_ended else g.flushes for n, g in self._own_groups.items()}
-        for number, flushes in chain(*self.inference.ranks.gather(list(own.items()))):
-            self.slots[number].flushes = flushes
+        own = {n: None if g.has_ended else g.segments_emitted for n, g in self._own_groups.items()}
+        for number, segments_emitted in chain(*self.inference.ranks.gather(list(own.items()))):
+            self.slots[number].segments_emitted = segments_emitted
         places = {slot.group: number for number, slot in enumerate(self.slots)}
         return sorted(episodes, key=lambda episode: places[episode.group])
 
@@ -179,8 +184,12 @@ class Collector:
         for number, slot in list(enumerate(self.slots))[ranks.share]:
             if number not in self._own_groups or self._own_groups[number].has_ended:
                 [task] = self.tasks.take(slot.group, 1)
-                pairs = zip(batch.starts(task, slot.group), slot.flushes or (), strict=True)
-                self._own_groups[number] = groups.add([replace(s, flushes=n) for s, n in pairs])
+                pairs = zip(
+                    batch.starts(task, slot.group), slot.segments_emitted or (), strict=True
+                )
+                self._own_groups[number] = groups.add(
+                    [replace(s, segments_emitted=n) for s, n in pairs]
+                )
         return groups.advance(step)
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from mtrl.rollouts.played import Played
+from mtrl.rollouts.played import Rollout
 from mtrl.types import AGENT, ENVIRONMENT, Episode
 
 
-def put_crashes_last(group: Sequence[Played]) -> None:
+def put_crashes_last(group: Sequence[Rollout]) -> None:
     """A crash gets its group's lowest outcome, and gains nothing by the costs that it avoided."""
     scored = [played for played in group if not played.episodes[0].failure]
     records = [

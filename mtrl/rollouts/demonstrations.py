@@ -10,18 +10,18 @@ from typing import Any, cast
 
 import gymnasium as gym
 
-from mtrl.actions import content_text, message_key, message_text, parse_action
-from mtrl.background import Abandoned, Worker
-from mtrl.chats import arranged
-from mtrl.config import ModelConfig, RunKeys
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.envs.tool_prompts import with_usage
+from mtrl.chat.actions import content_text, message_key, message_text, parse_action
+from mtrl.chat.chat_files import read_chats
+from mtrl.chat.reading import arranged
+from mtrl.chat.tool_prompts import with_usage
+from mtrl.config.commands import ModelConfig, RunKeys
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, named, warn_once
-from mtrl.rollouts.chat_files import read_chats
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL
 from mtrl.rollouts.tasks import Interleaving, Order, Stream
 from mtrl.runs.episodes import best_episodes, chats_to_imitate
+from mtrl.runtime.background import Abandoned, Worker
 from mtrl.text import keys_of_beginnings, question_key
 from mtrl.types import Conversation, Message, Task, Tools
 

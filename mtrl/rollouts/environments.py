@@ -8,12 +8,12 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl import registry
-from mtrl.config import CONTEXT_KEYS, OWN_LIMITS, ModelConfig, merge_keys
+from mtrl.config.commands import CONTEXT_KEYS, OWN_LIMITS, ModelConfig, merge_keys
+from mtrl.config.objects import with_rows
 from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
 from mtrl.envs.games.game import SCRIPTED, Game, roles_in
 from mtrl.errors import UsageError, unknown, warn_once
 from mtrl.files.records import is_url
-from mtrl.objects import with_rows
 from mtrl.rollouts.pool import EnvPool, Member
 
 CONTEXT_WRAPPERS = dict(zip(CONTEXT_KEYS, (Summarise, KeepLastTurns, FoldResults), strict=True))

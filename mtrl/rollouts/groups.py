@@ -8,21 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
-from mtrl.launcher import Ranks
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
 from mtrl.rollouts.crashes import put_crashes_last
 from mtrl.rollouts.judging import ask_the_judges
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.played import Played
+from mtrl.rollouts.played import Rollout
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.prefixes import from_a_solved_prefix
-from mtrl.rollouts.scheduler import Pending, Scheduler
-from mtrl.rollouts.session import CurrentStep, Session, Start, rollout
+from mtrl.rollouts.session import CurrentStep, EpisodeRequest, Session, rollout
+from mtrl.runtime.launcher import Ranks
+from mtrl.sampling.scheduler import Pending, Scheduler
 from mtrl.types import Episode
 
 FAILED = -1
-"""In place of an episode's `flushes`: it is not played again on resuming."""
+"""In place of an episode's `segments_emitted`: it is not played again on resuming."""
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,22 @@ class Batch:
     asks_the_expert: bool = False
     solved_prefixes: bool = False
 
-    def starts(self, task: int, group: int) -> list[Start]:
+    def starts(self, task: int, group: int) -> list[EpisodeRequest]:
         env_seed = int(np.random.SeedSequence([*self.seed, group]).generate_state(1)[0])
         starts, env = [], self.envs.member_of(task)
         for member in range(self.group_size):
             seed = np.random.SeedSequence([*self.seed, group, 1 + member])
             journal = self.journals and Path(f"{self.journals}-{group}-{member}.jsonl")
-            start = Start(env, task - env.numbers.start, group, member, env_seed, seed, journal)
+            start = EpisodeRequest(
+                env, task - env.numbers.start, group, member, env_seed, seed, journal
+            )
             starts.append(replace(start, asks_the_expert=self.asks_the_expert))
         return starts
 
 
 @dataclass
 class Group:
-    starts: Sequence[Start]
+    starts: Sequence[EpisodeRequest]
     sessions: list[Session] = field(default_factory=list)
     has_ended: bool = False
 
@@ -67,11 +69,13 @@ class Group:
         return all(session.played or session.has_ended for session in self.sessions)
 
     @property
-    def flushes(self) -> list[int]:
+    def segments_emitted(self) -> list[int]:
         """For each episode, how many of its segments were handed over."""
-        counts = [start.flushes for start in self.starts]
+        counts = [start.segments_emitted for start in self.starts]
         for session in self.sessions:
-            handed = max(session.start.flushes, session.flushes - bool(session.played))
+            handed = max(
+                session.start.segments_emitted, session.segments_emitted - bool(session.played)
+            )
             is_gone = session.has_failed and not session.played
             counts[session.start.member] = FAILED if is_gone else handed
         return counts
@@ -91,7 +95,7 @@ class Groups:
         self._free_places = np.inf if batch.limits.segment else batch.envs.parallel_episodes
         self._queue: list[tuple[int, int, Pending[None]]] = []
 
-    def add(self, starts: Sequence[Start]) -> Group:
+    def add(self, starts: Sequence[EpisodeRequest]) -> Group:
         self._playing.append(group := Group(starts))
         self._scheduler.start(self._play_group(group))
         return group
@@ -118,7 +122,7 @@ class Groups:
     def close(self) -> None:
         self._scheduler.close()
 
-    def _take_from(self, group: Group) -> list[Played]:
+    def _take_from(self, group: Group) -> list[Rollout]:
         """An outcome that is a rank, or the group's lowest, waits for the whole group."""
         taken, is_ranked = [], group.starts[0].env.env.rubric.rankers
         for session in group.sessions:
@@ -149,16 +153,18 @@ class Groups:
             trunk.release()
         group.has_ended = True
 
-    async def _from_a_solved_prefix(self, failed: Sequence[Start]) -> list[Start]:
+    async def _from_a_solved_prefix(self, failed: Sequence[EpisodeRequest]) -> list[EpisodeRequest]:
         member = failed[0].env
         seconds = self._batch.limits.with_own(member.limits).seconds
         async with self._a_place(failed[0]):
             with member.lend(self._inference.always_threads or seconds is not None) as env:
                 return await from_a_solved_prefix(failed, env, seconds)
 
-    async def _play_all(self, group: Group, starts: Sequence[Start]) -> list[Session]:
+    async def _play_all(self, group: Group, starts: Sequence[EpisodeRequest]) -> list[Session]:
         sessions = [
-            Session(s, self._batch.limits, self._step) for s in starts if s.flushes != FAILED
+            Session(s, self._batch.limits, self._step)
+            for s in starts
+            if s.segments_emitted != FAILED
         ]
         group.sessions += sessions
         for episode in [self._scheduler.start(self._play(session)) for session in sessions]:
@@ -175,7 +181,7 @@ class Groups:
             self._batch.on_finished(self._ranks.count)  # the other ranks keep pace
 
     @asynccontextmanager
-    async def _a_place(self, start: Start) -> AsyncIterator[None]:
+    async def _a_place(self, start: EpisodeRequest) -> AsyncIterator[None]:
         """An ended episode's place goes to the earliest group, so that few trunks stay cached."""
         if self._free_places:
             self._free_places -= 1

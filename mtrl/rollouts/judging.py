@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.launcher import ALONE, Ranks
 from mtrl.rewards.judges.judge import Judgement
 from mtrl.rewards.rubric import Rubric
-from mtrl.rollouts.played import Played
+from mtrl.rollouts.played import Rollout
+from mtrl.runtime.launcher import ALONE, Ranks
 from mtrl.types import Turn
 
-_Place = tuple[Played, Turn | None]
+_Place = tuple[Rollout, Turn | None]
 """A turn, or with None the outcome, which every role gets."""
 
 
-def ask_the_judges(rubric: Rubric, batch: Sequence[Played], ranks: Ranks) -> None:
+def ask_the_judges(rubric: Rubric, batch: Sequence[Rollout], ranks: Ranks) -> None:
     """An episode with a missing judgement is left unscored. Every rank calls it."""
     for name in filter(rubric.weight, (*rubric.judges, *rubric.rankers)):
         scored = [played for played in batch if not played.episodes[0].failure]
@@ -39,7 +39,7 @@ def ask_the_judges(rubric: Rubric, batch: Sequence[Played], ranks: Ranks) -> Non
 
 
 def _score(
-    rubric: Rubric, name: str, batch: Sequence[Played], ranks: Ranks
+    rubric: Rubric, name: str, batch: Sequence[Rollout], ranks: Ranks
 ) -> tuple[list[_Place], list[Judgement]]:
     judge, places, cases = rubric.judges[name], list[_Place](), []
     for played in batch:
@@ -57,7 +57,7 @@ def _score(
 
 
 def _rank(
-    rubric: Rubric, name: str, batch: Sequence[Played], ranks: Ranks
+    rubric: Rubric, name: str, batch: Sequence[Rollout], ranks: Ranks
 ) -> tuple[list[_Place], list[Judgement]]:
     """A lone episode has no rank, and needs none: it has no advantage either."""
     judge, ended = rubric.rankers[name], (played for played in batch if played.has_ended)
@@ -68,7 +68,7 @@ def _rank(
     return [(played, None) for group in groups for played in group], judgements
 
 
-def _seeded_lot(played: Played) -> float:
+def _seeded_lot(played: Rollout) -> float:
     return np.random.default_rng(played.seed).random()
 
 

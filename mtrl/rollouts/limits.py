@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 from mtrl.types import Ending
 
 _FIELDS = {
@@ -19,7 +19,7 @@ _FIELDS = {
 
 
 @dataclass
-class Spent:
+class EpisodeUsage:
     """By an episode so far, over all its segments and roles."""
 
     steps: int = 0
@@ -31,7 +31,7 @@ class Spent:
 
 
 @dataclass
-class Room:
+class TokenBudget:
     """What one turn may sample."""
 
     tokens: dict[Ending, int]
@@ -98,19 +98,19 @@ class Limits:
     def budgeted(self) -> bool:
         return self.turn_thinking is not None or self.episode_thinking is not None
 
-    def room(self, spent: Spent, context_tokens: int) -> Room:
+    def room(self, spent: EpisodeUsage, context_tokens: int) -> TokenBudget:
         tokens: dict[Ending, int] = {"turn_tokens": self.turn}
         if self.episode is not None:
             tokens["episode_tokens"] = self.episode - spent.sampled
         if self.context is not None:
             tokens["context_tokens"] = self.context - context_tokens
-        return Room(tokens, self._thinking_left(spent.thinking))
+        return TokenBudget(tokens, self._thinking_left(spent.thinking))
 
-    def cost_of(self, spent: Spent) -> float:
+    def cost_of(self, spent: EpisodeUsage) -> float:
         tokens = spent.read * self.input_price + spent.sampled * self.output_price
         return tokens / 1e6 + spent.calls * self.call_price
 
-    def exceeded(self, spent: Spent, room: Room) -> Ending | None:
+    def exceeded(self, spent: EpisodeUsage, room: TokenBudget) -> Ending | None:
         """The limit that forbids another turn, if any."""
         if self.cost is not None and self.cost_of(spent) >= self.cost:
             return "cost"

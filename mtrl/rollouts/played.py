@@ -13,7 +13,7 @@ _EPISODES, _STEPS = TypeAdapter(list[Episode]), TypeAdapter(tuple[Step, ...])
 
 
 @dataclass
-class Played:
+class Rollout:
     """An episode, or one segment of it, with a record for each role."""
 
     transcript: Transcript

@@ -12,13 +12,13 @@ from typing import Any, TypeVar, cast
 
 import gymnasium as gym
 
-from mtrl.actions import messages_of, parse_action
-from mtrl.background import Abandoned, Worker, in_background
-from mtrl.envs.chat_env import ChatEnv, Info
-from mtrl.envs.tools import failed
+from mtrl.chat.actions import messages_of, parse_action
+from mtrl.envs.core.chat_env import ChatEnv, Info
+from mtrl.envs.tools.functions import failed
 from mtrl.errors import Crash, EnvFailure, UsageError, named, warn_once
-from mtrl.outages import is_outage
-from mtrl.rollouts.scheduler import Pending
+from mtrl.runtime.background import Abandoned, Worker, in_background
+from mtrl.runtime.outages import is_outage
+from mtrl.sampling.scheduler import Pending
 from mtrl.types import Message, Step, Task
 
 _T = TypeVar("_T")

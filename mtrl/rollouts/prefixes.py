@@ -9,12 +9,12 @@ import numpy as np
 
 from mtrl.errors import EnvFailure, warn_once
 from mtrl.rollouts.pool import PooledEnv
-from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL, Start
+from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL, EpisodeRequest
 
 
 async def from_a_solved_prefix(
-    failed: Sequence[Start], env: PooledEnv, seconds: float | None
-) -> list[Start]:
+    failed: Sequence[EpisodeRequest], env: PooledEnv, seconds: float | None
+) -> list[EpisodeRequest]:
     """As many episodes again, in which the expert takes some of the turns, but never the last."""
     env.seconds_for_a_call = lambda: seconds and max(seconds, LEAST_SECONDS_FOR_A_CALL)
     try:
@@ -38,7 +38,7 @@ async def from_a_solved_prefix(
     ]
 
 
-def _solution(env: gym.Env[Any, Any], start: Start) -> list[str]:
+def _solution(env: gym.Env[Any, Any], start: EpisodeRequest) -> list[str]:
     """The expert's actions, or none if it fails too."""
     env.reset(seed=start.env_seed, options={"task": start.task})
     actions: list[str] = []

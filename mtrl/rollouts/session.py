@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.envs.chat_env import Info
-from mtrl.envs.tool_prompts import with_usage
+from mtrl.chat.tool_prompts import with_usage
+from mtrl.envs.core.chat_env import Info
 from mtrl.errors import Crash, EnvFailure, NotReplayable, UsageError
 from mtrl.files.journal import Journal
 from mtrl.redaction import scrubbed
 from mtrl.rollouts.actors import Actor, Chat, Reply
-from mtrl.rollouts.limits import Limits, Room, Spent
-from mtrl.rollouts.played import Played
+from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
+from mtrl.rollouts.played import Rollout
 from mtrl.rollouts.pool import Member, PooledEnv
-from mtrl.rollouts.scheduler import Pending
-from mtrl.rollouts.servers.client import ServerStopped
+from mtrl.sampling.scheduler import Pending
+from mtrl.sampling.servers.client import ServerStopped
 from mtrl.text import shorten
 from mtrl.types import (
     AGENT,
@@ -65,14 +65,14 @@ class Snapshot:
 
     env: Any
     chats: dict[str, Chat]
-    spent: Spent
+    spent: EpisodeUsage
     messages: list[Message]
     role: str
     member: int
 
 
 @dataclass(frozen=True)
-class Start:
+class EpisodeRequest:
     env: Member
     task: int
     """Among those of its own environment."""
@@ -84,7 +84,7 @@ class Start:
     snapshot: Snapshot | None = None
     """Where it branches off; None for the task's beginning."""
     keeps_snapshots: bool = False
-    flushes: int = 0
+    segments_emitted: int = 0
     """On resuming: the segments that were trained on already, and are only replayed."""
     asks_the_expert: bool = False
     """Whether each turn also records what the expert would have done."""
@@ -106,13 +106,13 @@ class CurrentStep:
 class Session:
     """The only writer of an episode's turns. It keeps the limits and the journal."""
 
-    def __init__(self, start: Start, limits: Limits, step: CurrentStep):
+    def __init__(self, start: EpisodeRequest, limits: Limits, step: CurrentStep):
         self.start, self._step, self._first_seed = start, step, deepcopy(start.seed)
         self._limits = limits.with_own(start.env.limits).for_group(start.env_seed)
         self._clear()
 
     def _clear(self) -> None:
-        self._spent = Spent()
+        self._spent = EpisodeUsage()
         self._chats: dict[str, Chat] = {}
         self._ending: Ending | None = None
         self._opening = 0  # the number of its opening messages
@@ -120,31 +120,31 @@ class Session:
         self._flushed: dict[str, int] = {}  # each role's turns that earlier segments held
         self._resume: Pending[None] | None = None
         self.snapshots: list[Snapshot] = []
-        self.played: Played | None = None
+        self.played: Rollout | None = None
         """The whole episode or its latest segment, until the caller takes it."""
-        self.last: Played | None = None
+        self.last: Rollout | None = None
         """Its last segment, once it has ended."""
-        self.flushes, self.has_ended, self.has_failed = 0, False, False
+        self.segments_emitted, self.has_ended, self.has_failed = 0, False, False
 
     def recall_its_ending(self, env: PooledEnv) -> bool:
         """An episode that had ended before a resume is not played again, unless it is a trunk."""
         start, self._env = self.start, env
         self._journal = journal = Journal(start.journal) if start.journal else None
         if journal and (ending := journal.ending) and not start.keeps_snapshots:
-            self.last = Played.from_json(ending, env.core.tasks[start.task], start.seed)
-            self.flushes, self.has_ended = ending["segments"], True
-            self.played = self.last if self.flushes > start.flushes else None
+            self.last = Rollout.from_json(ending, env.core.tasks[start.task], start.seed)
+            self.segments_emitted, self.has_ended = ending["segments"], True
+            self.played = self.last if self.segments_emitted > start.segments_emitted else None
             return True
         has_a_past = bool(journal and journal.next_kind)
         if has_a_past and env.core.acts_by_itself:
             raise NotReplayable("its turns would have to run again")
-        if start.flushes and not has_a_past:
+        if start.segments_emitted and not has_a_past:
             raise NotReplayable("its journal is gone")
         return False
 
     def start_over(self) -> bool:
         """It cannot, once some of its segments have been trained on."""
-        if self.start.flushes or not (self.start.journal and self.start.journal.exists()):
+        if self.start.segments_emitted or not (self.start.journal and self.start.journal.exists()):
             return False
         self.start.journal.unlink()
         self.release()
@@ -290,7 +290,7 @@ class Session:
         if self._journal and self.last and not self._journal.next_kind:
             rubric = self._env.core.rubric
             ending = self.last.as_json(for_judges=bool(rubric.judges or rubric.rankers))
-            self._journal.write("ended", ending | {"segments": self.flushes})
+            self._journal.write("ended", ending | {"segments": self.segments_emitted})
 
     def fail(self, failure: EnvFailure) -> None:
         """A crash after the policy has acted is a loss. Anything else leaves it unscored."""
@@ -303,7 +303,10 @@ class Session:
         if isinstance(failure, NotReplayable):
             self.release()
             self._clear()
-            self.flushes, cause = self.start.flushes, f"it cannot be resumed, because {cause}"
+            self.segments_emitted, cause = (
+                self.start.segments_emitted,
+                f"it cannot be resumed, because {cause}",
+            )
         elif self._is_replaying and not is_lost:
             raise UsageError(f"cannot resume from {self.start.journal}: {cause}")
         for chat in list(self._chats.values()) or [self._chat_of(next(iter(self._step.actors)))]:
@@ -337,7 +340,7 @@ class Session:
 
     @property
     def _is_replaying(self) -> bool:
-        return self.flushes < self.start.flushes
+        return self.segments_emitted < self.start.segments_emitted
 
     def _chat_of(self, role: str) -> Chat:
         if role not in self._chats:
@@ -352,7 +355,7 @@ class Session:
             self._chats[role] = Chat(episode, start.seed)
         return self._chats[role]
 
-    async def _write(self, chat: Chat, turn: Turn, room: Room) -> Reply:
+    async def _write(self, chat: Chat, turn: Turn, room: TokenBudget) -> Reply:
         actor, number = self._step.actor(self._role), len(chat.episode.turns)
         if number < len(self.start.prefix):
             return actor.take_over(chat, turn, self.start.prefix[number])
@@ -417,7 +420,7 @@ class Session:
 
     def _flush(self, scores_lowest: bool = False) -> None:
         """Hand over the turns since the last segment, each role's in a record of its own."""
-        played = Played(self._env.core.transcript, self.start.seed, scores_lowest=scores_lowest)
+        played = Rollout(self._env.core.transcript, self.start.seed, scores_lowest=scores_lowest)
         for role, chat in self._chats.items():
             own = self._segment_of(role)
             if self.has_ended or own.start < own.stop:
@@ -435,7 +438,7 @@ class Session:
                 chat.episode.messages = chat.episode.messages[: self._opening]
         self.played = None if self._is_replaying else played
         self.last = played if self.has_ended else None
-        self.flushes += 1
+        self.segments_emitted += 1
 
     def _seconds_for_a_call(self) -> float | None:
         """A call that is merely the last gets time enough to end the episode in good order."""

@@ -13,11 +13,11 @@ from typing import cast
 
 import numpy as np
 
+from mtrl.config.base import import_callable
+from mtrl.config.objects import name_of
 from mtrl.errors import UsageError, named, unknown
-from mtrl.objects import name_of
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.task_samplers import SAMPLERS, Attempt, TaskSampler
-from mtrl.settings import import_callable
 from mtrl.types import Episode
 
 _RUN = 4  # tasks: more would save little, and leave a batch less varied

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from mtrl.config import ModelConfig
+from mtrl.config.base import describe
+from mtrl.config.commands import ModelConfig
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
 from mtrl.runs.folder import CHECKPOINTS, MODEL, RunFolder, read_record, to_json
-from mtrl.settings import describe
 from mtrl.types import Usage
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"

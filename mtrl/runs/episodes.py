@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from mtrl.actions import message_text
-from mtrl.envs.tool_prompts import with_usage
+from mtrl.chat.actions import message_text
+from mtrl.chat.tool_prompts import with_usage
+from mtrl.config.base import describe
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
 from mtrl.runs.contexts import chats_of
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
-from mtrl.settings import describe
 from mtrl.types import Conversation, Episode
 
 _EPISODE = TypeAdapter(Episode)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 from mtrl.errors import log_once, warn_once
 from mtrl.text import shorten
 from mtrl.types import Episode

@@ -9,15 +9,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from mtrl.envs.chat_env import ChatEnv
+from mtrl.config.base import describe
+from mtrl.config.objects import storable
+from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import UsageError
 from mtrl.files.atomic import write_atomically
 from mtrl.files.records import is_url
-from mtrl.objects import storable
 from mtrl.redaction import is_the_same, redacted
 from mtrl.runs.folder import FINGERPRINT, read_record, to_json
 from mtrl.runs.inputs import inputs_of
-from mtrl.settings import describe
 from mtrl.text import question_key
 from mtrl.types import Task
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from mtrl.envs.chat_env import ChatEnv
-from mtrl.settings import import_callable
+from mtrl.config.base import import_callable
+from mtrl.envs.core.chat_env import ChatEnv
 
 _SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh", ".rb")
 _RUNS = {"train", "evaluate", "compare"}

@@ -9,11 +9,18 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mtrl import registry
-from mtrl.config import TINY, ModelConfig, SamplerKeys, TrainConfig, merge_keys, with_defaults
+from mtrl.config.commands import (
+    TINY,
+    ModelConfig,
+    SamplerKeys,
+    TrainConfig,
+    merge_keys,
+    with_defaults,
+)
+from mtrl.config.objects import require_objects, storable
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.cache import is_the_same_copy
 from mtrl.files.records import is_url
-from mtrl.objects import require_objects, storable
 from mtrl.redaction import is_the_same, redacted
 from mtrl.runs.folder import CONFIG, RunFolder, is_of_an_earlier_release, read_config
 

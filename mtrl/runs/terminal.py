@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.text import printable, shorten
 from mtrl.types import Episode
 

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any
 from uuid import uuid4
 
+from mtrl.config.base import require_extra
 from mtrl.errors import UsageError
 from mtrl.files.atomic import remove_folder, write_atomically
 from mtrl.runs.folder import METRICS, RunFolder
-from mtrl.settings import require_extra
 
 Record = Mapping[str, Any]
 Track = Callable[[Record], None]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mtrl import registry
-from mtrl.config import EnvConfig
+from mtrl.config.commands import EnvConfig
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_hub_name
 from mtrl.runs.checkpoints import run_of

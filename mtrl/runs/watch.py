@@ -10,10 +10,10 @@ from typing import Any
 
 import rich.progress as bars
 
-from mtrl import launcher
-from mtrl.progress import Progress
 from mtrl.runs.faults import faults_in, in_words, kind_of
 from mtrl.runs.terminal import console, episode_table
+from mtrl.runtime import launcher
+from mtrl.runtime.progress import Progress
 from mtrl.text import printable
 from mtrl.types import Episode
 

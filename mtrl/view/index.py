@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.types import Episode
 from mtrl.view.causes import causes_in, flags_of
 from mtrl.view.logs import Log

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 
 from pydantic import ValidationError
 
+from mtrl.config.base import describe
 from mtrl.runs.folder import without_version
-from mtrl.settings import describe
 from mtrl.text import shorten
 
 _LINES_AT_A_TIME = 200

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.types import Episode, Message, Turn
 from mtrl.view.logs import parse_line
 

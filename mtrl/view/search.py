@@ -7,7 +7,7 @@ from os import SEEK_END
 from tempfile import SpooledTemporaryFile
 from weakref import finalize
 
-from mtrl.actions import content_text, message_text
+from mtrl.chat.actions import content_text, message_text
 from mtrl.types import Episode
 
 _BYTES_IN_MEMORY = 4 << 20

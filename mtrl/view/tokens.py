@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from mtrl.config import TINY
+from mtrl.config.commands import TINY
 from mtrl.files.cache import cache_folder
 from mtrl.runs.checkpoints import run_of
 from mtrl.runs.folder import CONFIG, MODEL

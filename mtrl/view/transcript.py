@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.rewards.dialogue import SENT
 from mtrl.text import shorten
 from mtrl.types import Message

@@ -9,10 +9,10 @@ from typing import Literal, Protocol, Self
 
 from pydantic import Field, model_validator
 
+from mtrl.config.base import PathText, Settings
 from mtrl.errors import EnvFailure
 from mtrl.files.ledger import Ledger
-from mtrl.servers import chat_address
-from mtrl.settings import PathText, Settings
+from mtrl.runtime.servers import chat_address
 from mtrl.types import Usage
 
 _CONTROL_TOKEN = re.compile(r"<(?=[|｜/\w])|\[(?=/?[A-Z_]{3,}\])")

@@ -18,14 +18,14 @@ from threading import Semaphore
 from time import monotonic
 from typing import Any
 
-from mtrl.actions import END_THINK
-from mtrl.background import in_background
+from mtrl.chat.actions import END_THINK
+from mtrl.config.base import import_callable
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.cache import cache_folder
 from mtrl.files.ledger import JUDGEMENTS, SPENDING, Ledger
 from mtrl.rewards.judges.backend import YES_OR_NO, Answer, Backend, BackendSettings, Budget, Prompt
-from mtrl.servers import MISCONFIGURED, Refusal, Server, chat_address, key_for
-from mtrl.settings import import_callable
+from mtrl.runtime.background import in_background
+from mtrl.runtime.servers import MISCONFIGURED, Refusal, Server, chat_address, key_for
 from mtrl.types import Usage
 
 _LOCAL = "mtrl.models.local_judges:load_judge"  # by name, since it brings torch

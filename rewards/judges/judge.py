@@ -9,11 +9,11 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from mtrl.config.base import PathText
 from mtrl.errors import SetupError, UsageError
 from mtrl.rewards.judges.backend import Answer, BackendSettings, Prompt
 from mtrl.rewards.judges.client import client_for
 from mtrl.rewards.judges.questions import MAY_BE_EMPTY, Case, Question, case_of, question_set
-from mtrl.settings import PathText
 from mtrl.types import Transcript, Usage
 
 _COMBINE: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "product": prod, "min": min}

@@ -8,11 +8,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mtrl.actions import call_text, without_thinking
+from mtrl.chat.actions import call_text, without_thinking
+from mtrl.config.base import Settings
 from mtrl.errors import UsageError, unknown
 from mtrl.files.cache import fingerprint
 from mtrl.files.documents import parse_yaml
-from mtrl.settings import Settings
 from mtrl.types import Passage, Step, ToolResult, Transcript
 
 Case = Mapping[str, tuple[str, ...]]

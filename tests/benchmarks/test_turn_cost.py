@@ -1,5 +1,5 @@
 from benchmarks import turn_cost
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 
 
 def test_it_runs_at_a_toy_size(tiny, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import pytest
 from scripted import scored
 
 from mtrl.cli import display
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.terminal import episode_table
 

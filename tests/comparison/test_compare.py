@@ -15,10 +15,10 @@ from mtrl.comparison.experiment import _best
 from mtrl.comparison.report import notes, table
 from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import Job, _log_under_its_name
+from mtrl.evaluation.stats import seeds_and_tasks_interval
 from mtrl.runs.checkpoints import RunState
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.trends import COLLAPSE_LOG
-from mtrl.stats import seeds_and_tasks_interval
 
 KEYS = {
     "trainers": "mt-grpo+branching, ppo",

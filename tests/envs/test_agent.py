@@ -20,7 +20,7 @@ from stand_ins import free_port
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.types import Turn, context_ids
 
 pytestmark = pytest.mark.usefixtures("quick_agent_runs")

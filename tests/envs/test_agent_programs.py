@@ -17,7 +17,7 @@ from scripted import ROOT
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 
 pytestmark = pytest.mark.usefixtures("quick_agent_runs")
 EXAMPLES = ROOT / "examples" / "agents"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scripted import needs_namespaces, play, total
 
 from mtrl import EnvFailure, UsageError
-from mtrl.actions import call_text, parse_action
+from mtrl.chat.actions import call_text, parse_action
 from mtrl.envs.code.scripts import edits_to
 from mtrl.rewards.code.changes import hunks
 from mtrl.rollouts.demonstrations import Demonstrations, demonstration

@@ -11,8 +11,8 @@ from gymnasium.utils.env_checker import check_env
 from scripted import answer, play, search
 
 from mtrl import UsageError
-from mtrl.actions import call_text
-from mtrl.envs.tools import Tool, Toolbox
+from mtrl.chat.actions import call_text
+from mtrl.envs.tools.functions import Tool, Toolbox
 from mtrl.types import ToolCall
 
 BUNDLES = ["mtrl/search-qa", "mtrl/search-qa-paper", "mtrl/math", "mtrl/code-edit"]

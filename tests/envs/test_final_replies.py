@@ -6,7 +6,7 @@ import gymnasium as gym
 import pytest
 from scripted import CHAT, ScriptedSampler, answer, ids, needs_namespaces, play, roll_out, total
 
-from mtrl.actions import call_text, parse_action
+from mtrl.chat.actions import call_text, parse_action
 from mtrl.envs.tool_env import ToolEnv
 from mtrl.rollouts.limits import Limits
 

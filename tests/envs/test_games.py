@@ -10,7 +10,7 @@ from pettingzoo.test import api_test, seed_test
 from scripted import CHAT, ScriptedSampler, answer, play, roll_out, said, search, total
 
 from mtrl import UsageError
-from mtrl.actions import call_text, message_text
+from mtrl.chat.actions import call_text, message_text
 from mtrl.envs import TurnBased
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits

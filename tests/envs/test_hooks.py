@@ -12,7 +12,7 @@ from scripted import answer
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv, KeepLastTurns, SimulatedUser, Task, ToolError
 from mtrl.rewards.judges.questions import case_of
 

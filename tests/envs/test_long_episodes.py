@@ -12,7 +12,7 @@ from scripted import CHAT, HELPERS, ScriptedSampler, play, roll_out, said, searc
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text, message_text
+from mtrl.chat.actions import call_text, message_text
 from mtrl.envs import FoldResults, KeepLastTurns, Summarise
 from mtrl.envs.quest.env import road
 from mtrl.rollouts import session

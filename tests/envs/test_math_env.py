@@ -8,7 +8,7 @@ from training import log_of
 
 import mtrl
 from mtrl import UsageError
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.rollouts.demonstrations import demonstration
 
 pytestmark = needs_namespaces

@@ -15,7 +15,7 @@ from scripted import answer
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv, ChatOptions
 from mtrl.envs.tool_env import ToolEnv
 from mtrl.errors import SetupError, UsageError
@@ -97,7 +97,7 @@ def test_no_call_breaks_the_shared_connection(shared):
 
 
 def test_a_server_that_stands_still_is_an_outage(monkeypatch):
-    monkeypatch.setattr("mtrl.envs.mcp_connection._SECONDS_TO_SHOW_LIFE", 0.2)
+    monkeypatch.setattr("mtrl.envs.tools.mcp_connection._SECONDS_TO_SHOW_LIFE", 0.2)
     with started([*COMMAND, "--alone"], max_tool_seconds=0.5) as env:
         with pytest.raises(mtrl.EnvFailure, match="stopped answering"):
             result(env, "hang", n=3)

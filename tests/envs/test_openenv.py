@@ -12,7 +12,7 @@ from training import log_of
 
 import mtrl
 from mtrl import EnvFailure, UsageError
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.errors import log_once
 
 NAME = "mtrl/openenv"

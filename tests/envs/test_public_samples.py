@@ -5,8 +5,8 @@ from statistics import fmean
 import gymnasium as gym
 import pytest
 
-from mtrl.envs.questions import read_questions
 from mtrl.envs.search.corpus import read_corpus
+from mtrl.envs.tasks.questions import read_questions
 from mtrl.rewards.evidence import share_held
 from mtrl.rollouts.demonstrations import demonstration
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mtrl import UsageError
 from mtrl.envs import ChatOptions
-from mtrl.envs.questions import read_questions
-from mtrl.envs.splits import SplitRule, select_split
+from mtrl.envs.tasks.questions import read_questions
+from mtrl.envs.tasks.splits import SplitRule, select_split
 from mtrl.files import decoding, documents
 from mtrl.types import Passage, Task
 

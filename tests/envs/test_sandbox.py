@@ -18,8 +18,8 @@ from scripted import needs_namespaces
 from sums_env import register
 
 from mtrl import EnvFailure, UsageError
-from mtrl.actions import call_text
-from mtrl.config import ModelConfig
+from mtrl.chat.actions import call_text
+from mtrl.config.commands import ModelConfig
 from mtrl.envs.sandbox import e2b, local
 from mtrl.rollouts.environments import pool_of
 

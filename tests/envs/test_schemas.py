@@ -3,7 +3,7 @@
 import pytest
 
 from mtrl.envs import Tool
-from mtrl.envs.tools import Toolbox
+from mtrl.envs.tools.functions import Toolbox
 from mtrl.errors import UsageError
 from mtrl.types import ToolCall
 

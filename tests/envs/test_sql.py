@@ -16,7 +16,7 @@ from training import log_of
 
 import mtrl
 from mtrl import UsageError
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.errors import EnvFailure
 from mtrl.rewards.sql import execution_match
 from mtrl.runs.fingerprint import Fingerprint

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 
 SUPPORT = "mtrl/support"
 KINDS = ["cancel", "change_address", "refund", "decline", "push_back"]

@@ -22,10 +22,10 @@ from scripted import CHAT, TOKENIZER, answer
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text, has_overrun, parse_action
+from mtrl.chat.actions import call_text, has_overrun, parse_action
+from mtrl.chat.tool_prompts import without_usage
 from mtrl.envs import ChatEnv, Tool
 from mtrl.envs.tool_env import ToolEnv
-from mtrl.envs.tool_prompts import without_usage
 
 ROWS = [{"question": f"Q{n}?", "answer": "A"} for n in range(5)]
 
@@ -298,8 +298,8 @@ def test_a_slow_call_is_named(monkeypatch, caplog):
         while "dawdle has been running" not in caplog.text and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    monkeypatch.setattr("mtrl.background.SLOW_SECONDS", 0.05)
-    monkeypatch.setattr("mtrl.envs.tools.SLOW_CALLS", mtrl.background.SlowCalls())
+    monkeypatch.setattr("mtrl.runtime.background.SLOW_SECONDS", 0.05)
+    monkeypatch.setattr("mtrl.envs.tools.functions.SLOW_CALLS", mtrl.runtime.background.SlowCalls())
     result(started(dawdle), "dawdle")
     assert "dawdle has been running for minutes" in caplog.text
 

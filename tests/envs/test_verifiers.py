@@ -16,7 +16,7 @@ from training import log_of
 
 import mtrl
 from mtrl import UsageError
-from mtrl.actions import as_message, call_text, parse_action
+from mtrl.chat.actions import as_message, call_text, parse_action
 
 ADD = call_text("add", {"a": 3, "b": 5})
 TESTS = str(HELPERS)

@@ -17,11 +17,11 @@ from sums_env import agent, numbers_in, refusal
 from training import log_of
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv
-from mtrl.outages import is_outage, never_arrived
 from mtrl.rollouts.crashes import lower_rewards_that_raised, put_crashes_last
-from mtrl.rollouts.played import Played
+from mtrl.rollouts.played import Rollout
+from mtrl.runtime.outages import is_outage, never_arrived
 from mtrl.types import Transcript
 
 ROWS = [{"question": f"What is {n} plus 7?", "answer": n + 7} for n in range(20)]
@@ -29,7 +29,7 @@ ROWS = [{"question": f"What is {n} plus 7?", "answer": n + 7} for n in range(20)
 
 @pytest.fixture(autouse=True)
 def quickly(no_backoff, quick_agent_runs, monkeypatch):
-    monkeypatch.setattr("mtrl.envs.tools.RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr("mtrl.envs.tools.functions.RETRY_SECONDS", (0, 0))
 
 
 def add(a: int, b: int) -> int:
@@ -158,7 +158,7 @@ def test_a_crash_never_earns_more_than_an_episode_that_finished(seed):
         rewards = [rng.uniform(-1, 1) for _ in range(rng.randint(1, 4))]
         episode = scored(rewards, 0.0 if member < 2 else rng.uniform(-3, 1))
         earlier = [rng.uniform(-1, 1)]
-        group.append(Played(Transcript(None), None, [episode], [], earlier, member < 2))
+        group.append(Rollout(Transcript(None), None, [episode], [], earlier, member < 2))
     put_crashes_last(group)
     totals = [own.earned_before[0] + own.episodes[0].reward for own in group]
     assert max(totals[:2]) <= min(totals[2:]) + 1e-9

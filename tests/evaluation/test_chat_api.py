@@ -14,7 +14,7 @@ from training import log_of
 
 import mtrl
 from mtrl import EnvFailure, UsageError
-from mtrl.stats import pass_at, sign_flip_test
+from mtrl.evaluation.stats import pass_at, sign_flip_test
 
 ENV = "mtrl/search-qa"
 TASKS = {task.question: task for task in gym.make(ENV).unwrapped.tasks}

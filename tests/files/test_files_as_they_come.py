@@ -9,10 +9,10 @@ import pytest
 from scripted import CHAT, answer, needs_namespaces, play
 
 from mtrl import UsageError
-from mtrl.actions import call_text, message_text
-from mtrl.envs.questions import read_questions
+from mtrl.chat.actions import call_text, message_text
+from mtrl.chat.chat_files import read_chats
 from mtrl.envs.search.corpus import read_corpus
-from mtrl.rollouts.chat_files import read_chats
+from mtrl.envs.tasks.questions import read_questions
 from mtrl.types import row_of
 
 ROWS = [{"question": f"Q{n}?", "answer": f"A{n}", "text": f"T{n}"} for n in range(20)]

@@ -1,6 +1,6 @@
 """Rubric parts with a hole each, and an environment that knows of one more."""
 
-from mtrl.actions import answer_text
+from mtrl.chat.actions import answer_text
 from mtrl.envs.search.env import SearchQA
 from mtrl.rewards.evidence import evidence_share
 

@@ -1,6 +1,6 @@
 """Tasks and actions for the tests of `mtrl/code-edit`."""
 
-from mtrl.actions import answer_text, call_text
+from mtrl.chat.actions import answer_text, call_text
 
 DONE, RUN = answer_text("Done."), call_text("run_tests", {})
 SHOP = "def total(prices):\n    return max(prices)\n\n\ndef label(name):\n    return name\n"

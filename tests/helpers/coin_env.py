@@ -1,6 +1,6 @@
 """The least task with two turns: pick a side, then answer. Only heads is ever right."""
 
-from mtrl.actions import answer_text, call_text
+from mtrl.chat.actions import answer_text, call_text
 from mtrl.envs import ChatEnv, Task
 
 

@@ -7,8 +7,8 @@ from importlib.resources import files
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mtrl.config import ModelConfig
-from mtrl.renderers.choice import renderer_for
+from mtrl.chat.renderers.choice import renderer_for
+from mtrl.config.commands import ModelConfig
 
 _FOLDER = files("trl") / "chat_templates"
 _NOT_CAUSAL_TEXT = ("diffusion", "idefics", "llava", "smolvlm")

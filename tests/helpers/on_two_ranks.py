@@ -42,7 +42,7 @@ def train_on_two_ranks(plan, folder):
 
 
 if __name__ == "__main__":
-    from mtrl.trainers import loop
+    from mtrl.training import loop
 
     for bundles in ("coin.yaml", "signals.yaml"):
         mtrl.register(Path(__file__).with_name(bundles))

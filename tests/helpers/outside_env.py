@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from mtrl.actions import call_text, parse_action
+from mtrl.chat.actions import call_text, parse_action
 from mtrl.envs.quest.env import LongQuest
 
 

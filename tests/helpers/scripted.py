@@ -12,8 +12,8 @@ from tiny_models import make_tokenizer
 
 from benchmarks.scripted_inference import OneSampler, WholeTurns
 from mtrl import registry
-from mtrl.actions import answer_text, call_text
-from mtrl.renderers.tags import TagRenderer
+from mtrl.chat.actions import answer_text, call_text
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.rollouts import collector
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.pool import EnvPool

@@ -1,6 +1,6 @@
 """The least game: one role names a side, the other repeats one. Each is paid for its own side."""
 
-from mtrl.actions import answer_text, call_text, parse_action
+from mtrl.chat.actions import answer_text, call_text, parse_action
 from mtrl.envs import Task
 from mtrl.envs.games.game import Game
 from mtrl.rewards.dialogue import Said, messages_of

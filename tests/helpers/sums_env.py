@@ -8,7 +8,7 @@ from chat_servers import completion
 
 import mtrl
 from mtrl import registry
-from mtrl.actions import answer_text, call_text
+from mtrl.chat.actions import answer_text, call_text
 from mtrl.envs.tool_env import ToolEnv
 
 _names = count()

@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 from mtrl.models.policy import Policy
 
 _HEADER = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import torch
 
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.models.inference import LocalInference
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.demonstrations import Demonstrations
@@ -15,7 +15,7 @@ from mtrl.runs.folder import RunFolder
 from mtrl.runs.launch import resolve_config
 from mtrl.trainers.catalog import config_class, trainer_class
 from mtrl.trainers.credit.groups import scored_groups
-from mtrl.trainers.trainer import RLTrainer
+from mtrl.training.trainer import RLTrainer
 from mtrl.types import Episode, Row, Turn
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.models.engine import Context
 from mtrl.models.policy import Policy
 from mtrl.types import Row

@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.view.server import serving
 from mtrl.view.viewer import Viewer
 

@@ -10,7 +10,7 @@ from trees import ARCHITECTURES, branching_rows, draw, gradients, padded_batch
 
 from mtrl.models import head
 from mtrl.models.engine import Context, FlatEngine, log_probabilities
-from mtrl.models.sampling import LocalSampler, quantiles
+from mtrl.models.local_sampler import LocalSampler, quantiles
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.nodes import PrefixTree, blocks_of
 from mtrl.types import Row

@@ -17,8 +17,8 @@ from mtrl.models.merging import _dithered
 from mtrl.models.tree import node_pool
 from mtrl.models.tree.node_pool import NodePool
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.sampler import SamplingParams
-from mtrl.rollouts.scheduler import run_together
+from mtrl.sampling.sampler import SamplingParams
+from mtrl.sampling.scheduler import run_together
 
 
 def turns(policy, requests, version=None):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from trees import ARCHITECTURES
 
 from mtrl.models.engine import Context
-from mtrl.models.sampling import LocalSampler
+from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.tree import decoder as tree_decoder
 from mtrl.models.tree import node_pool, paged_attention, probe
 from mtrl.models.tree.decoder import BUCKETS, CudaCapture, Decoding, TreeDecoder

@@ -14,7 +14,7 @@ from training import algorithm_for, episode_of, gradient_of
 from trees import branching_rows, draw, gradients, policy_of
 
 from mtrl import UsageError
-from mtrl.config import EvalConfig, TrainConfig
+from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.envs.partners import partner
 from mtrl.models import fused_layer
 from mtrl.models.loading import suited_to_device

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scripted import answer, search
 
 import mtrl
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.envs import KeepLastTurns
 from mtrl.models.tiny.pretraining import Pretraining, Size
 from mtrl.models.tiny.tokenizer import make_tokenizer

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mtrl import UsageError
 from mtrl.rewards.judges.backend import Prompt
 from mtrl.rewards.judges.judge import Judge, JudgeSettings
-from mtrl.servers import Server, chat_address
+from mtrl.runtime.servers import Server, chat_address
 from mtrl.types import Usage
 
 QUESTIONS = [{"ask": "Is the answer right?", "show": ["question", "answer"]}]

@@ -14,9 +14,9 @@ from training import trainer_for
 
 import mtrl
 from benchmarks.scripted_inference import WholeTurns
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.envs import ChatEnv, Task
-from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
 from mtrl.types import rows_of
 

@@ -6,8 +6,8 @@ from chat_servers import scripted_server
 from sums_env import agent, register
 
 import mtrl
-from mtrl.actions import message_text
-from mtrl.rollouts.chat_files import read_chats
+from mtrl.chat.actions import message_text
+from mtrl.chat.chat_files import read_chats
 from mtrl.rollouts.demonstrations import Demonstrations, demonstration
 from mtrl.runs.episodes import best_episodes, read_episodes
 from mtrl.runs.folder import RunFolder

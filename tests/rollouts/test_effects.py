@@ -9,7 +9,7 @@ from chat_servers import completion, scripted_server
 from sums_env import refusal
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv
 from mtrl.envs.factories import Factory
 

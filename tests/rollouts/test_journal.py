@@ -27,9 +27,9 @@ from training import log_of
 
 import mtrl
 from mtrl import UsageError
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.envs.search.bm25 import BM25
-from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
 
 QUEST = "test/posted-quest"
@@ -45,7 +45,7 @@ def run(name, out, kills, **keys):
     """Killed at each point in turn, and then to its end. It returns what was posted."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["mtrl.trainers.api", "transformers.models.llama.modeling_llama"]
+        ["mtrl.training.api", "transformers.models.llama.modeling_llama"]
     )
     mailbox = out.with_suffix(".mail")
     for point in [*kills, ""]:

@@ -21,8 +21,8 @@ from scripted import (
 from tiny_models import PLAIN, REWRITING, TEMPLATES, make_tokenizer
 
 from mtrl import EnvFailure, UsageError
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.envs.search.env import SearchQA
-from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
 from mtrl.types import Turn, row_of, rows_of

@@ -11,7 +11,7 @@ from training import log_of
 import mtrl
 from benchmarks.scripted_inference import WholeTurns
 from mtrl import UsageError
-from mtrl.renderers.tags import TagRenderer
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
 from mtrl.trainers.trl.inputs import columns_of
 from mtrl.types import rows_of

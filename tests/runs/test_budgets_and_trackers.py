@@ -79,6 +79,6 @@ def test_wandb_offline_gets_the_metrics(warmed, coin, tmp_path, monkeypatch):
     ("keys", "extra"), [({"log_to": "wandb"}, "wandb"), ({"trainer": "trl-sft"}, "trl")]
 )
 def test_a_missing_extra_is_named(coin, tmp_path, monkeypatch, keys, extra):
-    monkeypatch.setattr("mtrl.settings.find_spec", lambda name: None)
+    monkeypatch.setattr("mtrl.config.base.find_spec", lambda name: None)
     with pytest.raises(mtrl.UsageError, match=rf"pip install '.\[{extra}\]'"):
         mtrl.train(coin, out=tmp_path, **keys)

@@ -13,7 +13,7 @@ from training import log_of
 from transformers import AutoModelForCausalLM
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv
 from mtrl.runs.folder import read_config
 

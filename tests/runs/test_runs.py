@@ -17,7 +17,7 @@ from training import settled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mtrl
-from mtrl.config import ModelConfig
+from mtrl.config.commands import ModelConfig
 from mtrl.models import loading
 from mtrl.models.sources import load_policy
 from mtrl.runs.folder import RunFolder
@@ -54,7 +54,7 @@ def files(run):
 @pytest.fixture(scope="module")
 def unbroken(warmed, coin, tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken") / "run"
-    with patch("mtrl.trainers.loop.draw_curve", draw_curve):
+    with patch("mtrl.training.loop.draw_curve", draw_curve):
         mtrl.train(coin, model=warmed, out=run, **KEYS)
     return run
 
@@ -138,7 +138,7 @@ def test_a_stopped_run_resumes_to_the_same_end(unbroken, warmed, coin, tmp_path,
     # The child waits inside its third step, so that the signal finds it there.
     program = """if True:
         import signal, sys, time, mtrl, mtrl.cli
-        from mtrl.trainers.trainer import RLTrainer
+        from mtrl.training.trainer import RLTrainer
         signal.signal(signal.SIGINT, signal.default_int_handler)
         step = RLTrainer.step
         RLTrainer.step = lambda self, n, **k: time.sleep(600) if n == 2 else step(self, n, **k)

@@ -6,7 +6,7 @@ import pytest
 import mtrl
 from mtrl import UsageError
 from mtrl.comparison import report
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.files.documents import read_yaml
 from mtrl.runs.launch import stored_keys
 

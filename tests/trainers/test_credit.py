@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from scripted import scored
 
 from mtrl.evaluation.scores import paired_gain
+from mtrl.evaluation.stats import bootstrap_interval, wilson_interval
 from mtrl.rollouts.tasks import Order
-from mtrl.stats import bootstrap_interval, wilson_interval
 from mtrl.trainers.credit.groups import Options, scored_groups, standardise, two_turn_rule
-from mtrl.trainers.trainer import batch_metrics
+from mtrl.training.trainer import batch_metrics
 
 CENTRED = Options(scale=False)
 PAPER = [scored([0.7, 0], 1.9), scored([0.2, 0], 0.4), scored([0.7, 0], 0.4), scored([0], 0.9)]

@@ -8,7 +8,7 @@ from tiny_models import load, save_model
 from training import algorithm_for, episode_of, learn, logprobs_of, trainer_for, weights_of
 
 import mtrl
-from mtrl.config import TrainConfig
+from mtrl.config.commands import TrainConfig
 from mtrl.trainers.learner import Learner, WeightAverage
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio
 from mtrl.types import Episode, Row, Turn, rows_of

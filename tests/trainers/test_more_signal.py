@@ -16,7 +16,7 @@ from training import algorithm_for, log_of, trainer_for
 from vllm_server import stand_in
 
 import mtrl
-from mtrl.actions import call_text
+from mtrl.chat.actions import call_text
 from mtrl.envs import KeepLastTurns
 from mtrl.errors import log_once
 from mtrl.models.tiny import pretraining

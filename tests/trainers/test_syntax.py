@@ -7,8 +7,8 @@ from scripted import CHAT, said, search
 from tiny_models import load
 from training import algorithm_for, episode_of, gradient_of
 
-from mtrl.actions import call_text, message_text
-from mtrl.renderers.base import message_of
+from mtrl.chat.actions import call_text, message_text
+from mtrl.chat.renderers.base import message_of
 from mtrl.trainers.credit.syntax import syntax_tokens, with_syntax_spared
 from mtrl.types import Episode, Turn
 

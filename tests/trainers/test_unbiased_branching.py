@@ -11,7 +11,7 @@ import pytest
 from scripted import scored
 
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
-from mtrl.rollouts.session import Start
+from mtrl.rollouts.session import EpisodeRequest
 from mtrl.runs.folder import read_config
 from mtrl.trainers.credit.branches import against_siblings, weigh_turns
 from mtrl.trainers.credit.groups import Options
@@ -51,7 +51,7 @@ def gradient_over_the_truth():
     rng, summed = Random(0), Counter()
     for tree in range(TREES):
         seed = np.random.SeedSequence(tree)
-        starts = [Start(None, 0, 0, member, 0, seed) for member in range(GROUP_SIZE)]
+        starts = [EpisodeRequest(None, 0, 0, member, 0, seed) for member in range(GROUP_SIZE)]
         count = trunk_count(GROUP_SIZE)
         played = [finish(rng, member) for member in range(count)]
         snapshots = [[(own[:k], e.member) for k in range(1, len(own))] for e, own in played]

@@ -32,9 +32,9 @@ import mtrl
 from mtrl.auditing.run_audit import signs_in
 from mtrl.comparison import experiment
 from mtrl.comparison.report import write_report
-from mtrl.progress import Progress
 from mtrl.runs.folder import METRICS, RunFolder
-from mtrl.trainers.api import open_run
+from mtrl.runtime.progress import Progress
+from mtrl.training.api import open_run
 from mtrl.types import Episode
 from mtrl.view import export
 

@@ -10,8 +10,8 @@ from typing import ClassVar, TypeVar
 import numpy as np
 from torch import Tensor
 
-from mtrl import settings
-from mtrl.config import TrainConfig
+from mtrl.config.base import Settings as BaseSettings
+from mtrl.config.commands import TrainConfig
 from mtrl.models.policy import Policy
 from mtrl.rollouts.limits import Limits
 from mtrl.runs.checkpoints import OPTIMIZER
@@ -29,7 +29,7 @@ class Algorithm:
     That is what makes a resumed run equal an unbroken one.
     """
 
-    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    Settings: ClassVar[type[BaseSettings]] = BaseSettings
     """Those that it owns. They arrive in `config`, among the settings of the run."""
     momentum: ClassVar[float] = 0.9
     learning_rate_key: ClassVar[str] = "learning_rate"

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from mtrl.trainer_settings import RolloutSettings
+from mtrl.config.trainers import RolloutSettings
 from mtrl.trainers.algorithms.base import Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.types import Episode, Row, context_ids

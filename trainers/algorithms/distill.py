@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from statistics import fmean
 
-from mtrl.trainer_settings import DistillSettings
+from mtrl.config.trainers import DistillSettings
 from mtrl.trainers.algorithms.base import Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.teachers import load_teacher

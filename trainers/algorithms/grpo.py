@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from math import isfinite
 from typing import Any, ClassVar
 
-from mtrl import settings
+from mtrl.config.base import Settings as BaseSettings
+from mtrl.config.trainers import GiGPOSettings, GRPOSettings, MTGRPOSettings, RLSettings
 from mtrl.errors import UsageError
-from mtrl.trainer_settings import GiGPOSettings, GRPOSettings, MTGRPOSettings, RLSettings
 from mtrl.trainers.algorithms.base import Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.credit.anchors import gigpo
@@ -21,7 +21,7 @@ CreditRule = Callable[[Sequence[Episode]], Sequence[Sequence[float]]]
 class GRPO(PolicyGradient):
     """Outcome-only GRPO. A subclass may have its own `credit`, `token_loss` and `Settings`."""
 
-    Settings: ClassVar[type[settings.Settings]] = GRPOSettings
+    Settings: ClassVar[type[BaseSettings]] = GRPOSettings
     scales_by_default: ClassVar[bool] = True
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:

@@ -10,9 +10,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from mtrl import settings
+from mtrl.config.base import Settings as BaseSettings
+from mtrl.config.trainers import RLSettings
 from mtrl.runs.checkpoints import REFERENCE, TRUST_REGION
-from mtrl.trainer_settings import RLSettings
 from mtrl.trainers.algorithms.base import Files, Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.credit.syntax import with_syntax_spared
@@ -27,7 +27,7 @@ _Ratios = dict[int, Tensor]
 
 
 class PolicyGradient(OnPolicy, ABC):
-    Settings: ClassVar[type[settings.Settings]] = RLSettings
+    Settings: ClassVar[type[BaseSettings]] = RLSettings
     momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
     later_copies = 3  # also the weights before the step
 

@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
+from mtrl.config.trainers import PPOSettings
 from mtrl.models.policy import Critic
 from mtrl.runs.checkpoints import CRITIC, CRITIC_OPTIMIZER
-from mtrl.trainer_settings import PPOSettings
 from mtrl.trainers.algorithms.base import Files, Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.credit.gae import gae, step_rewards

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
 from mtrl.trainers.credit.groups import Advantages, standardise
 from mtrl.types import Episode
 

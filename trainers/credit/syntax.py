@@ -13,7 +13,7 @@ from itertools import accumulate
 from string import punctuation, whitespace
 from typing import Any
 
-from mtrl.actions import parse_action
+from mtrl.chat.actions import parse_action
 from mtrl.types import Episode, Turn
 
 Decode = Callable[[Sequence[int]], str]

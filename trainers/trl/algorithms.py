@@ -20,8 +20,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from mtrl import settings
-from mtrl.trainer_settings import MTGRPOSettings, ScaledSettings
+from mtrl.config.base import Settings as BaseSettings
+from mtrl.config.trainers import MTGRPOSettings, ScaledSettings
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.algorithms.grpo import GRPO, MTGRPO
 from mtrl.trainers.algorithms.sft import SFT
@@ -37,7 +37,7 @@ _NO_LABEL = -100
 class TRLGRPO(GRPO):
     """TRL finds the advantages itself. Ours, which are the same, only go to the run's log."""
 
-    Settings: ClassVar[type[settings.Settings]] = ScaledSettings
+    Settings: ClassVar[type[BaseSettings]] = ScaledSettings
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
         return outcome_only(group, Options(self._options.scale))

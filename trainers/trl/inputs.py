@@ -5,7 +5,8 @@ from math import gcd
 from typing import Any
 
 from mtrl.arguments import Env, name_and_keys
-from mtrl.config import ModelConfig
+from mtrl.config.base import require_extra
+from mtrl.config.commands import ModelConfig
 from mtrl.errors import UsageError
 from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
@@ -14,7 +15,6 @@ from mtrl.rollouts.collector import play, unless_all_failed
 from mtrl.rollouts.environments import pool_of
 from mtrl.rollouts.groups import Batch
 from mtrl.rollouts.limits import Limits
-from mtrl.settings import require_extra
 from mtrl.types import Episode
 
 Columns = dict[str, list[Any]]

@@ -10,8 +10,8 @@ from torch import nn
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.models.serving.weights import ServedWeights
-from mtrl.rollouts.sampler import Draw
-from mtrl.rollouts.servers.client import InferenceClient
+from mtrl.sampling.sampler import Draw
+from mtrl.sampling.servers.client import InferenceClient
 from mtrl.types import Row
 
 _TRIAL_TOKENS = 16

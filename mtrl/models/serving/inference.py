@@ -16,9 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from mtrl import launcher
-from mtrl.background import in_background
-from mtrl.config import EvalConfig, TrainConfig
+from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device
@@ -27,10 +25,12 @@ from mtrl.models.serving.check import ServerCheck
 from mtrl.models.serving.weights import ServedWeights, Version, has_fused_experts
 from mtrl.rollouts.actors import Actor, TokenActor
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.sampler import Completion, Draw, SamplingParams
-from mtrl.rollouts.scheduler import Pending
-from mtrl.rollouts.servers.client import InferenceClient, MemoryBudget, ServerSpec
-from mtrl.rollouts.servers.process import Gpus, ServerChoice, ServerProcess, choose_server
+from mtrl.runtime import launcher
+from mtrl.runtime.background import in_background
+from mtrl.sampling.sampler import Completion, Draw, SamplingParams
+from mtrl.sampling.scheduler import Pending
+from mtrl.sampling.servers.client import InferenceClient, MemoryBudget, ServerSpec
+from mtrl.sampling.servers.process import Gpus, ServerChoice, ServerProcess, choose_server
 
 SERVER_LOG = "server.log"
 _HEADROOM = 0.1  # of a shared GPU, for the start check, a local judge and fragmentation

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.models.policy import Policy
-from mtrl.rollouts.servers.client import InferenceClient
+from mtrl.sampling.servers.client import InferenceClient
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,13 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from mtrl.actions import message_text
+from mtrl.chat.actions import message_text
+from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.atomic import atomic_folder
 from mtrl.files.cache import cache_folder
 from mtrl.models.loading import as_os_error
 from mtrl.models.tiny.tokenizer import WORD, make_tokenizer, rare_words
-from mtrl.renderers.tags import TagRenderer
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.types import Message, Row, row_of
 

@@ -1,0 +1,1 @@
+"""`ChatEnv`, and the machinery around its hooks."""

@@ -1,0 +1,67 @@
+"""From an environment's hooks and options to the tasks of its split."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from mtrl.envs.core.options import ChatOptions
+from mtrl.envs.tasks.questions import NOT_PART_OF_A_TASK, Reading, questions_of
+from mtrl.envs.tasks.splits import SplitRule, select_split
+from mtrl.errors import UsageError
+from mtrl.types import Task
+
+
+class Loader(Protocol):
+    """What this takes of a `ChatEnv`."""
+
+    options: ChatOptions
+
+    def load_tasks(self) -> Sequence[Task]: ...
+    def load_test_tasks(self) -> Sequence[Task] | None: ...
+    def has_own_hook(self, *hooks: str) -> bool: ...
+
+
+def load_split(env: Loader) -> tuple[Sequence[Task], SplitRule]:
+    """A class may have had these options before its base did, with a meaning of its own."""
+    options, tasks = env.options, _tasks_in(env, env.options.data)
+    key, test_data = options.split_by, options.test_data
+    if options.redefines("split_by") and not any(task.info for task in tasks):
+        key = None
+    if options.redefines("test_data") and env.has_own_hook("load_tasks"):
+        test_data = None
+    test_tasks = env.load_test_tasks() if test_data is None else _tasks_in(env, test_data)
+    rule = SplitRule(key, test_data is not None)
+    return select_split(tasks, test_tasks, options, rule), rule
+
+
+def read_tasks(env: Loader, source: Any) -> Sequence[Task]:
+    if source is None:
+        raise UsageError(f"{type(env).__name__} has no tasks: give data, or define load_tasks")
+    uses_info = env.has_own_hook("on_reset", "episode_tools", "opening_messages")
+    reading = Reading(
+        needs_answers=not env.has_own_hook("solved"),
+        is_for_search=False,
+        opening_chats=env.options.prompt_version > 1,
+        unused=() if uses_info else NOT_PART_OF_A_TASK,
+    )
+    return questions_of(source, reading).tasks
+
+
+def _tasks_in(env: Loader, source: Any) -> Sequence[Task]:
+    """`load_tasks` finds it as the option `data`. If that takes no notice, it is read here."""
+    tasks, ignores_it = _loaded_with(env, source), False
+    if source is not None and env.has_own_hook("load_tasks") and not env.options.redefines("data"):
+        with suppress(Exception):  # it cannot do without
+            ignores_it = _loaded_with(env, None) == tasks
+    return read_tasks(env, source) if ignores_it else tasks
+
+
+def _loaded_with(env: Loader, data: Any) -> Sequence[Task]:
+    options = env.options
+    if data is options.data:
+        return env.load_tasks()
+    env.options = options.model_copy(update={"data": data})
+    try:
+        return env.load_tasks()
+    finally:
+        env.options = options

@@ -1,0 +1,1 @@
+"""Settings, which are the same in Python, in YAML and as flags."""

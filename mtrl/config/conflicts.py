@@ -1,0 +1,107 @@
+"""What cannot be combined. It is refused here, before any model loads, and nowhere else."""
+
+from collections.abc import Mapping, Sequence
+
+from mtrl.config.commands import EvalConfig, ModelConfig, TrainConfig
+from mtrl.errors import UsageError
+from mtrl.runtime import launcher
+
+TRL, SERVER, CHAT_API = "`trl-grpo` or `trl-mt-grpo`", "vLLM or SGLang", "a chat API"
+RANKS, ROLES, ONE_ROLE = "several ranks", "several roles", "a single role"
+MODELS, TEAM = "a model for each role", "the settings of games"
+BUDGETS, COMPARE = "thinking budgets", "`mtrl compare`"
+_FIX_A_ROLE = "make all roles but one scripted or served, as in --models.teller scripted"
+
+CONFLICTS: list[tuple[str, Sequence[str], str]] = [
+    (
+        TRL,
+        ["`branching`", "`segment_turns`", SERVER, RANKS, ROLES],
+        "TRL takes whole episodes of one role, from the built-in sampler, in one process",
+    ),
+    ("`trl-sft`", [RANKS], "it runs in one process"),
+    (TRL, ["`kl_coef`"], "TRL's reference would be the model from before the warm-up"),
+    (
+        "`segment_turns`",
+        ["`journal: false`"],
+        "unfinished episodes are resumed from their journals",
+    ),
+    ("`segment_turns`", ["`partner_pool`"], "a partner would change in the middle of an episode"),
+    ("`segment_turns`", ["`task_sampler`"], "a sampler learns from groups that end within a step"),
+    (
+        "`solved_prefixes`",
+        ["`branching`", "`segment_turns`", ROLES, TRL],
+        "it rolls out whole episodes of one role again, once their group has ended",
+    ),
+    (
+        "`information_gain`",
+        ["`segment_turns`", ROLES, TRL],
+        "mtrl's own trainers measure it, on whole episodes of one role",
+    ),
+    (ROLES, ["`summarise_every`", CHAT_API], f"that works for one role only, so {_FIX_A_ROLE}"),
+    (ONE_ROLE, [TEAM], "they take a game with models in two or more roles"),
+    ("`self_play`", [MODELS], "one model plays every role, so give it as model"),
+    (SERVER, [MODELS, "`against`"], "a server holds one model, with a LoRA for each role"),
+    (
+        "`load_in_4bit`",
+        ["`lora_rank: 0`", "`fsdp`", SERVER, CHAT_API],
+        "weights in 4 bits are frozen, and whole, in mtrl's own process",
+    ),
+    (CHAT_API, [SERVER], "base_url names a running server, so mtrl starts none"),
+    (CHAT_API, [BUDGETS], "only a local model's thought can be closed for it"),
+    ("`against`", ["`sweep`"], "a sweep scores one model"),
+    (COMPARE, [RANKS], "it starts its own workers, so run it without torchrun"),
+]
+"""A feature, those that it excludes, and why. docs/reference/trainers.md has the same table."""
+
+Features = Mapping[str, str]
+"""Those in use, each with the words in which the user asked for it."""
+
+
+def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = False) -> Features:
+    """`own_models` says that the roles' weights cannot all be loaded into one server."""
+    names: tuple[str, ...]
+    names = ("branching", "segment_turns", "kl_coef", "partner_pool", "summarise_every", "sweep")
+    names += ("task_sampler", "self_play", "solved_prefixes", "information_gain")
+    used = {
+        f"`{name}`": name
+        for name in (*names, "load_in_4bit", "fsdp")
+        if getattr(config, name, None)
+    }
+    used |= {ROLES: ROLES} if len(roles) > 1 else {ONE_ROLE: ONE_ROLE}
+    used |= {RANKS: RANKS} if launcher.rank_count() > 1 else {}
+    used |= {MODELS: MODELS} if own_models else {}
+    if isinstance(config, TrainConfig | EvalConfig):
+        kind, url = config.running_server or (config.sampler, None)
+        if kind not in ("auto", "local"):
+            used[SERVER] = f"{kind}_url" if url else f"sampler {kind}"
+    if isinstance(config, TrainConfig):
+        is_trl = config.trainer in ("trl-grpo", "trl-mt-grpo")
+        used[TRL if is_trl else f"`{config.trainer}`"] = f"the trainer {config.trainer}"
+        used |= {"`lora_rank: 0`": "lora_rank 0"} if not config.lora_rank else {}
+        used |= {"`journal: false`": "journal: false"} if config.journal is False else {}
+        used |= {MODELS: "models"} if config.self_play and set(roles) & set(config.models) else {}
+        for name in ("learners", "self_play", "alternate", "partner_pool"):
+            used |= {TEAM: name} if getattr(config, name) not in (0, [], roles) else {}
+    if isinstance(config, EvalConfig):
+        if config.base_url:
+            used[CHAT_API] = "base_url"
+            for name in ("server_program", "server_args", "server_gpus"):
+                used |= {SERVER: name} if getattr(config, name) is not None else {}
+        if config.against and (config.sweep or not config.against_url):
+            used["`against`"] = "against"
+        budgets = config.thinking_budget, config.episode_thinking_budget, config.sweep or None
+        used |= {BUDGETS: BUDGETS} if budgets != (None, None, None) else {}
+    return used
+
+
+def conflict_in(used: Features) -> str | None:
+    for first, others, reason in CONFLICTS:
+        for second in others:
+            if first in used and second in used:
+                return f"{used[first]} cannot be combined with {used[second]}: {reason}"
+    return None
+
+
+def refuse_conflicts(used: Features) -> None:
+    if conflict := conflict_in(used):
+        raise UsageError(conflict)

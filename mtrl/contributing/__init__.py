@@ -1,1 +1,0 @@
-"""Writing a new environment, and checking it against the contract."""

@@ -1,0 +1,153 @@
+"""The built-in sampler. Temperature is its only setting; no generation config is read."""
+
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from itertools import chain, compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mtrl.models.drafting import NGramDrafter
+from mtrl.models.engine import Context, Decoder, scaled
+from mtrl.models.tree.attention import upload
+from mtrl.models.tree.nodes import Ints
+from mtrl.sampling.sampler import Completion, Draw, SamplingParams
+from mtrl.sampling.scheduler import Pending
+
+_LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1_600_000, 80_000_000  # at a time
+_TOKENS_PER_BIN = 256
+_BELOW_ONE = 1 - 2**-52
+
+
+class LocalSampler:
+    """Turns join and leave its batch at every step.
+
+    With `guesses`, predictable spans, such as the boilerplate of a tool call, are guessed and
+    checked in one pass. A token depends only on its logits and on its position's random number,
+    so a guess changes when a token is drawn, never which.
+    """
+
+    def __init__(self, decoder: Decoder, guesses: bool = True, version: int | None = None):
+        self.decoder, self._guesses, self._version = decoder, guesses, version
+        self._drafter: NGramDrafter | None = None
+        self._cached: dict[Hashable, Context] = {}
+        self._running: dict[Context, tuple[SamplingParams, Completion, Future[None]]] = {}
+
+    async def sample(self, ids: Sequence[int], params: SamplingParams) -> Completion:
+        if not ids or params.max_tokens < 1:
+            raise ValueError("sampling needs a prompt, and max_tokens of at least 1")
+        key = params.cache_key or object()
+        if key not in self._cached:
+            self._cached[key] = Context([], np.random.default_rng(params.seed))
+        context, completion = self._cached[key], Completion(self._version)
+        context.ids += ids[len(context.ids) :]
+        context.temperature, ended = params.temperature, Pending[None](decoded=self._step)
+        self._running[context] = params, completion, ended.future
+        await ended
+        if key is not params.cache_key:
+            self.release(key)
+        return completion
+
+    def release(self, cache_key: Hashable) -> None:
+        if context := self._cached.pop(cache_key, None):
+            context.in_use = False
+
+    def draw(self, contexts: Sequence[Context]) -> list[list[Draw]]:
+        """One decoding step. A context gets no token while it waits for room in the KV cache."""
+        if not self._guesses:
+            logits, rows = self.decoder.next_logits(contexts, [[]] * len(contexts))
+            served = contexts if all(rows) else list(compress(contexts, rows))
+            uniforms = [context.uniform(len(context.ids)) for context in served]
+            picked = iter(self._pick(logits, served, rows, uniforms))
+            return [[next(picked)] if own else [] for own in rows]
+
+        drafter = self._drafter = self._drafter or NGramDrafter(
+            [context.ids for context in contexts]
+        )
+        guesses = drafter.guess([context.ids for context in contexts])
+        logits, rows = self.decoder.next_logits(contexts, guesses)
+        pairs = [(c, n) for c, own in zip(contexts, rows, strict=True) for n in range(len(own))]
+        uniforms = [context.uniform(len(context.ids) + ahead) for context, ahead in pairs]
+        picks = self._pick(logits, [context for context, _ in pairs], rows, uniforms)
+        drawn, start = [], 0
+        for guess, own_rows in zip(guesses, rows, strict=True):
+            draws, start = picks[start : start + len(own_rows)], start + len(own_rows)
+            wrong = (i for i, (token, _) in enumerate(draws[:-1]) if token != guess[i])
+            drawn.append(draws[: next(wrong, len(draws)) + 1])
+        drafter.learn([[token for token, _ in draws] for draws in drawn])
+        return drawn
+
+    def _step(self) -> bool:
+        running = list(self._running.items())
+        drawn = self.draw(list(self._running))
+        for (context, (params, completion, ended)), draws in zip(running, drawn, strict=True):
+            known = len(completion.ids)
+            completion.extend(draws, params)
+            context.ids += completion.ids[known:]
+            if completion.stop_reason:
+                del self._running[context]
+                ended.set_result(None)
+        return bool(self._running)
+
+    def _pick(
+        self,
+        logits: Tensor,
+        takers: Sequence[Context],
+        rows: list[list[int]],
+        uniforms: list[float],
+    ) -> list[Draw]:
+        """A draw for each number in `rows`. Fetching them is a step's only wait for a GPU."""
+        temperatures = [context.temperature for context in takers]
+        row = np.fromiter(chain.from_iterable(rows), np.int64, len(takers))
+        share, temperature = (np.fromiter(own, float, len(own)) for own in (uniforms, temperatures))
+
+        logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
+        size = max(1, (_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_ELSEWHERE) // logits.shape[1])
+        results, places = [], []
+        for heat in set(temperatures):
+            for first in range(0, len(logits), size):
+                chosen = np.flatnonzero((row // size == first // size) & (temperature == heat))
+                if len(chosen):
+                    chunk = logits[first : first + size]
+                    results.append(_draws(chunk, heat, row[chosen] - first, share[chosen]))
+                    places.append(chosen)
+        tokens, logprobs = torch.cat(results, 1).cpu().numpy()[:, np.concatenate(places).argsort()]
+        if not np.isfinite(logprobs).all():
+            raise FloatingPointError("the model's logits are not finite: its weights have diverged")
+        return list(zip(tokens.astype(int).tolist(), logprobs.tolist(), strict=True))
+
+
+def _draws(logits: Tensor, temperature: float, rows: Ints, shares: np.ndarray) -> Tensor:
+    """[(token, log-prob), draws] in float64, which holds both exactly."""
+    probabilities = scaled(logits, temperature or 1).softmax(-1)
+    sent = upload(np.array([rows, shares]), logits.device)
+    own = sent[0].long()
+    tokens = quantiles(probabilities, own, sent[1]) if temperature else logits.argmax(-1)[own]
+    return torch.stack([tokens.double(), probabilities[own, tokens].log().double()])
+
+
+def quantiles(probabilities: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+    """For each of `rows`, the token at which its running sum passes that share, which is below 1.
+
+    In float32 that sum would swallow the rarest tokens, and in float64 it is slow. So it runs
+    over bins of tokens first, and then over one bin.
+    """
+    vocabulary = probabilities.shape[1]
+    width = min(_TOKENS_PER_BIN, vocabulary)
+    if spare := -vocabulary % width:
+        probabilities = torch.nn.functional.pad(probabilities, (0, spare))
+    by_bin = probabilities.unflatten(1, (-1, width))
+    sums = by_bin.sum(2)[rows]
+    bins, ends, points = _locate(sums, shares[:, None].clamp(max=_BELOW_ONE))
+    within = 1 - (ends.gather(1, bins) - points) / sums.gather(1, bins)
+    offsets, *_ = _locate(by_bin[rows, bins[:, 0]], within.clamp_(0, _BELOW_ONE))
+    return offsets.add_(bins, alpha=width)[:, 0].clamp_(max=vocabulary - 1)
+
+
+def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries that the shares of the total fall in, the running sums, and those points."""
+    ends = weights.cumsum(1, dtype=torch.float64)
+    points = shares * ends[:, -1:]
+    found = torch.searchsorted(ends, points, right=True)
+    return found.clamp_(max=weights.shape[1] - 1), ends, points  # with NaN it lies past the end

@@ -1,0 +1,1 @@
+"""The process and its surroundings: threads, ranks, signals and requests to servers."""

@@ -1,0 +1,1 @@
+"""A training run: the loop that collects, credits and updates, and what it scores and keeps."""
