@@ -40,15 +40,13 @@ CONFLICTS: list[tuple[str, Sequence[str], str]] = [
     (ROLES, ["`summarise_every`", CHAT_API], f"that works for one role only, so {_FIX_A_ROLE}"),
     (ONE_ROLE, [TEAM], "they take a game with models in two or more roles"),
     ("`self_play`", [MODELS], "one model plays every role, so give it as model"),
-    (SERVER, [MODELS, "`against`"], "a server holds one model, with a LoRA for each role"),
+    (SERVER, [MODELS], "a server holds one model, with a LoRA for each role"),
     (
         "`load_in_4bit`",
-        ["`lora_rank: 0`", "`fsdp`", SERVER, CHAT_API],
+        ["`lora_rank: 0`", "`fsdp`", SERVER],
         "weights in 4 bits are frozen, and whole, in mtrl's own process",
     ),
-    (CHAT_API, [SERVER], "base_url names a running server, so mtrl starts none"),
     (CHAT_API, [BUDGETS], "only a local model's thought can be closed for it"),
-    ("`against`", ["`sweep`"], "a sweep scores one model"),
     (COMPARE, [RANKS], "it starts its own workers, so run it without torchrun"),
 ]
 """A feature, those that it excludes, and why. docs/reference/trainers.md has the same table."""
@@ -60,7 +58,7 @@ Features = Mapping[str, str]
 def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = False) -> Features:
     """`own_models` says that the roles' weights cannot all be loaded into one server."""
     names: tuple[str, ...]
-    names = ("branching", "segment_turns", "kl_coef", "partner_pool", "summarise_every", "sweep")
+    names = ("branching", "segment_turns", "kl_coef", "partner_pool", "summarise_every")
     names += ("task_sampler", "self_play", "solved_prefixes", "information_gain")
     used = {
         f"`{name}`": name
@@ -85,10 +83,7 @@ def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = Fa
     if isinstance(config, EvalConfig):
         if config.base_url:
             used[CHAT_API] = "base_url"
-            for name in ("server_program", "server_args", "server_gpus"):
-                used |= {SERVER: name} if getattr(config, name) is not None else {}
-        if config.against and (config.sweep or not config.against_url):
-            used["`against`"] = "against"
+            used.pop(SERVER, None)  # the settings that would start one get a notice
         budgets = config.thinking_budget, config.episode_thinking_budget, config.sweep or None
         used |= {BUDGETS: BUDGETS} if budgets != (None, None, None) else {}
     return used

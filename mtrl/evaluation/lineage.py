@@ -23,7 +23,7 @@ _CHOOSE_TASKS = ("hops", "test_fraction", "test_data", "split_by")
 
 
 def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The bundle's context policy; or for a run on that bundle, what shaped its episodes."""
+    """The defaults of an evaluation: those of the model's run on this bundle, or the bundle's."""
     keys, usual = registry.require(env).train, dict[str, Any]()
     run = None if given.get("base_url") else run_of(given.get("model"))
     if run and (saved := run.read_config()).get("env") == env:
@@ -39,8 +39,7 @@ def usual_keys(env: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def split_by_hand(envs: EnvPool) -> set[int]:
     """The tasks that the user has declared held out, whatever questions they repeat."""
-    own = (m for m in envs.members if any(m.env.split_rule))
-    return {task for member in own for task in member.numbers}
+    return {task for m in envs.members if any(m.env.split_rule) for task in m.numbers}
 
 
 def _of_the_run(
@@ -66,7 +65,7 @@ def _of_the_run(
         del options["rubric"]
         names.remove("weights")
     for name in {"test_data", "split_by"} & {*given, *given.get("options", {})}:
-        names = [own for own in names if own != name]  # it may have been given in the other place
+        names = [kept for kept in names if kept != name]  # it is both a setting and an option
         options.pop(name, None)
     return {name: saved[name] for name in names if name in saved} | {"options": options}
 

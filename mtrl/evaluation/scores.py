@@ -24,7 +24,7 @@ def measures(episode: Episode) -> dict[str, float]:
         **episode.metrics,
         "reward": episode.reward,
         "turns": len(episode.turns),
-        "tokens": episode.metrics.get("tokens", episode.sampled_tokens),  # a server counts its own
+        "tokens": episode.metrics.get("tokens", episode.sampled_tokens),  # a chat API reports it
     }
 
 
@@ -46,27 +46,24 @@ def by_name(rows: Iterable[dict[str, float]]) -> dict[str, list[float]]:
 
 
 def held_out_tasks(tasks: Sequence[Task], count: int, but_for: Collection[int] = ()) -> list[int]:
-    """Each kind in proportion, and the same for every seed."""
+    """Each kind of task is taken in proportion, and the choice is the same for every seed."""
     order = Order([task.kind for task in tasks], [Stream.EVALUATION])
     taken = order.take(0, min(count + len(but_for), len(tasks)))
     return [number for number in taken if number not in but_for][:count]
 
 
 def held_out_in(envs: EnvPool, count: int, but_for: Collection[int] = ()) -> list[int]:
-    """So many of each environment, which take turns, since scoring may stop early."""
-    own = (
+    """`count` tasks of each environment. They are interleaved, since scoring may stop early."""
+    by_member = (
         [m.numbers[n] for n in held_out_tasks(m.env.tasks, count, m.own_numbers(but_for))]
         for m in envs.members
     )
-    return [task for tasks in zip_longest(*own) for task in tasks if task is not None]
+    return [task for tasks in zip_longest(*by_member) for task in tasks if task is not None]
 
 
 def by_env(episodes: Iterable[Episode]) -> dict[str, list[Episode]]:
     """Outside a mixture, it is empty."""
-    split: dict[str, list[Episode]] = {}
-    for episode in episodes:
-        split.setdefault(episode.env, []).append(episode)
-    return {name: own for name, own in split.items() if name}
+    return _grouped((episode for episode in episodes if episode.env), "env")
 
 
 def scores_of(episodes: Sequence[Episode]) -> Scores:
@@ -76,23 +73,21 @@ def scores_of(episodes: Sequence[Episode]) -> Scores:
     """
     scores = _scores_of(episodes)
     if members := by_env(episodes):
-        for name, own in members.items():
-            if all(episode.failure for episode in own):
-                raise EnvFailure(f"all {len(own)} episodes of {name} failed: {own[0].failure}")
-        scores["by_env"] = {name: _scores_of(own) for name, own in members.items()}
+        for name, played in members.items():
+            if all(episode.failure for episode in played):
+                cause = played[0].failure
+                raise EnvFailure(f"all {len(played)} episodes of {name} failed: {cause}")
+        scores["by_env"] = {name: _scores_of(played) for name, played in members.items()}
     return scores
 
 
 def _scores_of(episodes: Sequence[Episode]) -> Scores:
     games = leading(episodes)
     scored = [episode for episode in games if not episode.failure]
-    by_task = list(_by_task(games).values())
-    columns = by_name(
-        {name: fmean(values) for name, values in by_name(map(measures, own)).items()}
-        for own in _by_task(scored).values()
-    )
-    columns["success"] = [fmean(episode.success for episode in own) for own in by_task]
-    by_kind = by_name({episode.kind: float(episode.success)} for episode in games if episode.kind)
+    by_task = list(_grouped(games, "group").values())
+    columns = by_name(map(_mean_measures, _grouped(scored, "group").values()))
+    columns["success"] = list(map(_success_rate, by_task))
+    by_kind = _grouped((episode for episode in games if episode.kind), "kind")
     timed_out = sum(map(_lost_after_a_timeout, scored))
     doubtful = sum(ENVIRONMENT in e.errors or _lost_after_a_timeout(e) for e in scored)
     return {
@@ -107,7 +102,7 @@ def _scores_of(episodes: Sequence[Episode]) -> Scores:
         "truncated": fmean(episode.ending != "terminated" for episode in scored),
         **_pass_rates(by_task),
         "endings": dict(Counter(episode.ending for episode in scored)),
-        "success_by_kind": {kind: fmean(by_kind[kind]) for kind in sorted(by_kind)},
+        "success_by_kind": {kind: _success_rate(by_kind[kind]) for kind in sorted(by_kind)},
         "intervals": {name: _interval(name, values) for name, values in columns.items()},
     }
 
@@ -126,11 +121,9 @@ def paired_gain(before: Sequence[bool | None], after: Sequence[bool | None]) -> 
 
 def paired_scores(before: Sequence[Episode], after: Sequence[Episode]) -> Scores | None:
     """The gain in success, with the p-value of a paired test."""
-    first, second = (
-        {group: fmean(e.success for e in own) for group, own in _by_task(side).items()}
-        for side in ([e for e in leading(before) if not e.failure], leading(after))
-    )
-    return _gain([second[group] - first[group] for group in first if group in second])
+    first = _grouped((episode for episode in leading(before) if not episode.failure), "group")
+    second = _grouped(leading(after), "group")
+    return _gain([_success_rate(second[n]) - _success_rate(first[n]) for n in first if n in second])
 
 
 def _gain(changes: list[float]) -> Scores | None:
@@ -147,20 +140,27 @@ def _gain(changes: list[float]) -> Scores | None:
     }
 
 
-def _by_task(episodes: Sequence[Episode]) -> dict[int, list[Episode]]:
-    by_task: dict[int, list[Episode]] = {}
+def _grouped(episodes: Iterable[Episode], field: str) -> dict[Any, list[Episode]]:
+    groups: dict[Any, list[Episode]] = {}
     for episode in episodes:
-        by_task.setdefault(episode.group, []).append(episode)
-    return by_task
+        groups.setdefault(getattr(episode, field), []).append(episode)
+    return groups
+
+
+def _success_rate(episodes: Iterable[Episode]) -> float:
+    return fmean(episode.success for episode in episodes)
+
+
+def _mean_measures(episodes: Iterable[Episode]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in by_name(map(measures, episodes)).items()}
 
 
 def _pass_rates(by_task: list[list[Episode]]) -> Scores:
     """For powers of two, and for all the samples."""
+    counts = [(len(samples), sum(e.success for e in samples)) for samples in by_task]
     most = max(map(len, by_task))
     rates = {
-        str(k): fmean(
-            pass_at(k, len(own), sum(e.success for e in own)) for own in by_task if len(own) >= k
-        )
+        str(k): fmean(pass_at(k, tried, solved) for tried, solved in counts if tried >= k)
         for k in range(1, most + 1)
         if k.bit_count() == 1 or k == most
     }
@@ -169,9 +169,9 @@ def _pass_rates(by_task: list[list[Episode]]) -> Scores:
 
 def _by_role(episodes: Sequence[Episode]) -> Scores:
     scores = {}
-    for role in dict.fromkeys(episode.role for episode in episodes if not episode.failure):
-        columns = by_name(measures(e) for e in episodes if e.role == role and not e.failure)
-        scores[role] = {name: fmean(columns[name]) for name in ("reward", "turns", "tokens")}
+    for role, scored in _grouped((e for e in episodes if not e.failure), "role").items():
+        means = _mean_measures(scored)
+        scores[role] = {name: means[name] for name in ("reward", "turns", "tokens")}
     return scores
 
 

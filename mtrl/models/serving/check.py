@@ -100,5 +100,5 @@ class ServerCheck:
 
     def _gap(self, first: Sequence[float], second: Sequence[float]) -> float:
         """The same on every rank, so that all decide alike."""
-        own = fmean(abs(a - b) for a, b in zip(first, second, strict=True))
-        return max(self._policy.ranks.gather(own))
+        gap = fmean(abs(a - b) for a, b in zip(first, second, strict=True))
+        return max(self._policy.ranks.gather(gap))

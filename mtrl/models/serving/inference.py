@@ -112,7 +112,8 @@ class ServedInference(LocalInference):
         self._server.closed.set()
         for request in list(self._requests):
             request.cancel()
-        self._weights.close(unload=not self.process)  # our own may be asleep, and is about to stop
+        # A server that mtrl started may be asleep, and is about to stop anyway.
+        self._weights.close(unload=not self.process)
 
     def _surviving(self, call: Callable[[int], _T]) -> _T:
         process = self.process
@@ -168,9 +169,9 @@ def open_inference(
     log: Path,
     later_copies: int = 0,
 ) -> Iterator[LocalInference]:
-    """On the chosen server, once it has passed the check; or with the built-in sampler.
+    """Sample on the chosen server once it has passed the check, or else in this process.
 
-    The trainer will yet allocate `later_copies` of its trainable weights, as for its optimiser.
+    The server leaves room for `later_copies` of the trainable weights, such as an optimiser's.
     """
     inference = LocalInference(policies)
     if choice is None:
@@ -213,8 +214,8 @@ def _spec(
         )
     model = policy.model.config.get_text_config()
     heads = [getattr(model, f"num_{kind}_heads", None) for kind in ("attention", "key_value")]
-    own = gpus.for_server(config.server_gpus, [count for count in heads if count] or [1])
-    shares = bool(own) and own[0] in gpus.training
+    taken = gpus.for_server(config.server_gpus, [count for count in heads if count] or [1])
+    shares = bool(taken) and taken[0] in gpus.training
     return ServerSpec(
         model=policy.source,
         # The servers' LoRA kernels take only 16 bits.
@@ -223,7 +224,7 @@ def _spec(
         adapters=len(policies),
         fused_experts=has_fused_experts(policy),
         context=config.max_context_tokens and Limits.of(config, policy.max_positions).context,
-        gpus=own,
+        gpus=taken,
         memory=_budget(policy, later_copies * len(policies)) if shares else None,
         sleeps=shares and isinstance(config, TrainConfig),
     )

@@ -32,7 +32,7 @@ _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 3  # a server stops answering a little before it exits
 _TAIL_LINES, _TAIL_BYTES = 15, 1 << 18
-# With these of torchrun's, the server's workers would try to join the trainer's ranks.
+# With these variables of torchrun's, the server's workers would try to join the trainer's ranks.
 _OF_THE_LAUNCHER = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
@@ -42,21 +42,21 @@ _log = logging.getLogger("mtrl")
 
 @dataclass(frozen=True)
 class Gpus:
-    """Those of the first rank's machine, as CUDA_VISIBLE_DEVICES names them."""
+    """The GPUs of the first rank's machine, as CUDA_VISIBLE_DEVICES names them."""
 
     training: Sequence[str] = ()
     spare: Sequence[str] = ()
 
     @classmethod
     def visible(cls, count: int, training: Sequence[int]) -> "Gpus":
-        """From torch's count of them, and its numbers for those that a rank trains on."""
+        """`training` holds torch's indices of the GPUs that a rank trains on."""
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [name.strip() for name in listed.split(",")] if listed else range(count)
         spare = [number for number in range(count) if number not in training]
         return cls([str(names[n]) for n in training], [str(names[n]) for n in spare])
 
     def for_server(self, wanted: int | None, heads: Sequence[int]) -> Sequence[str]:
-        """Spare ones if there are any. Tensor parallelism must divide each count of `heads`."""
+        """Spare GPUs are preferred. Their number must divide each count of `heads`."""
         if wanted:
             return self.spare[:wanted]
         usable = self.spare if self.spare and wanted is None else self.training
@@ -82,9 +82,7 @@ def choose_server(config: SamplerKeys, gpus: Gpus, helps: bool) -> ServerChoice 
     if choice is None or choice.url:
         for key in _START_KEYS:
             if getattr(config, key) is not None:
-                logging.getLogger("mtrl").warning(
-                    "Note: %s has no effect, because this run starts no server.", key
-                )
+                _log.warning("Note: %s has no effect, because this run starts no server.", key)
     elif (config.server_gpus or 0) > len(gpus.spare):
         raise UsageError(
             f"server_gpus: it is {config.server_gpus}, but the number of GPUs that no rank "
@@ -230,10 +228,10 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _environment(program: str, spec: ServerSpec, own: dict[str, str | None]) -> dict[str, str]:
+def _environment(program: str, spec: ServerSpec, asked: dict[str, str | None]) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not _OF_THE_LAUNCHER.fullmatch(k)}
     no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    changed = own | {
+    changed = asked | {
         # It compiles kernels with the tools of its own virtual environment.
         "PATH": os.pathsep.join([str(Path(program).parent), os.environ.get("PATH", os.defpath)]),
         "no_proxy": f"{_HOST},{no_proxy}" if no_proxy else _HOST,  # it sends itself requests

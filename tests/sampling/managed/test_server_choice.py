@@ -1,12 +1,15 @@
 """Whether mtrl starts a server, and on which GPUs."""
 
 import os
+import re
 import sys
 
 import pytest
 import torch
 import yaml
+from chat_servers import scripted_server
 from server_programs import KEYS
+from sums_env import agent, register
 
 import mtrl
 from mtrl import UsageError
@@ -149,10 +152,12 @@ def test_a_run_from_before_these_keys_resumes_on_the_built_in_sampler(
     assert programs.pids == []
 
 
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [({"against": "other"}, "one model"), ({"base_url": "http://127.0.0.1:1"}, "running server")],
-)
-def test_eval_refuses_a_server_that_it_cannot_use(coin, tmp_path, keys, message):
-    with pytest.raises(UsageError, match=message):
-        mtrl.evaluate(coin, model=tmp_path, sampler="vllm", **keys)
+def test_a_chat_api_ignores_the_settings_of_a_local_model_with_a_notice(tmp_path, programs, caplog):
+    keys = {"sampler": "vllm", "server_gpus": 1, "load_in_4bit": True}
+    with scripted_server(agent) as server:
+        result = mtrl.evaluate(
+            register(tmp_path), model="m", base_url=server.url, episodes=2, **keys
+        )
+    assert (result["success"], programs.pids) == (1, [])
+    noted = re.findall(r"Note: (\w+) has no effect, because base_url", caplog.text)
+    assert sorted(noted) == sorted(keys)

@@ -166,19 +166,22 @@ def test_the_server_does_not_outlive_an_owner_that_is_killed(programs, model, tm
 
 
 @pytest.mark.parametrize("sampler", ["vllm", "sglang"])
-def test_eval_on_a_server_gives_the_same_turns(train, coin, programs, gpus, tmp_path, sampler):
+def test_eval_starts_a_server_for_each_model(train, coin, programs, gpus, tmp_path, sampler):
     train(steps=2, learning_rate=0.1)
     run = tmp_path / "run"
     gpus(["0"])
 
-    def turns(model, name):
-        out = tmp_path / f"{name}-{model.name}"
-        keys = {"episodes": 2, "max_turn_tokens": 8, "device": "cpu", "precision": "fp32"}
-        mtrl.evaluate(coin, model=model, sampler=name, out=out, **keys)
-        return [[turn["ids"] for turn in e["turns"]] for e in log_of(out, "episodes.jsonl")]
+    checkpoint, running = Checkpoints(RunFolder(run)).latest(), []
+    programs.on_start = lambda _: running.append(sum(map(is_alive, programs.pids)))
 
-    checkpoint = Checkpoints(RunFolder(run)).latest()
-    assert turns(run, sampler) == turns(checkpoint, sampler) == turns(run, "local")
+    def turns(name, **keys):
+        keys |= {"episodes": 2, "max_turn_tokens": 8, "device": "cpu", "precision": "fp32"}
+        mtrl.evaluate(coin, model=run, sampler=name, out=tmp_path / name, **keys)
+        episodes = log_of(tmp_path / name, "episodes.jsonl")
+        return [[turn["ids"] for turn in episode["turns"]] for episode in episodes]
+
+    assert turns(sampler, against=checkpoint) == 2 * turns("local")
+    assert running == [2, 2]  # the first server and its worker have ended before the second starts
     of_the_run, of_the_checkpoint = programs.started
     assert (of_the_run.flags.model, of_the_run.flags.enable_lora) == (str(run / "model"), False)
     assert of_the_checkpoint.flags.enable_lora
