@@ -12,10 +12,9 @@ from benchmarks.gpu_parts.models import DEVICE, ON_A_GPU, default_config, script
 from benchmarks.speed.jobs import Figures
 from benchmarks.speed.work import Work, clock, matmul_rate
 from mtrl.models.engine import Context
-from mtrl.models.head import target_logprobs
 from mtrl.models.memory import peak_mb
 from mtrl.models.policy import Policy
-from mtrl.models.products import is_plain_linear
+from mtrl.models.products import is_plain_linear, target_logprobs
 from mtrl.models.tree.decoder import TreeDecoder
 from mtrl.types import Row
 

@@ -133,7 +133,7 @@ def _against_blocks(policy: Policy, decoding: Decoding) -> Figures:
     if not ON_A_GPU and not find_spec("triton"):
         return {"skipped": "Triton is not installed"}
     with policy.sampler():
-        fast, plain = (trial_logits(policy.model, own, _STEPS) for own in (decoding, Decoding()))
+        fast, plain = (trial_logits(policy.model, way, _STEPS) for way in (decoding, Decoding()))
     return _difference(fast, plain, 0.05 if policy.bf16 else 1e-4)
 
 

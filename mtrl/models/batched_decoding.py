@@ -17,24 +17,15 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from mtrl.models.engine import CACHE_NAMES, Context, FlatEngine
+from mtrl.models.engine import CACHE_NAMES, Context
 
 _Place = tuple[Any, int, int]  # a cache, a row of it, and the tokens that the row holds
 _BY_TOKEN = ("keys", "values")
 
 
-class BatchedEngine(FlatEngine):
-    def __init__(self, model: Any, continues: bool):
-        """`continues` says that its cache can take several more tokens in one pass."""
-        super().__init__(model)
-        self._continues = continues
-
-    def decoder(self) -> "BatchedDecoder":
-        return BatchedDecoder(self._model, self._continues)
-
-
 class BatchedDecoder:
     def __init__(self, model: Any, continues: bool):
+        """`continues` says that the model's cache can take several more tokens in one pass."""
         self._model, self._continues = model, continues
         taken = signature(model.forward).parameters
         self._cache_name = next(name for name in CACHE_NAMES if name in taken)
@@ -44,7 +35,7 @@ class BatchedDecoder:
     def next_logits(
         self, contexts: Sequence[Context], guesses: Sequence[list[int]]
     ) -> tuple[Tensor, list[list[int]]]:
-        self._places = {context: own for context, own in self._places.items() if context.in_use}
+        self._places = {context: place for context, place in self._places.items() if context.in_use}
         stepping = [context for context in contexts if self._lacks(context) == 1]
         reading = [context for context in contexts if self._lacks(context) != 1]
         logits, rows = [self._step(stepping)] if stepping else [], dict[Context, int]()
@@ -63,7 +54,7 @@ class BatchedDecoder:
         return len(context.ids) - place[2] if place else None
 
     def _read(self, context: Context) -> Tensor:
-        """A prompt, or what has followed a turn."""
+        """Prefill a prompt, or the tokens that have followed a turn."""
         place = self._places.get(context) if self._continues and self._lacks(context) else None
         cache, known = (_joined([place]), place[2]) if place else (self._empty_cache(), 0)
         ids = torch.tensor([context.ids[known:]], device=self._model.device)
@@ -73,16 +64,17 @@ class BatchedDecoder:
 
     def _step(self, contexts: list[Context]) -> Tensor:
         cache, members = self._batch
-        if members != contexts or any(self._places[own][0] is not cache for own in contexts):
-            for own in set(members).difference(contexts).intersection(self._places):
-                if (place := self._places[own])[0] is cache:  # or it would keep the whole batch's
-                    self._places[own] = _joined([place]), 0, place[2]
-            cache = _joined([self._places[own] for own in contexts])
+        if members != contexts or any(self._places[c][0] is not cache for c in contexts):
+            for context in set(members).difference(contexts).intersection(self._places):
+                # A context that leaves takes a copy of its row, so the batch's cache can be freed.
+                if (place := self._places[context])[0] is cache:
+                    self._places[context] = _joined([place]), 0, place[2]
+            cache = _joined([self._places[context] for context in contexts])
             self._batch = cache, contexts
         device = self._model.device
-        ids = torch.tensor([own.ids[-1:] for own in contexts], device=device)
-        lengths = [len(own.ids) for own in contexts]
-        self._places |= {own: (cache, row, len(own.ids)) for row, own in enumerate(contexts)}
+        ids = torch.tensor([context.ids[-1:] for context in contexts], device=device)
+        lengths = [len(context.ids) for context in contexts]
+        self._places |= {c: (cache, row, len(c.ids)) for row, c in enumerate(contexts)}
         return self._forward(
             ids, torch.tensor(lengths, device=device)[:, None] - 1, cache, max(lengths)
         )
@@ -104,8 +96,8 @@ class BatchedDecoder:
         """A sliding window is left to the mask, so that all layers hold the same tokens."""
         cache = DynamicCache(config=self._model.config)
         cache.layers = [
-            DynamicLayer() if type(own) is DynamicSlidingWindowLayer else own
-            for own in cache.layers
+            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
+            for layer in cache.layers
         ]
         return cache
 
@@ -117,19 +109,20 @@ def _joined(places: Sequence[_Place]) -> Any:
     def join(name: str, values: list[Any]) -> Any:
         first = values[0]
         if isinstance(first, dict):
-            return {key: join(name, [own[key] for own in values]) for key in first}
+            return {key: join(name, [value[key] for value in values]) for key in first}
         if not isinstance(first, Tensor):
             return first
         if first.dim() < 2:  # a count of tokens
             return torch.full_like(first, width) if "length" in name else first
-        rows = [own[row : row + 1] for own, (_, row, _) in zip(values, places, strict=True)]
-        if name in _BY_TOKEN:
-            rows = [pad(own, (0, 0, width - own.shape[-2], 0)) for own in rows]  # or it cuts
+        rows = [value[row : row + 1] for value, (_, row, _) in zip(values, places, strict=True)]
+        if name in _BY_TOKEN:  # a negative width cuts off the padding of an earlier batch
+            rows = [pad(value, (0, 0, width - value.shape[-2], 0)) for value in rows]
         return torch.cat(rows)
 
     cache = copy(places[0][0])
     cache.layers = [copy(layer) for layer in cache.layers]
     for number, layer in enumerate(cache.layers):
-        theirs = [vars(own.layers[number]) for own, *_ in places]
-        vars(layer).update({name: join(name, [own[name] for own in theirs]) for name in theirs[0]})
+        theirs = [vars(source.layers[number]) for source, *_ in places]
+        for name in theirs[0]:
+            vars(layer)[name] = join(name, [fields[name] for fields in theirs])
     return cache

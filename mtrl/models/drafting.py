@@ -1,4 +1,4 @@
-"""Guessing a context's next tokens, so that one pass can draw several."""
+"""Speculative decoding: guessing a context's next tokens, so that one pass can draw several."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
 """What sampling and training need from a model. The flat engine here and the tree provide it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -27,7 +27,7 @@ class Context:
     rng: np.random.Generator
     temperature: float = 1.0
     in_use: bool = True
-    """Once it is not, a decoder may forget it."""
+    """Once this is false, a decoder may drop the context from its cache."""
     _uniforms: list[float] = field(default_factory=list)
 
     def uniform(self, position: int) -> float:
@@ -79,11 +79,11 @@ class FlatEngine:
     It serves models that cannot take a tree, and is the reference that the tree is tested against.
     """
 
-    def __init__(self, model: Any):
-        self._model = model
+    def __init__(self, model: Any, make_decoder: Callable[[Any], Decoder] | None = None):
+        self._model, self._make_decoder = model, make_decoder or FlatDecoder
 
     def decoder(self) -> Decoder:
-        return FlatDecoder(self._model)
+        return self._make_decoder(self._model)
 
     def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
         return [[row] for row in rows]

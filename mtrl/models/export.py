@@ -25,7 +25,7 @@ from mtrl.types import Action, ToolCall
 
 CARD = "README.md"
 Trained = Mapping[str, tuple[Policy, dict[str, Tensor]]]
-"""Each policy with its whole trainable weights, by its folder: a game's later roles have one."""
+"""Each policy with its whole trainable weights, by subfolder. The first role has none."""
 _STAGES = {"base": "Before the warm-up", "warmup": "After the warm-up", "final": "At the end"}
 
 
@@ -51,7 +51,7 @@ def write_models(
             card = _card(policy, run, folder, scores, when)
             policy.export(weights, drafts[model] / folder)
             (drafts[model] / folder / CARD).write_text(card, encoding="utf-8")
-            for draft in filter(Path.is_dir, (own / folder for own in drafts.values())):
+            for draft in filter(Path.is_dir, (root / folder for root in drafts.values())):
                 (draft / TRAINED_ON).write_bytes(record)
 
 
@@ -78,7 +78,7 @@ def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
     state = read_state(checkpoint)
     when = f"after step {state.steps}" if state.steps else "after the warm-up"
     has_an_adapter = any(policy.has_an_adapter for policy in policies.values())
-    earlier = {stage: own for stage, own in state.scores.items() if stage != "final"}
+    earlier = {stage: score for stage, score in state.scores.items() if stage != "final"}
     write_models(trained, run, out.resolve(), out.resolve() / ADAPTER, earlier, when)
     adapter = str(out / ADAPTER) if has_an_adapter else None
     return {"out": str(out), "checkpoint": str(checkpoint), "adapter": adapter}
@@ -115,8 +115,8 @@ def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], 
             _fenced(json.dumps(episode.tools, indent=2, ensure_ascii=False), "json"),
         ]
     rows = [
-        f"| {_STAGES[stage]} | {own['success']:.1%} | {own['episodes'] + own['failed_episodes']} |"
-        for stage, own in scores.items()
+        f"| {_STAGES[stage]} | {s['success']:.1%} | {s['episodes'] + s['failed_episodes']} |"
+        for stage, s in scores.items()
     ]
     table = "\n".join(["| Weights | Success | Tasks |", "|---|---|---|", *rows])
     split = "held-out" if config.eval_split == "test" else "training"
@@ -130,7 +130,7 @@ def _without_folders(name: str) -> str:
 
 
 def _calls_as_hermes(renderer: Renderer) -> bool:
-    """That is the format of mtrl's tags."""
+    """Whether it writes calls in the Hermes format, as mtrl's tags do."""
     call = ToolCall("look_up", {"text": "a"})
     said = as_message(Action("", calls=(call,)), ["call00000"])
     [turn] = renderer.turns([message_of("user", "?"), said])

@@ -1,6 +1,6 @@
 """A model that the user has loaded. A run starts from a copy on disk, and leaves theirs alone.
 
-So resuming, servers, ranks and the workers of a comparison find it as they find any other.
+Resuming, servers, ranks and the workers of a comparison then load it like any other model.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ from mtrl.runs.trained_tasks import fetch_the_records
 
 
 def saved_copy(model: Any, tokenizer: Any, home: Path | None = None) -> str:
-    """An adapter is worth nothing without its base, so a run gives a `home` that is no cache."""
+    """A run's adapter needs its base model for good, so a run gives a `home` outside the cache."""
     home = (home or cache_folder() / "models").resolve()
     if isinstance(model, str | PathLike):
         model = load_model(fspath(model), "auto")

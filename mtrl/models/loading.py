@@ -70,31 +70,33 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 
 def narrows_weights(precision: str, device: torch.device) -> bool:
-    """Whether a CPU is to hold frozen linear layers in bf16. RL learned less so, hence not auto."""
+    """Whether a CPU holds frozen linear layers in bf16. `auto` does not, as RL learned less so."""
     return device.type == "cpu" and precision == "bf16"
 
 
 def load_tokenizer(source: str, base: str) -> Any:
-    """An adapter need not have one of its own, and then it has that of its `base`."""
+    """An adapter that was saved without a tokenizer gets that of its `base`."""
     with loading(source):
         source = source if source == base or file_of(source, "tokenizer_config.json") else base
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def end_ids_of(source: str) -> int | list[int] | None:
-    """As the loaded model's generation config would give them."""
+    """The model's end-of-sequence ids, read without loading its weights."""
     with loading(source):
         if file_of(source, "generation_config.json"):
-            own = GenerationConfig.from_pretrained(source)
+            config = GenerationConfig.from_pretrained(source)
         else:
-            own = _config_of(source).get_text_config() if file_of(source, "config.json") else None
-    return getattr(own, "eos_token_id", None)
+            config = (
+                _config_of(source).get_text_config() if file_of(source, "config.json") else None
+            )
+    return getattr(config, "eos_token_id", None)
 
 
 def is_quantized(source: str) -> bool:
     """Whether its files hold bitsandbytes' weights."""
-    own = getattr(_config_of(source), "quantization_config", None) or {}
-    return bool(own.get("quant_method") == "bitsandbytes")
+    quantization = getattr(_config_of(source), "quantization_config", None) or {}
+    return bool(quantization.get("quant_method") == "bitsandbytes")
 
 
 def is_multimodal(config: Any) -> bool:
@@ -125,7 +127,7 @@ def load_model(
 
 
 def copy_processor_files(source: str, folder: Path) -> None:
-    """Servers load no multimodal model without them."""
+    """A server cannot load a multimodal model without these files."""
     for name in _PROCESSOR_FILES:
         if found := file_of(source, name):
             shutil.copyfile(found, folder / name)
@@ -146,7 +148,7 @@ def file_of(source: str, name: str) -> Any:
 
 
 def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"], **options: Any) -> Any:
-    """transformers would fill in at random whatever weights do not fit, and only log that."""
+    """Refuse weights that do not fit. transformers would initialise them anew, and only log it."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with _one_at_a_time, loading(source):
         model, info = kind.from_pretrained(source, dtype=dtype, trust_remote_code=False, **options)
@@ -172,13 +174,13 @@ def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"], **o
 
 
 def digest_of(tensors: Iterable[Tensor], *texts: object) -> str:
-    """It tells one model from another. It reads a sample of each tensor, as bf16 would hold it."""
-    own = []
+    """A hash that tells models apart. It reads a sample of each tensor, rounded to bf16."""
+    digests = []
     for tensor in tensors:
         flat = tensor.detach().flatten()
         sample = flat[:: len(flat) // _SAMPLED_WEIGHTS | 1].cpu().bfloat16().float()
-        own.append(hashlib.sha256(sample.numpy().tobytes()).hexdigest())
-    return hashlib.sha256(ascii([sorted(own), *texts]).encode()).hexdigest()[:32]
+        digests.append(hashlib.sha256(sample.numpy().tobytes()).hexdigest())
+    return hashlib.sha256(ascii([sorted(digests), *texts]).encode()).hexdigest()[:32]
 
 
 @contextmanager

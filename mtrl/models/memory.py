@@ -17,7 +17,7 @@ class _Heap:
 
 
 def reuse_freed_memory() -> None:
-    """glibc would hand each pass's activations back, and the next would fault them in again."""
+    """Keep glibc from returning each pass's memory to the system, only to ask for it again."""
     if platform.libc_ver()[0] == "glibc":
         _Heap.libc, _Heap.least_resident = ctypes.CDLL(None), psutil.Process().memory_info().rss
         _Heap.libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -25,7 +25,7 @@ def reuse_freed_memory() -> None:
 
 
 def return_unused_memory() -> None:
-    """Between passes. Only so much freed memory is kept, since its gaps seldom all fit again."""
+    """Call it between passes. It caps the freed memory that is kept, since that fragments."""
     process = psutil.Process()
     if _Heap.libc and process.memory_info().rss > _Heap.least_resident + _MOST_KEPT_BYTES:
         _Heap.libc.malloc_trim(0)

@@ -10,8 +10,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from mtrl.models.fused_layer import FusedLayer
-from mtrl.models.lora import ADAPTER
+from mtrl.models.fast_layers import ADAPTER, FusedLayer
 from mtrl.models.products import is_plain_linear, packed, product
 
 _NOISE_ROWS = 61
@@ -60,16 +59,16 @@ def merged_linears(model: Any, autocast: bool) -> Iterator[None]:
     (layers, swapped), head = _to_merge(model), model.get_output_embeddings()
     try:
         for layer in layers:
-            layer.merged = [_DecodingLinear(own, autocast) for own in layer.siblings]
-        for parent, name, own in swapped:
+            layer.merged = [_DecodingLinear(siblings, autocast) for siblings in layer.siblings]
+        for parent, name, linear in swapped:
             # Packing the head would save under 1% of the time, for a copy of the largest weight.
-            setattr(parent, name, _DecodingLinear([own], autocast, packs=own is not head))
+            setattr(parent, name, _DecodingLinear([linear], autocast, packs=linear is not head))
         yield
     finally:
         for layer in layers:
             layer.merged = ()
-        for parent, name, own in swapped:
-            setattr(parent, name, own)
+        for parent, name, linear in swapped:
+            setattr(parent, name, linear)
 
 
 def merged_bytes(model: Any, autocast: bool) -> int:
@@ -94,9 +93,9 @@ def _to_merge(model: Any) -> tuple[list[FusedLayer], list[tuple[nn.Module, str, 
         for layer in model.modules()
         if isinstance(layer, FusedLayer)
         and layer.enabled
-        and all(id(own) in mergeable for siblings in layer.siblings for own in siblings)
+        and all(id(linear) in mergeable for siblings in layer.siblings for linear in siblings)
     ]
-    stay = {id(own) for layer in fused for siblings in layer.siblings for own in siblings}
+    stay = {id(linear) for layer in fused for siblings in layer.siblings for linear in siblings}
     return fused, [entry for entry in linears if id(entry[2]) not in stay]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, distributed, nn
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.models.engine import Engine
 from mtrl.models.loading import load_tensors
-from mtrl.models.tree.micro_batches import even_share
+from mtrl.models.tree.nodes import even_share
 from mtrl.runtime import launcher
 from mtrl.runtime.launcher import ALONE, Ranks
 from mtrl.types import Row
@@ -25,9 +25,9 @@ Weights = Mapping[str, nn.Parameter]
 
 
 class _Distributed(Ranks):
-    def gather(self, own: _T) -> list[_T]:
-        every: list[Any] = [own] * self.count
-        distributed.all_gather_object(every, own)
+    def gather(self, value: _T) -> list[_T]:
+        every: list[Any] = [value] * self.count
+        distributed.all_gather_object(every, value)
         return every
 
     def once(self, action: Callable[[], _T]) -> _T:
@@ -73,31 +73,31 @@ class Placement:
     """`trainable` is what this rank's optimiser updates."""
 
     passes_in_step = False
-    """Whether the ranks exchange something in every pass, so that none can take one again."""
+    """Whether the ranks communicate in every pass, so that one rank cannot retry a pass alone."""
 
     def __init__(self, model: Any, device: torch.device, ranks: Ranks):
         self._model, self._device, self.ranks = model.to(device), device, ranks
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
 
     def own_rows(self, rows: Sequence[Row], engine: Engine, max_tokens: int) -> list[list[Row]]:
-        """This rank's rows, in lists. For an empty list it must make a pass all the same."""
+        """This rank's rows, in lists. An empty list asks for a dummy pass, to stay in step."""
         ranks = self.ranks
-        own = list(rows) if ranks.count == 1 else even_share(rows, ranks.number, ranks.count)
-        return [own] if own else []
+        share = list(rows) if ranks.count == 1 else even_share(rows, ranks.number, ranks.count)
+        return [share] if share else []
 
     def sum_gradients(self, weights: Weights) -> Tensor:
-        """Over all ranks, once for an update. It returns the norm of the sum."""
+        """Sum the gradients over all ranks, once for an update, and return their norm."""
         return torch.nn.utils.get_total_norm(self._summed(weights)).to(self._device)
 
-    def whole(self, name: str, own: Tensor) -> Tensor:
-        """On the first rank, all of a tensor that is laid out like the weights of that name."""
-        return own
+    def whole(self, name: str, shard: Tensor) -> Tensor:
+        """Gather on the first rank a tensor that is sharded like the weights of that name."""
+        return shard
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
         return whole
 
-    def all_whole(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: self.whole(name, tensor) for name, tensor in own.items()}
+    def all_whole(self, shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: self.whole(name, tensor) for name, tensor in shards.items()}
 
     @torch.no_grad()
     def load_into(self, weights: Mapping[str, Tensor], path: Path) -> None:
@@ -114,31 +114,31 @@ class Placement:
 
     @contextmanager
     def swapped_in(self, weights: Weights) -> Iterator[None]:
-        """Run with other trainable weights. So a critic or a reference shares the frozen ones."""
-        stand_ins = {id(own): weights[name] for name, own in self.trainable.items()}
+        """Run with other trainable weights, such as a critic's, on the same frozen ones."""
+        stand_ins = {id(weight): weights[name] for name, weight in self.trainable.items()}
         places = [
-            (module, name, own)
+            (module, name, weight)
             for module in self._model.modules()
-            for name, own in module.named_parameters(recurse=False)
-            if id(own) in stand_ins
+            for name, weight in module.named_parameters(recurse=False)
+            if id(weight) in stand_ins
         ]
         try:
-            for module, name, own in places:
-                setattr(module, name, stand_ins[id(own)])
+            for module, name, weight in places:
+                setattr(module, name, stand_ins[id(weight)])
             yield
         finally:
-            for module, name, own in places:
-                setattr(module, name, own)
+            for module, name, weight in places:
+                setattr(module, name, weight)
 
     def _summed(self, weights: Weights) -> list[Tensor]:
         """A rank that had no rows adds zeros. Weights that no rank used keep having no gradient."""
-        here = [name for name, own in weights.items() if own.grad is not None]
+        here = [name for name, weight in weights.items() if weight.grad is not None]
         used = set().union(*self.ranks.gather(here))
         gradients = []
-        for own in (own for name, own in weights.items() if name in used):
-            own.grad = torch.zeros_like(own) if own.grad is None else own.grad
-            gradients.append(own.grad)
+        for weight in (weight for name, weight in weights.items() if name in used):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(weight.grad)
         if self.ranks.count > 1:
-            for pending in [distributed.all_reduce(own, async_op=True) for own in gradients]:
+            for pending in [distributed.all_reduce(weight, async_op=True) for weight in gradients]:
                 pending.wait()
         return gradients

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from mtrl.chat.renderers.choice import renderer_for
 from mtrl.config.commands import ModelConfig, RunKeys, TrainConfig
 from mtrl.errors import UsageError, warn_once
-from mtrl.models.adapters import Adapter
 from mtrl.models.engine import Engine, FlatEngine, Outputs
 from mtrl.models.loading import (
     as_os_error,
@@ -28,7 +27,7 @@ from mtrl.models.loading import (
     uses_bf16,
 )
 from mtrl.models.local_sampler import LocalSampler
-from mtrl.models.lora import add_lora, dropping_out, lora_config, save_adapter
+from mtrl.models.lora import Adapter, add_lora, dropping_out, lora_config, save_adapter
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears, round_without_bias
 from mtrl.models.placement import Placement
@@ -36,8 +35,7 @@ from mtrl.models.products import narrow_frozen_weights
 from mtrl.models.sharding import Sharded, checkpoint_layers
 from mtrl.models.tree.decoder import CudaCapture, Decoding
 from mtrl.models.tree.engine import TreeEngine
-from mtrl.models.tree.flex_attention import flex_fits
-from mtrl.models.tree.probe import engine_without_a_tree, fastest_decoding, takes_trees
+from mtrl.models.tree.probe import fastest_decoding, fastest_engine, flex_fits
 from mtrl.runs.folder import TRAINED_ON
 from mtrl.runtime import launcher
 from mtrl.runtime.launcher import ALONE, Ranks
@@ -48,7 +46,7 @@ _HEAD, _BIAS = "value_head.weight", "value_head.bias"
 
 
 class Policy:
-    """The model stays in eval mode for good, so that no dropout parts sampler from trainer.
+    """The model always stays in eval mode, so that sampling and training see the same network.
 
     `lora_rank` 0 trains every weight, and None trains none. `shape` holds the LoRA's other
     settings, if `config` does not. `loaded` is a tokenizer and a model to use in place of
@@ -70,7 +68,7 @@ class Policy:
         adapter = None if loaded else Adapter.at(config.model)
         self.source = adapter.base if adapter else config.model
         continued = adapter if adapter and lora_rank != 0 and adapter.is_a_plain_lora else None
-        self._merged_adapter, self._own_weights = None if continued else adapter, weights
+        self._merged_adapter, self._given_weights = None if continued else adapter, weights
         self._lora = _lora_for(lora_rank, shape or training, continued)
         self.lora_rank: int | None = self._lora.r if self._lora else lora_rank
         self.quantized = not loaded and (config.load_in_4bit or is_quantized(self.source))
@@ -91,7 +89,7 @@ class Policy:
         )
         vocabulary, template = len(self.tokenizer), self.tokenizer.chat_template
         self.digest = "" if loaded else digest_of(self.model.parameters(), vocabulary, template)
-        """Of the model as it was loaded."""
+        """It identifies the weights and the tokenizer as they were loaded."""
         self.renderer = renderer_for(
             self.tokenizer, self.model.generation_config.eos_token_id, config
         )
@@ -103,7 +101,7 @@ class Policy:
         self._peft = add_lora(self.model, self._lora, seed) if self._lora else None
         if continued:
             continued.load_into(self._peft)
-            learned = (own for own in self.model.parameters() if own.requires_grad)
+            learned = (weight for weight in self.model.parameters() if weight.requires_grad)
             self.digest = digest_of(learned, self.digest)
         self._shares_weights = False
         self.model.eval()
@@ -127,8 +125,8 @@ class Policy:
 
     @property
     def is_as_its_source(self) -> bool:
-        """Whether it began as the model that `source` names, a LoRA aside."""
-        return not (self._merged_adapter or self._own_weights)
+        """Whether its base weights are those that `source` names, with nothing merged in."""
+        return not (self._merged_adapter or self._given_weights)
 
     @property
     def has_an_adapter(self) -> bool:
@@ -158,7 +156,7 @@ class Policy:
             engine = self.engine
             if first and isinstance(engine, TreeEngine) and self.device.type == "cuda":
                 engine.decoding = fastest_decoding(self.model, engine.decoding, CudaCapture)
-            # Guessing costs the host more than it saves a GPU.
+            # Speculative decoding costs the host more time than it saves a GPU.
             yield LocalSampler(engine.decoder(), self.device.type != "cuda", version)
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
@@ -166,7 +164,7 @@ class Policy:
         return self.autocasting(self.engine.score(rows, temperature, max_tokens))
 
     def autocasting(self, batches: Outputs) -> Outputs:
-        """Autocast covers the forward pass that makes each batch, but not what its taker does."""
+        """Autocast covers each batch's forward pass, but not the caller's loss and backward."""
         return_unused_memory()
         while True:
             with self.autocast():
@@ -176,16 +174,15 @@ class Policy:
             yield batch
 
     def share_frozen_weights(self, other: "Policy") -> None:
-        """It shares them if both were loaded from one source, and differ only in their LoRA."""
-        is_alike = (self.source, self._lora) == (other.source, other._lora) and not self.quantized
-        if not (self.has_an_adapter and other.has_an_adapter and is_alike) or isinstance(
-            self.placement, Sharded
-        ):
+        """This has no effect unless the two policies differ only in their LoRA's weights."""
+        is_alike = (self.source, self._lora) == (other.source, other._lora)
+        is_whole = not (self.quantized or isinstance(self.placement, Sharded))
+        if not (is_alike and is_whole and self.has_an_adapter and other.has_an_adapter):
             return
         self._shares_weights = other._shares_weights = True
-        for own, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
-            if not own.requires_grad:
-                own.data = theirs.data
+        for weight, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
+            if not weight.requires_grad:
+                weight.data = theirs.data
 
     def copy_of_trainable(self) -> dict[str, nn.Parameter]:
         return {name: nn.Parameter(p.detach().clone()) for name, p in self.trainable.items()}
@@ -220,8 +217,8 @@ class Policy:
     @torch.no_grad()
     def merged(self) -> Any:
         """The model with its LoRA merged in for good."""
-        for own in self.model.parameters() if self._shares_weights else ():
-            own.data = own.data.clone()  # the merge is in place
+        for weight in self.model.parameters() if self._shares_weights else ():
+            weight.data = weight.data.clone()  # the merge is in place
         if self.narrow or self._peft is not None:  # bf16 would round most of the LoRA away
             self.model.cpu().float()
         if self._peft is not None:
@@ -230,7 +227,7 @@ class Policy:
         return self.model
 
     def save_tokenizer(self, folder: Path) -> None:
-        """With templates that write its prompts and read its turns as training did."""
+        """The saved templates write prompts and parse turns as training did."""
         tokenizer = copy(self.tokenizer)
         tokenizer.chat_template = self.renderer.serving_template()
         tokenizer.response_template = self.renderer.response_template
@@ -246,15 +243,15 @@ class Policy:
         model = load_model(self.source, "auto" if self.narrow and not is_changed else dtype, place)
         if self._merged_adapter:
             model = self._merged_adapter.merged_into(model)
-        if self._own_weights:
-            model.load_state_dict(self._own_weights)
+        if self._given_weights:
+            model.load_state_dict(self._given_weights)
         if is_changed and is_narrowed:
             round_without_bias(model)
         if self.narrow:
             narrow_frozen_weights(model)
         elif is_changed:
-            for own in model.parameters():
-                own.data = own.data.to(self._dtype)
+            for weight in model.parameters():
+                weight.data = weight.data.to(self._dtype)
         if is_multimodal(model.config):  # no text reaches the rest
             model.requires_grad_(False)
             model.get_decoder().requires_grad_()
@@ -263,35 +260,29 @@ class Policy:
 
     def _engine(self, config: ModelConfig, training: RunKeys | None) -> Engine:
         with self.autocast():
-            as_tree = config.prefix_tree and takes_trees(self.model)
+            engine = fastest_engine(self.model) if config.prefix_tree else FlatEngine(self.model)
         if training and training.gradient_checkpointing:
             checkpoint_layers(self.model)
-        if not as_tree:
-            if config.kv_cache_gb:
-                _log.warning("kv_cache_gb has no effect without the prefix tree.")
-            with self.autocast():
-                return (
-                    engine_without_a_tree(self.model)
-                    if config.prefix_tree
-                    else FlatEngine(self.model)
-                )
-        flex = bool(training and training.flex_attention and self.device.type == "cuda")
-        dtype = torch.bfloat16 if self.bf16 else torch.float32
-        flex = flex and flex_fits(self.model.config.get_text_config(), self.device, dtype)
-        cache_bytes = config.kv_cache_gb and 1e9 * config.kv_cache_gb
-        return TreeEngine(self.model, flex, Decoding(cache_bytes=cache_bytes))
+        if isinstance(engine, TreeEngine):
+            engine.decoding = Decoding(cache_bytes=config.kv_cache_gb and 1e9 * config.kv_cache_gb)
+            if training and training.flex_attention and self.device.type == "cuda":
+                dtype = torch.bfloat16 if self.bf16 else torch.float32
+                engine.flex = flex_fits(self.model.config.get_text_config(), self.device, dtype)
+        elif config.kv_cache_gb:
+            _log.warning("kv_cache_gb has no effect without the prefix tree.")
+        return engine
 
 
 def _lora_for(rank: int | None, shape: RunKeys | None, continued: Adapter | None) -> Any:
     if not continued:
         return lora_config(rank, shape) if rank else None
-    own = deepcopy(continued.config)
-    own.inference_mode, own.task_type = False, None
-    if rank and shape and (rank != own.r or shape.lora_alpha or shape.lora_target_modules):
+    kept = deepcopy(continued.config)
+    kept.inference_mode, kept.task_type = False, None
+    if rank and shape and (rank != kept.r or shape.lora_alpha or shape.lora_target_modules):
         warn_once(
             f"Note: the LoRA {continued.source} is trained further, so it keeps its own shape."
         )
-    return own
+    return kept
 
 
 class Critic:

@@ -49,7 +49,7 @@ class Sharded(Placement):
     passes_in_step = True
 
     def __init__(self, model: Any, device: torch.device, ranks: Ranks, bf16: bool = False):
-        """With `bf16`, layers are gathered in it. Slices and gradients' sums stay as they are."""
+        """With `bf16`, layers are gathered in bf16, but stored and reduced in float32."""
         # The residual stream keeps the precision that it has without FSDP.
         mixed = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
         precision = mixed if bf16 else MixedPrecisionPolicy()
@@ -92,18 +92,18 @@ class Sharded(Placement):
                 weights[name].grad, sharded.grad = slices[-1], None
         square = torch.nn.utils.get_total_norm(slices).to(self._device).square()
         distributed.all_reduce(square)
-        whole = {name: own for name, own in weights.items() if name not in self._sharded}
+        whole = {name: weight for name, weight in weights.items() if name not in self._sharded}
         return (square + super().sum_gradients(whole).square()).sqrt()
 
-    def whole(self, name: str, own: Tensor) -> Tensor:
-        if name not in self._sharded or not own.ndim:
-            return own
+    def whole(self, name: str, shard: Tensor) -> Tensor:
+        if name not in self._sharded or not shard.ndim:
+            return shard
         rows = len(self._sharded[name])
-        padded = own.new_zeros(self._rows_each(rows), *own.shape[1:])
-        padded[: len(own)] = own.detach()
+        padded = shard.new_zeros(self._rows_each(rows), *shard.shape[1:])
+        padded[: len(shard)] = shard.detach()
         every = [torch.empty_like(padded) for _ in range(self.ranks.count)]
         distributed.all_gather(every, padded)
-        return torch.cat(every)[:rows].cpu() if self.ranks.is_first else own
+        return torch.cat(every)[:rows].cpu() if self.ranks.is_first else shard
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
         if name not in self._sharded or not whole.ndim:
@@ -134,11 +134,11 @@ class Sharded(Placement):
 
     @torch.no_grad()
     def _exchange(self, weights: Weights) -> None:
-        """FSDP gathers from its own storage, so slices trade values instead of places."""
+        """FSDP gathers from its own storage, so the values are swapped, and not the tensors."""
         for name in self._sharded:
-            own = self.trainable[name].clone()
+            held = self.trainable[name].clone()
             self.trainable[name].copy_(weights[name])
-            weights[name].copy_(own)
+            weights[name].copy_(held)
 
     def _rows_each(self, rows: int) -> int:
         return -(-rows // self.ranks.count)

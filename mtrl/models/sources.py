@@ -10,8 +10,8 @@ from mtrl.chat.renderers.choice import renderer_for
 from mtrl.config.commands import LORA_SHAPE, TINY, ModelConfig, RunKeys, TrainConfig
 from mtrl.config.objects import descriptions_in
 from mtrl.errors import UsageError, warn_once
-from mtrl.models.adapters import Adapter
 from mtrl.models.loading import digest_of, end_ids_of, load_tokenizer
+from mtrl.models.lora import Adapter
 from mtrl.models.policy import Policy
 from mtrl.models.tiny.pretraining import tiny_folder
 from mtrl.rollouts.demonstrations import demonstrations_of
@@ -79,7 +79,7 @@ def load_policy(
 
 
 def load_renderer(env: str, config: ModelConfig, role: str = "") -> Renderer:
-    """That of the policy which `load_policy` would give, with no weights."""
+    """The renderer that the policy would have. No weights are loaded."""
     config, checkpoint = _located(env, config, role)
     if checkpoint:
         return load_renderer(env, _start_of(checkpoint, config, role)[1], role)
@@ -112,21 +112,21 @@ def suited_to_model(env: str, config: _Config, given: Collection[str]) -> _Confi
         _log.warning("Note: the model thinks before it acts, so %s.", settings)
     if isinstance(config, RunKeys):
         located, checkpoint = _located(env, config, roles[0])
-        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
         if checkpoint:
-            own = _start_of(checkpoint, located, roles[0])[2].model_dump(
+            inherited = _start_of(checkpoint, located, roles[0])[2].model_dump(
                 include={*LORA_SHAPE, "load_in_4bit"}
             )
         elif (adapter := Adapter.at(located.model)) and adapter.is_a_plain_lora:
-            own = {"lora_rank": adapter.config.r}
-        suited |= {key: value for key, value in own.items() if key not in given}
+            inherited = {"lora_rank": adapter.config.r}
+        suited |= {key: value for key, value in inherited.items() if key not in given}
         if len(formats := {renderer.tool_format for renderer in renderers}) == 1:
-            suited["tool_format"] = formats.pop()  # so that it holds for good
+            suited["tool_format"] = formats.pop()  # it is stored, so `auto` is decided once
     return config.model_copy(update=suited)
 
 
 def config_of(run: RunFolder) -> tuple[str, TrainConfig]:
-    """Its environment's name and its settings, but for those that a user's trainer added."""
+    """A run's environment and settings, without those that a user's trainer added."""
     saved = run.read_config()
     shared = {key: saved[key] for key in saved.keys() & TrainConfig.model_fields.keys()}
     return saved.get("env", ""), TrainConfig.parse(shared, str(run.path / CONFIG))
@@ -138,10 +138,10 @@ def _located(env: str, config: _Config, role: str) -> tuple[_Config, Path | None
     A run's model keeps the format that it was trained in.
     """
     name = config.models.get(role, config.model)
-    path, own = folders_of(str(_tiny(env, config)) if name == TINY else name, role)
+    path, of_role = folders_of(str(_tiny(env, config)) if name == TINY else name, role)
     checkpoint = path if (path / STATE).is_file() else None
     update: dict[str, Any] = {
-        "model": str(checkpoint or own) if path.exists() else name,
+        "model": str(checkpoint or of_role) if path.exists() else name,
         "models": {},
     }
     if run := run_of(path):
@@ -157,7 +157,7 @@ def _located(env: str, config: _Config, role: str) -> tuple[_Config, Path | None
 def _start_of(
     checkpoint: Path, config: _Config, role: str
 ) -> tuple[RunFolder, _Config, TrainConfig]:
-    """Its run, `config` with the model that the run started from, and the run's own config."""
+    """The checkpoint's run, `config` with the run's starting model, and the run's config."""
     run = RunFolder.existing(checkpoint.resolve().parent.parent)
     env, trained = config_of(run)
     start = trained.models.get(role, trained.model)

@@ -7,7 +7,7 @@ from tiny_models import load, save_model
 from training import log_of
 
 import mtrl
-from mtrl.models.batched_decoding import BatchedDecoder, BatchedEngine
+from mtrl.models.batched_decoding import BatchedDecoder
 from mtrl.models.engine import Context
 
 _LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
@@ -49,18 +49,19 @@ def folder(request, tmp_path_factory):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("continues", [True, False])
-def test_episodes_that_come_pause_and_go_get_their_own_logits(folder, continues):
+def test_episodes_that_come_pause_and_go_get_their_own_logits(folder):
     policy, rng = load(folder, None), np.random.default_rng(0)
-    assert isinstance(policy.engine, BatchedEngine)
-    decoder = BatchedDecoder(policy.model, continues)
+    assert isinstance(policy.engine.decoder(), BatchedDecoder)
+    decoders = [BatchedDecoder(policy.model, continues) for continues in (True, False)]
     contexts = [Context(list(range(3, length)), rng) for length in (20, 20, 20, 6, 12)]
     for _ in range(12):
         awake = [own for own in contexts if rng.random() < 0.8] or contexts
-        logits, rows = decoder.next_logits(awake, [[]] * len(awake))
-        for own, [row] in zip(awake, rows, strict=True):
+        steps = [decoder.next_logits(awake, [[]] * len(awake)) for decoder in decoders]
+        for number, own in enumerate(awake):
             alone = policy.model(torch.tensor([own.ids]), use_cache=False).logits[0, -1]
-            assert torch.allclose(logits[row], alone, atol=2e-4)
+            for logits, rows in steps:
+                [row] = rows[number]
+                assert torch.allclose(logits[row], alone, atol=2e-4)
             own.ids += rng.integers(3, 200, rng.choice([1, 1, 1, 7])).tolist()
 
 

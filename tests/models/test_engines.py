@@ -6,13 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import load, save_model
-from trees import ARCHITECTURES, branching_rows, draw, gradients, padded_batch
+from trees import ARCHITECTURES, branching_rows, draw, gradients, padded_batch, policy_of
 
-from mtrl.models import head
+from mtrl.models import products
 from mtrl.models.engine import Context, FlatEngine, log_probabilities
 from mtrl.models.local_sampler import LocalSampler, quantiles
+from mtrl.models.tree.attention import blocks_of
 from mtrl.models.tree.engine import TreeEngine
-from mtrl.models.tree.nodes import PrefixTree, blocks_of
+from mtrl.models.tree.nodes import PrefixTree
 from mtrl.types import Row
 
 sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=12), min_size=1, max_size=6)
@@ -30,23 +31,17 @@ def test_the_worked_example_of_packing():
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_tree_gradients_equal_the_flat_batchs(tmp_path, monkeypatch, kind, lora_rank):
-    folder, rows = save_model(tmp_path, kind, **ARCHITECTURES[kind]), branching_rows()
-    tree, flat = load(folder, lora_rank), load(folder, lora_rank, prefix_tree=False)
-    assert isinstance(tree.engine, TreeEngine)
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 5000)
-    monkeypatch.setattr(head, "_SLICE_ON_A_CPU", 5000)
-    for policy in (tree, flat):
-        policy.model.double()
-        torch.manual_seed(0)
-        for name, weights in policy.trainable.items():
-            if "lora_B" in name:
-                weights.data.normal_(std=0.02)
+    policy = policy_of(save_model(tmp_path, kind, **ARCHITECTURES[kind]), lora_rank)
+    model, tree, rows = policy.model.double(), policy.engine, branching_rows(stem=100)
+    assert isinstance(tree, TreeEngine)
+    monkeypatch.setattr(products, "LOGITS_PER_CHUNK", 5000)
+    monkeypatch.setattr(products, "_SLICE_ON_A_CPU", 5000)
 
-    expected = gradients(flat.model, padded_batch(flat.model, rows, 0.7), rows)
+    expected = gradients(model, padded_batch(model, rows, 0.7), rows)
     # Only GPT-2 stays in float64 throughout; the others round to float32 in their norms.
     tolerance = 1e-12 if kind == "gpt2" else 1e-6
-    for policy, max_tokens in ((tree, 10_000), (tree, 230), (flat, 1)):
-        actual = gradients(policy.model, policy.engine.score(rows, 0.7, max_tokens), rows)
+    for engine, max_tokens in ((tree, 10_000), (tree, 130), (FlatEngine(model), 1)):
+        actual = gradients(model, engine.score(rows, 0.7, max_tokens), rows)
         assert (actual - expected).norm() <= tolerance * expected.norm()
 
 
@@ -80,7 +75,7 @@ def test_an_observation_is_attended_to_but_has_no_logits(tiny):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "mistral", "gemma3_text"])
 def test_the_cached_guessing_sampler_draws_what_the_plain_one_does(tmp_path, kind, temperature):
     folder = save_model(tmp_path, kind, initializer_range=0.3, **ARCHITECTURES[kind])
-    prompts = [row.ids for row in branching_rows(stem=20)]
+    prompts = [row.ids for row in branching_rows(stem=20)[::2]]  # the last repeats the first
     with load(folder, 4).sampler() as sampler:
         fast = np.array(draw(sampler, prompts, 25, temperature))
     with load(folder, 4, prefix_tree=False).sampler() as sampler:

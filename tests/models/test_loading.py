@@ -19,7 +19,7 @@ STILL = {"warmup": 2, "steps": 0, "sft_learning_rate": 1e-9}
 MOVING = {"warmup": 2, "steps": 1, "sft_learning_rate": 0.02, "trainer": "training:by_parity"}
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def train(coin, tiny):
     return partial(mtrl.train, coin, model=tiny, **SHORT)
 
@@ -92,14 +92,19 @@ def test_an_adapter_of_another_model_is_refused(train, tiny, tmp_path):
             train(model=tmp_path / "a", out=tmp_path / "run", **STILL)
 
 
-@pytest.mark.parametrize("before", [0, 2])
+@pytest.fixture(scope="module", params=[0, 2])
+def earlier(request, train, tmp_path_factory):
+    """A run with that LoRA rank."""
+    train(out=(out := tmp_path_factory.mktemp("earlier")), lora_rank=request.param, **MOVING)
+    return out
+
+
 @pytest.mark.parametrize("after", [{}, {"lora_rank": 0}, {"lora_rank": 4}])
-def test_a_run_starts_from_any_checkpoint(before, after, train, tmp_path):
-    train(out=tmp_path / "a", lora_rank=before, **MOVING)
-    train(model=tmp_path / "a/checkpoints/step-000001", out=tmp_path / "b", **after, **STILL)
+def test_a_run_starts_from_any_checkpoint(earlier, after, train, tmp_path):
+    train(model=earlier / "checkpoints/step-000001", out=tmp_path / "b", **after, **STILL)
     train(model=tmp_path / "b/checkpoints/warmup-000001", out=tmp_path / "c", **STILL)
     assert all(
-        is_close(logits_of(tmp_path / "a/model"), logits_of(tmp_path / n / "model")) for n in "bc"
+        is_close(logits_of(earlier / "model"), logits_of(tmp_path / n / "model")) for n in "bc"
     )
 
 

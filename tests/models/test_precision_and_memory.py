@@ -16,9 +16,9 @@ from trees import branching_rows, draw, gradients, policy_of
 from mtrl import UsageError
 from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.envs.partners import partner
-from mtrl.models import fused_layer
+from mtrl.models import fast_layers
 from mtrl.models.loading import suited_to_device
-from mtrl.models.tree import block_attention, decoder, probe
+from mtrl.models.tree import attention, decoder, probe
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.types import Row
 
@@ -58,7 +58,7 @@ def test_a_wide_model_reads_a_prompt_of_several_passes(wide, precision, monkeypa
 def test_large_blocks_of_attention_give_the_same_gradient_through_products(wide, monkeypatch):
     policy, rows, results = policy_of(wide, precision="fp32"), branching_rows(), []
     for by_products in (False, True):
-        monkeypatch.setattr(block_attention, "_suits_products", lambda *_, own=by_products: own)
+        monkeypatch.setattr(attention, "_suits_products", lambda *_, own=by_products: own)
         results.append(gradients(policy.model, policy.outputs(rows, 1, 230), rows))
     assert 0 < (results[0] - results[1]).norm() < 1e-5 * results[0].norm()
     assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
@@ -126,7 +126,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_gradient(tin
 
 
 def test_fused_layers_that_differ_from_the_models_own_give_way(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(fused_layer.FusedLayer, "_attend", lambda self, q, *_: q)
+    monkeypatch.setattr(fast_layers.FusedLayer, "_attend", lambda self, q, *_: q)
     rows = branching_rows(stem=20)
     tree, flat = policy_of(tiny), policy_of(tiny, prefix_tree=False)
     actual, expected = (gradients(p.model, p.outputs(rows, 1, 230), rows) for p in (tree, flat))
@@ -169,7 +169,7 @@ def test_a_lora_on_bf16_weights_is_exported_whole(wide, tmp_path, monkeypatch):
 def test_a_real_model_keeps_its_fused_layers_in_bf16(monkeypatch):
     monkeypatch.setattr("mtrl.models.policy.narrows_weights", lambda *_: False)
     model = load(SMOLLM2, None, precision="bf16").model
-    layers = [own for own in model.modules() if isinstance(own, fused_layer.FusedLayer)]
+    layers = [own for own in model.modules() if isinstance(own, fast_layers.FusedLayer)]
     assert layers and all(layer.enabled for layer in layers)
     logits = torch.randn(4, 100)
     with pytest.raises(NotImplementedError):

@@ -13,11 +13,11 @@ from trees import ARCHITECTURES, branching_rows, gradients, padded_batch, policy
 
 from mtrl.models import lora
 from mtrl.models.policy import Critic
-from mtrl.models.tree import block_attention, micro_batches
-from mtrl.models.tree.block_attention import BlockAttention, plan
-from mtrl.models.tree.flex_attention import FlexAttention, flex_fits
-from mtrl.models.tree.micro_batches import even_share, plain_batches
-from mtrl.models.tree.nodes import PrefixTree, blocks_of
+from mtrl.models.tree import attention, nodes
+from mtrl.models.tree.attention import BlockAttention, blocks_of
+from mtrl.models.tree.flex_attention import FlexAttention
+from mtrl.models.tree.nodes import PrefixTree, even_share, plain_batches
+from mtrl.models.tree.probe import flex_fits
 from mtrl.types import Row
 
 sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=10), min_size=1, max_size=9)
@@ -44,7 +44,7 @@ def test_any_division_computes_each_node_once_and_keeps_the_gradient(doubled, ba
     rows = rows_of(batch)
     expected = gradients(doubled.model, padded_batch(doubled.model, rows, 1), rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(micro_batches, "_LEAST_TRUNK", 1)
+        patch.setattr(nodes, "_LEAST_TRUNK", 1)
         actual = gradients(doubled.model, doubled.engine.score(rows, 1, max_tokens), rows)
         with torch.no_grad():
             batches = list(doubled.engine.score(rows, 1, max_tokens))
@@ -59,7 +59,7 @@ def test_shares_and_single_passes_hold_every_row_once(doubled, batch, max_tokens
     passes = plain_batches(rows, max_tokens)
     for parts in (passes, [even_share(rows, rank, ranks) for rank in range(ranks)]):
         assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
-    assert all(micro_batches.divide(own, max_tokens) == [own] for own in passes)
+    assert all(nodes.divide(own, max_tokens) == [own] for own in passes)
 
 
 def test_ranks_get_equal_work_and_whole_groups():
@@ -81,7 +81,7 @@ def test_a_pass_keeps_no_copy_of_its_blocks_keys(tiny, monkeypatch):
         return -next(e.cpu_memory_usage for e in profile.events() if e.name == "backward")
 
     lean = bytes_that_backward_frees()
-    monkeypatch.setattr(block_attention, "_has_own_backward", lambda *_: False)
+    monkeypatch.setattr(attention, "_has_own_backward", lambda *_: False)
     bytes_per_key = 2 * 2 * 16 * 4  # layers, key and value, width, float32
     assert bytes_that_backward_frees() - lean > len(branches) * len(opening) * bytes_per_key
 
@@ -89,25 +89,35 @@ def test_a_pass_keeps_no_copy_of_its_blocks_keys(tiny, monkeypatch):
 @pytest.mark.parametrize("prefix_tree", [True, False])
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("of", ["policy", "critic"])
-def test_checkpointing_runs_layers_again_for_the_same_gradient(tiny, of, lora_rank, prefix_tree):
+def test_checkpointing_runs_layers_again_for_the_same_gradient(
+    tiny, monkeypatch, of, lora_rank, prefix_tree
+):
+    runs = []
+
+    def count(module, name):
+        attend = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: runs.append(name) or attend(*a, **k))
+
+    count(attention, "_attend")
+    count(torch.nn.functional, "scaled_dot_product_attention")
+
     def gradient_and_runs(**keys):
         network = policy = policy_of(tiny, lora_rank, **keys)
         if of == "critic":
             network = Critic(policy)
             for weights in network.trainable.values():
                 weights.data += 0.02 * torch.randn(weights.shape)
-        with torch.profiler.profile() as profile:
-            for _, outputs, _ in network.outputs(branching_rows(), 1, 230):
-                outputs.square().sum().backward()
-        runs = [e for e in profile.events() if e.name.endswith("flash_attention_for_cpu")]
+        runs.clear()
+        for _, outputs, _ in network.outputs(branching_rows(), 1, 230):
+            outputs.square().sum().backward()
         grads = [w.grad.flatten() for w in network.trainable.values() if w.grad is not None]
         return torch.cat(grads), len(runs)
 
     expected, _ = gradient_and_runs(prefix_tree=False)
-    _, runs = gradient_and_runs(prefix_tree=prefix_tree)
+    _, once = gradient_and_runs(prefix_tree=prefix_tree)
     actual, more = gradient_and_runs(prefix_tree=prefix_tree, gradient_checkpointing=True)
     assert (actual - expected).norm() < 1e-5 * expected.norm()
-    assert more == 2 * runs
+    assert more == 2 * once > 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma3_text"])
@@ -155,7 +165,7 @@ def test_flex_attention_sees_what_the_blocks_see(past, window):
     )
     flex, blocks = (
         kernel.attend(q[past:], k, v, 0.3, window)
-        for kernel in (FlexAttention(spans, cpu), BlockAttention(plan(spans, cpu), cpu))
+        for kernel in (FlexAttention(spans, cpu), BlockAttention(spans, cpu))
     )
     torch.testing.assert_close(flex, blocks, atol=1e-5, rtol=0)
 
@@ -191,7 +201,7 @@ def test_the_block_mask_skips_and_trusts_only_what_it_may(seed, window, past):
         assert set(needed) <= set(partial) if window else needed == partial
 
 
-def test_flex_attention_compiles_one_graph_for_every_pass():
+def test_flex_attention_compiles_one_graph_for_every_pass(monkeypatch):
     graphs = []
 
     def backend(graph, inputs):
@@ -201,10 +211,11 @@ def test_flex_attention_compiles_one_graph_for_every_pass():
         ]
 
     compiled = torch.compile(flex_attention, backend=backend, fullgraph=True)
+    monkeypatch.setattr("mtrl.models.tree.flex_attention.flex_attention", compiled)
     for length, past, window in product((3, 100, 127, 300, 900), (0, 1, 128), (None, 7)):
         tree, spans = sorted_spans([[0] * 128 + [n] * length for n in (1, 2)], past)
         q, k, v = (torch.zeros(len(tree), heads, 16) for heads in (4, 2, 2))
-        FlexAttention(spans, torch.device("cpu"), compiled).attend(q[past:], k, v, 0.3, window)
+        FlexAttention(spans, torch.device("cpu")).attend(q[past:], k, v, 0.3, window)
     assert len(graphs) == 1
 
 

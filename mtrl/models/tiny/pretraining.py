@@ -40,7 +40,7 @@ _SHARPNESS = 6.0
 _DRILLS, _DRILL_LENGTH, _MAX_DRILL_STEPS, _DRILLED_LOSS = 32, 32, 400, 0.15
 _CHATS_PER_STEP, _STEPS_PER_CHECK, _CHECKED_SHARE = 16, 50, 0.1
 _MAX_STEPS, _MAX_TOKENS = 1200, 3_000_000
-_SHORT_CHAT = 256  # tokens; past this, attention makes each one dearer
+_SHORT_CHAT = 256  # tokens; past this, attention makes each token cost more
 _COOLING_SHARE = 0.6
 _AIMLESS_STEPS, _AIMLESS_RATE = 60, 0.1
 _RAMP_STEPS = 20
@@ -131,10 +131,10 @@ class Pretraining:
             raise UsageError(f"no demonstration fits tiny's context of {MAX_POSITIONS} tokens")
         # Long chats get smaller batches and fewer steps, so that no data makes this take long.
         longest = max(len(row.ids) for row in rows)
-        dearness = max(1.0, longest / _SHORT_CHAT)
-        self._batch_size = max(1, int(_CHATS_PER_STEP / dearness))
-        self._steps = min(_MAX_STEPS, int(_MAX_TOKENS / (self._batch_size * longest * dearness)))
-        checked = max(1, int(_CHECKED_SHARE * len(rows) / dearness))
+        cost_factor = max(1.0, longest / _SHORT_CHAT)
+        self._batch_size = max(1, int(_CHATS_PER_STEP / cost_factor))
+        self._steps = min(_MAX_STEPS, int(_MAX_TOKENS / (self._batch_size * longest * cost_factor)))
+        checked = max(1, int(_CHECKED_SHARE * len(rows) / cost_factor))
         self._checked, self._rows = rows[:checked], rows[checked:] or rows
         if len(rows) <= _CHATS_PER_STEP:  # none can be spared, and it can only learn them by heart
             self._checked = self._rows = rows
@@ -187,7 +187,7 @@ class Pretraining:
             copied.append((logits.argmax(-1) == targets)[inside_a_word])
             surprise = cross_entropy(logits, targets, reduction="none")
             chances += [
-                (-own.sum()).exp().item() for own in surprise.split(trained.sum(1).tolist())
+                (-of_chat.sum()).exp().item() for of_chat in surprise.split(trained.sum(1).tolist())
             ]
         copying = torch.cat(copied).float().mean().nan_to_num(1.0).item()
         return Skill(copying, sum(chances) / len(chances))

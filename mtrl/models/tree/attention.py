@@ -1,23 +1,35 @@
-"""Running a transformers model over nodes of a prefix tree, through its attention hook."""
+"""Running a transformers model over nodes of a prefix tree, through its attention hook.
+
+The kernel here suits any device: it calls PyTorch's attention once for each block of related nodes.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from mtrl.models.tree.nodes import PrefixTree, Span
+from mtrl.models.products import onednn_takes_any_float32, through_onednn
+from mtrl.models.tree.nodes import Ints, PrefixTree, Span
 
 _TREE_ATTENTION = "mtrl_tree"
-
+_GATHER_COST = 10  # fetching a key costs about as much as scoring it against this many queries
+# What scaled_dot_product_attention calls on a CPU. Its own backward would keep every block's keys.
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_WORK_FOR_PRODUCTS = range(1 << 23, 1 << 28)  # less is not worth their calls, and more is memory
+_Blocks = list[tuple[Tensor | slice, Tensor]]
+"""Each block's keys, and its mask."""
 Slot = tuple[nn.Module, str]
 """A layer, and "keys" or "values"."""
 WithPast = Callable[[Slot, Tensor], Tensor]
-"""From a pass's own [nodes, heads, dim] to those of the whole tree, indexed by node."""
+"""From the pass's keys or values [nodes, heads, dim] to the whole tree's, indexed by node."""
 
 
 class Kernel(Protocol):
@@ -28,7 +40,7 @@ class Kernel(Protocol):
 class TreePass:
     """One trip of a tree's nodes through a model that is inside `taking_trees`."""
 
-    def __init__(self, kernel: Kernel, with_past: WithPast = lambda _, own: own):
+    def __init__(self, kernel: Kernel, with_past: WithPast = lambda _, states: states):
         self._kernel, self._with_past = kernel, with_past
         self.windows: set[int | None] = set()
         """The sliding windows that the model's layers asked for."""
@@ -81,12 +93,12 @@ def head_sizes(config: Any) -> tuple[int, int, int]:
 @contextmanager
 def taking_trees(body: Any) -> Iterator[None]:
     """Outside the block the model keeps its own attention, for whoever else calls it."""
-    own_attention = body.config._attn_implementation
+    usual = body.config._attn_implementation
     body.config._attn_implementation = _TREE_ATTENTION
     try:
         yield
     finally:
-        body.config._attn_implementation = own_attention
+        body.config._attn_implementation = usual
 
 
 def _tree_attention(
@@ -108,3 +120,180 @@ def _tree_attention(
 
 
 AttentionInterface.register(_TREE_ATTENTION, _tree_attention)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Spans that share one attention call, over the union of their paths."""
+
+    spans: tuple[Span, ...]
+    keys: Ints
+    queries: int
+
+    def visible(self, window: int | None) -> NDArray[np.bool_]:
+        """[queries, keys]: whether the key is the query or its ancestor, within the window."""
+        column_of = np.empty(self.keys.max() + 1, np.int64)
+        column_of[self.keys] = np.arange(len(self.keys))
+        rows = []
+        for span in self.spans:
+            key_depths = np.full(len(self.keys), len(span.path))  # off the path: too deep to see
+            key_depths[column_of[span.path]] = np.arange(len(span.path))
+            distance = span.depths[:, None] - key_depths
+            rows.append((distance >= 0) & (distance < (window or len(span.path))))
+        return np.concatenate(rows)
+
+
+def blocks_of(spans: Sequence[Span], call_cost: int, max_queries: int = 96) -> list[Block]:
+    """Group spans, in order. A merge must waste fewer query-key pairs than `call_cost`."""
+    blocks: list[Block] = []
+    block_of = np.full(max(span.path.max() for span in spans) + 1, -1)  # the last that has the key
+    for span in spans:
+        for start in range(span.start, len(span.path), max_queries):
+            piece = Span(span.path[: start + max_queries], start)
+            block = Block((piece,), piece.path, len(piece.nodes))
+            if blocks and (queries := blocks[-1].queries + block.queries) <= max_queries:
+                last, more = blocks[-1], piece.path[block_of[piece.path] != len(blocks) - 1]
+                merged = Block((*last.spans, piece), np.concatenate([last.keys, more]), queries)
+                if _cost(merged) <= _cost(last) + _cost(block) + call_cost:
+                    block = merged
+                    blocks.pop()
+            block_of[piece.path] = len(blocks)
+            blocks.append(block)
+    return blocks
+
+
+def _cost(block: Block) -> int:
+    return (block.queries + _GATHER_COST) * len(block.keys)
+
+
+class BlockAttention:
+    """On a CPU, backward fetches a block's keys again, so that no copy of them is kept."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device):
+        if device.type == "cpu":
+            blocks = blocks_of(spans, call_cost=1_500)
+        else:  # an accelerator scores pairs so fast that few large calls beat many tight ones
+            blocks = blocks_of(spans, call_cost=1_000_000, max_queries=512)
+        self._blocks, self._device = blocks, device
+        self._keys = [self._index(block) for block in blocks]
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        folds = _has_own_backward(k, v)
+        group = q.shape[1] // k.shape[1] if folds else 1
+        if window not in self._masks:
+            self._masks[window] = [self._mask(b, window, group, v.dtype) for b in self._blocks]
+        blocks = list(zip(self._keys, self._masks[window], strict=True))
+        if folds:
+            output: Tensor = _OnACpu.apply(q, k, v, blocks, scale)
+            return output
+        outputs = [
+            scaled_dot_product_attention(
+                _fetch(queries),
+                _fetch(k, keys),
+                _fetch(v, keys),
+                mask,
+                scale=scale,
+                enable_gqa=True,
+            )
+            for queries, (keys, mask) in zip(q.split(_heights(blocks)), blocks, strict=True)
+        ]
+        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def _index(self, block: Block) -> Tensor | slice:
+        if (np.diff(block.keys) == 1).all():
+            return slice(block.keys[0], block.keys[-1] + 1)
+        return upload(block.keys, self._device)
+
+    def _mask(self, block: Block, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+        additive = np.where(block.visible(window), np.float32(0), np.float32("-inf"))
+        return upload(additive.repeat(group, 0), self._device).to(dtype)
+
+
+def _has_own_backward(k: Tensor, v: Tensor) -> bool:
+    return k.is_cpu and k.shape == v.shape
+
+
+class _OnACpu(torch.autograd.Function):
+    """The query heads of one key-value head go as further rows, which makes for larger products."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: _Blocks, scale: float) -> Tensor:
+        group, outputs, sums = q.shape[1] // k.shape[1], [], []
+        for queries, (keys, mask) in zip(_fold(q, group, blocks), blocks, strict=True):
+            output, logsumexp = _attend(queries, _fetch(k, keys), _fetch(v, keys), mask, scale)
+            outputs.append(output)
+            sums.append(logsumexp)
+        result = _unfold(outputs, group)
+        ctx.save_for_backward(q, k, v, result, *sums)
+        ctx.blocks, ctx.scale = blocks, scale
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, result, *sums = ctx.saved_tensors
+        group, blocks, of_qs = q.shape[1] // k.shape[1], ctx.blocks, []
+        of_k, of_v = k.new_zeros(k.shape), v.new_zeros(v.shape)
+        folded = (_fold(states, group, blocks) for states in (gradients[0], q, result))
+        for of_output, queries, output, logsumexp, (keys, mask) in zip(
+            *folded, sums, blocks, strict=True
+        ):
+            inputs = of_output, queries, _fetch(k, keys), _fetch(v, keys), output, logsumexp
+            of_q, *parts = _attend_backward(*inputs, mask, ctx.scale)
+            of_qs.append(of_q)
+            for total, part in zip((of_k, of_v), parts, strict=True):
+                if isinstance(keys, slice):
+                    total[keys].add_(part[0].transpose(0, 1))
+                else:
+                    total.index_add_(0, keys, part[0].transpose(0, 1))
+        return _unfold(of_qs, group), of_k, of_v, None, None
+
+
+def _suits_products(q: Tensor, k: Tensor) -> bool:
+    """PyTorch's kernel multiplies through MKL, and on a Zen plain products overtake it."""
+    is_fast = q.dtype == torch.float32 and onednn_takes_any_float32()
+    return is_fast and q.numel() * k.shape[2] in _WORK_FOR_PRODUCTS
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return ((q * scale) @ k.mT).add_(mask).softmax(-1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Any:
+    """The output, and the log of the softmax's sums if backward will need it."""
+    if not _suits_products(q, k):
+        return _FLASH(q, k, v, attn_mask=mask, scale=scale)
+    with through_onednn():
+        return _weights(q, k.contiguous(), mask, scale) @ v.contiguous(), None
+
+
+def _attend_backward(
+    of_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Any, mask: Any, scale: float
+) -> Any:
+    if sums is not None:
+        return _FLASH_BACKWARD(of_out, q, k, v, out, sums, 0.0, False, attn_mask=mask, scale=scale)
+    of_out, q, k, v = (states.contiguous() for states in (of_out, q, k, v))
+    with through_onednn():
+        weights = _weights(q, k, mask, scale)
+        of_scores = (of_out @ v.mT).sub_((of_out * out).sum(-1, keepdim=True)).mul_(weights)
+        return (of_scores @ k).mul_(scale), (of_scores.mT @ q).mul_(scale), weights.mT @ of_out
+
+
+def _heights(blocks: _Blocks) -> list[int]:
+    return [len(mask) for _, mask in blocks]
+
+
+def _fetch(by_node: Tensor, nodes: Tensor | slice = slice(None)) -> Tensor:
+    """Those nodes, as [1, heads, nodes, dim]."""
+    picked = by_node[nodes] if isinstance(nodes, slice) else by_node.index_select(0, nodes)
+    return picked.transpose(0, 1)[None]
+
+
+def _fold(states: Tensor, group: int, blocks: _Blocks) -> tuple[Tensor, ...]:
+    """From [nodes, heads, dim] to a [1, key-value heads, nodes * group, dim] for each block."""
+    by_head = states.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+    return torch.split(by_head.contiguous()[None], _heights(blocks), 2)
+
+
+def _unfold(outputs: list[Tensor], group: int) -> Tensor:
+    return torch.unflatten(torch.cat(outputs, 2)[0], 1, (-1, group)).transpose(0, 1).flatten(1, 2)

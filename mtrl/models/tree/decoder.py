@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import Context
-from mtrl.models.head import logit_scale
 from mtrl.models.memory import free_bytes
-from mtrl.models.products import logits_of
-from mtrl.models.tree.attention import Kernel, Slot, TreePass, head_sizes, taking_trees, upload
-from mtrl.models.tree.block_attention import BlockAttention, plan
+from mtrl.models.products import logit_scale, logits_of
+from mtrl.models.tree.attention import (
+    BlockAttention,
+    Kernel,
+    Slot,
+    TreePass,
+    head_sizes,
+    taking_trees,
+    upload,
+)
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
@@ -157,23 +163,23 @@ class TreeDecoder:
         states, places = [], []
         for start in range(0, len(nodes), size):
             places.append(np.flatnonzero(wanted // size == start // size))
-            own = _cut(stretches, start, start + size)
-            states.append(run(own, nodes[start : start + size], wanted[places[-1]] - start))
+            part = _cut(stretches, start, start + size)
+            states.append(run(part, nodes[start : start + size], wanted[places[-1]] - start))
         return torch.cat(states)[upload(np.concatenate(places).argsort(), self._device)]
 
     def _block_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
         paths = self.pool.paths_by_row()
-        own = [Span(np.array(paths[row].nodes[:end]), at) for row, at, end in stretches.tolist()]
+        spans = [Span(np.array(paths[row].nodes[:end]), at) for row, at, end in stretches.tolist()]
         # Relatives go side by side, so that one block fetches the keys that they share.
-        order = sorted(range(len(own)), key=lambda number: own[number].path.tobytes())
+        order = sorted(range(len(spans)), key=lambda number: spans[number].path.tobytes())
         places = np.split(
-            np.arange(len(nodes)), np.cumsum([len(s.nodes) for s in own[:-1]], dtype=int)
+            np.arange(len(nodes)), np.cumsum([len(s.nodes) for s in spans[:-1]], dtype=int)
         )
-        queries, own = np.concatenate([places[n] for n in order]), [own[n] for n in order]
+        queries, spans = np.concatenate([places[n] for n in order]), [spans[n] for n in order]
         nodes, wanted = nodes[queries], queries.argsort()[wanted]
-        depths = np.concatenate([span.depths for span in own])
+        depths = np.concatenate([span.depths for span in spans])
         inputs = upload(np.stack([self.pool.tokens(nodes), depths, nodes]), self._device)
-        kernel = BlockAttention(plan(own, self._device), self._device)
+        kernel = BlockAttention(spans, self._device)
         return self._forward(kernel, inputs, upload(wanted, self._device))
 
     def _paged_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:

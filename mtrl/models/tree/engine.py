@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import Outputs
-from mtrl.models.head import logit_scale, target_logprobs
-from mtrl.models.tree.attention import Kernel, Slot, TreePass, taking_trees, tokens_and_depths
-from mtrl.models.tree.block_attention import BlockAttention, plan
+from mtrl.models.products import logit_scale, target_logprobs
+from mtrl.models.tree.attention import (
+    BlockAttention,
+    Slot,
+    TreePass,
+    taking_trees,
+    tokens_and_depths,
+)
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.flex_attention import FlexAttention
-from mtrl.models.tree.micro_batches import Trunk, divide, plain_batches
-from mtrl.models.tree.nodes import PrefixTree, Span
+from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.types import Row
 
 _Readout = Callable[[Tensor, Tensor], Tensor]
@@ -36,15 +40,15 @@ class _Computed:
         return [*self.states.values(), *([] if self.outputs is None else [self.outputs])]
 
     def as_leaves(self) -> "_Computed":
-        """A twin at which backward stops, and in which the gradients add up."""
+        """Detached copies, at which the backward passes of a trunk's parts stop and accumulate."""
         states = {slot: _leaf(tensor) for slot, tensor in self.states.items()}
         outputs = None if self.outputs is None else _leaf(self.outputs)
         return _Computed(self.nodes, states, outputs, self.output_of)
 
 
 class TreeEngine:
-    def __init__(self, model: Any, flex: bool, decoding: Decoding):
-        self._model, self.flex, self.decoding = model, flex, decoding
+    def __init__(self, model: Any):
+        self._model, self.flex, self.decoding = model, False, Decoding()
 
     def decoder(self) -> TreeDecoder:
         return TreeDecoder(self._model, self.decoding)
@@ -54,8 +58,7 @@ class TreeEngine:
 
     def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         head, divisor = self._model.get_output_embeddings(), temperature / logit_scale(self._model)
-        readout = partial(target_logprobs, head, divisor)
-        return self._outputs(rows, readout, max_tokens)
+        return self._outputs(rows, partial(target_logprobs, head, divisor), max_tokens)
 
     def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
         return self._outputs(rows, lambda hidden, _: hidden, max_tokens)
@@ -80,7 +83,7 @@ class TreeEngine:
         leaves = computed.as_leaves()
         yield from self._walk(trunk.parts, leaves, readout, uncounted + computed.nodes - past.nodes)
         pairs = zip(computed.tensors(), leaves.tensors(), strict=True)
-        if gradients := {own: leaf.grad for own, leaf in pairs if leaf.grad is not None}:
+        if gradients := {tensor: leaf.grad for tensor, leaf in pairs if leaf.grad is not None}:
             with torch.autocast(self._model.device.type, enabled=False):
                 torch.autograd.backward(list(gradients), list(gradients.values()))
 
@@ -114,8 +117,8 @@ class TreeEngine:
         if not (spans := [span for span in spans if len(span.nodes)]):
             return computed, wanted
 
-        def with_past(slot: Slot, own: Tensor) -> Tensor:
-            whole = torch.cat([past.states[slot], own]) if past.nodes else own
+        def with_past(slot: Slot, added: Tensor) -> Tensor:
+            whole = torch.cat([past.states[slot], added]) if past.nodes else added
             if length and slot not in computed.states:  # a checkpointed layer comes by twice
                 computed.states[slot] = whole
             return whole
@@ -123,18 +126,13 @@ class TreeEngine:
         new = list(output_of)[len(past.output_of) :]
         parents, targets = self._indices(new).view(-1, 2).T
         inputs = tokens_and_depths(tree, spans, self._model.device)
-        tree_pass = TreePass(self._kernel(spans), with_past)
+        kernel = (FlexAttention if self.flex else BlockAttention)(spans, self._model.device)
+        tree_pass = TreePass(kernel, with_past)
         hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
         if new:
-            own = readout(hidden, targets)
-            computed.outputs = own if past.outputs is None else torch.cat([past.outputs, own])
+            added = readout(hidden, targets)
+            computed.outputs = added if past.outputs is None else torch.cat([past.outputs, added])
         return computed, wanted
-
-    def _kernel(self, spans: Sequence[Span]) -> Kernel:
-        device = self._model.device
-        if self.flex:
-            return FlexAttention(spans, device)
-        return BlockAttention(plan(spans, device), device)
 
     def _indices(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.device)

@@ -4,7 +4,6 @@ Sorted rows number their nodes depth first. The descendants of a node are then t
 up to its subtree's end, so two comparisons tell whether a query sees a key.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -14,11 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from mtrl.models.tree.attention import head_sizes, upload
-from mtrl.models.tree.block_attention import BlockAttention, plan
-from mtrl.models.tree.nodes import Ints, PrefixTree, Span
+from mtrl.models.tree.attention import upload
+from mtrl.models.tree.nodes import Ints, Span
 
-_log = logging.getLogger("mtrl")
 _BLOCK = 128
 _MAX_GRAPHS = 32  # one with gradients and one without, for each size of head and each precision
 
@@ -30,7 +27,7 @@ class FlexAttention:
     open to the compiler. So one compiled graph serves every pass.
     """
 
-    def __init__(self, spans: Sequence[Span], device: torch.device, compiled: Any = None):
+    def __init__(self, spans: Sequence[Span], device: torch.device):
         self._past, self._device = spans[0].start, device
         self._queries = _padded(sum(len(span.nodes) for span in spans))
         self._keys = _padded(self._past + self._queries)
@@ -40,7 +37,7 @@ class FlexAttention:
             self._last_below[span.path] = np.maximum(self._last_below[span.path], span.path[-1])
             self._depths[span.path] = np.arange(len(span.path))
         self._masks: dict[int | None, BlockMask] = {}
-        self._kernel: Any = compiled or (_compiled() if device.type == "cuda" else flex_attention)
+        self._kernel: Any = _compiled() if device.type == "cuda" else flex_attention
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._masks:
@@ -115,42 +112,3 @@ def _of_any_length(tensor: Tensor, *dims: int) -> Tensor:
 def _compiled() -> Callable[..., Any]:
     """With `fullgraph`, too many compilations are an error, and not a silent dense fallback."""
     return torch.compile(flex_attention, fullgraph=True)
-
-
-def flex_fits(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether it compiles for this model and any length, and agrees with the blocks."""
-    try:
-        _try_flex(config, device, dtype, past=0, branch=130)
-        _try_flex(config, device, dtype, past=140, branch=250)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            _try_flex(config, device, dtype, past=140, branch=570)
-    except Exception as problem:  # a compiler can fail in any way
-        reason = str(problem).strip().split("\n")[0]
-        _log.warning("FlexAttention is not used (%s), so attention runs block by block.", reason)
-        return False
-    return True
-
-
-def _try_flex(
-    config: Any, device: torch.device, dtype: torch.dtype, past: int, branch: int
-) -> None:
-    heads, kv_heads, dim = head_sizes(config)
-    tree = PrefixTree()
-    known = tree.insert([0] * past).path
-    spans = [tree.insert([0] * 150 + [token] * branch, known) for token in (1, 2)]
-    generator = torch.Generator(device).manual_seed(0)
-    states = [
-        torch.randn(len(tree), count, dim, generator=generator, device=device).to(dtype)
-        for count in (heads, kv_heads, kv_heads)
-    ]
-
-    def output_and_gradients(kernel: FlexAttention | BlockAttention) -> Tensor:
-        q, k, v = (tensor.requires_grad_() for tensor in states)
-        output = kernel.attend(q[past:], k, v, dim**-0.5, None)
-        gradients = torch.autograd.grad(output.square().sum(), states)
-        return torch.cat([tensor.flatten().float() for tensor in (output, *gradients)])
-
-    expected = output_and_gradients(BlockAttention(plan(spans, device), device))
-    error = (output_and_gradients(FlexAttention(spans, device)) - expected).norm()
-    if not error <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm():
-        raise NotImplementedError("it gives other results than plain attention")

@@ -1,19 +1,28 @@
-"""A prefix tree of tokens, and its division into blocks of attention.
+"""A prefix tree of tokens, and its division into passes of bounded size.
 
 Inserting [1,2,3,4], [1,2,3,5] and [1,2,6] makes six nodes, numbered as they arrive. The third
 sequence's path is [0,1,5], and its span is that path's one new node. A node attends to the path
 that leads to it, and its position is its depth.
+
+A subtree that fits the size is one pass. If it does not fit, the prefix that all its rows share
+becomes a *trunk*: a pass whose graph stays in memory while the passes that continue it are run.
+So no prefix is computed twice.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mtrl.types import Row
+
 Ints = NDArray[np.int64]
 ROOT = -1
-_GATHER_COST = 10  # fetching a key costs about as much as scoring it against this many queries
+_SLACK = 1.2  # for subtrees that do not pack evenly
+_LEAST_TRUNK = 96  # computing fewer tokens again costs less than a pass of their own
 
 
 @dataclass(frozen=True)
@@ -56,47 +65,92 @@ class PrefixTree:
 
 
 @dataclass(frozen=True)
-class Block:
-    """Spans that share one attention call, over the union of their paths."""
-
-    spans: tuple[Span, ...]
-    keys: Ints
-    queries: int
-
-    def visible(self, window: int | None) -> NDArray[np.bool_]:
-        """[queries, keys]: whether the key is the query or its ancestor, within the window."""
-        column_of = np.empty(self.keys.max() + 1, np.int64)
-        column_of[self.keys] = np.arange(len(self.keys))
-        rows = []
-        for span in self.spans:
-            key_depths = np.full(len(self.keys), len(span.path))  # off the path: too deep to see
-            key_depths[column_of[span.path]] = np.arange(len(span.path))
-            distance = span.depths[:, None] - key_depths
-            rows.append((distance >= 0) & (distance < (window or len(span.path))))
-        return np.concatenate(rows)
+class Trunk:
+    length: int
+    """From the start of its rows, so with any trunks before it."""
+    rows: list[Row]
+    parts: "list[Trunk | list[Row]]"
 
 
-def blocks_of(spans: Sequence[Span], call_cost: int, max_queries: int = 96) -> list[Block]:
-    """Group spans, in order. A merge must waste fewer query-key pairs than `call_cost`."""
-    blocks: list[Block] = []
-    block_of = np.full(max(span.path.max() for span in spans) + 1, -1)  # the last that has the key
-    for span in spans:
-        for start in range(span.start, len(span.path), max_queries):
-            piece = Span(span.path[: start + max_queries], start)
-            block = Block((piece,), piece.path, len(piece.nodes))
-            if blocks and (queries := blocks[-1].queries + block.queries) <= max_queries:
-                last, more = blocks[-1], piece.path[block_of[piece.path] != len(blocks) - 1]
-                merged = Block((*last.spans, piece), np.concatenate([last.keys, more]), queries)
-                if _cost(merged) <= _cost(last) + _cost(block) + call_cost:
-                    block = merged
-                    blocks.pop()
-            block_of[piece.path] = len(blocks)
-            blocks.append(block)
-    return blocks
+def divide(rows: Sequence[Row], max_tokens: int) -> list[Trunk | list[Row]]:
+    """Each row is in one list of rows. A row that is too long for any pass goes alone."""
+    tree = _SortedRows(rows)
+    if (nodes := sum(tree.new)) > max_tokens:  # as many passes, but of one size, take less memory
+        max_tokens = min(max_tokens, int(_SLACK * nodes / ceil(nodes / max_tokens)))
+    return tree.divide(range(len(rows)), 0, max_tokens) if rows else []
 
 
-def _cost(block: Block) -> int:
-    return (block.queries + _GATHER_COST) * len(block.keys)
+def plain_batches(rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
+    """Passes with no trunks, which therefore can run in any order and anywhere."""
+    tree, batches, nodes = _SortedRows(rows), list[list[Row]](), 0
+    for row, length, new in zip(tree.rows, tree.lengths, tree.new, strict=True):
+        if not batches or (new and nodes + new > max_tokens):
+            batches.append([])
+            nodes = length - new
+        batches[-1].append(row)
+        nodes += new
+    return batches
+
+
+def even_share(rows: Sequence[Row], number: int, shares: int) -> list[Row]:
+    """One of `shares` parts of about equally many nodes, which keep related rows together."""
+    tree, share, before = _SortedRows(rows), [], 0
+    total = sum(tree.new)
+    for row, new in zip(tree.rows, tree.new, strict=True):
+        if min((2 * before + new) * shares // (2 * total), shares - 1) == number:
+            share.append(row)
+        before += new
+    return share
+
+
+class _SortedRows:
+    """In sorted order a subtree is a range, and a row shares the most with the one before it."""
+
+    def __init__(self, rows: Sequence[Row]):
+        self.rows = sorted(rows, key=lambda row: row.ids[:-1])
+        inputs = [row.ids[:-1] for row in self.rows]  # a last token predicts nothing
+        self.lengths = list(map(len, inputs))
+        self._shared = [shared_length(*pair) for pair in pairwise([[], *inputs])]
+        self.new = [n - shared for n, shared in zip(self.lengths, self._shared, strict=True)]
+
+    def divide(self, subtree: range, start: int, max_tokens: int) -> list[Trunk | list[Row]]:
+        """The first `start` tokens of its rows are in trunks already."""
+        if self._is_one_pass(subtree, start, max_tokens):
+            return [self._take([subtree])]
+        fork = min(self._shared[row] for row in subtree[1:])
+        repeats = self._nodes(subtree, fork) // max(_room(start, max_tokens) - (fork - start), 1)
+        if (fork - start) * max(repeats, 1) >= _LEAST_TRUNK:
+            return [Trunk(fork, self._take([subtree]), self.divide(subtree, fork, max_tokens))]
+
+        edges = [subtree.start, *(n for n in subtree[1:] if self._shared[n] == fork), subtree.stop]
+        parts, bins, free = list[Trunk | list[Row]](), list[list[range]](), list[int]()
+        for child in (range(*pair) for pair in pairwise(edges)):
+            if not self._is_one_pass(child, start, max_tokens):
+                parts += self.divide(child, start, max_tokens)
+                continue
+            nodes = self._nodes(child, fork)
+            at = next((n for n, room in enumerate(free) if nodes <= max(room, 0)), len(bins))
+            if at == len(bins):
+                bins.append([])
+                free.append(_room(start, max_tokens) - (fork - start))
+            bins[at].append(child)
+            free[at] -= nodes
+        return parts + [self._take(children) for children in bins]
+
+    def _is_one_pass(self, subtree: range, start: int, max_tokens: int) -> bool:
+        longest = max(self.lengths[row] for row in subtree) - start
+        return self._nodes(subtree, start) <= max(longest, _room(start, max_tokens))
+
+    def _nodes(self, subtree: range, start: int) -> int:
+        return self.lengths[subtree[0]] - start + sum(self.new[row] for row in subtree[1:])
+
+    def _take(self, subtrees: Sequence[range]) -> list[Row]:
+        return [self.rows[row] for subtree in subtrees for row in subtree]
+
+
+def _room(held: int, max_tokens: int) -> int:
+    """Trunks count against the limit, but leave enough for a pass to be worth its while."""
+    return max(max_tokens - held, max_tokens // 3)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

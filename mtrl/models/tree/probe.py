@@ -4,20 +4,27 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.models.batched_decoding import BatchedDecoder, BatchedEngine
-from mtrl.models.engine import Context, Decoder, FlatDecoder, FlatEngine
-from mtrl.models.fused_layer import fuse_layers
-from mtrl.models.head import logit_scale
-from mtrl.models.products import logits_of
-from mtrl.models.tree.attention import TreePass, taking_trees, tokens_and_depths
-from mtrl.models.tree.block_attention import BlockAttention, plan
+from mtrl.models.batched_decoding import BatchedDecoder
+from mtrl.models.engine import Context, Decoder, Engine, FlatDecoder, FlatEngine
+from mtrl.models.fast_layers import fuse_layers
+from mtrl.models.products import logit_scale, logits_of
+from mtrl.models.tree.attention import (
+    BlockAttention,
+    TreePass,
+    head_sizes,
+    taking_trees,
+    tokens_and_depths,
+)
 from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
+from mtrl.models.tree.engine import TreeEngine
+from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree
 
 _log = logging.getLogger("mtrl")
@@ -29,24 +36,20 @@ _STEPS = ((300, 290, 3), (130, 120, 110), (1, 1, 1), (1, 1, 1), (2, 1, 4), (1, 1
 _SHORT_STEPS = ((9, 2, 5), (1, 1, 1), (1, 1, 1), (3, 1, 6), (1, 1, 1))
 
 
-def takes_trees(model: Any) -> bool:
-    """Whether a tree reproduces the model's own logits. If so, its layers are fused if they can."""
+def fastest_engine(model: Any) -> Engine:
+    """The prefix tree, with fused layers, as far as that gives the model's own logits."""
     notice = f"{type(model).__name__} cannot run as a prefix tree (%s), so it is trained one "
-    layers = fuse_layers(model)
-    for layer in layers:
-        layer.enabled = False
     if not _works(lambda: _try_tree(model), notice + "sequence at a time, more slowly."):
-        return False
-    for layer in layers:
-        layer.enabled = True
+        return _engine_without_a_tree(model)
+    layers = fuse_layers(model)
     notice = "The fused layers are not used (%s), so the model's own run, more slowly."
     if layers and not _works(lambda: _try_tree(model), notice):
         for layer in layers:
             layer.enabled = False
-    return True
+    return TreeEngine(model)
 
 
-def engine_without_a_tree(model: Any) -> FlatEngine:
+def _engine_without_a_tree(model: Any) -> FlatEngine:
     """It samples as a batch if that gives the logits of one sequence at a time."""
     expected = _logits_at_each_step(model, FlatDecoder(model), _SHORT_STEPS)
 
@@ -56,10 +59,23 @@ def engine_without_a_tree(model: Any) -> FlatEngine:
 
     with suppress(Exception):  # some recurrent layers take their cache only for a single token
         try_batches(continues=True)
-        return BatchedEngine(model, continues=True)
+        return FlatEngine(model, partial(BatchedDecoder, continues=True))
     notice = "It cannot be sampled as a batch either (%s), so episodes take turns."
-    works = _works(lambda: try_batches(continues=False), notice)
-    return BatchedEngine(model, continues=False) if works else FlatEngine(model)
+    if _works(lambda: try_batches(continues=False), notice):
+        return FlatEngine(model, partial(BatchedDecoder, continues=False))
+    return FlatEngine(model)
+
+
+def flex_fits(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether FlexAttention compiles for this model and any length, and agrees with the blocks."""
+
+    def try_lengths() -> None:
+        _try_flex(config, device, dtype, past=0, branch=130)
+        _try_flex(config, device, dtype, past=140, branch=250)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            _try_flex(config, device, dtype, past=140, branch=570)
+
+    return _works(try_lengths, "FlexAttention is not used (%s), so attention runs block by block.")
 
 
 def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]) -> Decoding:
@@ -109,7 +125,7 @@ def _rounding_error(model: Any) -> float:
     ids = torch.tensor(_SEQUENCES, device=model.device)
     plain = model(ids, use_cache=False).logits.float()
     with ExitStack() as hooks:
-        for layer in (own for own in model.modules() if isinstance(own, torch.nn.Linear)):
+        for layer in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
             hooks.enter_context(layer.register_forward_pre_hook(nudged))
         moved = model(ids, use_cache=False).logits.float()
     return float((moved - plain).norm() / plain.norm())
@@ -121,7 +137,7 @@ def trial_logits(model: Any, decoding: Decoding, steps: Sequence[Sequence[int]] 
 
 @torch.no_grad()
 def _logits_at_each_step(model: Any, decoder: Decoder, steps: Sequence[Sequence[int]]) -> Tensor:
-    """Of a few made-up episodes."""
+    """Decode a few made-up episodes."""
     rng = np.random.default_rng(0)
     vocabulary = min(1000, model.get_input_embeddings().num_embeddings)
     contexts, logits = [Context([5, 9, 7], rng) for _ in steps[0]], []
@@ -129,7 +145,7 @@ def _logits_at_each_step(model: Any, decoder: Decoder, steps: Sequence[Sequence[
         for context, gain in zip(contexts, gains, strict=True):
             context.ids += rng.integers(vocabulary, size=gain).tolist()
         every, rows = decoder.next_logits(contexts, [[]] * len(contexts))
-        logits += [every[row] for own in rows for row in own]
+        logits += [every[row] for of_context in rows for row in of_context]
     return torch.stack(logits)
 
 
@@ -159,7 +175,7 @@ def _try_tree(model: Any) -> None:
 
     tree = PrefixTree()
     spans = [tree.insert(ids) for ids in _SEQUENCES]
-    tree_pass = TreePass(BlockAttention(plan(spans, device), device))
+    tree_pass = TreePass(BlockAttention(spans, device))
     with taking_trees(model.base_model):
         hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
     logits = logits_of(model.get_output_embeddings(), hidden) * logit_scale(model)
@@ -174,3 +190,28 @@ def _try_tree(model: Any) -> None:
     contexts = [Context(list(ids), np.random.default_rng(0)) for ids in _SEQUENCES]
     logits, rows = TreeDecoder(model, Decoding()).next_logits(contexts, [[]] * len(contexts))
     _compare(model, logits[[row for [row] in rows]].float(), expected[:, -1])
+
+
+def _try_flex(
+    config: Any, device: torch.device, dtype: torch.dtype, past: int, branch: int
+) -> None:
+    heads, kv_heads, dim = head_sizes(config)
+    tree = PrefixTree()
+    known = tree.insert([0] * past).path
+    spans = [tree.insert([0] * 150 + [token] * branch, known) for token in (1, 2)]
+    generator = torch.Generator(device).manual_seed(0)
+    states = [
+        torch.randn(len(tree), count, dim, generator=generator, device=device).to(dtype)
+        for count in (heads, kv_heads, kv_heads)
+    ]
+
+    def output_and_gradients(kernel: FlexAttention | BlockAttention) -> Tensor:
+        q, k, v = (tensor.requires_grad_() for tensor in states)
+        output = kernel.attend(q[past:], k, v, dim**-0.5, None)
+        gradients = torch.autograd.grad(output.square().sum(), states)
+        return torch.cat([tensor.flatten().float() for tensor in (output, *gradients)])
+
+    expected = output_and_gradients(BlockAttention(spans, device))
+    error = (output_and_gradients(FlexAttention(spans, device)) - expected).norm()
+    if not error <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm():
+        raise NotImplementedError("it gives other results than plain attention")
