@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
@@ -24,6 +25,13 @@ from mtrl.cli.flags import app, keys_of
 from mtrl.envs.search.env import SearchOptions
 from mtrl.files.records import is_hub_name
 from mtrl.runs.folder import read_config
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_fallback():
+    """The check that ends a run plays more episodes than these runs do, and has its own tests."""
+    with patch("mtrl.training.fallback.find_fallback", return_value=None):
+        yield
 
 
 def output_of(example, *arguments, cwd):
@@ -96,8 +104,9 @@ def test_the_search_agent_solves_its_task(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_multiply_example_trains(tmp_path, tiny, run_here):
+def test_the_multiply_example_trains(tmp_path, tiny, run_here, monkeypatch):
     """A random model gives RL no signal, but it must be learning the expert's turns."""
+    train_instead(monkeypatch, warmup=16, steps=3)
     with pytest.raises(mtrl.UsageError, match="nothing can be learned"):
         run_here("multiply.py", tiny)
     run = tmp_path / "runs/multiply-mt-grpo-1"
@@ -182,9 +191,8 @@ def test_one_task_in_three_libraries_trains_and_gives_the_same_reward(tmp_path, 
 
 
 def test_the_constitution_example_trains(run_here, tiny, monkeypatch):
-    short = {"max_turn_tokens": 16}  # a random model never stops
-    monkeypatch.setattr(mtrl, "train", partial(mtrl.train, warmup=8, eval_episodes=4, **short))
-    monkeypatch.setattr(mtrl, "evaluate", partial(mtrl.evaluate, episodes=4, **short))
+    train_instead(monkeypatch)
+    monkeypatch.setattr(mtrl, "evaluate", partial(mtrl.evaluate, episodes=2, max_turn_tokens=4))
     assert "after: reward" in run_here("constitution.py", tiny, tiny, "1")
 
 

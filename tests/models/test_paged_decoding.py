@@ -56,11 +56,27 @@ class Recording(TorchDispatchMode):
         return self.output
 
 
+def plain_attention(q, k, v, table, places, scale, window):
+    """Each query has a place: its row of the table, and its depth."""
+    outputs, group = [], q.shape[1] // k.shape[1]
+    for query, (row, depth) in zip(q.float(), places, strict=True):
+        nodes = table[row, : depth + 1][-(window or 0) :].long()
+        keys, values = (states[nodes].float().repeat_interleave(group, 1) for states in (k, v))
+        odds = (scale * torch.einsum("hd,nhd->hn", query, keys)).softmax(1)
+        outputs.append(torch.einsum("hn,nhd->hd", odds, values))
+    return torch.stack(outputs)
+
+
 @pytest.fixture
 def capture(monkeypatch):
+    """Triton's interpreter is slow, so a CPU takes the twin that the kernel is tested against."""
     if DEVICE == "cuda":
         return CudaCapture
-    attend = PagedAttention.attend
+
+    def attend(self, q, k, v, scale, window):
+        tiles = self._tiles.T.tolist()
+        at = {first + n: (row, depth + n) for row, depth, size, first in tiles for n in range(size)}
+        return plain_attention(q, k, v, self._table, [at[n] for n in range(len(q))], scale, window)
 
     def as_one_operation(*args):
         if Recording.current is None:
@@ -92,18 +108,13 @@ def test_the_kernel_attends_to_a_querys_own_path(
     k, v = torch.randn(2, 800, kv_heads, dim).to(dtype)
     places = [(row, depth) for row, start, end in spans for depth in range(start, end)]
     q = torch.randn(len(places), heads + 1, dim).to(dtype)[:, :heads]
-    expected = []
-    for query, (row, depth) in zip(q.float(), places, strict=True):
-        nodes = table[row, max(0, depth + 1 - (window or 200)) : depth + 1].long()
-        keys, values = (s[nodes].float().repeat_interleave(heads // kv_heads, 1) for s in (k, v))
-        odds = (0.3 * torch.einsum("hd,nhd->hn", query, keys)).softmax(1)
-        expected.append(torch.einsum("hn,nhd->hd", odds, values))
+    expected = plain_attention(q, k, v, table, places, 0.3, window)
 
     tiles = np.pad(tiles_of(np.array(spans), len(q), heads // kv_heads), ((0, 0), (0, 2)))
     table, tiles, q, k, v = tree_map(lambda t: t.to(DEVICE), (table, torch.tensor(tiles), q, k, v))
     actual = PagedAttention(table, tiles).attend(q, k, v, 0.3, window).float().cpu()
     tolerance = 1e-5 if dtype == torch.float32 else 5e-3
-    torch.testing.assert_close(actual, torch.stack(expected), atol=tolerance, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 COMPILE = """

@@ -1,12 +1,11 @@
 """Two processes against one."""
 
 import json
-import shutil
 
 import pytest
 import torch
 from chat_servers import chance, scripted_server
-from on_two_ranks import launch, train_on_two_ranks
+from on_two_ranks import ACCELERATE, train_on_two_ranks
 from safetensors.torch import load_file
 from training import log_of
 from vllm_server import stand_in
@@ -27,34 +26,37 @@ KEYS = {
     "device": "cpu",
 }
 PPO = {"trainer": "mt-ppo", "kl_coef": 0.1}
+IDLE = {"trainer": "training:first_only", "tasks_per_step": 1, "eval_episodes": 1}
 RUNS = {
     "lora": {},
     "full-ppo": {**PPO, "lora_rank": 0},
     "branching": {"branching": True, "normalise": "sequence"},
-    "idle-rank": {"trainer": "training:first_only", "tasks_per_step": 1, "eval_episodes": 1},
-    "no-signal": {"trainer": "training:no_credit"},
+    "idle-rank": IDLE,
+    "no-signal": {"trainer": "training:no_credit", "steps": 1},
     "fsdp-lora-ppo": {**PPO, "fsdp": True},
     "fsdp-full-ppo": {**PPO, "fsdp": True, "lora_rank": 0, "gradient_checkpointing": True},
-    "fsdp-idle-rank": {"trainer": "training:first_only", "fsdp": True, "tasks_per_step": 1},
+    "fsdp-idle-rank": {**IDLE, "fsdp": True},
     "fsdp-flat": {"fsdp": True, "lora_rank": 0, "prefix_tree": False, "steps": 1},
 }
+SAME_ALONE = {"fsdp-full-ppo": "full-ppo", "resumed": "full-ppo", "fsdp-idle-rank": "idle-rank"}
+"""In one process, these runs would repeat another."""
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def runs(warmed, coin, tmp_path_factory):
+def runs(warmed, coin, tiny, tmp_path_factory):
     """A folder with every run twice: under one/ and under two/."""
     folder = tmp_path_factory.mktemp("ranks")
     plan = {name: {**KEYS, "model": warmed, **keys} for name, keys in RUNS.items()}
-    for name, keys in plan.items():
-        mtrl.train(coin, out=folder / "one" / name, **keys)
+    for name in plan.keys() - SAME_ALONE.keys():
+        mtrl.train(coin, out=folder / "one" / name, **plan[name])
     mtrl.train(coin, out=folder / "two" / "resumed", **plan["fsdp-full-ppo"] | {"steps": 1})
     plan["resumed"] = plan["fsdp-full-ppo"] | {"resume": True}
-    shutil.copytree(folder / "one" / "fsdp-full-ppo", folder / "one" / "resumed")
     plan["trl"] = plan["lora"] | {"trainer": "trl-grpo"}
 
     with stand_in(f"{warmed}/model") as server, scripted_server(lambda _: chance(0.5)) as judge:
         served = {"vllm_url": server.url, "max_staleness": 0, "fsdp": True, "tasks_per_step": 2}
+        served |= {"eval_episodes": 1}
         plan["served-lora"] = plan["lora"] | served
         plan["served-full"] = plan["lora"] | served | {"lora_rank": 0}
         plan["mixed"] = plan["fsdp-full-ppo"] | {"precision": "bf16", "steps": 1}
@@ -69,7 +71,9 @@ def runs(warmed, coin, tmp_path_factory):
             "temperature": 3,
             "eval_episodes": 1,
         }
-        train_on_two_ranks(plan, folder)
+        command = f"train mtrl/search-qa --model {tiny} --device cpu --json --warmup 2 --steps 1"
+        command += " --tasks-per-step 2 --eval-episodes 2 --max-turn-tokens 4"
+        train_on_two_ranks(plan, folder, ACCELERATE, command, falls_back=False)
     (folder / "judge-calls").write_text(str(len(judge.requests)))
     return folder
 
@@ -93,7 +97,7 @@ def compared_metrics(phase, keys, has_signal):
 
 @pytest.mark.parametrize("name", [*RUNS, "resumed"])
 def test_two_processes_take_the_same_steps_as_one(runs, name):
-    one, two = runs / "one" / name, runs / "two" / name
+    one, two = runs / "one" / SAME_ALONE.get(name, name), runs / "two" / name
     assert sampled(two) == sampled(one) or name == "resumed"
     for own, other in zip(*(log_of(run, "metrics.jsonl") for run in (one, two)), strict=True):
         for key in compared_metrics(own["phase"], RUNS.get(name, PPO), name != "no-signal"):
@@ -143,12 +147,9 @@ def test_sharded_weights_reach_the_server_whole(runs, name):
     ] * 2
 
 
-def test_accelerate_launches_the_command_line(tiny, tmp_path):
-    launcher = ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    train = f"-m mtrl train mtrl/search-qa --model {tiny} --device cpu --json --warmup 2 --steps 1"
-    flags = "--tasks-per-step 2 --eval-episodes 2 --max-turn-tokens 4"
-    result = json.loads(launch(*train.split(), *flags.split(), launcher=launcher, cwd=tmp_path))
-    assert [str(run.relative_to(tmp_path)) for run in tmp_path.glob("runs/*")] == [result["out"]]
+def test_the_ranks_of_a_command_line_share_one_folder_and_print_one_result(runs):
+    result = json.loads((runs / "stdout").read_text())
+    assert [str(run.relative_to(runs)) for run in runs.glob("runs/*")] == [result["out"]]
     assert result["scores"]["final"]["episodes"] == 2
 
 

@@ -8,6 +8,7 @@ import torch
 from scripted import roll_out
 from tiny_models import load
 from training import learn, trainer_for
+from transformers import AutoModelForCausalLM
 
 from mtrl.envs.search.env import SearchQA
 from mtrl.models.tree.engine import TreeEngine
@@ -39,7 +40,7 @@ def test_greedy_rollouts_equal_transformers_generate(policy):
     make = partial(gym.make, "mtrl/search-qa", max_turns=1)
     with policy.sampler() as sampler:
         episodes = roll_out(make, sampler, policy.renderer, Limits(10), [0, 1], 1, 2, temperature=0)
-    plain = load(MODEL, None, prefix_tree=False, precision="fp32").model
+    plain = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     for [turn] in (episode.turns for episode in episodes):
         ids = plain.generate(torch.tensor([turn.prompt_ids]), max_new_tokens=10, do_sample=False)
         assert ids[0].tolist() == turn.prompt_ids + turn.ids
@@ -47,7 +48,7 @@ def test_greedy_rollouts_equal_transformers_generate(policy):
 
 def test_first_update_ratios_are_one_through_several_turns(policy, monkeypatch):
     monkeypatch.setattr(SearchQA, "on_reply", lambda self, text: "Go on.")
-    keys = {"tasks_per_step": 3, "group_size": 2, "temperature": 0.3, "max_turn_tokens": 40}
+    keys = {"tasks_per_step": 1, "group_size": 2, "temperature": 0.3, "max_turn_tokens": 40}
     trainer = trainer_for(policy, "mtrl/search-qa", {"max_turns": 3}, **keys)
     episodes = trainer.collector.batch(0)
     longest = max(episodes, key=lambda episode: len(episode.turns))

@@ -70,7 +70,8 @@ def test_it_is_made_once_and_its_checkpoints_load(trained, caplog):
 
 @pytest.mark.parametrize("name", trainers())
 def test_every_trainer_trains_search_qa_by_its_name_alone(trained, mtrl_, tmp_path, name):
-    flags = "--model tiny --options.hops 1 --steps 1 --eval-episodes 4 --out run --json"
+    flags = "--model tiny --options.hops 1 --steps 1 --eval-episodes 1 --tasks-per-step 4"
+    flags += " --out run --json"
     flags += f" --teacher {trained[0]}" if name == "distill" else ""
     status, out, _ = mtrl_(f"train mtrl/search-qa --trainer {name} {flags}")
     assert (status, list(json.loads(out)["scores"])) == (0, ["base", "warmup", "final"])

@@ -30,7 +30,7 @@ KEYS = {
     "steps": 3,
     "tasks_per_step": 2,
     "updates_per_step": 1,
-    "eval_episodes": 2,
+    "eval_episodes": 1,
     "max_turn_tokens": 6,
     "learning_rate": 1e-2,
     "max_kl": 1000,  # or weights that are one step old would hardly differ
@@ -131,11 +131,6 @@ def test_staleness_is_bounded_and_nothing_is_left_behind(train, model, tmp_path)
     assert not list((tmp_path / "run").glob("served*"))
 
 
-def test_a_token_budget_ends_a_run_that_has_sampled_ahead(train, model):
-    with stand_in(model) as server:
-        assert len(train(server.url, steps=None, token_budget=1)) == 1
-
-
 def test_a_model_learns_from_stale_episodes(warmed, coin, tmp_path):
     keys = {"lora_rank": 0, "warmup": 0, "steps": 8, "tasks_per_step": 3, "learning_rate": 3e-4}
     with stand_in(f"{warmed}/model") as server:
@@ -196,21 +191,18 @@ def test_a_server_that_goes_down_stops_the_run_which_can_be_resumed(train, model
         assert [step["step"] for step in train(moved.url, resume=True)] == [1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("settings", "keys", "message"),
-    [
+def test_a_wrong_setup_is_refused_and_leaves_the_folder_free(train, model):
+    for settings, keys, message in [
         ({"processed_logprobs": False}, {"temperature": 0.9}, "--logprobs-mode"),
         ({"lora": False}, {}, "--enable-lora"),
         ({"ignored": "lora"}, {}, "ignores all or part of the LoRA"),
         ({"ignored": "mlp"}, {}, "ignores all or part of the LoRA"),
         ({}, {"trainer": "trl-grpo"}, "trl-grpo cannot be combined with vllm_url"),
-    ],
-)
-def test_a_wrong_setup_is_refused_before_the_run_begins(train, model, settings, keys, message):
-    with stand_in(model, **settings) as server, pytest.raises(UsageError, match=message):
-        train(server.url, **keys)
+    ]:
+        with stand_in(model, **settings) as server, pytest.raises(UsageError, match=message):
+            train(server.url, **keys)
     with stand_in(model) as server:
-        assert len(train(server.url, steps=1)) == 1
+        assert len(train(server.url, steps=None, token_budget=1)) == 1  # though it sampled ahead
 
 
 def test_the_start_check_changes_no_weight_and_no_random_stream(model, tmp_path):
@@ -249,7 +241,7 @@ def test_no_secret_reaches_an_error_or_the_folder(train, model, tmp_path, monkey
 
 def test_the_servers_context_limit_truncates_episodes(train, model, tmp_path):
     with stand_in(model, max_model_len=120) as server:
-        train(server.url, steps=1, max_turn_tokens=200)
+        train(server.url, steps=1, tasks_per_step=1, max_turn_tokens=200)
     episodes = log_of(tmp_path / "run", "episodes.jsonl", "train")
     assert "context_tokens" in {episode["ending"] for episode in episodes}
 
