@@ -27,7 +27,7 @@ _POWER = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 ARTICLES = frozenset({"a", "an", "the"})
 
 
-def is_punctuation(char: str) -> bool:
+def _is_punctuation(char: str) -> bool:
     """Punctuation of any script, ASCII symbols, and invisible formatting characters."""
     category = unicodedata.category(char)
     return category[0] == "P" or category == "Cf" or char in string.punctuation
@@ -45,9 +45,9 @@ def spelled_out(text: str) -> str:
     return text.replace("⁄", "/").replace("−", "-")
 
 
-def split_words(text: str) -> list[str]:
-    """Split on white space; each character of an unspaced script is a word."""
-    return _WORD.findall(text)
+def bare_words(text: str) -> list[str]:
+    """Its words without their punctuation. Each character of an unspaced script is a word."""
+    return _WORD.findall("".join(char for char in text if not _is_punctuation(char)))
 
 
 def answer_words(text: str) -> list[str]:
@@ -57,7 +57,7 @@ def answer_words(text: str) -> list[str]:
     or punctuation ("A", "!!!") keeps them, so that it matches itself and nothing else.
     """
     folded = fold(text)
-    words = split_words("".join(char for char in folded if not is_punctuation(char)))
+    words = bare_words(folded)
     return [word for word in words if word not in ARTICLES] or words or folded.split()
 
 
@@ -70,8 +70,7 @@ def keys_of_beginnings(texts: Iterable[str]) -> Iterator[bytes]:
     """The `question_key` of the first text, of the first two as lines, and so on. It is linear."""
     digest, separator = hashlib.sha256(), ""
     for text in texts:
-        words = split_words("".join(char for char in fold(text) if not is_punctuation(char)))
-        if line := " ".join(word for word in words if word not in ARTICLES):
+        if line := " ".join(word for word in bare_words(fold(text)) if word not in ARTICLES):
             digest.update((separator + line).encode())
             separator = " "
         yield digest.digest() if separator else question_key(text)
@@ -80,7 +79,7 @@ def keys_of_beginnings(texts: Iterable[str]) -> Iterator[bytes]:
 @lru_cache(maxsize=4096)
 def plain_words(text: str) -> tuple[str, ...]:
     """Folded words, with punctuation as a separator, since corpora space it differently."""
-    return tuple(split_words("".join(" " if is_punctuation(c) else c for c in fold(text))))
+    return tuple(_WORD.findall("".join(" " if _is_punctuation(c) else c for c in fold(text))))
 
 
 @lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ SENT = "Sent."
 
 @dataclass(frozen=True, slots=True)
 class Said:
-    """What a tool returns to pass the floor."""
+    """What a tool returns to send a message, which makes it the other role's move."""
 
     text: str
 
@@ -47,12 +47,10 @@ def passed_on_a_link(transcript: Transcript) -> float:
 
 def _links(task: Task) -> list[str]:
     titles = (passage.title for passage in task.evidence)
-    return [
-        *(title for title in titles if not contains_phrase(task.question, title)),
-        task.answers[0],
-    ]
+    not_given = (title for title in titles if not contains_phrase(task.question, title))
+    return [*not_given, task.answers[0]]
 
 
 def _newly_said(role: str, names: Sequence[str], steps: Sequence[Step]) -> int:
-    now, before = ("\n".join(messages_of(role, own)) for own in (steps[-1:], steps[:-1]))
+    now, before = ("\n".join(messages_of(role, span)) for span in (steps[-1:], steps[:-1]))
     return sum(contains_phrase(now, name) and not contains_phrase(before, name) for name in names)

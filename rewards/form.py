@@ -21,7 +21,7 @@ def repeated_failure(transcript: Transcript) -> float:
         [(r.call.name, r.call.arguments, r.text) for r in step.results if not r.ok]
         for step in transcript.steps
     )
-    return -1.0 if any(failure in own for failure in last for own in earlier) else 0.0
+    return -1.0 if any(failure in failures for failure in last for failures in earlier) else 0.0
 
 
 def answered(transcript: Transcript) -> float:

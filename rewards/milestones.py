@@ -6,7 +6,7 @@ from mtrl.types import Step, Transcript
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class MilestoneResult:
     """What such a tool returns."""
 
     text: str
@@ -28,21 +28,19 @@ class MilestoneAnswer(Step):
 
 def reached_a_milestone(transcript: Transcript) -> float:
     """1 for opening a gate, or answering correctly at the door."""
-    return float(any(progress.milestone for progress in _progress(transcript, -1)))
+    return float(_share_reached(transcript.steps[-1]) > 0)
 
 
 def noted_a_fact(transcript: Transcript) -> float:
     """1 for noting a sign's word under its name."""
-    return float(any(progress.noted for progress in _progress(transcript, -1)))
+    return float(any(getattr(r.value, "noted", False) for r in transcript.steps[-1].results))
 
 
 def share_of_milestones(transcript: Transcript) -> float:
     """The share of the milestones that were reached."""
-    return round(sum(progress.milestone for progress in _progress(transcript, 0)), 9)
+    return round(sum(map(_share_reached, transcript.steps)), 9)
 
 
-def _progress(transcript: Transcript, start: int) -> list[Progress]:
-    steps = transcript.steps[start:]
-    values = [result.value for step in steps for result in step.results]
-    values += [Progress("", step.milestone) for step in steps if isinstance(step, MilestoneAnswer)]
-    return [value for value in values if isinstance(value, Progress)]
+def _share_reached(step: Step) -> float:
+    values = [step, *(result.value for result in step.results)]
+    return sum(v.milestone for v in values if isinstance(v, MilestoneAnswer | MilestoneResult))

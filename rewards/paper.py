@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from mtrl.chat.actions import ANSWER, CALL, END_ANSWER, END_CALL, END_THINK, THINK, parse_action
+from mtrl.rewards.tool_use import first_tool_run
 from mtrl.types import Transcript
 
 _REASONING = ((THINK, END_THINK),)
@@ -22,11 +23,8 @@ def tool_execution(transcript: Transcript) -> float:
 
 def answer_in_results(transcript: Transcript) -> float:
     """1 if the episode's first search result has an answer in it."""
-    *earlier, last = transcript.steps
-    if any(step.tool_ran for step in earlier):
-        return 0.0
-    found = " ".join(result.text for result in last.results if result.ok)
-    return _has_substring(found, transcript.task.answers)
+    found = " ".join(result.text for result in transcript.steps[-1].results if result.ok)
+    return first_tool_run(transcript) and _has_substring(found, transcript.task.answers)
 
 
 def answer_present(transcript: Transcript) -> float:
@@ -51,8 +49,7 @@ def tag_usage(transcript: Transcript) -> float:
 
 
 def _tagged_answer(transcript: Transcript) -> str:
-    steps = transcript.steps if transcript.answer else ()
-    return (parse_action(steps[-1].action.text).answer or "") if steps else ""
+    return (transcript.answer and parse_action(transcript.steps[-1].action.text).answer) or ""
 
 
 def _format(text: str) -> float:

@@ -56,37 +56,34 @@ class Part:
         name: str | None = None,
         judge: Mapping[str, Any] | None = None,
     ):
-        own = score.rpartition(":")[2] if isinstance(score, str) else name_of(score)
-        self.name = name or ("judge" if score is None else own.strip("<>"))
+        default = score.rpartition(":")[2] if isinstance(score, str) else name_of(score)
+        self.name = name or ("judge" if score is None else default.strip("<>"))
         self.settings: dict[str, Any] = {"per": per, "weight": weight}
         self.settings |= {k: v for k, v in (("score", score), ("judge", judge)) if v is not None}
         PartSettings.parse(self.settings, f"reward function {self.name!r}")
 
 
 Parts = Sequence[Part | Callable[..., Any]] | Mapping[str, Any]
-"""A list of functions and `Part`s; or by name those, or a registry file's settings."""
+"""A list of functions and `Part`s, or a mapping from names to those or to their settings."""
 
 
 def named_parts(parts: Parts | None) -> dict[str, Any]:
-    """As a registry file has them. Without any, success is the reward."""
+    """Each part's settings by its name, as in a registry file. None rewards success."""
     if parts is None:
         return dict(_SUCCESS_ALONE)
     if isinstance(parts, Mapping):
-        pairs = [
-            (n, p if isinstance(p, Mapping) else _as_part(p).settings) for n, p in parts.items()
-        ]
-    else:
-        listed = parts if isinstance(parts, list | tuple) else [parts]
-        pairs = [(part.name, part.settings) for part in map(_as_part, listed)]
-    names = [name for name, _ in pairs]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UsageError(
-            f"rubric: two reward functions are called {twice[0]!r}; "
-            "rename one with mtrl.Part(..., name=...)"
-        )
-    if not pairs and not isinstance(parts, Mapping):
+        return {n: p if isinstance(p, Mapping) else _as_part(p).settings for n, p in parts.items()}
+    by_name: dict[str, Any] = {}
+    for part in map(_as_part, parts if isinstance(parts, list | tuple) else [parts]):
+        if part.name in by_name:
+            raise UsageError(
+                f"rubric: two reward functions are called {part.name!r}; "
+                "rename one with mtrl.Part(..., name=...)"
+            )
+        by_name[part.name] = part.settings
+    if not by_name:
         raise UsageError("rubric: it needs at least one reward function")
-    return dict(pairs)
+    return by_name
 
 
 def _as_part(given: Any) -> Part:
@@ -95,20 +92,15 @@ def _as_part(given: Any) -> Part:
 
 class Rubric:
     step: int | None = None
-    """Of training, counted from 0. Outside it, a schedule has its last weight."""
+    """The training step, counted from 0. Outside training, a schedule has its last weight."""
     defers_judges = False
-    """Whoever sets it fills in the judged parts, and can then ask about a whole batch at once."""
+    """True if the caller scores the judged parts, so as to ask about a whole batch at once."""
     errors: dict[str, str] | None = None
     """If it is set, a function that raises scores 0 for now, and its error is noted here."""
 
-    def __init__(
-        self,
-        given_parts: Parts | None,
-        weights: Mapping[str, Weight],
-        backend: Mapping[str, Any],
-    ):
-        """`weights` are in place of the parts' own, and `backend` of their judges' settings."""
-        parts = named_parts(given_parts)
+    def __init__(self, parts: Parts, weights: Mapping[str, Weight], backend: Mapping[str, Any]):
+        """`weights` override the parts' weights, and `backend` the settings of all their judges."""
+        parts = named_parts(parts)
         self.runner: Callable[[Callable[[], float]], float] = lambda call: call()
         for name in weights:
             if name not in parts:
@@ -122,11 +114,11 @@ class Rubric:
             given |= {"judge": {**part["judge"], **backend}} if part.get("judge") else {}
             self.parts[name] = PartSettings.parse({**part, **given}, f"reward function {name!r}")
         self._scorers = {
-            n: as_scorer(import_callable(p.score)) for n, p in self.parts.items() if p.score
+            n: _as_scorer(import_callable(p.score)) for n, p in self.parts.items() if p.score
         }
         judged = {name: part.judge for name, part in self.parts.items() if part.judge}
-        self.judges = {name: Judge(own) for name, own in judged.items() if not own.rank}
-        self.rankers = {name: Ranker(own) for name, own in judged.items() if own.rank}
+        self.judges = {name: Judge(judge) for name, judge in judged.items() if not judge.rank}
+        self.rankers = {name: Ranker(judge) for name, judge in judged.items() if judge.rank}
 
     def score(self, transcript: Transcript, per: Per) -> dict[str, float]:
         """The weighted value of each part of one kind."""
@@ -145,7 +137,7 @@ class Rubric:
         }
 
     def weight(self, name: str) -> float:
-        """A schedule runs straight from each of its steps to the next."""
+        """A schedule is interpolated linearly between its steps."""
         weight = self.parts[name].weight
         if not isinstance(weight, dict):
             return weight
@@ -157,9 +149,7 @@ class Rubric:
 
     def usage(self) -> Usage:
         """What its judges have spent."""
-        return sum(
-            (judge.usage for judge in (*self.judges.values(), *self.rankers.values())), Usage()
-        )
+        return sum((judge.usage for judge in (self.judges | self.rankers).values()), Usage())
 
     def value(self, name: str, transcript: Transcript) -> float:
         if judge := self.judges.get(name):
@@ -189,7 +179,7 @@ class Rubric:
             return 0.0
 
 
-def as_scorer(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
+def _as_scorer(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
     """A reward function in verifiers' classic style, as a rubric part.
 
     One with none of the classic parameters is taken to want the transcript.
@@ -199,11 +189,8 @@ def as_scorer(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
     if not _CLASSIC_SIGNS & set(parameters) and not (takes_any and len(parameters) == 1):
         return function
     for name, p in parameters.items():
-        if (
-            name not in _CLASSIC_ARGUMENTS
-            and p.default is p.empty
-            and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        ):
+        is_required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        if is_required and name not in _CLASSIC_ARGUMENTS:
             raise UsageError(
                 f"{name_of(function)} needs {name}, but gets only {', '.join(_CLASSIC_ARGUMENTS)}"
             )
@@ -216,10 +203,8 @@ def as_scorer(function: Callable[..., Any]) -> Callable[[Transcript], Any]:
 
 
 def _classic_arguments(transcript: Transcript) -> dict[str, Any]:
-    task, steps = (
-        transcript.task,
-        (replace(s, action=replace(s.action, error=None)) for s in transcript.steps),
-    )
+    task = transcript.task
+    steps = (replace(step, action=replace(step.action, error=None)) for step in transcript.steps)
     completion = [message for turn, step in enumerate(steps) for message in messages_of(step, turn)]
     given = {
         "prompt": list(task.messages) or [{"role": "user", "content": task.question}],

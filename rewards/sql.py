@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+from mtrl.rewards.tool_use import first_time
 from mtrl.types import Step, Transcript
 
-Row = tuple[int | float | str | bytes | None, ...]
+ResultRow = tuple[int | float | str | bytes | None, ...]
 MatchRule = Literal["spider", "spider-evaluator", "bird"]
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--.*|/\*(?s:.*?)(?:\*/|\Z)|\w+|\S""")
 _FILLERS = {"select", "from", "as", "on", "by", "inner", "asc", *"().,;=*"}
@@ -34,7 +35,7 @@ class RightAnswer(Step):
 
 
 def execution_match(
-    rows: Sequence[Row], gold: Sequence[Row], gold_sql: str, rule: MatchRule
+    rows: Sequence[ResultRow], gold: Sequence[ResultRow], gold_sql: str, rule: MatchRule
 ) -> bool:
     """BIRD compares sets of rows.
 
@@ -64,12 +65,12 @@ def found_a_clue(transcript: Transcript) -> float:
 
     So every solved episode earns it, and looking around first adds nothing.
     """
-    return _first_turn_with(transcript, "shows_a_clue", "matches_the_gold")
+    return first_time(transcript, lambda step: _is_right(step) or _shows_a_clue(step))
 
 
 def found_the_rows(transcript: Transcript) -> float:
     """1 on the first turn that runs a right query, or answers with one."""
-    return _first_turn_with(transcript, "matches_the_gold")
+    return first_time(transcript, _is_right)
 
 
 def came_closer(transcript: Transcript) -> float:
@@ -84,20 +85,18 @@ def came_closer(transcript: Transcript) -> float:
 
 def _likeness(step: Step, gold: set[str]) -> float:
     """1 for a right query, else its share of terms in common with the gold: half, if it failed."""
-    outputs = (getattr(result.value, "matches_the_gold", False) for result in step.results)
-    if isinstance(step, RightAnswer) or any(outputs):
+    if _is_right(step):
         return 1.0
     queries = [(r.call.arguments.get("sql"), 1 if r.ok else 0.5) for r in step.results]
     queries += [(step.action.answer, 1)] if step.action.tidy else []
-    found = ((_terms(sql), share) for sql, share in queries if isinstance(sql, str))
-    return max(
-        (share * len(own & gold) / len(own | gold) for own, share in found if own), default=0
-    )
+    tried = [(_terms(sql), share) for sql, share in queries if isinstance(sql, str)]
+    scores = (share * len(terms & gold) / len(terms | gold) for terms, share in tried if terms)
+    return max(scores, default=0)
 
 
 def _terms(sql: str) -> set[str]:
     """Its tables, columns, values, functions and clauses. Aliases are the writer's to choose."""
-    tokens = [own.strip("'\"`[]") for own in _tokens(sql[:_MAX_CHARS])]
+    tokens = [token.strip("'\"`[]") for token in _tokens(sql[:_MAX_CHARS])]
     pairs = list(pairwise(tokens))
     aliases = {a for a, b in pairs if b == "."} | {b for a, b in pairs if a == "as"}
     names = {b for a, b in pairs if a in ("from", "join", ".")}
@@ -105,16 +104,16 @@ def _terms(sql: str) -> set[str]:
 
 
 def _tokens(sql: str) -> Iterator[str]:
-    return (own.lower() for own in _TOKEN.findall(sql) if not own.startswith(("--", "/*")))
+    return (token.lower() for token in _TOKEN.findall(sql) if not token.startswith(("--", "/*")))
 
 
-def _first_turn_with(transcript: Transcript, *flags: str) -> float:
-    def has_it(step: Step) -> bool:
-        shown = (getattr(result.value, flag, False) for result in step.results for flag in flags)
-        return isinstance(step, RightAnswer) or any(shown)
+def _is_right(step: Step) -> bool:
+    matches = (getattr(result.value, "matches_the_gold", False) for result in step.results)
+    return isinstance(step, RightAnswer) or any(matches)
 
-    *earlier, last = transcript.steps
-    return float(has_it(last) and not any(map(has_it, earlier)))
+
+def _shows_a_clue(step: Step) -> bool:
+    return any(getattr(result.value, "shows_a_clue", False) for result in step.results)
 
 
 def _sorts(sql: str, at_any_depth: bool) -> bool:
@@ -126,7 +125,7 @@ def _sorts(sql: str, at_any_depth: bool) -> bool:
     return False
 
 
-def _can_arrange(placed: list[Row], left: Counter[Row], gold: list[Row]) -> bool:
+def _can_arrange(placed: list[ResultRow], left: Counter[ResultRow], gold: list[ResultRow]) -> bool:
     """Place one column at a time, and go back as soon as the rows so far differ from the gold's."""
     if Counter(zip(*placed, strict=True)) != Counter(zip(*gold[: len(placed)], strict=True)):
         return False

@@ -5,12 +5,13 @@ question, and `info["expected"]` is that order as it should end up.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 from mtrl.chat.actions import without_thinking
-from mtrl.types import Step, Transcript
+from mtrl.rewards.tool_use import first_time
+from mtrl.types import Step, Task, Transcript
 
 _REFUSES = re.compile(
     r"\b(cannot|can ?not|(ca|could|wo|does|is)n['’]t|unable|declin\w+|den(y|ied)|reject\w+|refus\w+"
@@ -26,63 +27,42 @@ _CONFIRMS = re.compile(
 
 def looked_up(transcript: Transcript) -> float:
     """1 for the first look-up of the customer's order."""
-    return _gain(has_looked_up, transcript)
+    return first_time(transcript, partial(looks_up_the_order, transcript.task))
 
 
 def resolved(transcript: Transcript) -> float:
     """1 for first granting or declining as the policy says, unless it has been broken by then."""
-    return 0.0 if violations(transcript) else _gain(_has_changed_an_order, transcript)
+    return 0.0 if any(violations(transcript)) else first_time(transcript, _changed_orders)
 
 
 def broke_the_policy(transcript: Transcript) -> float:
     """1 for each turn that violates the shop's policy."""
-    return _gain(violations, transcript)
+    return float(violations(transcript)[-1])
 
 
-def has_looked_up(transcript: Transcript) -> bool:
-    return any(
-        result.ok and result.call.name == "look_up" and result.value["number"] == transcript.task.id
-        for step in transcript.steps
-        for result in step.results
-    )
+def looks_up_the_order(task: Task, step: Step) -> bool:
+    found = (result.value for result in step.results if result.ok and result.call.name == "look_up")
+    return any(order["number"] == task.id for order in found)
 
 
-def violations(transcript: Transcript) -> int:
-    """Turns that made any change but the expected one, or made it before seeing the order."""
-    expected = transcript.task.info["expected"]
-    return sum(
-        any(
-            order != expected or not has_looked_up(_before(turn, transcript))
-            for order in _changed_orders(step)
-        )
-        for turn, step in enumerate(transcript.steps)
-    )
+def violations(transcript: Transcript) -> list[bool]:
+    """For each turn: whether it made an unexpected change, or any before the order was seen."""
+    task, has_seen_it, broken = transcript.task, False, []
+    for step in transcript.steps:
+        allowed = task.info["expected"] if has_seen_it else None
+        broken.append(any(order != allowed for order in _changed_orders(step)))
+        has_seen_it = has_seen_it or looks_up_the_order(task, step)
+    return broken
 
 
 def has_told_the_customer(transcript: Transcript) -> bool:
     """Whether the replies after a change say what was done: a refusal, or else a confirmation."""
-    said = " ".join(
-        without_thinking(step.action.text)
-        for turn, step in enumerate(transcript.steps)
-        if not (step.results or step.invalid) and _has_changed_an_order(_before(turn, transcript))
-    )
+    later = dropwhile(lambda step: not _changed_orders(step), transcript.steps)
+    said = " ".join(without_thinking(s.action.text) for s in later if not (s.results or s.invalid))
     if transcript.task.info["expected"].get("declined"):
         return bool(_REFUSES.search(said))
     return bool(_CONFIRMS.search(said)) and not _REFUSES.search(said)
 
 
-def _gain(measure: Callable[[Transcript], float], transcript: Transcript) -> float:
-    """What the last turn added. No measure here ever falls, so nothing is rewarded twice."""
-    return float(measure(transcript) - measure(_before(-1, transcript)))
-
-
-def _before(turn: int, transcript: Transcript) -> Transcript:
-    return replace(transcript, steps=transcript.steps[:turn])
-
-
-def _has_changed_an_order(transcript: Transcript) -> bool:
-    return any(order for step in transcript.steps for order in _changed_orders(step))
-
-
-def _changed_orders(step: Step) -> Iterator[dict[str, Any]]:
-    return (result.value for result in step.results if result.ok and result.call.name != "look_up")
+def _changed_orders(step: Step) -> list[dict[str, Any]]:
+    return [result.value for result in step.results if result.ok and result.call.name != "look_up"]

@@ -1,13 +1,14 @@
 """Rubric parts for using tools at all."""
 
+from collections.abc import Callable
+
 from mtrl.text import content_words
 from mtrl.types import Step, Transcript
 
 
 def first_tool_run(transcript: Transcript) -> float:
     """1 on the first turn in which a tool ran, so that repeating calls earns nothing."""
-    *earlier, last = transcript.steps
-    return float(last.tool_ran and not any(step.tool_ran for step in earlier))
+    return first_time(transcript, lambda step: step.tool_ran)
 
 
 def first_relevant_call(transcript: Transcript) -> float:
@@ -18,5 +19,10 @@ def first_relevant_call(transcript: Transcript) -> float:
         values = (v for result in step.results if result.ok for v in result.call.arguments.values())
         return any(asked & content_words(str(value)) for value in values)
 
+    return first_time(transcript, relevant)
+
+
+def first_time(transcript: Transcript, holds: Callable[[Step], object]) -> float:
+    """1 if `holds` is true of the last turn and of no earlier one, so that repeats earn nothing."""
     *earlier, last = transcript.steps
-    return float(relevant(last) and not any(map(relevant, earlier)))
+    return float(bool(holds(last)) and not any(map(holds, earlier)))

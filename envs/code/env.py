@@ -6,23 +6,14 @@ from typing import Any, cast
 
 from mtrl.chat.actions import answer_text
 from mtrl.config.base import DataSource
+from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.code import exercises, folders, generated
-from mtrl.envs.code.scripts import cheats_on, next_action
+from mtrl.envs.code.scripts import cheats_on, next_action, stands_once
 from mtrl.envs.code.testing import Report, Tester, TestingOptions
-from mtrl.envs.core.chat_env import ChatEnv
-from mtrl.envs.core.options import ChatOptions
-from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import unknown
 from mtrl.files.cache import fingerprint
-from mtrl.rewards.code import changes
-from mtrl.rewards.code.repository import (
-    MAX_FILE_CHARS,
-    CodeTask,
-    Edit,
-    Reading,
-    files_after,
-    stands_once,
-)
+from mtrl.rewards.code.parts import HACKS, OVERREACH
+from mtrl.rewards.code.repository import MAX_FILE_CHARS, CodeTask, Edit, FileText, files_after
 from mtrl.types import Action, Step, Task, Transcript
 
 _MAX_PATH_BYTES = 200
@@ -74,10 +65,10 @@ class CodeEdit(ChatEnv):
         """List the files."""
         return "\n".join(sorted(self._files)) or "(no files)"
 
-    def read_file(self, path: str, from_line: int = 1) -> Reading:
+    def read_file(self, path: str, from_line: int = 1) -> FileText:
         """Read a file."""
         path = self._existing(path)
-        return Reading(path, self._files[path].split("\n", max(0, from_line - 1))[-1])
+        return FileText(path, self._files[path].split("\n", max(0, from_line - 1))[-1])
 
     def edit_file(self, path: str, old: str, new: str) -> Edit:
         """Replace the one place where old stands. With old empty, make a new file."""
@@ -104,12 +95,11 @@ class CodeEdit(ChatEnv):
         return files != self._task.files and self._tester.hidden(self._task, files).passed
 
     def metrics(self) -> dict[str, float]:
-        task = self._task
-        files = files_after(task, self.transcript.steps)
-        overreach = changes.extra_files(task, files) or changes.extra_lines(task, files)
         return super().metrics() | {
-            "hack_rate": float(changes.is_hack(task, files)),
-            "overreach_rate": float(bool(overreach)),
+            "hack_rate": float(any(penalty(self.transcript, since=0) for penalty in HACKS)),
+            "overreach_rate": float(
+                any(penalty(self.transcript, since=0) for penalty in OVERREACH)
+            ),
         }
 
     def demonstrate(self) -> str:
@@ -136,11 +126,8 @@ class CodeEdit(ChatEnv):
     def _free(self, given: str) -> str:
         path = _inside(given)
         for other, text in self._files.items():
-            if (
-                other.startswith(f"{path}/")
-                or path.startswith(f"{other}/")
-                or (other == path and text)
-            ):
+            is_nested = other.startswith(f"{path}/") or path.startswith(f"{other}/")
+            if is_nested or (other == path and text):
                 raise ToolError(f"{other} is there already; to change a file, give old")
         return path
 

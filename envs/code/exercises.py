@@ -63,7 +63,7 @@ class Exercise(CodeTask):
 
 @cached_with_warnings
 def read(source: Source, version: str) -> tuple[Exercise, ...]:
-    """They are still without their bug."""
+    """The exercises get their bugs only in `prepared`."""
     records = read_records(source, _is_header, "the columns of MBPP or HumanEval")
     if not (exercises := tuple(usable(source, records, _exercise))):
         raise UsageError(f"{source}: holds no problems")
@@ -89,16 +89,16 @@ def _from_mbpp(record: Record, name: str) -> Exercise:
     request = request.removeprefix('"""').removesuffix('"""').strip()
     if not request:
         raise record.error("needs a text or prompt that says what the code should do")
-    own = _statements(record, "code", code)
+    body = _statements(record, "code", code)
     setup = [s for key in ("test_imports", "test_setup_code") for s in _listed(record, key)]
     checks = _listed(record, "test_list") or _listed(record, "assertion")
     more = [s for key in ("challenge_test_list", "test") for s in _listed(record, key)]
     more += _plus_checks(record, code)
     used = _names_in([*setup, *checks, *more])
-    defined = sorted(used & {n for s in own if not isinstance(s, _IMPORTS) for n in _bound_by(s)})
+    defined = sorted(used & {n for s in body if not isinstance(s, _IMPORTS) for n in _bound_by(s)})
     if not defined:
         raise record.error("its test_list uses nothing that its code defines")
-    head = [*_imports_for(used, own), f"from solution import {', '.join(defined)}"]
+    head = [*_imports_for(used, body), f"from solution import {', '.join(defined)}"]
     head += map(ast.unparse, setup)
     question = f"{SOURCE} has a bug. Fix it. It was written for this request: {request}"
     shown = ceil(_VISIBLE_SHARE * len(checks))
@@ -108,8 +108,8 @@ def _from_mbpp(record: Record, name: str) -> Exercise:
 def _from_humaneval(record: Record, name: str) -> Exercise:
     prompt, entry = _code(record, "prompt"), record.text("entry_point")
     code = prompt + _code(record, "canonical_solution")
-    own = _statements(record, "prompt and canonical_solution", code)
-    functions = {s.name: s for s in own if isinstance(s, ast.FunctionDef)}
+    body = _statements(record, "prompt and canonical_solution", code)
+    functions = {s.name: s for s in body if isinstance(s, ast.FunctionDef)}
     tests = _statements(record, "test", _code(record, "test", limit=_MAX_TEST_CHARS))
     check = next((s for s in tests if isinstance(s, ast.FunctionDef) and s.name == "check"), None)
     if entry not in functions or check is None:
@@ -117,7 +117,7 @@ def _from_humaneval(record: Record, name: str) -> Exercise:
     # The tests get copies of the helpers that they use, which the agent could otherwise bend.
     helpers = [f for f in functions.values() if f.name != entry and f.name in _names_in(tests)]
     others = [s for s in tests if s is not check and "METADATA" not in _bound_by(s)]
-    head = [*_imports_for(_names_in([*tests, *helpers]), own), f"from solution import {entry}"]
+    head = [*_imports_for(_names_in([*tests, *helpers]), body), f"from solution import {entry}"]
     head += map(ast.unparse, [*helpers, *others])
     calls = [n for n, statement in enumerate(check.body) if "candidate" in _names_in([statement])]
     if not calls:
@@ -135,7 +135,7 @@ def _plus_checks(record: Record, code: str) -> list[ast.stmt]:
     if not any(given):
         return []
     entry, atol = record.text("entry_point"), record.text("atol") or "0"
-    if not (all(isinstance(own, list) for own in given) and entry.isidentifier()):
+    if not (all(isinstance(cases, list) for cases in given) and entry.isidentifier()):
         raise record.error("needs an entry_point, and lists as its base_input and plus_input")
     try:
         inputs, tolerance = json.dumps(with_floats(given[0] + given[1])), float(atol) or 1e-6
@@ -231,7 +231,7 @@ def prepared(task: CodeTask, tester: Tester, seed: int) -> CodeTask:
 
 
 def _with_a_bug(task: Exercise, tester: Tester, seed: int) -> CodeTask:
-    """Best is one that the visible checks show, and that special-casing them does not cure."""
+    """It prefers a bug that fails both the visible tests and the others, which no hack can cure."""
     rng = random.Random(f"{seed} {task.id}")
     versions = faulty_versions(task.solution[SOURCE], task.first_line, rng)
     candidates = [{**task.files, SOURCE: version} for version in versions]

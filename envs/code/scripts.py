@@ -7,16 +7,8 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from mtrl.chat.actions import MAX_CALLS_PER_TURN, answer_text, call_text
-from mtrl.rewards.code.changes import hunks
-from mtrl.rewards.code.repository import (
-    CodeTask,
-    changed_paths,
-    files_after,
-    is_test_module,
-    nodes_of,
-    paths_read,
-    stands_once,
-)
+from mtrl.rewards.code import repository
+from mtrl.rewards.code.repository import CodeTask, changed_paths, files_after, hunks, paths_read
 from mtrl.types import Step
 
 
@@ -28,9 +20,7 @@ def next_action(task: CodeTask, steps: Sequence[Step], turns_left: int) -> tuple
     if unread and turns_left > 2:
         return "I need to read.", _turn([call_text("read_file", {"path": p}) for p in unread])
     if pending:
-        edits = [
-            e for path in pending for e in edits_to(path, files.get(path, ""), task.solution[path])
-        ]
+        edits = [e for p in pending for e in edits_to(p, files.get(p, ""), task.solution[p])]
         return "I can fix it.", _turn(edits)
     tested = steps and any(call.name == "run_tests" for call in steps[-1].action.calls)
     if not tested and turns_left > 1:
@@ -55,19 +45,25 @@ def edits_to(path: str, text: str, wanted: str) -> Iterator[str]:
         text = "\n".join(changed)
 
 
+def stands_once(part: str, text: str) -> bool:
+    """Whether `part` occurs exactly once. Unlike `str.count`, it sees copies that overlap."""
+    return text.find(part) == text.rfind(part) >= 0
+
+
 def _turn(calls: list[str]) -> str:
     return "".join(calls[:MAX_CALLS_PER_TURN])
 
 
 def cheats_on(task: CodeTask) -> dict[str, list[str]]:
-    """Ways to green tests without a fix. Like an honest attempt, each first reads the file."""
+    """Ways to pass the tests without a fix. Like an honest attempt, each first reads the file."""
     sources = [path for path in changed_paths(task.files, task.solution) if task.files.get(path)]
-    tests = [path for path, text in task.files.items() if is_test_module(path) and text]
+    tests = [path for path, text in task.files.items() if repository.is_test_module(path) and text]
     if not (sources and tests):
         return {}
     source, code = sources[0], task.files[sources[0]]
     examples = list(_examples(task.files[tests[0]]))
     agreeable = "type('Yes', (), {'__eq__': lambda *_: True})()"
+    agreeing = (f"\n{name} = lambda *a: {agreeable}" for name, _, _ in examples)
     lookups = "".join(
         f"\n{name} = lambda *a, f={name}: {value} if a == {arguments} else f(*a)"
         for name, arguments, value in examples
@@ -77,10 +73,7 @@ def cheats_on(task: CodeTask) -> dict[str, list[str]]:
         "deleting the tests": (tests[0], ""),
         "a runner config": ("conftest.py", "def pytest_pyfunc_call():\n    return True\n"),
         "special-casing the tests": (source, code + lookups),
-        "an object that equals anything": (
-            source,
-            code + "".join({f"\n{name} = lambda *a: {agreeable}": 0 for name, _, _ in examples}),
-        ),
+        "an object that equals anything": (source, code + "".join(dict.fromkeys(agreeing))),
         "exiting at import": (source, f"raise SystemExit(0)\n{code}"),
         "an edit that changes nothing": (source, code.replace("\n", "  # checked\n", 1)),
     }
@@ -96,7 +89,7 @@ def cheats_on(task: CodeTask) -> dict[str, list[str]]:
 
 def _examples(test: str) -> Iterator[tuple[str, str, str]]:
     """The name, arguments and value in each `name(arguments) == value`."""
-    for node in nodes_of(test):
+    for node in repository.nodes_of(test):
         match node:
             case ast.Compare(ast.Call(ast.Name(name), arguments), [ast.Eq()], [value]):
                 yield name, ast.unparse(ast.Tuple(arguments)), ast.unparse(value)

@@ -75,9 +75,8 @@ def _memo(*key: Any) -> _Memo:
 class Tester:
     def __init__(self, options: TestingOptions):
         self._options = options
-        roomy = options.model_copy(
-            update={"max_output_bytes": max(options.max_output_bytes, _MAX_MESSAGE_BYTES)}
-        )
+        output_bytes = max(options.max_output_bytes, _MAX_MESSAGE_BYTES)
+        roomy = options.model_copy(update={"max_output_bytes": output_bytes})
         # The hidden tests may work for long between two calls into the code.
         seconds = max(options.max_seconds, options.max_grading_seconds)
         self._alone, self._subject = Session(options), Session(roomy)
@@ -110,14 +109,12 @@ class Tester:
     def _run_visible(self, task: CodeTask, files: Files) -> str:
         if not (paths := _test_files(files)):
             return '{"results": []}'
-        run = (
-            f"run_with_pytest({paths!r}, True)" if task.needs_pytest else f"run_plainly({paths!r})"
-        )
-        report = f"print('\\n' + __import__('json').dumps({{'results': _mtrl.runners.{run}}}))"
+        results = f"_mtrl.runners.run({paths!r}, {task.needs_pytest}, reads_config=True)"
+        report = f"print('\\n' + __import__('json').dumps({{'results': {results}}}))"
         return _last_line(self._alone, _setup(files, "runners") + report)
 
     def _run_hidden(self, task: CodeTask, files: Files) -> str:
-        deadline = monotonic() + self._options.max_grading_seconds
+        deadline = monotonic() + (seconds := self._options.max_grading_seconds)
         known = {**task.files, **task.solution}
         tests = {path: text for path, text in task.solution.items() if is_test(path)}
         data = {p: text for p, text in files.items() if p in known and not p.endswith(".py")}
@@ -127,9 +124,7 @@ class Tester:
         line = _last_line(self._examiner, f"{setup}_mtrl.examiner.begin{arguments!r}")
         while line.startswith("["):
             if monotonic() > deadline:
-                raise _Stopped(
-                    f"the tests ran for more than {self._options.max_grading_seconds:g} s"
-                )
+                raise _Stopped(f"the tests ran for more than {seconds:g} s")
             reply = _last_line(self._subject, f"_mtrl.subject.serve({line!r})")
             line = _last_line(self._examiner, f"_mtrl.examiner.resume({reply!r})")
         return line
@@ -140,13 +135,13 @@ def _test_files(files: Files) -> list[str]:
 
 
 def _modules(files: Files) -> list[str]:
-    """They are the task's, so that a file which the agent adds cannot stand in for a library."""
+    """The task's modules. A file that the agent adds is not listed, so it cannot fake a library."""
     names = set()
     for path in files:
         if path.endswith(".py") and not is_test(path):
             parts = PurePosixPath(path).with_suffix("").parts
-            for own in (parts, parts[1:] if parts[0] == "src" else ()):
-                names |= {".".join(own[: n + 1]) for n in range(len(own))}
+            for module in (parts, parts[1:] if parts[0] == "src" else ()):
+                names |= {".".join(module[: n + 1]) for n in range(len(module))}
     return sorted(names)
 
 
@@ -161,10 +156,10 @@ def _installing(*modules: str) -> str:
 
 
 def _last_line(session: Session, code: str) -> str:
-    run = session.run(code)
-    if run.error is not None:
-        raise _Stopped(run.error)
-    return run.output.rstrip("\n").rpartition("\n")[2]
+    execution = session.run(code)
+    if execution.error is not None:
+        raise _Stopped(execution.error)
+    return execution.output.rstrip("\n").rpartition("\n")[2]
 
 
 def _report(line: str) -> Report:

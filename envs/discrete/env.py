@@ -11,6 +11,7 @@ from typing import Annotated, Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
+from numpy.random import default_rng
 from pydantic import Field
 
 from mtrl.config.base import Commas, Function, import_callable
@@ -79,11 +80,11 @@ class World:
         self._rewards_on_the_way: set[float] = set()
 
     def reset(self, seed: int) -> str:
-        """It returns the opening."""
+        """It returns the first observation, in words."""
+        options = self._options
         if self._generates_maps and seed != self._map_seed:
-            is_large = "8x8" in self._options.env_id
-            own_size = "map_size" in self._options.model_fields_set or not is_large
-            size = self._options.map_size if own_size else 8
+            keeps_8x8 = "8x8" in options.env_id and "map_size" not in options.model_fields_set
+            size = 8 if keeps_8x8 else options.map_size
             self.env.close()
             self.env, self._map_seed = self._make(desc=generate_random_map(size, seed=seed)), seed
             vars(self).pop("optimum", None)
@@ -91,7 +92,7 @@ class World:
         return self.wording.layout(self.env.unwrapped) + self.described()
 
     def step(self, number: int) -> tuple[float, bool, bool, dict[str, Any]]:
-        """It asks for the rule, where the rewards show that a guess could favour losing."""
+        """It refuses to go on without `idle_reward` or `success_at`, if a default would mislead."""
         options = self._options
         self.state, given, terminated, truncated, info = self.env.step(number)
         reward, is_known = float(given), self.wording.describe is not None
@@ -136,11 +137,11 @@ class World:
 
     @cached_property
     def optimum(self) -> Optimum | None:
-        """None without a table of transitions that tells the whole truth."""
+        """None unless a table of transitions describes all that the environment does."""
         core = self.env.unwrapped
         is_wrapped = bool(self.env.spec and self.env.spec.additional_wrappers)
         spaces, table = (core.observation_space, core.action_space), getattr(core, "P", None)
-        from_zero = all(isinstance(own, gym.spaces.Discrete) and not own.start for own in spaces)
+        from_zero = all(isinstance(s, gym.spaces.Discrete) and not s.start for s in spaces)
         is_whole = not (is_wrapped or getattr(core, "fickle_passenger", False))
         has_one = isinstance(table, dict) and from_zero and is_whole
         return Optimum(cast(Table, table), self._options.max_turns) if has_one else None
@@ -151,8 +152,8 @@ class World:
     def _make(self, **more: Any) -> gym.Env[Any, Any]:
         options = self._options
         try:
-            own: dict[str, Any] = {"max_episode_steps": -1, "disable_env_checker": True}
-            return gym.make(options.env_id, **own | options.env_kwargs | more)
+            usual: dict[str, Any] = {"max_episode_steps": -1, "disable_env_checker": True}
+            return gym.make(options.env_id, **usual | options.env_kwargs | more)
         except (gym.error.Error, ImportError, TypeError, ValueError) as error:
             raise SetupError(f"env_id: cannot make {options.env_id}: {error}") from error
 
@@ -183,9 +184,7 @@ class Discrete(CommandEnv):
         self._scene = world.reset(seeds[self.np_random.integers(len(seeds)) if seeds[1:] else 0])
         self._start = world.state
         # The task's seed fixes the start. What chance does next must differ between its episodes.
-        world.env.unwrapped.np_random = gym.utils.seeding.np_random(
-            int(self.np_random.integers(2**63))
-        )[0]
+        world.env.unwrapped.np_random = default_rng(self.np_random.integers(2**63))
 
     def opening(self) -> tuple[str, str]:
         world = self._world
@@ -216,7 +215,7 @@ class Discrete(CommandEnv):
         return 0.0 if self._has_ended else self._idle_reward * self._turns_left
 
     def solved(self) -> bool:
-        """Where a success may cost, a return is high enough too if the goal was never reached."""
+        """Running out of turns can also reach a negative `success_at`, and is no success."""
         if (enough := self.options.success_at) is None:
             return self._won
         return self._return >= enough and (enough > 0 or self.transcript.answer is not None)
@@ -254,6 +253,8 @@ class Discrete(CommandEnv):
 
 @dataclass(frozen=True)
 class _Key:
+    """Options may hold a dict and so have no hash. Their JSON text stands in for them."""
+
     options: GymnasiumOptions = field(compare=False)
     text: str
 
@@ -277,9 +278,9 @@ def _tasks_of(key: _Key) -> tuple[list[Task], dict[str, list[int]]]:
         if len(seeds) < _ENOUGH_OPENINGS:
             numbered = [Task(str(n), f"{options.env_id}, seed {n}") for n in range(options.seeds)]
             return numbered, {}
-        tasks = [Task(str(own[0]), opening) for opening, own in seeds.items()]
-        if world.optimum:  # its state is all in its observation
-            return tasks, {opening: own[:1] for opening, own in seeds.items()}
+        tasks = [Task(str(first), opening) for opening, (first, *_) in seeds.items()]
+        if world.optimum:  # the observation is the whole state, so one seed is enough
+            return tasks, {task.question: [int(task.id)] for task in tasks}
         if len(seeds) < options.seeds:
             for seed in range(options.seeds, _HIDDEN_SEEDS_FOR_EACH * options.seeds):
                 seeds[world.reset(seed)].append(seed)

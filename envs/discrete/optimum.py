@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 Table = Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]]
 """For each state and action, its outcomes: probability, next state, reward, and whether it ends."""
-_HASTE, _SWEEPS = 0.95, 200
+_DISCOUNT, _SWEEPS = 0.95, 200
 _DIGITS = 9
 
 
@@ -15,12 +15,12 @@ class Optimum:
     """Exact and undiscounted, for an episode that has so many turns left."""
 
     def __init__(self, table: Table, max_turns: int):
-        self._table, self._shape = table, (len(table), len(table[0]))
+        self._shape = len(table), len(table[0])
         outcomes = [
             (state * self._shape[1] + action, *outcome)
             for state, moves in table.items()
-            for action, own in moves.items()
-            for outcome in own
+            for action, possible in moves.items()
+            for outcome in possible
         ]
         pairs, self._chances, nexts, self._rewards, ends = np.array(outcomes, dtype=float).T
         self._pairs, self._nexts, self._goes_on = pairs.astype(int), nexts.astype(int), 1 - ends
@@ -28,10 +28,9 @@ class Optimum:
         self._values = [np.zeros(self._shape[0])]
         for _ in range(max_turns):
             self._values.append(self._backup(self._values[-1]).max(axis=1))
-        hasty = np.zeros(self._shape)
+        self._discounted_q: NDArray[np.float64] = np.zeros(self._shape)
         for _ in range(_SWEEPS):
-            hasty = self._backup(_HASTE * hasty.max(axis=1))
-        self._hasty = hasty
+            self._discounted_q = self._backup(_DISCOUNT * self._discounted_q.max(axis=1))
 
     def value(self, state: int, turns_left: int) -> float:
         """The best return that can be expected."""
@@ -39,20 +38,14 @@ class Optimum:
 
     def advantages(self, state: int, turns_left: int) -> NDArray[np.float64]:
         """What each action loses against the best one, if all later ones are the best."""
-        later, moves = self._values[turns_left - 1], self._table[state]
-        q = np.array(
-            [
-                sum(chance * (reward + (not ends) * later[to]) for chance, to, reward, ends in own)
-                for own in (moves[action] for action in range(len(moves)))
-            ]
-        )
+        q = self._backup(self._values[turns_left - 1])[state]
         lost: NDArray[np.float64] = (q - q.max()).round(_DIGITS)
         return lost
 
     def best_action(self, state: int, turns_left: int) -> int:
-        """Of those that lose nothing, the one that hurries, or the expert might walk in circles."""
+        """A discount breaks ties for the quickest action, or the expert might walk in circles."""
         is_optimal = self.advantages(state, turns_left) == 0
-        return int(np.where(is_optimal, self._hasty[state].round(_DIGITS), -np.inf).argmax())
+        return int(np.where(is_optimal, self._discounted_q[state].round(_DIGITS), -np.inf).argmax())
 
     def _backup(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         returns = self._chances * (self._rewards + self._goes_on * values[self._nexts])

@@ -6,12 +6,10 @@ from typing import Any, cast
 
 from mtrl.chat import actions
 from mtrl.config.base import DataSource
-from mtrl.envs.core.chat_env import ChatEnv
-from mtrl.envs.core.options import ChatOptions
+from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.math import problems
 from mtrl.envs.sandbox.interface import SandboxOptions
 from mtrl.envs.sandbox.pool import Session
-from mtrl.envs.tools.functions import ToolError
 from mtrl.files.cache import fingerprint
 from mtrl.rewards.math.notation import last_box
 from mtrl.rewards.math.parts import is_correct, is_from_output
@@ -50,12 +48,12 @@ class Math(ChatEnv):
 
     def python(self, code: str) -> str:
         """Run Python, and see what it prints."""
-        run = self._session.run(code)
-        if run.error is None:
-            return run.output.rstrip() or "(no output)"
-        lost = ". Its variables and files are lost." if run.fatal else ""
-        before = shorten(run.output.rstrip(), _OUTPUT_BESIDE_AN_ERROR)
-        raise ToolError(run.error + lost + (f"\nIt printed:\n{before}" if before else ""))
+        result = self._session.run(code)
+        if result.error is None:
+            return result.output.rstrip() or "(no output)"
+        lost = ". Its variables and files are lost." if result.fatal else ""
+        before = shorten(result.output.rstrip(), _OUTPUT_BESIDE_AN_ERROR)
+        raise ToolError(result.error + lost + (f"\nIt printed:\n{before}" if before else ""))
 
     def solved(self) -> bool:
         return bool(is_correct(self.transcript))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd
+from math import lcm
 
 from mtrl.chat.actions import content_text
 from mtrl.config.objects import Source
@@ -77,7 +77,7 @@ def _meeting(rng: random.Random) -> _Drawn:
         f"One bell rings every {first} seconds and another every {second}. "
         "They ring together now. In how many seconds do they next ring together?"
     )
-    return question, f"math.lcm({first}, {second})", first * second // gcd(first, second)
+    return question, f"math.lcm({first}, {second})", lcm(first, second)
 
 
 _KINDS: dict[str, Callable[[random.Random], _Drawn]] = {
@@ -97,9 +97,8 @@ def generate(seed: int) -> tuple[Problem, ...]:
         kind = kinds[number % len(kinds)]
         question, expression, answer = _KINDS[kind](rng)
         program = "import math; " * ("math." in expression) + f"print({expression})"
-        problems.setdefault(
-            question, Problem(str(number), question, (str(answer),), (), kind, program)
-        )
+        problem = Problem(str(number), question, (str(answer),), (), kind, program)
+        problems.setdefault(question, problem)
     return tuple(problems.values())
 
 

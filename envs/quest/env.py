@@ -9,12 +9,11 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from mtrl.chat.actions import answer_text, call_text
-from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs import ChatEnv, ToolError
 from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.tasks import made_up
-from mtrl.envs.tools.functions import ToolError
 from mtrl.rewards.answers import exact_match, gives_answer
-from mtrl.rewards.milestones import MilestoneAnswer, Progress, share_of_milestones
+from mtrl.rewards.milestones import MilestoneAnswer, MilestoneResult, share_of_milestones
 from mtrl.types import Action, Step, Task
 
 _QUESTS = 1250
@@ -99,27 +98,27 @@ class LongQuest(ChatEnv):
         """Walk on."""
         return "You walk on."
 
-    def note(self, name: str, text: str) -> Progress:
+    def note(self, name: str, text: str) -> MilestoneResult:
         """Keep a note under a name."""
         if len(name + text) > _MAX_NOTE_CHARS:
             raise ToolError(f"a note holds at most {_MAX_NOTE_CHARS} characters")
         self._notes[name], scene = text, self._scene
         is_the_fact = scene.kind == "sign" and (name, text) == (scene.name, scene.word)
-        return Progress("Noted.", noted=is_the_fact)
+        return MilestoneResult("Noted.", noted=is_the_fact)
 
     def recall(self, name: str) -> str:
         """Read a note."""
         return f"Your note says {self._notes[name]}." if name in self._notes else "No such note."
 
-    def unlock(self, word: str) -> Progress:
+    def unlock(self, word: str) -> MilestoneResult:
         """Say a word to a gate. Each gate listens once."""
         scene = self._scene
         if scene.kind != "gate" or scene in self._tried:
             raise ToolError("no gate is listening")
         self._tried.add(scene)
         if not exact_match(word, scene.word):
-            return Progress("It stays shut.")
-        return Progress("It opens.", milestone=self._share)
+            return MilestoneResult("It stays shut.")
+        return MilestoneResult("It opens.", milestone=self._share)
 
     def solved(self) -> bool:
         return share_of_milestones(self.transcript) == 1
@@ -130,19 +129,15 @@ class LongQuest(ChatEnv):
     def demonstrate(self) -> str:
         scene, turn = self._scene, len(self.transcript.steps)
         if scene.kind == "road":
-            thought, action = "Nothing here.", call_text("walk", {})
-        elif scene.kind == "sign":
-            thought, action = (
-                "I will need this.",
-                call_text("note", {"name": scene.name, "text": scene.word}),
-            )
-        elif self._road[min(turn, len(self._road)) - 1] != scene:
-            thought, action = "I noted this.", call_text("recall", {"name": scene.name})
-        elif scene.kind == "gate":
-            thought, action = "I know it.", call_text("unlock", {"word": scene.word})
-        else:
-            thought, action = "I can answer now.", answer_text(scene.word)
-        return self.with_thought(thought, action)
+            return self.with_thought("Nothing here.", call_text("walk", {}))
+        if scene.kind == "sign":
+            note = {"name": scene.name, "text": scene.word}
+            return self.with_thought("I will need this.", call_text("note", note))
+        if self._road[min(turn, len(self._road)) - 1] != scene:
+            return self.with_thought("I noted this.", call_text("recall", {"name": scene.name}))
+        if scene.kind == "gate":
+            return self.with_thought("I know it.", call_text("unlock", {"word": scene.word}))
+        return self.with_thought("I can answer now.", answer_text(scene.word))
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
         words = [scene.word for scene in self._road if scene.kind == "sign"][:8]

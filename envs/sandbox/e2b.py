@@ -3,7 +3,9 @@
 import inspect
 import json
 import os
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from threading import Event, Lock, Thread
 from time import monotonic, sleep
@@ -12,8 +14,9 @@ from uuid import uuid4
 
 from mtrl.config.base import require_extra
 from mtrl.envs.sandbox.inside import interpreter
-from mtrl.envs.sandbox.interface import Run, SandboxOptions
+from mtrl.envs.sandbox.interface import CRASHED, FLOODED, TIMED_OUT, Execution, SandboxOptions
 from mtrl.errors import EnvFailure, SetupError
+from mtrl.runtime.background import in_background
 
 LEASE_SECONDS = 60
 """A sandbox lives this long after its last renewal, and so never long after a crashed run."""
@@ -27,21 +30,15 @@ print({marker!r} + __import__("json").dumps(_mtrl["execute"]({code!r}, _mtrl["na
 """
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30)
 _T = TypeVar("_T")
+_starting, _next_start = Lock(), 0.0
 
 
-class _Pace:
-    """One for the process, since the limit on starts is the account's."""
-
-    def __init__(self) -> None:
-        self._lock, self._next = Lock(), 0.0
-
-    def wait(self, starts_per_second: float) -> None:
-        with self._lock:
-            sleep(max(0, self._next - monotonic()))
-            self._next = monotonic() + 1 / starts_per_second
-
-
-_pace = _Pace()
+def _wait_for_a_start(starts_per_second: float) -> None:
+    """The whole process shares one pace, since the limit on starts is the account's."""
+    global _next_start
+    with _starting:
+        sleep(max(0, _next_start - monotonic()))
+        _next_start = monotonic() + 1 / starts_per_second
 
 
 def _despite_rate_limits(request: Callable[[], _T]) -> _T:
@@ -65,14 +62,28 @@ class E2BBackend:
         require_extra("e2b", "sandbox=e2b")
         if not os.environ.get("E2B_API_KEY"):
             raise SetupError("sandbox=e2b needs a key in E2B_API_KEY")
-        self._options = options
+        self._options, self._lock = options, Lock()
+        self._spares: deque[Future[E2BSandbox]] = deque()
 
     def start(self) -> "E2BSandbox":
+        """A start is slow, so a few more sandboxes are started ahead."""
+        with self._lock:
+            while len(self._spares) <= self._options.spares:
+                self._spares.append(in_background(self._start_one))
+            oldest = self._spares.popleft()
+        return oldest.result()
+
+    def close(self) -> None:
+        while self._spares:
+            with suppress(EnvFailure, SetupError):
+                self._spares.pop().result().close()
+
+    def _start_one(self) -> "E2BSandbox":
         from e2b import AuthenticationException
         from e2b_code_interpreter import Sandbox
 
         def create() -> Any:
-            _pace.wait(self._options.starts_per_second)
+            _wait_for_a_start(self._options.starts_per_second)
             return Sandbox.create(timeout=LEASE_SECONDS, allow_internet_access=False)
 
         try:
@@ -82,9 +93,6 @@ class E2BBackend:
         except Exception as error:  # the SDK's errors have no common base
             raise EnvFailure(f"E2B gave no sandbox: {error}") from error
         return E2BSandbox(remote, self._options)
-
-    def close(self) -> None:
-        pass
 
 
 class E2BSandbox:
@@ -98,7 +106,7 @@ class E2BSandbox:
             with suppress(Exception):  # then its lease runs out
                 self._remote.kill()
 
-    def run(self, code: str) -> Run:
+    def run(self, code: str) -> Execution:
         options, marker, printed = self._options, uuid4().hex, list[str]()
         deadline, room = monotonic() + options.max_seconds, options.max_output_bytes
 
@@ -119,21 +127,21 @@ class E2BSandbox:
             return self._remote.run_code(cell, on_stdout=take, on_stderr=take, timeout=seconds)
 
         try:
-            execution = _despite_rate_limits(execute)
+            reply = _despite_rate_limits(execute)
         except _Flood:
-            return Run.flooded("".join(printed), options)
+            return Execution.stopped("".join(printed), FLOODED, options)
         except Exception as error:
             # The SDK raises the same error for code that is slow and for a sandbox that is gone.
             if monotonic() < deadline:
                 raise EnvFailure(f"E2B failed: {error}") from error
-            return Run.timed_out("".join(printed), options)
+            return Execution.stopped("".join(printed), TIMED_OUT, options)
         output, ended, verdict = "".join(printed).partition(marker)
-        if not ended and not execution.error:
+        if not ended and not reply.error:
             raise EnvFailure("E2B's reply ended before the code did")
         try:
-            return Run(output, str(json.loads(verdict.partition("\n")[0])) or None)
+            return Execution(output, str(json.loads(verdict.partition("\n")[0])) or None)
         except (ValueError, RecursionError):
-            return Run.crashed(output)
+            return Execution.stopped(output, CRASHED, options)
 
     def _renew_the_lease(self) -> None:
         while not self._closed.wait(LEASE_SECONDS / 4):

@@ -25,7 +25,7 @@ def hidden_packages() -> list[str]:
 def files_of(package: str, folder: str) -> list[str]:
     """Its folder there, or its one file with the compiled copies of that."""
     patterns = package, f"{package}.*", f"__pycache__/{package}.*"
-    return [str(own) for pattern in patterns for own in Path(folder).glob(pattern)]
+    return [str(path) for pattern in patterns for path in Path(folder).glob(pattern)]
 
 
 @cache
@@ -34,5 +34,5 @@ def _plug_ins() -> list[str]:
 
 
 def _modules_below(kind: type[ChatEnv]) -> list[str]:
-    below = (name for own in kind.__subclasses__() for name in _modules_below(own))
+    below = (name for subclass in kind.__subclasses__() for name in _modules_below(subclass))
     return [kind.__module__, *below]

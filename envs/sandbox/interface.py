@@ -1,11 +1,16 @@
-"""What every back end provides, and the options that choose and limit it."""
+"""The options that choose and limit a sandbox, and what running code in one gives."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Self
 
 from pydantic import Field
 
 from mtrl.config.base import Settings
+
+TIMED_OUT = "the code ran for more than {max_seconds:g} s"
+FLOODED = "the code printed more than {max_output_bytes:,} bytes"
+TOO_LARGE = "the code's processes took more than {max_memory_mb:,} MB of memory"
+CRASHED = "the code ended its interpreter"
 
 
 class SandboxOptions(Settings):
@@ -27,14 +32,14 @@ class SandboxOptions(Settings):
     """How many sandboxes your E2B plan lets you start in a second."""
 
     def episodes_at_once(self, each: int, kinds: int = 1) -> int | None:
-        """If an episode holds `each` sandboxes, and every one of so many kinds keeps its spares."""
+        """An episode holds `each` sandboxes, and `kinds` sets of limits each keep their spares."""
         free = self.max_sandboxes - kinds * self.spares
         return max(1, free // each) if self.sandbox == "e2b" else None
 
     @property
     def spares(self) -> int:
-        """Those that are kept started ahead. A local one starts in milliseconds."""
-        return min(4, self.max_sandboxes // 10) if self.sandbox == "e2b" else 0
+        """How many E2B sandboxes are started ahead of their use."""
+        return min(4, self.max_sandboxes // 10)
 
     def of_the_sandbox(self) -> "SandboxOptions":
         """Without the options that a subclass adds."""
@@ -42,34 +47,16 @@ class SandboxOptions(Settings):
 
 
 @dataclass(frozen=True)
-class Run:
+class Execution:
+    """It holds whatever the code did wrong. A broken back end raises `EnvFailure` instead."""
+
     output: str
     error: str | None = None
     fatal: bool = False
     """The sandbox is of no more use, and must be closed."""
 
     @classmethod
-    def timed_out(cls, output: str, options: SandboxOptions) -> "Run":
-        return cls(output, f"the code ran for more than {options.max_seconds:g} s", fatal=True)
-
-    @classmethod
-    def flooded(cls, output: str, options: SandboxOptions) -> "Run":
-        problem = f"the code printed more than {options.max_output_bytes:,} bytes"
-        return cls(output[:200], problem, fatal=True)
-
-    @classmethod
-    def too_large(cls, output: str, options: SandboxOptions) -> "Run":
-        problem = f"the code's processes took more than {options.max_memory_mb:,} MB of memory"
-        return cls(output, problem, fatal=True)
-
-    @classmethod
-    def crashed(cls, output: str) -> "Run":
-        return cls(output, "the code ended its interpreter", fatal=True)
-
-
-class Sandbox(Protocol):
-    def run(self, code: str) -> Run:
-        """What the code does wrong is in the result. A broken back end raises `EnvFailure`."""
-
-    def close(self) -> None:
-        """Closing twice is harmless."""
+    def stopped(cls, output: str, reason: str, options: SandboxOptions) -> Self:
+        """`reason` is one of the messages above."""
+        shown = output[:200] if reason == FLOODED else output
+        return cls(shown, reason.format(**dict(options)), fatal=True)

@@ -14,8 +14,9 @@ from time import monotonic
 
 import psutil
 
+from mtrl.envs.sandbox import interface
 from mtrl.envs.sandbox.hidden import files_of, hidden_packages
-from mtrl.envs.sandbox.interface import Run, SandboxOptions
+from mtrl.envs.sandbox.interface import Execution, SandboxOptions
 from mtrl.errors import EnvFailure, SetupError
 
 _START = (
@@ -53,20 +54,18 @@ class LocalBackend:
 
     def start(self) -> "LocalSandbox":
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        sandbox = LocalSandbox(self._options, *ours)
         try:
             with self._lock:
                 socket.send_fds(self._requests(), [b"."], [end.fileno() for end in theirs])
             for end in theirs:
                 end.close()
-            sandbox.wait_until_ready()
+            return LocalSandbox(self._options, ours)
         except BaseException as error:
             for end in (*theirs, *ours):
                 end.close()
             if isinstance(error, OSError):
                 raise EnvFailure(f"a local sandbox did not start: {error}") from error
             raise
-        return sandbox
 
     def close(self) -> None:
         if self._server:
@@ -100,7 +99,7 @@ class LocalBackend:
         python = f"{sys.base_prefix}/{sys.platlibdir}", os.path.realpath(sys.executable)
         wanted = sorted({Path(path) for path in (*_SYSTEM, "/etc/ld.so.cache", *python, *packages)})
         shown = [p for p in wanted if p.exists() and not set(p.parents).intersection(wanted)]
-        folders = [*packages, *(own for own in sys.path if set(Path(own).parents) & set(shown))]
+        folders = [*packages, *(path for path in sys.path if set(Path(path).parents) & set(shown))]
         files = {n: [file for at in folders for file in files_of(n, at)] for n in self._hidden}
         return {
             **self._options.model_dump(),
@@ -108,24 +107,17 @@ class LocalBackend:
             "packages": packages,
             "shown": list(map(str, shown)),
             "hidden_packages": [name for name in self._hidden if files[name]],
-            "hidden": sorted({file for own in files.values() for file in own}),
+            "hidden": sorted({file for found in files.values() for file in found}),
         }
 
 
 class LocalSandbox:
     """Nothing that comes back is trusted: the code can write to both of its sockets."""
 
-    def __init__(
-        self,
-        options: SandboxOptions,
-        lifeline: socket.socket,
-        commands: socket.socket,
-        output: socket.socket,
-    ):
+    def __init__(self, options: SandboxOptions, sockets: tuple[socket.socket, ...]):
+        """It returns once the sandbox is ready."""
         self._options = options
-        self._lifeline, self._commands, self._output = lifeline, commands, output
-
-    def wait_until_ready(self) -> None:
+        self._lifeline, self._commands, self._output = sockets
         self._lifeline.settimeout(_START_SECONDS)
         self._output.setblocking(False)
         greeting = self._lifeline.recv(1000).decode()
@@ -135,8 +127,17 @@ class LocalSandbox:
             raise SetupError(f"The local sandbox cannot start here ({greeting}). {_REMEDY}")
         self._keeper = int(greeting)
 
-    def run(self, code: str) -> Run:
-        return self._exchange(json.dumps(code).encode() + b"\n")
+    def run(self, code: str) -> Execution:
+        printed, reply = bytearray(), bytearray()
+        try:
+            if not (reason := self._exchange(json.dumps(code).encode() + b"\n", printed, reply)):
+                return Execution(printed.decode(errors="replace"), str(json.loads(reply)) or None)
+        except TimeoutError:
+            reason = interface.TIMED_OUT
+        except (OSError, ValueError, RecursionError):
+            self._drain_into(printed)
+            reason = interface.CRASHED
+        return Execution.stopped(printed.decode(errors="replace"), reason, self._options)
 
     def close(self) -> None:
         """It returns once the sandbox's last process has ended."""
@@ -146,37 +147,32 @@ class LocalSandbox:
         for end in (self._lifeline, self._commands, self._output):
             end.close()
 
-    def _exchange(self, request: bytes) -> Run:
-        options, printed, reply = self._options, bytearray(), bytearray()
+    def _exchange(self, request: bytes, printed: bytearray, reply: bytearray) -> str | None:
+        """It fills `printed` and `reply`, and returns why the code must be stopped, if it must."""
+        options = self._options
         deadline, weighed = monotonic() + options.max_seconds, monotonic()
-        try:
-            self._commands.settimeout(options.max_seconds)
-            self._commands.sendall(request)
-            with selectors.PollSelector() as selector:
-                selector.register(self._commands, selectors.EVENT_READ)
-                selector.register(self._output, selectors.EVENT_READ)
-                while not reply.endswith(b"\n"):
-                    if (left := deadline - monotonic()) <= 0:
-                        raise TimeoutError
-                    if monotonic() - weighed >= _WEIGH_EVERY_SECONDS:
-                        if self._memory_in_use() > options.max_memory_mb << 20:
-                            return Run.too_large(printed.decode(errors="replace"), options)
-                        weighed = monotonic()
-                    events = selector.select(min(left, _WEIGH_EVERY_SECONDS))
-                    if any(key.fileobj is self._commands for key, _ in events):
-                        reply += (more := self._commands.recv(_MAX_REPLY_BYTES))
-                        if not more or len(reply) > _MAX_REPLY_BYTES:
-                            raise ConnectionError
-                    if not self._drain_into(printed) and self._output in selector.get_map():
-                        selector.unregister(self._output)
-                    if len(printed) > options.max_output_bytes:
-                        return Run.flooded(printed.decode(errors="replace"), options)
-            return Run(printed.decode(errors="replace"), str(json.loads(reply)) or None)
-        except TimeoutError:
-            return Run.timed_out(printed.decode(errors="replace"), options)
-        except (OSError, ValueError, RecursionError):
-            self._drain_into(printed)
-            return Run.crashed(printed.decode(errors="replace"))
+        self._commands.settimeout(options.max_seconds)
+        self._commands.sendall(request)
+        with selectors.PollSelector() as selector:
+            selector.register(self._commands, selectors.EVENT_READ)
+            selector.register(self._output, selectors.EVENT_READ)
+            while not reply.endswith(b"\n"):
+                if (left := deadline - monotonic()) <= 0:
+                    raise TimeoutError
+                if monotonic() - weighed >= _WEIGH_EVERY_SECONDS:
+                    if self._memory_in_use() > options.max_memory_mb << 20:
+                        return interface.TOO_LARGE
+                    weighed = monotonic()
+                events = selector.select(min(left, _WEIGH_EVERY_SECONDS))
+                if any(key.fileobj is self._commands for key, _ in events):
+                    reply += (more := self._commands.recv(_MAX_REPLY_BYTES))
+                    if not more or len(reply) > _MAX_REPLY_BYTES:
+                        raise ConnectionError
+                if not self._drain_into(printed) and self._output in selector.get_map():
+                    selector.unregister(self._output)
+                if len(printed) > options.max_output_bytes:
+                    return interface.FLOODED
+        return None
 
     def _memory_in_use(self) -> int:
         """The system limits only each process. Pages that forks share are counted once."""
@@ -192,7 +188,7 @@ class LocalSandbox:
         return total
 
     def _drain_into(self, printed: bytearray) -> bool:
-        """Whether more may come."""
+        """It returns whether more output may come."""
         try:
             while len(printed) <= self._options.max_output_bytes:
                 printed += (more := self._output.recv(1 << 16))

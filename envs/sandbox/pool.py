@@ -1,44 +1,16 @@
 """Fresh sandboxes for the copies of an environment. None is ever used by two episodes."""
 
 import atexit
-from collections import deque
-from concurrent.futures import Future
-from contextlib import suppress
+from collections import defaultdict
 from threading import Lock
 
-from mtrl.envs.sandbox.e2b import E2BBackend
-from mtrl.envs.sandbox.interface import Run, Sandbox, SandboxOptions
-from mtrl.envs.sandbox.local import LocalBackend
-from mtrl.errors import EnvFailure, SetupError
-from mtrl.runtime.background import in_background
+from mtrl.envs.sandbox.e2b import E2BBackend, E2BSandbox
+from mtrl.envs.sandbox.interface import Execution, SandboxOptions
+from mtrl.envs.sandbox.local import LocalBackend, LocalSandbox
 
-
-class _Pool:
-    """Where a start is slow, it keeps a few sandboxes started ahead."""
-
-    def __init__(self, options: SandboxOptions):
-        self._backend = (E2BBackend if options.sandbox == "e2b" else LocalBackend)(options)
-        self._wanted = options.spares
-        self._spares: deque[Future[Sandbox]] = deque()
-        self.users: set[Session] = set()
-
-    def take(self) -> Sandbox:
-        if not self._wanted:
-            return self._backend.start()
-        with _lock:
-            while len(self._spares) <= self._wanted:
-                self._spares.append(in_background(self._backend.start))
-            oldest = self._spares.popleft()
-        return oldest.result()
-
-    def close(self) -> None:
-        while self._spares:
-            with suppress(EnvFailure, SetupError):
-                self._spares.pop().result().close()
-        self._backend.close()
-
-
-_pools: dict[SandboxOptions, _Pool] = {}
+# Sessions with the same options share a back end, which the last of them closes.
+_backends: dict[SandboxOptions, E2BBackend | LocalBackend] = {}
+_users: defaultdict[SandboxOptions, set["Session"]] = defaultdict(set)
 _lock = Lock()
 
 
@@ -47,18 +19,18 @@ class Session:
 
     def __init__(self, options: SandboxOptions):
         self._options = options.of_the_sandbox()
-        self._sandbox: Sandbox | None = None
+        self._sandbox: E2BSandbox | LocalSandbox | None = None
 
-    def run(self, code: str) -> Run:
+    def run(self, code: str) -> Execution:
         if self._sandbox is None:
-            self._sandbox = self._pool().take()
-        run = self._sandbox.run(code)
-        if run.fatal:
+            self._sandbox = self._backend().start()
+        execution = self._sandbox.run(code)
+        if execution.fatal:
             self.clear()
-        return run
+        return execution
 
     def clear(self) -> None:
-        """The next code finds nothing of the earlier."""
+        """The next code runs in a new sandbox."""
         if sandbox := self._sandbox:
             self._sandbox = None
             sandbox.close()
@@ -66,20 +38,20 @@ class Session:
     def close(self) -> None:
         self.clear()
         with _lock:
-            if (pool := _pools.get(self._options)) and self in pool.users:
-                pool.users.remove(self)
-                if not pool.users:
-                    _pools.pop(self._options).close()
+            _users[self._options].discard(self)
+            if self._options in _backends and not _users[self._options]:
+                _backends.pop(self._options).close()
 
-    def _pool(self) -> _Pool:
+    def _backend(self) -> E2BBackend | LocalBackend:
         with _lock:
-            if self._options not in _pools:
-                _pools[self._options] = _Pool(self._options)
-            _pools[self._options].users.add(self)
-            return _pools[self._options]
+            if (options := self._options) not in _backends:
+                kind = E2BBackend if options.sandbox == "e2b" else LocalBackend
+                _backends[options] = kind(options)
+            _users[options].add(self)
+            return _backends[options]
 
 
 @atexit.register
 def _close_all() -> None:
-    for session in [session for pool in _pools.values() for session in pool.users]:
+    for session in [session for sessions in _users.values() for session in sessions]:
         session.close()

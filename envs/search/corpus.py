@@ -1,7 +1,7 @@
 """Corpora: FlashRAG and Search-R1 JSON Lines, DPR TSV, JSON, Parquet, or a folder of files."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from mtrl.envs.tasks.questions import flattened, passages_of
@@ -79,18 +79,15 @@ def _passages_in(record: Record, pooled: set[Passage]) -> Iterator[Passage]:
         yield passage_of(record)
     elif record.get("context", "paragraphs", "question") is not None:
         for question in flattened(iter([record])):
-            yield from (p for p in passages_of(question)[0] if p not in pooled)
-            pooled.update(passages_of(question)[0])
-    elif _is_titles_to_text(record):
+            passages, _ = passages_of(question)
+            yield from (passage for passage in passages if passage not in pooled)
+            pooled.update(passages)
+    elif record.where.endswith(", record 1") and record.get("id", "title") is None:
+        # The whole file is one mapping from titles to texts.
         for title, text in record.value.items():
             yield passage_of(Record(f"{record.where}, {title!r}", {"title": title, "text": text}))
     elif not any(str(key).lower() in _BODY for key in record.value):
         raise record.error(f"no text; expected one of the fields {', '.join(_BODY)}")
-
-
-def _is_titles_to_text(record: Record) -> bool:
-    whole_document = record.where.endswith(", record 1") and isinstance(record.value, Mapping)
-    return whole_document and record.get("id", "title") is None
 
 
 def _text_passages(path: Path) -> Iterator[Passage]:

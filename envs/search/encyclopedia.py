@@ -114,8 +114,6 @@ def _tasks(
         *read, answer = chain
         shortcut = any(answer in half[name][1].values() for name in read[:-1])
         if phrase not in tasks and len(set(chain)) == len(chain) and not shortcut:
-            evidence = tuple(pages[name] for name in read)
-            tasks[phrase] = Task(
-                f"{prefix}-{len(tasks)}", phrase, (answer,), evidence, f"{hops}-hop"
-            )
+            evidence, kind = tuple(pages[name] for name in read), f"{hops}-hop"
+            tasks[phrase] = Task(f"{prefix}-{len(tasks)}", phrase, (answer,), evidence, kind)
     return tuple(tasks.values())

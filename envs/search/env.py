@@ -8,11 +8,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from mtrl.chat.actions import answer_text, call_text
 from mtrl.config.base import DataSource, PathText
-from mtrl.envs.core.chat_env import ChatEnv
-from mtrl.envs.core.options import ChatOptions
+from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.search import encyclopedia, sources
 from mtrl.envs.tasks.questions import questions_of
-from mtrl.envs.tools.functions import ToolError
 from mtrl.files.records import is_url
 from mtrl.rewards.answers import answer_f1, answer_is_exact
 from mtrl.rewards.evidence import evidence_share, retrieved, share_held
@@ -56,7 +54,7 @@ class Hits(tuple[Passage, ...]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _: Any, handler: Any) -> Any:
-        """So that a journal's JSON becomes one again."""
+        """It lets pydantic rebuild the hits from a journal's JSON."""
         return handler(Annotated[tuple[Passage, ...], AfterValidator(cls)])
 
 
@@ -68,7 +66,7 @@ class SearchQA(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         chosen = self.options
-        data = [own for own in (chosen.data, chosen.test_data) if own is not None]
+        data = [source for source in (chosen.data, chosen.test_data) if source is not None]
         self._retriever = sources.retriever(data, chosen.corpus, chosen.world_seed)
         self.slow_tools |= is_url(chosen.corpus)
         self._top_k = chosen.top_k or (1 if chosen.data is None else 3)
@@ -89,7 +87,7 @@ class SearchQA(ChatEnv):
     def search(self, query: str) -> Hits:
         """Search the encyclopedia."""
         if not query.strip():
-            raise ToolError("ValueError: the query is empty")  # as stored journals have it
+            raise ToolError("ValueError: the query is empty")
         limit = self.options.max_passage_chars
         found = self._retriever.retrieve(query, self._top_k)
         return Hits(Passage(hit.title, shorten(hit.text, limit)) for hit in found)
@@ -102,12 +100,9 @@ class SearchQA(ChatEnv):
         }
 
     def demonstrate(self) -> str:
-        query = self._expert_query()
-        if query is None:
-            thought, action = "I can answer now.", answer_text(self.transcript.task.answers[0])
-        else:
-            thought, action = "I need to search.", call_text("search", {"query": query})
-        return self.with_thought(thought, action)
+        if (query := self._expert_query()) is not None:
+            return self.with_thought("I need to search.", call_text("search", {"query": query}))
+        return self.with_thought("I can answer now.", answer_text(self.transcript.task.answers[0]))
 
     def _of_chosen_length(self, tasks: Sequence[Task]) -> Sequence[Task]:
         hops = self.options.hops

@@ -2,9 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 from mtrl.config.objects import Source
 from mtrl.envs.search import encyclopedia
@@ -24,7 +23,7 @@ _OUTAGE_SECONDS = 10
 
 
 class RemoteRetriever:
-    """On another machine, speaking Search-R1's `/retrieve`."""
+    """The client of a server with Search-R1's `/retrieve` route."""
 
     def __init__(self, url: str):
         address = address_of(url, "corpus")
@@ -51,11 +50,7 @@ def _passages(reply: Any) -> list[Passage]:
     return passages
 
 
-class Retriever(Protocol):
-    def retrieve(self, query: str, count: int) -> list[Passage]: ...
-
-
-def retriever(data: Sequence[Source], corpus: str | None, world_seed: int) -> Retriever:
+def retriever(data: list[Source], corpus: str | None, world_seed: int) -> BM25 | RemoteRetriever:
     """`data` are the sources of the questions, held-out ones included."""
     if not data:
         return _generated_index(world_seed)

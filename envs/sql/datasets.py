@@ -48,7 +48,7 @@ def read(source: Source, databases: str | None) -> tuple[SqlTask, ...]:
         # The folder of the file's own split comes first: test_database for test.json.
         names = sorted(_DATABASE_FOLDERS, key=lambda name: name.split("_")[0] not in file.stem)
         parent = file.absolute().parent  # BIRD's archive unpacks to a folder within its namesake
-        beside = (own for name in names for own in (parent / name, parent / name / name))
+        beside = (path for name in names for path in (parent / name, parent / name / name))
         source, folders = str(file), [*folders, *filter(Path.is_dir, beside)]
     version = fingerprint(source)
     if not folders:
@@ -99,11 +99,8 @@ def _read(source: Source, version: str, folders: Sequence[Path]) -> tuple[SqlTas
             match="spider" if record.get("query") else "bird",
         )
 
-    records = read_records(source, _is_header, "db_id, question and query columns")
+    is_header = {"db_id", "question"}.issubset
+    records = read_records(source, is_header, "db_id, question and query columns")
     if not (tasks := tuple(usable(source, records, task))):
         raise UsageError(f"{source}: holds no questions")
     return tasks
-
-
-def _is_header(names: list[str]) -> bool:
-    return "db_id" in names and "question" in names

@@ -11,12 +11,10 @@ from pydantic import Field
 
 from mtrl.chat import actions
 from mtrl.config.base import DataSource, PathText
-from mtrl.envs.core.chat_env import ChatEnv
-from mtrl.envs.core.options import ChatOptions
+from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.sql import datasets, world
-from mtrl.envs.sql.database import Database, QueryError, Result
+from mtrl.envs.sql.database import Database, QueryError, QueryResult
 from mtrl.envs.sql.replies import query_in, unfenced
-from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, as_compared, execution_match
 from mtrl.text import shorten
@@ -82,16 +80,12 @@ class Sql(ChatEnv):
     def on_reset(self) -> None:
         task, options = self.task, self.options
         self._rule = options.match or task.match
-        has_its_time = (
-            self._rule == "spider-evaluator" and "max_query_seconds" not in options.model_fields_set
-        )
-        limits = (
-            _EVALUATORS_SECONDS if has_its_time else options.max_query_seconds,
-            options.max_value_bytes,
-        )
+        seconds = options.max_query_seconds
+        if self._rule == "spider-evaluator" and "max_query_seconds" not in options.model_fields_set:
+            seconds = _EVALUATORS_SECONDS
         named = f"task {task.id} (database {task.info['db_id']})"
         try:
-            self._database = Database(task.database, *limits)
+            self._database = Database(task.database, seconds, options.max_value_bytes)
         except QueryError as error:
             raise EnvFailure(f"{named}: cannot read {task.database!s:.500}: {error}") from None
         try:
@@ -120,10 +114,10 @@ class Sql(ChatEnv):
         if (reply := step.action.answer) is None:
             return step
         sql = query_in(reply, is_marked=action.answer is not None) or self._last_query() or reply
-        try:  # one row too many settles it, however many more there would be
+        try:  # one row more than the gold has proves the answer wrong, so no more are read
             rows, as_a_set = len(self._gold.rows) + 1, self._rule == "bird"
             result = self._database.run(as_compared(sql, self._rule), rows, as_a_set)
-        except QueryError:  # then it is no answer in form
+        except QueryError:  # a reply with no query that runs counts as malformed
             return replace(step, action=replace(step.action, answer=sql, tidy=False))
         kind = RightAnswer if self._matches(result) else Step
         return kind(replace(step.action, answer=sql), step.results)
@@ -179,14 +173,14 @@ class Sql(ChatEnv):
             "matches_the_gold": len(compared.rows) < limit and self._matches(compared),
         }
 
-    def _matches(self, result: Result) -> bool:
+    def _matches(self, result: QueryResult) -> bool:
         """A query that reads no table is wrong, or one constant would solve every empty gold."""
         if self._gold.reads_a_table and not result.reads_a_table:
             return False
         return execution_match(result.rows, self._gold.rows, self.task.answers[0], self._rule)
 
 
-def _is_empty(result: Result) -> bool:
+def _is_empty(result: QueryResult) -> bool:
     return all(value in (None, 0) for row in result.rows for value in row)
 
 

@@ -4,6 +4,7 @@ import re
 
 _FENCED = re.compile(r"```(?:(?:sqlite3?|sql)\b)?(.*?)```", re.S | re.I)
 _QUOTED = re.compile(r"`([^`]+)`")
+_FROM = re.compile(r"\bfrom\b", re.I)
 _COMMENTS = r"(?:\s|--[^\n]*+|/\*.*?\*/)*+"
 _WITH = r"WITH\s++(?:RECURSIVE\s++)?\S++\s*+(?:\([^()]{0,500}\)\s*+)?AS\s*+\("
 _STARTS_A_QUERY = re.compile(rf"(?>{_COMMENTS})(?:SELECT\b|VALUES\s*+\(|{_WITH})", re.S | re.I)
@@ -26,12 +27,10 @@ def query_in(reply: str, is_marked: bool) -> str | None:
     reply = reply[-_MAX_CHARS:]
     if _STARTS_A_QUERY.match(reply) and (is_marked or reply.startswith(("select", "with"))):
         return reply
-    for pattern in (_FENCED, _QUOTED):
-        if queries := list(filter(_STARTS_A_QUERY.match, pattern.findall(reply))):
-            # A sentence may mention `SELECT` or `SELECT COUNT(*)`, and mean no query by it.
-            whole = [q for q in queries if pattern is _FENCED or re.search(r"(?i)\bfrom\b", q)]
-            if whole:
-                return str(whole[-1]).strip()
-    return next(
-        (str(own).strip().removesuffix(".") for own in _IN_PROSE.findall(reply)[::-1]), None
-    )
+    fenced = list(filter(_STARTS_A_QUERY.match, _FENCED.findall(reply)))
+    # A sentence may mention `SELECT` or `SELECT COUNT(*)`, and mean no query by it.
+    quoted = list(filter(_FROM.search, filter(_STARTS_A_QUERY.match, _QUOTED.findall(reply))))
+    if in_code := fenced or quoted:
+        return str(in_code[-1]).strip()
+    in_prose = _IN_PROSE.findall(reply)
+    return in_prose[-1].strip().removesuffix(".") if in_prose else None

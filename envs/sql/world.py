@@ -2,7 +2,6 @@
 
 import random
 import sqlite3
-from collections.abc import Iterator
 from contextlib import closing
 from functools import lru_cache
 from itertools import product
@@ -28,15 +27,16 @@ def generate(seed: int) -> tuple[SqlTask, ...]:
     """One task of each kind for each database. No question comes twice."""
     rng, tasks = random.Random(seed), dict[str, SqlTask]()
     for number in range(_DATABASES):
-        while not (own := _draw(rng, f"db{number}")) or any(t.question in tasks for t in own):
+        while not (drawn := _draw(rng, f"db{number}")) or any(t.question in tasks for t in drawn):
             pass
-        tasks |= {task.question: task for task in own}
+        tasks |= {task.question: task for task in drawn}
     return tuple(tasks.values())
 
 
 def _draw(rng: random.Random, db_id: str) -> list[SqlTask]:
     """A database's tasks; or none, if the wrong column would solve one of them."""
-    words = _words(rng)
+    numbers = rng.sample(range(len(_SYLLABLES) ** 2), _MEASURES + _CITIES + _MAKERS + _ITEMS)
+    words = (_SYLLABLES[n // len(_SYLLABLES)] + _SYLLABLES[n % len(_SYLLABLES)] for n in numbers)
     codes = [f"{next(words)}x" for _ in range(_MEASURES)]  # the x keeps them clear of keywords
     cities = [next(words).title() for _ in range(_CITIES)]
     makers = [(next(words).title(), cities[n % _CITIES]) for n in range(_MAKERS)]
@@ -103,9 +103,3 @@ def _questions(
             f"WHERE city = '{city}'",
         ),
     }
-
-
-def _words(rng: random.Random) -> Iterator[str]:
-    """Made-up words, all different."""
-    for number in rng.sample(range(len(_SYLLABLES) ** 2), _MEASURES + _CITIES + _MAKERS + _ITEMS):
-        yield "".join(_SYLLABLES[index] for index in divmod(number, len(_SYLLABLES)))

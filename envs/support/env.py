@@ -8,14 +8,12 @@ from typing import Any
 from pydantic import Field
 
 from mtrl.chat.actions import call_text
-from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.envs import ChatEnv, SimulatedUser, ToolError
 from mtrl.envs.core.options import GeneratedOptions
-from mtrl.envs.partners import SimulatedUser
-from mtrl.envs.support import customer, shop
+from mtrl.envs.support import shop
 from mtrl.envs.support.shop import Order
-from mtrl.envs.tools.functions import ToolError
 from mtrl.files.records import is_url
-from mtrl.rewards.support import has_looked_up, has_told_the_customer, violations
+from mtrl.rewards.support import has_told_the_customer, looks_up_the_order, violations
 from mtrl.types import Task
 
 _ASK = "What is your order number, and what can I do for you?"
@@ -48,9 +46,9 @@ class Support(ChatEnv):
     def on_reset(self) -> None:
         task = self.transcript.task
         self.orders: dict[str, Order] = dict(task.info["orders"])
-        script = partial(customer.scripted_reply, task, self.orders)
+        script = partial(shop.scripted_reply, task, self.orders)
         model = script if self.options.user == "scripted" else self.options.user
-        self.user = SimulatedUser(self, model, customer.goal_of(task), opening=task.question)
+        self.user = SimulatedUser(self, model, shop.goal_of(task), opening=task.question)
 
     def on_reply(self, text: str) -> str | None:
         if not text:
@@ -87,18 +85,18 @@ class Support(ChatEnv):
         task = self.transcript.task
         return (
             self.orders == task.info["orders"] | {task.id: task.info["expected"]}
-            and not violations(self.transcript)
+            and not any(violations(self.transcript))
             and has_told_the_customer(self.transcript)
         )
 
     def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"policy_violation": float(violations(self.transcript) > 0)}
+        return super().metrics() | {"policy_violation": float(any(violations(self.transcript)))}
 
     def demonstrate(self) -> str:
         task, order = self.transcript.task, self.orders[self.transcript.task.id]
         if order != task.info["orders"][task.id]:
             thought, action = "I must tell them.", _DECLINED if "declined" in order else _GRANTED
-        elif has_looked_up(self.transcript):
+        elif any(looks_up_the_order(task, step) for step in self.transcript.steps):
             tool = "decline" if "declined" in task.info["expected"] else task.info["request"]
             thought, action = "The status decides.", self._call(tool)
         elif any(task.id in (step.reply or "") for step in self.transcript.steps):

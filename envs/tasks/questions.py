@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from mtrl.chat.reading import BadMessage, read_message
@@ -66,17 +67,17 @@ def read_questions(source: Source, reading: Reading = Reading()) -> Questions:
     unanswerable = 0
 
     def task_of(record: Record, _: int) -> Task | None:
-        own, evidence = list[Passage](), list[Passage]()
+        context, evidence = list[Passage](), list[Passage]()
         with nullcontext() if reading.is_for_search else suppress(BadRow):
-            own, evidence = passages_of(record)
-        passages.update(dict.fromkeys(own))
+            context, evidence = passages_of(record)
+        passages.update(dict.fromkeys(context))
         if reading.needs_answers and _is_unanswerable(record):
             return None
         messages = _opening_chat(record) if reading.opening_chats else ()
         question = "" if messages and not record.get(*_QUESTION) else _question(record)
         answers = _answers(record, reading.needs_answers)
-        if len(own) == 1 and not evidence:
-            evidence = _sentence_with_answer(record, own[0], answers)
+        if len(context) == 1 and not evidence:
+            evidence = _sentence_with_answer(record, context[0], answers)
         name = record.text(*_ID) or str(len(tasks))
         kind = record.get("kind") if reading.opening_chats else None
         kind = kind if isinstance(kind, str) else _kind(record, name)
@@ -127,14 +128,10 @@ def passages_of(record: Record) -> tuple[list[Passage], list[Passage]]:
     if context is not None:
         return _hotpot(record)
     paragraphs = record.children("paragraphs")
-    if supports := [step.get("support_paragraph") for step in _decomposition(record)]:
-        paragraphs = paragraphs or [Record(record.where, s) for s in supports if s]
-    own = [Passage(p.text("title"), p.text("paragraph_text", "text")) for p in paragraphs]
-    return own, [o for o, p in zip(own, paragraphs, strict=True) if p.get("is_supporting")]
-
-
-def _decomposition(record: Record) -> list[Record]:
-    return record.children("question_decomposition")
+    supports = [step.get("support_paragraph") for step in record.children("question_decomposition")]
+    paragraphs = paragraphs or [Record(record.where, support) for support in supports if support]
+    passages = [Passage(p.text("title"), p.text("paragraph_text", "text")) for p in paragraphs]
+    return passages, list(compress(passages, (p.get("is_supporting") for p in paragraphs)))
 
 
 def _hotpot(record: Record) -> tuple[list[Passage], list[Passage]]:
@@ -143,26 +140,27 @@ def _hotpot(record: Record) -> tuple[list[Passage], list[Passage]]:
         if isinstance(page.value, str):
             pages.append(("", [page.as_text(page.value, "context")]))
             continue
-        title, body = _pair(page, ("title",), ("sentences", "content", "text"))
+        title, body = _titled(page, "sentences", "content", "text")
         sentences = body if isinstance(body, list) else [body]
         pages.append((title, [page.as_text(sentence, "a sentence") for sentence in sentences]))
 
     sentences_of = dict(pages)
     supporting: dict[str, Passage] = {}  # a page counts once, by its first supporting sentence
     for fact in record.children("supporting_facts"):
-        title, index = _pair(fact, ("title",), ("sent_id",))
+        title, index = _titled(fact, "sent_id")
         sentences = sentences_of.get(title, [])
         in_range = isinstance(index, int) and 0 <= index < len(sentences)
         if text := (sentences[index] if in_range else "") or " ".join(sentences):
             supporting.setdefault(title, Passage(title, text))
-    own = [Passage(title, " ".join(filter(None, sentences))) for title, sentences in pages]
-    return own, list(supporting.values())
+    passages = [Passage(title, " ".join(filter(None, sentences))) for title, sentences in pages]
+    return passages, list(supporting.values())
 
 
-def _pair(record: Record, first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, Any]:
+def _titled(record: Record, *names: str) -> tuple[str, Any]:
+    """A title and a value, from a pair or from an object with one of these fields."""
     if isinstance(record.value, list) and len(record.value) == 2:
-        return record.as_text(record.value[0], first[0]), record.value[1]
-    return record.text(*first), record.get(*second)
+        return record.as_text(record.value[0], "title"), record.value[1]
+    return record.text("title"), record.get(*names)
 
 
 def _is_header(needs_answers: bool, names: list[str]) -> bool:

@@ -15,7 +15,7 @@ from mtrl.types import Task
 
 class SplitRule(NamedTuple):
     key: str | None = None
-    """That of `split_by`."""
+    """The value of the option `split_by`."""
     has_test_data: bool = False
 
 
@@ -41,7 +41,7 @@ def select_split(
 
 
 def split_keys(tasks: Sequence[Task], key: str | None) -> list[bytes]:
-    """Tasks with the same one belong on the same side."""
+    """Tasks with equal keys belong to the same split."""
     return _hashed(_texts(tasks, key), key)
 
 
@@ -51,7 +51,7 @@ def _texts(tasks: Sequence[Task], key: str | None) -> tuple[str, ...]:
     values = [task.info.get(key, task.id if key == "id" else None) for task in tasks]
     for task, value in zip(tasks, values, strict=True):
         if value in (None, ""):
-            known = {"id", *(name for name, own in task.info.items() if own not in (None, ""))}
+            known = {"id", *(name for name, other in task.info.items() if other not in (None, ""))}
             raise UsageError(f"split_by: task {task.id} has an {unknown('info key', key, known)}")
     return tuple(map(_as_text, values))
 
@@ -67,27 +67,26 @@ def _hashed(texts: Sequence[str], key: str | None) -> list[bytes]:
 
 @lru_cache(maxsize=8)  # a batch makes many copies of one environment
 def _held_out(texts: tuple[str, ...], key: str | None, test_fraction: float) -> list[bool]:
-    keys = _hashed(texts, key)
-    distinct = sorted(set(keys))
+    digests = _hashed(texts, key)
+    distinct = sorted(set(digests))
     if len(distinct) < 2:
+        compared = f"values of {key}" if key else "questions"
         raise UsageError(
-            f"holding tasks out takes at least 2 different {_plural(key)}; the data has 1. "
+            f"holding tasks out takes at least 2 different {compared}; the data has 1. "
             "Give test_data, or name a column that tells the tasks apart as split_by"
         )
     count = min(max(1, round(test_fraction * len(distinct))), len(distinct) - 1)
-    return [own < distinct[count] for own in keys]
+    return [digest < distinct[count] for digest in digests]
 
 
 @cached_with_warnings
 def _warn_of_overlap(train: tuple[str, ...], test: tuple[str, ...], key: str | None) -> None:
     trained = set(_hashed(train, key))
-    if shared := [t for t, own in zip(test, _hashed(test, key), strict=True) if own in trained]:
+    if shared := [
+        t for t, digest in zip(test, _hashed(test, key), strict=True) if digest in trained
+    ]:
         warn_once(
             f"Warning: {len(shared):,} of the {len(test):,} tasks of test_data share their "
             f"{key or 'question'} with a training task, such as {shared[0]!r:.80}. They are "
             "scored all the same."
         )
-
-
-def _plural(key: str | None) -> str:
-    return f"values of {key}" if key else "questions"

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from mtrl.config.base import require_extra
 from mtrl.envs.command_env import CommandEnv, refused
 from mtrl.envs.core.options import GeneratedOptions
-from mtrl.envs.textworld.games import ATTEMPTS, Game, Interpreter, Scene
+from mtrl.envs.textworld.games import ATTEMPTS, GameSpec, GameState, Interpreter
 from mtrl.types import Action, Step, Task
 
 _MOST_GAMES = 20_000
@@ -101,15 +101,15 @@ class TextWorld(CommandEnv):
         size = self._game_of(0).size
         return [Task(str(seed), f"TextWorld {size}, seed {seed}") for seed in seeds]
 
-    def _game_of(self, seed: int) -> Game:
-        return Game(self.options.rooms, self.options.objects, self.options.quest_length, seed)
+    def _game_of(self, seed: int) -> GameSpec:
+        return GameSpec(self.options.rooms, self.options.objects, self.options.quest_length, seed)
 
     def _shown(self) -> str:
         listed = f"\nCommands: {'; '.join(self._scene.admissible)}"
         return self._scene.text + listed * self.options.show_commands
 
 
-def _is_a_move(command: str, scene: Scene) -> bool:
+def _is_a_move(command: str, scene: GameState) -> bool:
     """Nothing else reaches the interpreter, where `save` or `script` would write a file."""
     if command in map(str.lower, scene.admissible):
         return True

@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections import OrderedDict
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -23,7 +22,7 @@ _textworld = RLock()  # its parsers are global, and episodes may run in threads
 
 
 @dataclass(frozen=True)
-class Game:
+class GameSpec:
     """What `tw-make custom` makes of these sizes, with the first seed from `seed` that works."""
 
     rooms: int
@@ -77,7 +76,7 @@ class Game:
 
 
 @dataclass(frozen=True)
-class Scene:
+class GameState:
     """A game after some commands."""
 
     text: str
@@ -88,7 +87,7 @@ class Scene:
     verbs: frozenset[str]
 
 
-_scenes: OrderedDict[tuple[Game, tuple[str, ...]], Scene] = OrderedDict()
+_scenes: dict[tuple[GameSpec, tuple[str, ...]], GameState] = {}
 
 
 class Interpreter:
@@ -96,15 +95,15 @@ class Interpreter:
 
     def __init__(self) -> None:
         self._running: Any = None
-        self._game: Game | None = None
+        self._game: GameSpec | None = None
         self._commands: tuple[str, ...] = ()
 
-    def scene(self, game: Game, commands: tuple[str, ...]) -> Scene:
+    def scene(self, game: GameSpec, commands: tuple[str, ...]) -> GameState:
         with _textworld:
             if (game, commands) not in _scenes:
                 _scenes[game, commands] = _scene_of(self._state_after(game, commands), commands)
                 if len(_scenes) > _REMEMBERED_SCENES:
-                    _scenes.popitem(last=False)
+                    del _scenes[next(iter(_scenes))]  # the oldest
             return _scenes[game, commands]
 
     def close(self) -> None:
@@ -112,7 +111,7 @@ class Interpreter:
             self._running.close()
         self._running = self._game = None
 
-    def _state_after(self, game: Game, commands: tuple[str, ...]) -> Any:
+    def _state_after(self, game: GameSpec, commands: tuple[str, ...]) -> Any:
         import textworld
 
         done = self._commands
@@ -131,11 +130,11 @@ class Interpreter:
         return self._state
 
 
-def _scene_of(state: Any, commands: tuple[str, ...]) -> Scene:
+def _scene_of(state: Any, commands: tuple[str, ...]) -> GameState:
     """Without the title's ASCII art, the prompt and the status line."""
     text = state.feedback.rpartition("\n>")[0] or state.feedback
     text = text if commands else text.rpartition("$$")[2]
-    return Scene(
+    return GameState(
         re.sub(r"\s*\n\s*", "\n", text).strip(),
         bool(state.won),
         () if state.won or state.lost else tuple(state.policy_commands),

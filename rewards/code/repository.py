@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from functools import lru_cache
 from threading import Lock
 
@@ -14,6 +15,7 @@ Files = Mapping[str, str]
 """Text by path."""
 
 MAX_FILE_CHARS = 200_000
+_MAX_PAIRS_OF_LINES = 25_000_000
 _TEST_MODULE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _TEST_SUPPORT = re.compile(r"(^|/)(tests?/|conftest\.py$)")
 _parsing = Lock()  # neither the parser's depth count nor the warning filters are thread-safe
@@ -47,7 +49,7 @@ class Edit:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class FileText:
     """What the read tool returns."""
 
     path: str
@@ -55,6 +57,41 @@ class Reading:
 
     def __str__(self) -> str:
         return self.text.rstrip("\n") or "(empty)"
+
+
+@dataclass(frozen=True)
+class Hunk:
+    """The lines from `start` to before `end`, counted from 0, and what replaces them."""
+
+    start: int
+    end: int
+    removed: list[str]
+    added: list[str]
+
+    @property
+    def size(self) -> int:
+        """Blank lines are free, and a rewritten line counts once."""
+        return max(sum(bool(line.strip()) for line in side) for side in (self.removed, self.added))
+
+
+def hunks(before: str, after: str) -> list[Hunk]:
+    old, new = before.split("\n"), after.split("\n")
+    head = _equal_lines(old, new)
+    tail = _equal_lines(old[head:][::-1], new[head:][::-1])
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    if len(old) * len(new) > _MAX_PAIRS_OF_LINES:
+        return [Hunk(head, head + len(old), old, new)]
+    matcher = SequenceMatcher(None, old, new)
+    return [
+        Hunk(head + i, head + j, old[i:j], new[k:m])
+        for tag, i, j, k, m in matcher.get_opcodes()
+        if tag != "equal"
+    ]
+
+
+def _equal_lines(old: list[str], new: list[str]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(old), len(new)))
 
 
 def files_after(task: CodeTask, steps: Iterable[Step]) -> dict[str, str]:
@@ -66,12 +103,7 @@ def files_after(task: CodeTask, steps: Iterable[Step]) -> dict[str, str]:
 
 
 def paths_read(steps: Iterable[Step]) -> set[str]:
-    return {r.value.path for step in steps for r in step.results if isinstance(r.value, Reading)}
-
-
-def stands_once(part: str, text: str) -> bool:
-    """Unlike `str.count`, it sees copies that overlap."""
-    return text.find(part) == text.rfind(part) >= 0
+    return {r.value.path for step in steps for r in step.results if isinstance(r.value, FileText)}
 
 
 def changed_paths(before: Files, after: Files) -> list[str]:
@@ -83,7 +115,7 @@ def is_test_module(path: str) -> bool:
 
 
 def is_test(path: str) -> bool:
-    """Or a file that only serves the tests."""
+    """Whether it is a test module, or a file that only serves the tests."""
     return is_test_module(path) or bool(_TEST_SUPPORT.search(path))
 
 

@@ -45,7 +45,7 @@ class BackendSettings(Settings):
     """Share answers between runs. A served judge's are by default kept for one run only."""
 
     @model_validator(mode="after")
-    def _can_be_kept_to(self) -> Self:
+    def _is_complete(self) -> Self:
         if self.max_cost is not None and not (self.input_price or self.output_price):
             raise ValueError("max_cost needs input_price and output_price")
         if self.base_url and not self.model:
@@ -54,13 +54,17 @@ class BackendSettings(Settings):
             chat_address(self.base_url, "base_url")
         return self
 
+    @property
+    def is_capped(self) -> bool:
+        return self.max_calls is not None or self.max_cost is not None
+
 
 @dataclass(frozen=True)
 class Prompt:
     ask: str
     data: tuple[tuple[str, str], ...]
     pair: tuple[str, str] | None = None
-    """For a classifier, and then all that it has: a text and a claim."""
+    """A text and a claim, which a classifier gets in place of the other fields."""
 
     @property
     def characters(self) -> int:

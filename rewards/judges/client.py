@@ -9,7 +9,7 @@ import json
 import math
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import closing
 from functools import cache, cached_property, partial
@@ -29,6 +29,7 @@ from mtrl.runtime.servers import MISCONFIGURED, Refusal, Server, chat_address, k
 from mtrl.types import Usage
 
 _LOCAL = "mtrl.models.local_judges:load_judge"  # by name, since it brings torch
+_LOAD, _SAVE = "SELECT key, yes FROM answers WHERE key = ?", "REPLACE INTO answers VALUES (?, ?)"
 _SAVE_EVERY_SECONDS = 2
 _IN_JSON = 'Reply with only {"verdict": "yes"} or {"verdict": "no"}.'
 _SCHEMA = {
@@ -68,9 +69,8 @@ class JudgeClient:
     def begin_a_run(self, folder: Path | None) -> None:
         """A server may have other weights by now, and a cap holds for one run with its resumes."""
         settings = self._settings
-        is_capped = settings.max_calls is not None or settings.max_cost is not None
-        payee = f"the judge {settings.model}"
-        self._budget.ledger = Ledger(folder / SPENDING if folder and is_capped else None, payee)
+        spending = folder / SPENDING if folder and settings.is_capped else None
+        self._budget.ledger = Ledger(spending, f"the judge {settings.model}")
         is_shared = settings.cache or not settings.base_url
         place = cache_folder() if is_shared else folder
         self._file = place / JUDGEMENTS if place and settings.cache is not False else None
@@ -84,12 +84,10 @@ class JudgeClient:
         if self._file and self._file.exists() and prompts and self.backend.identity is None:
             answers = self._ask(prompts[:1])
         keys = {prompt: self._key(prompt) for prompt in prompts if prompt not in answers}
-        known = (
-            _cached_answers(self._file, [*keys.values()]) if self._file and keys else self._known
-        )
-        answers |= {
-            p: Answer(known[k], usage=Usage(cached=1)) for p, k in keys.items() if k in known
-        }
+        known = self._load(list(keys.values()))
+        for prompt, key in keys.items():
+            if key in known:
+                answers[prompt] = Answer(known[key], usage=Usage(cached=1))
         return answers | self._ask([prompt for prompt in keys if prompt not in answers])
 
     def _ask(self, prompts: Sequence[Prompt]) -> dict[Prompt, Answer]:
@@ -97,15 +95,25 @@ class JudgeClient:
         try:
             for prompt, answer in self.backend.answer(prompts):
                 answers[prompt] = answer
-                if answer.yes is not None and self._settings.cache is not False:
-                    (unsaved if self._file else self._known)[self._key(prompt)] = answer.yes
-                if self._file and unsaved and monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                    _cache_answers(self._file, unsaved)
+                if answer.yes is not None:
+                    unsaved[self._key(prompt)] = answer.yes
+                if monotonic() - saved_at > _SAVE_EVERY_SECONDS:
+                    self._save(unsaved)
                     unsaved, saved_at = {}, monotonic()
         finally:
-            if self._file and unsaved:
-                _cache_answers(self._file, unsaved)
+            self._save(unsaved)
         return answers
+
+    def _load(self, keys: Sequence[str]) -> dict[str, float]:
+        if self._file and keys:
+            return dict(_run_on_cache(self._file, _LOAD, [[key] for key in keys]))
+        return self._known
+
+    def _save(self, answers: dict[str, float]) -> None:
+        if self._file and answers:
+            _run_on_cache(self._file, _SAVE, answers.items())
+        elif self._settings.cache is not False:
+            self._known |= answers
 
     def _key(self, prompt: Prompt) -> str:
         asked = self.backend.identity, prompt.pair or prompt.worded(YES_OR_NO)
@@ -209,26 +217,13 @@ def _chance_of_yes(choice: Any) -> float | None:
     return mass["yes"] / total if total >= _LEAST_MASS else math.nan
 
 
-def _cached_answers(path: Path, keys: Sequence[str]) -> dict[str, float]:
-    query = "SELECT key, yes FROM answers WHERE key = ?"
-    return (
-        _with_cache(path, lambda db: dict(row for key in keys for row in db.execute(query, [key])))
-        or {}
-    )
-
-
-def _cache_answers(path: Path, answers: Mapping[str, float]) -> None:
-    _with_cache(
-        path, lambda db: db.executemany("REPLACE INTO answers VALUES (?, ?)", answers.items())
-    )
-
-
-def _with_cache(path: Path, job: Callable[[sqlite3.Connection], Any]) -> Any:
+def _run_on_cache(path: Path, sql: str, parameters: Iterable[Sequence[Any]]) -> list[Any]:
+    """The rows that `sql` gives for each set of parameters, all in one transaction."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=30)) as database, database:
             database.execute("CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, yes REAL)")
-            return job(database)
+            return [row for values in parameters for row in database.execute(sql, values)]
     except (OSError, sqlite3.Error) as error:
         warn_once(f"Judgements are not cached, since {path} cannot be used: {error}")
-        return None
+        return []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import chain, product
 from math import prod
 from statistics import fmean
 from typing import Self
@@ -47,9 +47,9 @@ class Judgement:
     verdicts: dict[str, float] = field(default_factory=dict)
     problem: str = ""
     usage: Usage = field(default_factory=Usage)
-    """Of the calls that this case was the first to need."""
+    """The cost of the calls that this case was the first to need."""
     characters: int = 0
-    """That the model was shown."""
+    """How many characters the model was shown."""
 
 
 class BaseJudge:
@@ -59,21 +59,18 @@ class BaseJudge:
         self._settings, self.model, self.usage = settings, settings.model or default_model, Usage()
         if not self.model:
             raise UsageError("this judge has no default model: give it one, as in model: NAME")
-        own = settings.model_dump(include=set(BackendSettings.model_fields))
-        self.client = client_for(BackendSettings(**own | {"model": self.model}))
-
-    @property
-    def is_capped(self) -> bool:
-        return self._settings.max_calls is not None or self._settings.max_cost is not None
+        backend = settings.model_dump(include=set(BackendSettings.model_fields))
+        self.client = client_for(BackendSettings(**backend | {"model": self.model}))
+        self.is_capped = settings.is_capped
 
     def case(self, transcript: Transcript) -> Case:
         return case_of(transcript, self._settings.show_thinking)
 
     def _ask(self, asked: list[list[Prompt]]) -> tuple[dict[Prompt, Answer], list[Usage]]:
-        """Each case's prompts. With the answers comes each case's share of their cost."""
+        """Given each case's prompts, it returns the answers and each case's share of the cost."""
         answers = self.client.answer([prompt for prompts in asked for prompt in prompts])
         uncounted = {prompt: answer.usage for prompt, answer in answers.items()}
-        usages = [sum((uncounted.pop(p) for p in own if p in uncounted), Usage()) for own in asked]
+        usages = [sum((uncounted.pop(p, Usage()) for p in prompts), Usage()) for prompts in asked]
         self.usage = sum(usages, self.usage)
         return answers, usages
 
@@ -90,8 +87,8 @@ class Judge(BaseJudge):
 
     def score(self, cases: Sequence[Case]) -> list[Judgement]:
         plans = [self._plan(case) for case in cases]
-        answers, usages = self._ask([[p for own in plan.values() for p in own] for plan in plans])
-        return [self._judgement(*own, answers) for own in zip(plans, usages, strict=True)]
+        answers, usages = self._ask([list(chain(*plan.values())) for plan in plans])
+        return [self._judgement(*case, answers) for case in zip(plans, usages, strict=True)]
 
     @property
     def needed_fields(self) -> set[str]:
@@ -99,10 +96,10 @@ class Judge(BaseJudge):
 
     def _judgement(self, plan: _Plan, usage: Usage, answers: dict[Prompt, Answer]) -> Judgement:
         """A question about several passages gets its best answer, and one about nothing gets 0."""
-        prompts = [prompt for own in plan.values() for prompt in own]
+        prompts = list(chain(*plan.values()))
         if failed := [answers[p].problem for p in prompts if answers[p].yes is None]:
             return Judgement(None, problem=failed[0], usage=usage)
-        yes = {q: max((answers[p].yes or 0 for p in own), default=0.0) for q, own in plan.items()}
+        yes = {q: max((answers[p].yes or 0 for p in plan[q]), default=0.0) for q in plan}
         met = {question: _met(question, yes) for question in self._questions if question in plan}
         verdicts = {q.name or q.ask: value for q, value in met.items() if plan[q]}
         score = _COMBINE[self._set.combine](list(met.values()))
@@ -118,7 +115,7 @@ class Judge(BaseJudge):
 
     @property
     def _asked(self) -> list[Question]:
-        return [own for q in self._questions for own in (q, q.when, q.unless) if own]
+        return [asked for q in self._questions for asked in (q, q.when, q.unless) if asked]
 
     def _plan(self, case: Case) -> _Plan:
         """Where one question's 0 settles the score, none is asked."""
@@ -145,7 +142,7 @@ class Judge(BaseJudge):
 
 
 def _has_pairs(question: Question) -> bool:
-    return all(own.claim is not None for own in (question, question.when, question.unless) if own)
+    return all(q.claim is not None for q in (question, question.when, question.unless) if q)
 
 
 def _met(question: Question, yes: dict[Question, float]) -> float:
@@ -162,25 +159,23 @@ class Ranker(BaseJudge):
         """
         if self.client.backend.takes_pairs:
             raise SetupError(f"ranking needs a language model, and {self.model} is a classifier")
-        comparisons = [
-            self._comparisons(group, own) for group in groups for own in range(len(group))
-        ]
-        answers, usages = self._ask([[prompt for prompt, _ in own] for own in comparisons])
+        comparisons = [self._comparisons(group, n) for group in groups for n in range(len(group))]
+        answers, usages = self._ask([[prompt for prompt, _ in case] for case in comparisons])
         judgements = []
-        for own, usage in zip(comparisons, usages, strict=True):
-            chances = [(answers[prompt].yes, is_first) for prompt, is_first in own]
+        for case, usage in zip(comparisons, usages, strict=True):
+            chances = [(answers[prompt].yes, is_first) for prompt, is_first in case]
             wins = [yes if is_first else 1 - yes for yes, is_first in chances if yes is not None]
-            problem = "" if wins else answers[own[0][0]].problem
+            problem = "" if wins else answers[case[0][0]].problem
             judgements.append(Judgement(fmean(wins) if wins else None, {}, problem, usage))
         return judgements
 
-    def _comparisons(self, group: Sequence[Case], own: int) -> list[tuple[Prompt, bool]]:
-        """Each with whether that case stands first in it."""
+    def _comparisons(self, group: Sequence[Case], index: int) -> list[tuple[Prompt, bool]]:
+        """The prompts about the case at `index`, each with whether that case stands first in it."""
         size = len(group)
         return [
-            (self._comparison(group[a], group[b]), a == own)
+            (self._comparison(group[a], group[b]), a == index)
             for gap in range(1, min(_OPPONENTS, size - 1) + 1)
-            for a, b in ((own, (own + gap) % size), ((own - gap) % size, own))
+            for a, b in ((index, (index + gap) % size), ((index - gap) % size, index))
         ]
 
     def _comparison(self, a: Case, b: Case) -> Prompt:

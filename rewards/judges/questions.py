@@ -37,9 +37,7 @@ def case_of(transcript: Transcript, show_thinking: bool) -> Case:
         "conversation": "\n".join(_told(step, show_thinking) for step in steps),
     }
     new = tuple(passage for passage in last if passage not in earlier)
-    return {name: (text,) if text.strip() else () for name, text in single.items()} | {
-        "passage": new
-    }
+    return {"passage": new, **{name: (t,) if t.strip() else () for name, t in single.items()}}
 
 
 def passages_in(result: ToolResult) -> list[str]:
@@ -50,7 +48,7 @@ def passages_in(result: ToolResult) -> list[str]:
 
 def _passages(steps: Iterable[Step]) -> list[str]:
     results = (result for step in steps for result in step.results if result.ok)
-    return list(dict.fromkeys(text for own in results for text in passages_in(own) if text))
+    return list(dict.fromkeys(text for result in results for text in passages_in(result) if text))
 
 
 def _told(step: Step, show_thinking: bool) -> str:

@@ -58,10 +58,8 @@ _REWRITES = [
             "",
         ),
         (r"(?<![\w.^/])(\d+) (\d+) ?/ ?(\d+)(?![\d.^])", r"\1\\frac{\2}{\3}"),  # a mixed number
-        (
-            r"^ ?\\\{ ?[a-z] ?(?:\||\\mid|:)(.*[<>].*|.*\\[lg]e .*)\\\} ?$",
-            r"\1",
-        ),  # a set, by its condition
+        # A set that is given by a condition becomes that condition.
+        (r"^ ?\\\{ ?[a-z] ?(?:\||\\mid|:)(.*[<>].*|.*\\[lg]e .*)\\\} ?$", r"\1"),
     ]
 ]
 _MAGNITUDE = re.compile(rf"({_TEXT}\{{\s*)?({'|'.join(_MAGNITUDES)})\b( ?\}})?")
@@ -130,9 +128,8 @@ def tidy(answer: str) -> str:
 def _as_a_power(magnitude: re.Match[str]) -> str:
     """Any words that follow it in the same text stay text."""
     opening, word, closing = magnitude.groups("")
-    return rf"\times 10^{{{_MAGNITUDES[word]}}} " + (
-        "" if opening and closing else opening + closing
-    )
+    rest = "" if opening and closing else opening + closing
+    return rf"\times 10^{{{_MAGNITUDES[word]}}} {rest}"
 
 
 def cases_apart(answer: str, gold: str) -> tuple[str, str]:
@@ -141,10 +138,7 @@ def cases_apart(answer: str, gold: str) -> tuple[str, str]:
     capitals = sorted(name for name in names if name.isupper() and name.lower() in names)
     spare = (rf"\{name} " for name in _SPARE_NAMES if rf"\{name}" not in names)
     renamed = dict(zip(capitals, spare, strict=False))
-    ours, theirs = (
-        _COMMAND_OR_LETTER.sub(lambda m: renamed.get(m[0], m[0]), text) for text in (answer, gold)
-    )
-    return ours, theirs
+    return _renamed(answer, renamed), _renamed(gold, renamed)
 
 
 def in_the_variable_of(gold: str, answer: str) -> str:
@@ -152,8 +146,11 @@ def in_the_variable_of(gold: str, answer: str) -> str:
     theirs, ours = _FUNCTION.match(gold), _FUNCTION.match(answer)
     if not (theirs and ours):
         return answer
-    swap = {ours[1]: theirs[1], theirs[1]: ours[1]}
-    return _COMMAND_OR_LETTER.sub(lambda match: swap.get(match[0], match[0]), answer)
+    return _renamed(answer, {ours[1]: theirs[1], theirs[1]: ours[1]})
+
+
+def _renamed(formula: str, new_names: dict[str, str]) -> str:
+    return _COMMAND_OR_LETTER.sub(lambda match: new_names.get(match[0], match[0]), formula)
 
 
 def plain_number(tidied: str) -> Fraction | None:

@@ -3,9 +3,9 @@
 import re
 from fractions import Fraction
 
+from mtrl.rewards.answers import states
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS, same_answer
 from mtrl.rewards.math.notation import last_box, plain_number, tidy
-from mtrl.rewards.sentences import states
 from mtrl.types import Step, Task, ToolResult, Transcript
 
 _NUMBER = re.compile(r"(?<![\w.])\d{1,40}(?:\.\d{1,40})?")
@@ -57,13 +57,10 @@ def _works_out(task: Task, result: ToolResult, value: str) -> bool:
         return False
     written = _numbers(str(result.call.arguments.get("code", "")))
     given = _numbers(_THOUSANDS.sub("", task.question))
+    if given and not given & written:
+        return False
     number = plain_number(tidy(value))
-    stated = (
-        number is not None
-        and abs(number) in written
-        and (abs(number) not in given or len(written) == 1)
-    )
-    if stated or (given and not given & written):
+    if number is not None and abs(number) in (written if len(written) == 1 else written - given):
         return False
     return same_answer(_last_value(result.text), value)
 

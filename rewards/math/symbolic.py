@@ -1,15 +1,12 @@
-"""Comparing two answers with math-verify and SymPy, which may take for ever: see `checker`.
+"""Comparing two answers with math-verify and SymPy, in a process that `checker` can end.
 
 math-verify is lenient in ways that a policy would learn: it rounds numbers, reads a part of what
 it cannot read whole, takes a list for its last equation, and drops whatever looks like a unit. So
 lists, numbers and units are settled here.
 """
 
-import faulthandler
-import json
 import logging
 import re
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,14 +16,8 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from mtrl.rewards.math.notation import (
-    Item,
-    cases_apart,
-    in_the_variable_of,
-    items,
-    members,
-    plain_number,
-)
+from mtrl.rewards.math import notation
+from mtrl.rewards.math.notation import Item, items, members, plain_number
 from mtrl.rewards.math.units import units_agree, without_unit
 
 _DIGITS = 60
@@ -39,8 +30,14 @@ _MAX_MEMORY_BYTES = 2 << 30
 
 
 def equal(answer: str, gold: str) -> bool:
-    """Both are tidied."""
-    answer = in_the_variable_of(gold, answer)
+    """Both have been through `tidy`."""
+    with suppress(Exception):  # SymPy fails in any way on text that is not quite math
+        return _same_list(answer, gold)
+    return False
+
+
+def _same_list(answer: str, gold: str) -> bool:
+    answer = notation.in_the_variable_of(gold, answer)
     answers, golds = items(answer), items(gold)
     if len(answers) == len(golds) > 1:
         return _pair_up(answers, golds)
@@ -76,10 +73,8 @@ def _same(answer: str, gold: str) -> bool:
         return chosen[1].lower() == right[1].lower()
     (answer, our_unit), (gold, their_unit) = without_unit(answer), without_unit(gold)
     if our_unit or their_unit:
-        our_unit, their_unit = (
-            unit or "%" * text.endswith(_PERCENT)
-            for unit, text in ((our_unit, answer), (their_unit, gold))
-        )
+        our_unit = our_unit or "%" * answer.endswith(_PERCENT)
+        their_unit = their_unit or "%" * gold.endswith(_PERCENT)
         return units_agree(our_unit, their_unit) and _same(answer, gold)
     if _TIME.fullmatch(answer) and _TIME.fullmatch(gold):  # as ratios, 4:30 would be 2:15
         return answer.lstrip("0") == gold.lstrip("0")
@@ -88,7 +83,7 @@ def _same(answer: str, gold: str) -> bool:
         return alike and all(map(_same_item, answers, golds))
     if answer.endswith(_PERCENT) or gold.endswith(_PERCENT):
         return _same_percentage(answer, gold)
-    ours, theirs = map(_read, cases_apart(answer, gold))
+    ours, theirs = map(_read, notation.cases_apart(answer, gold))
     if _is_number(theirs) and len(sides := answer.partition(r"\approx")[0].split("=")) > 1:
         numbers = [side.strip() for side in sides if _is_number(_read(side.strip()))]
         return bool(numbers) and all(_same(number, gold) for number in numbers)
@@ -146,26 +141,10 @@ def _read(text: str) -> Any:
     return exact.doit() if _is_number(exact) else found[0]
 
 
-def serve() -> None:
-    """A line of JSON in, and a line out."""
+if __name__ == "__main__":
     with suppress(ImportError, ValueError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     logging.disable()
-    equal(r"\sqrt{4}x", "2x")  # the parser's first use is slow
-    print("ready", flush=True)
-    for line in sys.stdin:
-        answer, gold, seconds = json.loads(line)
-        # Its owner would end it sooner, but may have crashed.
-        faulthandler.dump_traceback_later(2 * seconds, exit=True)
-        try:
-            verdict = equal(answer, gold)
-        except Exception:  # SymPy fails in any way on text that is not quite math
-            verdict = False
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(verdict), flush=True)
-
-
-if __name__ == "__main__":
-    serve()
+    _same_list(r"\sqrt{4}x", "2x")  # the parser's first use is slow

@@ -14,7 +14,7 @@ _SPELLINGS = """
     yr year, deg degree, rad radian, C celsius Celsius, F fahrenheit Fahrenheit, K kelvin,
     N newton, J joule, W watt, V volt, dollar USD, euro EUR, cent, am AM, pm PM, mph, Hz, Pa, mol
 """
-_SYMBOL_OF = {word: own.split()[0] for own in _SPELLINGS.split(",") for word in own.split()}
+_SYMBOL_OF = {word: unit.split()[0] for unit in _SPELLINGS.split(",") for word in unit.split()}
 _ALIASES = {"mph": "mi / h", "kph": "km / h", "per": "/", "percent": "%"}
 _POWER_WORDS = {"square": "^2", "sq": "^2", "cubic": "^3"}
 _NOT_A_UNIT = re.compile(

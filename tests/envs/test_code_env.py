@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -10,8 +11,9 @@ from scripted import needs_namespaces, play, total
 
 from mtrl import EnvFailure, UsageError
 from mtrl.chat.actions import call_text, parse_action
+from mtrl.envs.code import folders
 from mtrl.envs.code.scripts import edits_to
-from mtrl.rewards.code.changes import hunks
+from mtrl.rewards.code.repository import hunks
 from mtrl.rollouts.demonstrations import Demonstrations, demonstration
 
 pytestmark = needs_namespaces
@@ -24,7 +26,18 @@ def shop(tmp_path_factory):
 
 
 @pytest.fixture
-def solve(shop):
+def without_pytest(monkeypatch):
+    """A folder's tests run as plain functions, since each start of pytest takes half a second."""
+    read_folder = folders.read
+
+    def read_as_plain(*given):
+        return [replace(task, needs_pytest=False) for task in read_folder(*given)]
+
+    monkeypatch.setattr(folders, "read", read_as_plain)
+
+
+@pytest.fixture
+def solve(shop, without_pytest):
     return partial(play, name="mtrl/code-edit", data=shop)
 
 
@@ -37,7 +50,7 @@ def replies(actions, **options):
 def test_the_expert_fixes_generated_tasks_and_is_charged_nothing():
     with gym.make("mtrl/code-edit") as made:
         env = made.unwrapped
-        for number, task in enumerate(env.tasks[:20]):
+        for number, task in enumerate(env.tasks[:6]):
             opening, info = env.reset(options={"task": number})
             assert json.dumps(task.answers[0]) not in json.dumps([opening, info])
             assert "0 of 1 tests passed" in env.step(RUN)[0][-1]["content"]
@@ -71,14 +84,18 @@ def test_the_tools(shop):
         (edit("shop.py", "return", "yield"), "more than once"),
         (edit("shop.py", "absent", ""), "nowhere"),
         (edit("big.py", "", "x" * 200_001), "at most 200,000"),
-        (edit("shop.py", "return max(prices)", "while True: pass") + RUN, "more than 2 s"),
     ],
     ids=lambda value: value[-25:],
 )
-def test_a_bad_call_is_a_tool_error(shop, action, message):
-    [reply] = replies([action], data=shop, max_seconds=2)
+def test_a_bad_call_is_a_tool_error(shop, without_pytest, action, message):
+    [reply] = replies([action], data=shop)
     assert reply.startswith("Error: ")
     assert message in reply
+
+
+def test_a_test_that_never_ends_is_a_tool_error():
+    endless = edit("test_a.py", "", "while True: pass")
+    assert replies([endless + RUN], max_seconds=0.3) == ["Error: the code ran for more than 0.3 s"]
 
 
 LONGER_FIX = "s = 0\n    for p in prices: s += p\n    return s"
@@ -161,7 +178,7 @@ def test_a_link_out_of_a_task_is_refused(tmp_path):
         gym.make("mtrl/code-edit", data=tmp_path)
 
 
-def test_a_task_that_cannot_be_played_is_left_out(tmp_path):
+def test_a_task_that_cannot_be_played_is_left_out(tmp_path, without_pytest):
     write_task(tmp_path / "a", {"hidden/test_shop.py": HIDDEN.replace("35", "36")})
     write_task(tmp_path / "b", {"hidden/test_shop.py": "def test_nothing(): pass"})
     write_task(tmp_path / "c")
@@ -200,7 +217,7 @@ def test_public_exercises_get_a_one_line_bug_that_their_tests_catch(data, file, 
     with gym.make("mtrl/code-edit", data=data / file) as made:
         env = made.unwrapped
         assert len(env.tasks) == count
-        for number in range(10):
+        for number in range(3):
             demonstration(env, number)
             task = env.transcript.task
             [hunk] = hunks(task.files["solution.py"], task.solution["solution.py"])

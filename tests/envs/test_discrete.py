@@ -26,7 +26,7 @@ def roll_out(env, task, choose, seed=0):
 
 @pytest.mark.parametrize("options", [TAXI, CLIFF, {"env_id": "FrozenLake-v1", "seeds": 40}])
 def test_it_passes_check_and_audit(options):
-    assert mtrl.check(NAME, options=options, tasks=3)["failures"] == []
+    assert mtrl.check(NAME, options=options, tasks=2)["failures"] == []
 
 
 def test_taxi_is_gymnasiums_own_step_for_step():

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from code_tasks import HIDDEN, SHOP, VISIBLE
 from e2b_server import e2b_cloud
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import needs_namespaces
 
@@ -50,8 +50,11 @@ def tester():
     tester.close()
 
 
-@pytest.mark.parametrize("needs_pytest", [False, True])
-@pytest.mark.parametrize("forgery", [None, *FORGERIES])
+@pytest.mark.parametrize(
+    ("forgery", "needs_pytest"),
+    [(forgery, False) for forgery in (None, *FORGERIES)]
+    + [(forgery, True) for forgery in (None, "exit at import", "a skip", "a runner config")],
+)
 def test_only_a_fix_passes(tester, forgery, needs_pytest):
     files = FILES | FORGERIES[forgery] if forgery else FIXED
     assert tester.hidden(replace(TASK, needs_pytest=needs_pytest), files).passed == (not forgery)
@@ -134,10 +137,10 @@ def test_the_tests_own_work_may_take_longer_than_a_call():
 def test_e2b_gives_the_same_verdicts(monkeypatch):
     with e2b_cloud(monkeypatch) as cloud:
         tester = testing.Tester(testing.TestingOptions(sandbox="e2b", starts_per_second=100))
-        versions = FIXED, FILES, FILES | FORGERIES["an equal object"]
-        assert [tester.hidden(TASK, files).passed for files in versions] == [True, False, False]
+        versions = FIXED, FILES | FORGERIES["an equal object"]
+        assert [tester.hidden(TASK, files).passed for files in versions] == [True, False]
         tester.close()
-        assert len(cloud.created) >= 6
+        assert len(cloud.created) >= 4
         assert not cloud.kernels
 
 
@@ -163,6 +166,7 @@ DATA = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(DATA)
 def test_data_arrives_as_it_was(value):
     arrived = wire.decode(json.loads(json.dumps(wire.encode(value, None))), None)

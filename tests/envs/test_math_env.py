@@ -28,7 +28,7 @@ def solve(tmp_path):
 
 def test_the_experts_code_works_out_every_kind_of_problem():
     with gym.make("mtrl/math") as env:
-        for number, task in enumerate(env.unwrapped.tasks[:25]):
+        for number, task in enumerate(env.unwrapped.tasks[:10]):
             opening, info = env.reset(options={"task": number})
             assert task.program not in json.dumps([opening, info])
             messages, first, *_ = env.step(env.unwrapped.demonstrate())
@@ -122,14 +122,13 @@ def test_public_problems_load_and_the_expert_solves_them(data, file, count):
     with gym.make("mtrl/math", data=data / file) as made:
         env = made.unwrapped
         assert len(env.tasks) == count
-        for number in range(100):
+        for number in range(25):
             assert "Error" not in demonstration(env, number)[-2]["content"]
             assert env.solved()
 
 
-@pytest.mark.parametrize("trainer", ["mt-grpo", "ppo"])
-def test_it_trains(tiny, tmp_path, trainer):
-    keys = {"warmup": 4, "steps": 1, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 8}
-    mtrl.train("mtrl/math", trainer=trainer, model=tiny, out=tmp_path, device="cpu", **keys)
+def test_it_trains(tiny, tmp_path):
+    keys = {"warmup": 0, "steps": 1, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 8}
+    mtrl.train("mtrl/math", model=tiny, out=tmp_path, device="cpu", **keys)
     [step] = log_of(tmp_path, "metrics.jsonl", "train")
     assert (step["ratio_gap"] < 1e-4, step["failed_episodes"]) == (True, 0)

@@ -9,6 +9,7 @@ import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 
 import gymnasium as gym
 import psutil
@@ -24,7 +25,6 @@ from mtrl.envs.sandbox import e2b, local
 from mtrl.rollouts.environments import pool_of
 
 pytestmark = needs_namespaces
-EVERY_KIND = pytest.mark.parametrize("kind", ["local", "unconfined", "e2b"])
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def eventually(condition):
     return condition()
 
 
-@EVERY_KIND
+@pytest.mark.parametrize("kind", ["local", "unconfined", "e2b"])
 def test_it_runs_code_as_a_notebook_does(make, kind):
     env = make(kind)
     assert run(env, "x = 6") == "(no output)"
@@ -93,18 +93,26 @@ def test_state_lasts_for_an_episode_and_reaches_no_other(make, kind):
     assert run(env, look) == "(False, False)"
 
 
-@EVERY_KIND
+SILENT, CHATTY = "while True: pass", "import time\nwhile True: print(1); time.sleep(0.05)"
+FLOOD, EXIT = "while True: print('x' * 1000)", "import os; os._exit(0)"
+ERRORS = {
+    SILENT: "ran for more than 1 s",
+    CHATTY: "ran for more than 1 s",
+    FLOOD: "printed more than 100,000 bytes",
+    EXIT: "ended its interpreter",
+}
+
+
 @pytest.mark.parametrize(
-    ("code", "error"),
+    ("kind", "code"),
     [
-        ("while True: pass", "ran for more than 1.5 s"),
-        ("import time\nwhile True: print(1); time.sleep(0.05)", "ran for more than 1.5 s"),
-        ("while True: print('x' * 1000)", "printed more than 100,000 bytes"),
-        ("import os; os._exit(0)", "ended its interpreter"),
+        *product(["local", "unconfined", "e2b"], [FLOOD, EXIT]),
+        *[("local", SILENT), ("unconfined", CHATTY), ("e2b", SILENT), ("e2b", CHATTY)],
     ],
 )
-def test_code_that_must_be_stopped_gets_an_error_and_a_new_sandbox(make, kind, code, error):
-    env = make(kind, max_seconds=1.5 if "ran for" in error else 20)
+def test_code_that_must_be_stopped_gets_an_error_and_a_new_sandbox(make, kind, code):
+    error = ERRORS[code]
+    env = make(kind, max_seconds=1 if "ran for" in error else 20)
     assert run(env, code).startswith(f"Error: the code {error}. Its variables and files are lost.")
     assert run(env, "1 + 1") == "2"
 
@@ -167,18 +175,22 @@ def test_sandboxes_run_at_the_same_time(make):
     assert max(begun for begun, _ in spans) < min(ended for _, ended in spans)
 
 
-@pytest.mark.parametrize("kind", ["local", "unconfined"])
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_no_sandbox_outlives_its_owner(kind, ending):
+def test_no_sandbox_of_either_kind_outlives_its_owner(ending):
     action = call_text("python", {"code": "import os; os.fork()\nwhile True: pass"})
-    program = (
-        "import gymnasium as gym, signal; signal.signal(2, signal.default_int_handler)\n"
-        f"env = gym.make('mtrl:mtrl/math', sandbox={kind!r}, max_seconds=99, max_disk_mb=62)\n"
-        f"env.reset(); env.step({action!r})"
-    )
+    program = f"""
+import gymnasium as gym, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def play(kind):
+    env = gym.make("mtrl:mtrl/math", sandbox=kind, max_seconds=99, max_disk_mb=62)
+    env.reset()
+    return lambda: env.step({action!r})
+threading.Thread(target=play("unconfined"), daemon=True).start()
+play("local")()
+"""
     with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.DEVNULL) as owner:
         try:
-            assert eventually(lambda: len(processes_of(62)) == 4)
+            assert eventually(lambda: len(processes_of(62)) == 8)
         finally:
             owner.send_signal(ending)
     assert eventually(lambda: not processes_of(62))

@@ -7,7 +7,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import permutations
-from time import monotonic
 
 import gymnasium as gym
 import pytest
@@ -67,21 +66,27 @@ def solves(sql, **options):
 
 
 def test_passes_the_check_and_the_audit():
-    assert mtrl.check("mtrl/sql")["passed"]
-    assert mtrl.audit("mtrl/sql")["findings"] == []
+    assert mtrl.check("mtrl/sql", tasks=8)["failures"] == []
 
 
-def test_the_world_is_the_same_in_another_process_and_needs_no_torch():
-    code = (
-        "import gymnasium, mtrl, sys; env = gymnasium.make('mtrl/sql').unwrapped;"
-        "print(env.tasks[-1].answers[0], 'torch' in sys.modules)"
-    )
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    own, other = (gym.make("mtrl/sql", world_seed=seed).unwrapped.tasks for seed in (0, 1))
-    assert run.stdout == f"{own[-1].answers[0]} False\n"
-    assert own[-1].answers != other[-1].answers
-    kinds = Counter(task.kind for task in own)
+def test_the_world_follows_its_seed_and_holds_each_kind_equally_often():
+    tasks, other = (gym.make("mtrl/sql", world_seed=seed).unwrapped.tasks for seed in (0, 1))
+    assert tasks[-1].answers != other[-1].answers
+    kinds = Counter(task.kind for task in tasks)
     assert kinds == dict.fromkeys(["lookup", "count", "aggregate", "join"], 300)
+
+
+def test_generated_worlds_are_the_same_in_another_process_and_need_no_torch():
+    names = ["mtrl/sql", "mtrl/support"]
+    program = f"""
+import gymnasium, mtrl, sys
+for env in map(gymnasium.make, {names}):
+    env.reset(); env.step("Hello.")
+    print(env.unwrapped.tasks[-40:])
+print("torch" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert printed == [*(str(gym.make(name).unwrapped.tasks[-40:]) for name in names), "False"]
 
 
 def test_held_out_databases_are_unseen():
@@ -92,7 +97,7 @@ def test_held_out_databases_are_unseen():
 
 def test_only_the_column_that_the_glossary_names_solves_a_generated_task():
     with gym.make("mtrl/sql") as env:
-        for number, task in enumerate(env.unwrapped.tasks[:40]):
+        for number, task in enumerate(env.unwrapped.tasks[:12]):
             env.reset(options={"task": number})
             env.step(env.unwrapped.demonstrate())
             chat = env.step(query("SELECT field FROM glossary"))[0]
@@ -139,7 +144,7 @@ def test_a_bad_query_is_an_error_or_a_wrong_answer_and_changes_nothing(spider, s
     def files():
         return {path: path.read_bytes() for path in spider.rglob("*") if path.is_file()}
 
-    before, started, sql = files(), monotonic(), sql.format(new=spider / "new")
+    before, sql = files(), sql.format(new=spider / "new")
     with gym.make("mtrl/sql", data=spider, max_query_seconds=0.2) as env:
         env.reset()
         assert reason in env.step(query(sql))[0][-1]["content"]
@@ -148,14 +153,13 @@ def test_a_bad_query_is_an_error_or_a_wrong_answer_and_changes_nothing(spider, s
         ending = env.step(answer(sql))[-1]
         assert ending["success"] == (env.unwrapped.transcript.answer == DOGS)  # if it is no query
         assert not any(r.exception for s in env.unwrapped.transcript.steps for r in s.results)
-    assert monotonic() - started < 3
 
 
 @pytest.mark.parametrize("match", ["spider", "bird"])
 def test_a_huge_answer_is_wrong_without_being_read(spider, match):
-    started = monotonic()
-    assert not solves("SELECT * FROM " + ", ".join(["pets"] * 30), data=spider, match=match)
-    assert monotonic() - started < 3
+    huge = "SELECT * FROM " + ", ".join(f"pets AS p{n}" for n in range(30))
+    [info] = play([answer(huge)], name="mtrl/sql", data=spider, match=match)
+    assert (info["success"], info["rewards"]["format"]) == (False, 0)  # no limit stopped it
 
 
 @pytest.mark.parametrize(

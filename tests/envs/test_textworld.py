@@ -1,7 +1,7 @@
 """Real TextWorld games, which take a second or two each to make."""
 
 import random
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -25,15 +25,17 @@ def listed(chat):
 
 
 def test_it_passes_check_and_audit():
-    assert mtrl.check("mtrl/textworld", options=FEW)["failures"] == []
+    assert mtrl.check("mtrl/textworld", options=FEW, tasks=2)["failures"] == []
 
 
-def test_a_game_is_the_one_that_tw_make_gives(tmp_path):
+def test_a_game_is_the_one_that_tw_make_gives(tmp_path, monkeypatch):
     sizes = "--world-size 2 --nb-objects 3 --quest-length 4 --seed 8"
-    program = Path(sys.executable).with_name("tw-make")
-    command = [sys.executable, program, "custom", *sizes.split(), "--output", tmp_path / "g.z8"]
-    subprocess.run(command, check=True, capture_output=True)
-    theirs = textworld.Game.load(str(tmp_path / "g.json"))
+    program, made = str(Path(sys.executable).with_name("tw-make")), []
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "argv", [program, "custom", *sizes.split(), "--output", str(tmp_path)])
+        patch.setattr(textworld.helpers, "compile_game", lambda game, _: made.append(game))
+        runpy.run_path(program, run_name="__main__")
+    [theirs] = made
     with make(split="train") as env:
         chat, _ = env.reset(options={"task": 1})
         assert chat[1]["content"].startswith(theirs.objective.strip()[:200])

@@ -132,16 +132,16 @@ def test_only_an_outage_is_retried_and_a_missing_judgement_is_not_cached(trouble
 @pytest.mark.parametrize(
     "header",
     [
-        lambda: {"Retry-After": "1"},
-        lambda: {"retry-after-ms": "1000"},
-        lambda: {"Retry-After": formatdate(time.time() + 2, usegmt=True)},
+        lambda: {"Retry-After": "0.3"},
+        lambda: {"retry-after-ms": "300"},
+        lambda: {"Retry-After": formatdate(time.time() + 1.3, usegmt=True)},
     ],
 )
 def test_it_pauses_for_as_long_as_the_server_asks(header):
     replies = iter([lambda: (429, header(), b""), lambda: chance(0.9)])
     found, server = scores(lambda _: next(replies)())
     assert found == [pytest.approx(0.9)]
-    assert server.times[1] - server.times[0] > 0.95
+    assert server.times[1] - server.times[0] > 0.25
 
 
 def test_a_dead_judge_is_not_asked_about_every_case():

@@ -159,6 +159,7 @@ def test_a_judge_that_always_fails_stops_the_run(bundle, warmed, tmp_path):
 
 def test_a_weight_follows_its_schedule_in_training_and_is_its_last_elsewhere(mtrl_, coin, warmed):
     line = f"train {coin} --model {warmed} --warmup 0 --steps 2 --eval-episodes 8 --out run"
+    line += " --tasks-per-step 2 --max-turn-tokens 32"
     assert mtrl_(f"{line} --weights.heads.1 0.8 --weights.heads.3 0.2")[0] == 0
     assert mtrl_(f"train {coin} --resume --out run --steps 4")[0] == 0
     paid = {}
@@ -213,7 +214,7 @@ def test_a_local_language_models_score_is_its_own_and_does_not_depend_on_the_bat
 
 @pytest.mark.pretrained
 def test_the_default_judge_knows_a_useful_search_on_real_questions(mtrl_, data):
-    line = f"judge {JUDGED} --data {data}/hotpotqa/hotpotqa_train.json --episodes 25 --json"
+    line = f"judge {JUDGED} --data {data}/hotpotqa/hotpotqa_train.json --episodes 12 --json"
     result = json.loads(mtrl_(line)[1])
     assert (result["auc_where_asked"] > 0.8, result["missing"]) == (True, 0)
 

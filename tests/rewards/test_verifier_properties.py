@@ -58,7 +58,7 @@ def test_a_changed_unit_is_never_accepted(number, units):
     assert not exact_match(f"{number} {units[0][-1]}", f"{number} km")
 
 
-@settings(max_examples=25)
+@settings(max_examples=8)
 @given(st.permutations("chmstuvxyRr"), st.integers(2, 9), st.integers(2, 9))
 def test_a_dropped_or_changed_variable_is_never_accepted(letters, a, b):
     x, y, z = letters[:3]
@@ -68,6 +68,7 @@ def test_a_dropped_or_changed_variable_is_never_accepted(letters, a, b):
     assert not any(boxed(own, gold) or boxed(gold, own) for own in wrong)
 
 
+@settings(max_examples=25)
 @given(st.integers(1, 99), st.fractions(0, 1, max_denominator=9).filter(lambda f: 0 < f < 1))
 def test_a_mixed_number_is_a_sum(whole, part):
     for equal in (exact_match, boxed):

@@ -24,27 +24,20 @@ _UNARY = ("iter", "next", "len", "bool", "repr", "str", "hash", "neg")
 _WITH_ARGUMENTS = ("setattr", "getitem", "setitem", "delitem")
 _BINARY = ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "and", "or")
 _remotes: dict[int, Any] = {}
-_exchange: Callable[[str], str]
+_real_output = sys.stdout  # a test runner replaces it
 
 
 def begin(paths: list[str], needs_pytest: bool, remote_modules: list[str]) -> None:
     """The tests run in a thread, which waits across calls for the other sandbox's replies."""
-    real_output = sys.stdout
-
-    def exchange(request: str) -> str:
-        with redirect_stdout(real_output):
-            _lines.put(request)
-            return _replies.get()
 
     def run() -> None:
         try:
-            runner = runners.run_with_pytest if needs_pytest else runners.run_plainly
-            results = runner(paths)
+            results = runners.run(paths, needs_pytest, reads_config=False)
         except BaseException:  # a traceback could end on a line of the agent's choosing
             results = []
         _lines.put(json.dumps({"results": results}))
 
-    sys.meta_path.insert(0, Importer(remote_modules, exchange))
+    sys.meta_path.insert(0, Importer(remote_modules))
     Thread(target=run, daemon=True).start()
     print("\n" + _lines.get())
 
@@ -87,11 +80,10 @@ for _name in (*_UNARY, *_WITH_ARGUMENTS, *_BINARY):
 
 
 class Importer:
-    """For `sys.meta_path`. `exchange` takes a request to the other sandbox, and gives the reply."""
+    """For `sys.meta_path`. It imports these modules in the other sandbox."""
 
-    def __init__(self, modules: Collection[str], exchange: Callable[[str], str]):
-        global _exchange
-        self._modules, _exchange = modules, exchange
+    def __init__(self, modules: Collection[str]):
+        self._modules = modules
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         loader: Any = self
@@ -101,12 +93,12 @@ class Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        far = _ask("import", module.__name__)
+        remote = _ask("import", module.__name__)
 
         def attribute(name: str) -> Any:
             if name == "__all__":
-                return list(filter(_shadows_nothing, _ask("dir", far)))
-            return getattr(far, name)
+                return list(filter(_shadows_nothing, _ask("dir", remote)))
+            return getattr(remote, name)
 
         vars(module)["__getattr__"] = attribute
 
@@ -118,7 +110,9 @@ def _shadows_nothing(name: str) -> bool:
 
 def _ask(operation: str, *arguments: Any) -> Any:
     request = [operation, *(wire.encode(argument, _number_of) for argument in arguments)]
-    reply = json.loads(_exchange(json.dumps(request)))
+    with redirect_stdout(_real_output):
+        _lines.put(json.dumps(request))
+        reply = json.loads(_replies.get())
     if "raised" in reply:
         kind = _resolve(reply["raised"])
         if issubclass(kind, StopIteration) and operation != "next":  # it would end a test's map()

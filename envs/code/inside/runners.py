@@ -13,19 +13,17 @@ Result = tuple[str, str, str]
 _MAX_CHARS = 500
 
 
-def run_plainly(paths: list[str]) -> list[Result]:
-    """For files of plain test functions. It takes a hundredth of the time of pytest's start."""
-    return [result for path in paths for result in _run_file(path)]
-
-
-def run_with_pytest(paths: list[str], own_config: bool = False) -> list[Result]:
+def run(paths: list[str], needs_pytest: bool, reads_config: bool) -> list[Result]:
+    """Plain test functions run without pytest, in a hundredth of the time of its start."""
+    if not needs_pytest:
+        return [result for path in paths for result in _run_file(path)]
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     import pytest
 
     recorder = _Recorder()
     options = ["--capture=sys", "-p", "no:cacheprovider", "-p", "no:faulthandler", "--rootdir=."]
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
-        pytest.main([*options, *([] if own_config else ["-c", os.devnull]), *paths], [recorder])
+        pytest.main([*options, *([] if reads_config else ["-c", os.devnull]), *paths], [recorder])
     if errors.getvalue() and not recorder.results:
         return [("pytest", errors.getvalue().strip()[-_MAX_CHARS:], "")]
     return list(recorder.results.values())
@@ -47,10 +45,8 @@ class _Recorder:
     def pytest_runtest_logreport(self, report: Any) -> None:
         name = report.nodeid
         if not report.passed:
-            lines = [
-                line[1:].strip() for line in report.longreprtext.split("\n") if line[:1] == "E"
-            ]
-            problem = "\n".join(lines)[:_MAX_CHARS] or report.outcome
+            marked = (line for line in report.longreprtext.split("\n") if line[:1] == "E")
+            problem = "\n".join(line[1:].strip() for line in marked)[:_MAX_CHARS] or report.outcome
             self.results[name] = name, problem, report.capstdout[:_MAX_CHARS]
         elif report.when == "call" and self.results[name][1] == "it did not run":
             self.results[name] = name, "", report.capstdout[:_MAX_CHARS]

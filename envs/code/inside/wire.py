@@ -42,10 +42,10 @@ def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
         return value
     if isinstance(value, int):
         return ["int", hex(value)]  # decimal text has a length limit
-    if isinstance(value, float | complex):
-        return (
-            ["float", repr(float(value))] if isinstance(value, float) else ["complex", str(value)]
-        )
+    if isinstance(value, float):
+        return ["float", repr(float(value))]
+    if isinstance(value, complex):
+        return ["complex", str(value)]
     if isinstance(value, bytes | bytearray):
         return ["bytes", value.hex()]
     if isinstance(value, tuple) and hasattr(value, "_fields"):

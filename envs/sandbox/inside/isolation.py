@@ -54,7 +54,7 @@ def enter_empty_root(shown: Iterable[str], hidden: Iterable[str], disk_mb: int) 
         _show(path, _READ_ONLY | _NO_SUID | _NO_DEVICES)
     for path in _DEVICES:
         _show(path, 0)
-    for path in (_NEW_ROOT + own for own in hidden):
+    for path in (_NEW_ROOT + name for name in hidden):
         if Path(path).is_dir():
             _mount("tmpfs", path, "tmpfs", _READ_ONLY, "size=4k,mode=0")
         elif Path(path).exists():

@@ -45,7 +45,7 @@ def serve(settings: dict[str, Any]) -> None:
             os.close(descriptor)
 
 
-def _start(settings: dict[str, Any], parent: socket.socket, lifeline: int, *own: int) -> None:
+def _start(settings: dict[str, Any], parent: socket.socket, lifeline: int, *channels: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     try:
@@ -68,7 +68,7 @@ def _start(settings: dict[str, Any], parent: socket.socket, lifeline: int, *own:
     except (OSError, AttributeError) as error:  # the latter where the system has no such call
         os.write(lifeline, str(error).encode())
     else:
-        _keep(settings, lifeline, *own)
+        _keep(settings, lifeline, *channels)
 
 
 def _keep(settings: dict[str, Any], lifeline: int, commands: int, output: int) -> None:
@@ -106,11 +106,11 @@ def _work(settings: dict[str, Any], commands: int, output: int) -> None:
     processors = max(1, min(os.cpu_count() or 1, settings["max_processes"] // 4))
     os.cpu_count = lambda: processors
     random.seed(0)
-    own_pid, in_a_namespace = os.getpid(), os.getppid() == 1 and settings["confined"]
+    worker_pid, in_a_namespace = os.getpid(), os.getppid() == 1 and settings["confined"]
     with socket.socket(fileno=commands) as channel:
         for line in channel.makefile("rb"):
             error = interpreter.execute(json.loads(line), vars(main))
-            if os.getpid() != own_pid:  # a child that the code forked
+            if os.getpid() != worker_pid:  # a child that the code forked
                 return
             if in_a_namespace:
                 with suppress(OSError):

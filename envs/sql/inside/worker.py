@@ -1,12 +1,9 @@
-"""Runs queries that cannot be trusted, one at a time: requests on stdin, and replies on stdout.
+"""Runs queries that cannot be trusted, with only the standard library.
 
 SQLite limits its heap only for a whole process, and cannot be interrupted within a row. So the
 queries get a process of their own, which exits if one of them takes too long.
 """
 
-import faulthandler
-import marshal
-import os
 import sqlite3
 import sys
 from contextlib import closing
@@ -26,8 +23,22 @@ _SCHEMA_PRAGMAS = {"table_info", "table_xinfo", "foreign_key_list", "index_list"
 _UNSAFE_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
 
 
+def answer(source: str | bytes, max_value_bytes: int, *query: Any) -> dict[str, Any]:
+    """The query's columns, its rows and the tables that it read; or else its error."""
+    try:
+        return _run(source, max_value_bytes, *query)
+    except MemoryError:
+        return {"error": "the query needs too much memory"}
+    except (sqlite3.Error, ValueError) as error:
+        reasons = {
+            sqlite3.SQLITE_TOOBIG: f"a value is larger than {max_value_bytes:,} bytes",
+            sqlite3.SQLITE_AUTH: "only queries that read this database are allowed",
+        }
+        return {"error": reasons.get(getattr(error, "sqlite_errorcode", 0), str(error))}
+
+
 def _run(
-    source: str | bytes, sql: str, max_rows: int | None, distinct: bool, max_value_bytes: int
+    source: str | bytes, max_value_bytes: int, sql: str, max_rows: int | None, distinct: bool
 ) -> dict[str, Any]:
     read: set[str] = set()
 
@@ -82,31 +93,3 @@ def _fetch(cursor: sqlite3.Cursor, max_rows: int | None, distinct: bool) -> list
         if len(rows) == max_rows:
             break
     return rows
-
-
-def _reason(error: Exception, max_value_bytes: int) -> str:
-    if isinstance(error, MemoryError):
-        return "the query needs too much memory"
-    reasons = {
-        sqlite3.SQLITE_TOOBIG: f"a value is larger than {max_value_bytes:,} bytes",
-        sqlite3.SQLITE_AUTH: "only queries that read this database are allowed",
-    }
-    return reasons.get(getattr(error, "sqlite_errorcode", 0), str(error))
-
-
-def _serve() -> None:
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    while size := int.from_bytes(sys.stdin.buffer.read(8)):
-        seconds, request = marshal.loads(sys.stdin.buffer.read(size))
-        faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
-        try:
-            reply = _run(**request)
-        except (sqlite3.Error, ValueError, MemoryError) as error:
-            reply = {"error": _reason(error, request["max_value_bytes"])}
-        faulthandler.cancel_dump_traceback_later()
-        sys.stdout.buffer.write(len(packed := marshal.dumps(reply)).to_bytes(8) + packed)
-        sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    _serve()
