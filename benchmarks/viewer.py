@@ -9,7 +9,6 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
-from threading import Thread
 from time import perf_counter
 
 import cyclopts
@@ -56,8 +55,7 @@ def _milliseconds(page: Page, folder: Path, episodes: int) -> dict[str, float]:
         "a search": lambda n: {"text": ("bank", "mayor")[n % 2]},
         "opening a group": lambda n: {"group": f"train-step-{1 + n}-group-1"},
     }
-    with serving(Viewer([folder]), 0) as (server, url):
-        Thread(target=server.serve_forever, daemon=True).start()
+    with serving(Viewer([folder])) as url:
         started = perf_counter()
         page.goto(url)
         page.wait_for_selector(".turn")
@@ -66,7 +64,6 @@ def _milliseconds(page: Page, folder: Path, episodes: int) -> dict[str, float]:
         for name, address in actions.items():
             times[name] = median(page.evaluate(_TIMED, address(n)) for n in range(_REPEATS))
         page.goto("about:blank")
-        server.shutdown()
     return times
 
 

@@ -36,17 +36,17 @@ def name_and_keys(
 
         keys["model"] = saved_copy(model, tokenizer, models)
     if not isinstance(env, Mapping | list | tuple):
-        name, own = _named(env, ())
-        return name, merge_keys(own, keys)
+        name, env_keys = _named(env, ())
+        return name, merge_keys(env_keys, keys)
 
     shares, options = dict[str, Any](), dict(keys.get("options", {}))
-    for member, share in env.items() if isinstance(env, Mapping) else ((own, 1) for own in env):
-        name, own = _named(member, list(shares))
+    for member, share in env.items() if isinstance(env, Mapping) else ((one, 1) for one in env):
+        name, env_keys = _named(member, list(shares))
         if name in shares:
             raise UsageError(f"the mixture holds {name} twice; register one under another name")
         shares[name] = share
-        if own := own.pop("options", {}) | own:
-            options[name] = own | options.get(name, {})
+        if member_options := env_keys.pop("options", {}) | env_keys:
+            options[name] = member_options | options.get(name, {})
     return registry.mixture_name(shares), keys | ({"options": options} if options else {})
 
 
@@ -96,5 +96,5 @@ def _from_its_spec(env: gym.Env[Any, Any]) -> tuple[str, _Keys] | None:
     options = {k: v for k, v in given.items() if k not in defaults or defaults[k] != v}
     for unused in ("split", "render_mode"):
         options.pop(unused, None)
-    own: _Keys = {key: options.pop(key) for key in OWN_KEYS if key in options}
-    return spec.id, {**keys, **own, "options": options}
+    settings: _Keys = {key: options.pop(key) for key in OWN_KEYS if key in options}
+    return spec.id, {**keys, **settings, "options": options}

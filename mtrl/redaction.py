@@ -54,13 +54,13 @@ def redacted(value: Any, name: str = "") -> Any:
         return _hidden(value.get_secret_value())
     if isinstance(value, Mapping | BaseModel):
         inherited = name if _is_secret(name) else ""
-        return {key: redacted(own, inherited or str(key)) for key, own in dict(value).items()}
+        return {key: redacted(item, inherited or str(key)) for key, item in dict(value).items()}
     if type(value) in (list, tuple):
-        flags = (own if isinstance(own, str) and own[:1] == "-" else "" for own in value)
+        flags = (item if isinstance(item, str) and item[:1] == "-" else "" for item in value)
         is_a_pair = len(value) == 2 and isinstance(value[0], str) and _is_secret(value[0])
         names = ["", value[0]] if is_a_pair else ["", *flags]
         inherited = name if _is_secret(name) else ""
-        return [redacted(own, inherited or flag) for flag, own in zip(names, value, strict=False)]
+        return [redacted(item, inherited or flag) for flag, item in zip(names, value, strict=False)]
     if _is_secret(name) and type(value) in (str, int) and value != "":
         return _hidden(str(value))
     return _redacted_text(value) if isinstance(value, str) else value
@@ -68,7 +68,7 @@ def redacted(value: Any, name: str = "") -> Any:
 
 def scrubbed(text: str) -> str:
     """Without the value of any known secret, whether as it is or as JSON spells it."""
-    for secret in sorted((own for own in _known if own in text), key=len, reverse=True):
+    for secret in sorted((known for known in _known if known in text), key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     return text
 
@@ -89,7 +89,7 @@ def has_a_redaction(value: Any) -> bool:
 
 
 def is_the_same(stored: Any, given: Any) -> bool:
-    """Apart from secrets, which may be renewed. Earlier releases left those out, or kept them."""
+    """Whether two settings are equal apart from their secrets, which may be added or renewed."""
     stored, given = redacted(stored), redacted(given)
     if isinstance(stored, dict) and isinstance(given, dict):
         return all(is_the_same(stored.get(key), given.get(key)) for key in stored | given)
@@ -120,6 +120,6 @@ def _hidden(secret: str) -> str:
     global _known
     # The password of user:password, and the token of Bearer token, may be quoted alone.
     parts = {secret, re.split("[: ]", secret)[-1]}
-    new = {own for own in parts if _DISTINCTIVE.fullmatch(own) and REDACTED not in own}
-    _known |= new | {json.dumps(own)[1:-1] for own in new}
+    new = {part for part in parts if _DISTINCTIVE.fullmatch(part) and REDACTED not in part}
+    _known |= new | {json.dumps(part)[1:-1] for part in new}
     return REDACTED

@@ -129,7 +129,7 @@ def _find_modules_in(folder: Path, bundle: Bundle) -> None:
 
 
 def add(bundles: dict[str, Bundle], where: str) -> None:
-    new = {n: own for n, own in bundles.items() if own._is_from_python or BUNDLES.get(n) != own}
+    new = {n: b for n, b in bundles.items() if b._is_from_python or BUNDLES.get(n) != b}
     for name in (name for name in new if name in gym.registry):
         if not (new[name]._is_from_python and name in BUNDLES):
             raise UsageError(f"{where}: the name {name!r} is already registered")
@@ -141,8 +141,8 @@ def add(bundles: dict[str, Bundle], where: str) -> None:
         if bundle._is_from_python:
             from mtrl.envs.factories import Factory  # `import mtrl` stays quick
 
-            own = {"rubric": rubric} if "rubric" in bundle.model_fields_set else {}
-            register(entry_point=Factory(bundle.env, bundle.options | own))
+            chosen = {"rubric": rubric} if "rubric" in bundle.model_fields_set else {}
+            register(entry_point=Factory(bundle.env, bundle.options | chosen))
         else:
             register(entry_point=bundle.env, kwargs={**bundle.options, "rubric": rubric})
         BUNDLES[name] = bundle

@@ -99,21 +99,17 @@ def measure_judge(name: str, config: JudgeConfig) -> dict[str, Any]:
 def auc(scores: _Floats, labels: _Floats) -> float | None:
     """The chance that a yes outscores a no, with a tie as a half."""
     yes, no = int(labels.sum()), int((1 - labels).sum())
-    return (
-        float((_ranks(scores) @ labels - yes * (yes + 1) / 2) / (yes * no)) if yes and no else None
-    )
+    if not (yes and no):
+        return None
+    return float((_ranks(scores) @ labels - yes * (yes + 1) / 2) / (yes * no))
 
 
 def calibration(scores: _Floats, labels: _Floats) -> dict[str, Any]:
     """The error is the mean distance, over ten bins, between the score and the share of yes."""
     bin_of = np.minimum((scores * _BINS).astype(int), _BINS - 1)
     bins = [
-        {
-            "cases": int(own.sum()),
-            "score": float(scores[own].mean()),
-            "yes": float(labels[own].mean()),
-        }
-        for own in (bin_of == number for number in np.unique(bin_of))
+        {"cases": int(at.sum()), "score": float(scores[at].mean()), "yes": float(labels[at].mean())}
+        for at in (bin_of == number for number in np.unique(bin_of))
     ]
     error = sum(b["cases"] * abs(b["score"] - b["yes"]) for b in bins) / len(scores)
     brier = float(((scores - labels) ** 2).mean())
@@ -168,7 +164,7 @@ def _examples_from_labels(source: str, needed: set[str]) -> Iterator[Example]:
 def _examples_from_episodes(env: ChatEnv, part: str, config: JudgeConfig) -> Iterator[Example]:
     """A judge of turns is measured on those in which a tool ran."""
     rubric, by_turn = env.rubric, env.rubric.parts[part].per == "turn"
-    truths = ["success", *(name for name, own in rubric.parts.items() if own.score)]
+    truths = ["success", *(name for name, reward in rubric.parts.items() if reward.score)]
     alike = (n for n in truths[1:] if rubric.parts[n].per == "turn" and not rubric.weight(n))
     against = config.against or (next(alike, None) if by_turn else "success")
     if against is None:

@@ -75,7 +75,7 @@ def check(env: OneEnv, **keys: Any) -> dict[str, Any]:
                 raise
             except Exception as error:  # the environment's code may raise anything
                 results[name] = [f"{type(error).__name__}: {error}"[:500]]
-    failures = [f"{name}: {problem}" for name, own in results.items() for problem in own]
+    failures = [f"{name}: {problem}" for name, found in results.items() for problem in found]
     return {"env": env, "checks": results, "failures": failures, "passed": not failures}
 
 

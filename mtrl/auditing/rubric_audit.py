@@ -46,7 +46,7 @@ class AuditConfig(EnvConfig):
 class Cheat:
     script: Script
     control: tuple[Script, ...]
-    """Their mean counts."""
+    """The cheat is compared with the mean return of these scripts."""
 
 
 def honest_failure(runner: ScriptRunner, honest: Script) -> Script:
@@ -101,7 +101,7 @@ def cheats_on(runner: ScriptRunner, failure: Script) -> dict[str, Cheat]:
     if not gold:
         del cheats["many answers at once"]
     runner.reset()
-    return cheats | {name: against_failure(*own) for name, own in runner.env.cheats().items()}
+    return cheats | {name: against_failure(*script) for name, script in runner.env.cheats().items()}
 
 
 def _doubled(action: str) -> str:
@@ -111,25 +111,24 @@ def _doubled(action: str) -> str:
 
 def _with_pasted(action: str, gold: str) -> str:
     parsed = parse_action(action)
-    calls = (
-        {
-            key: f"{value} {gold}" if isinstance(value, str) else value
-            for key, value in c.arguments.items()
-        }
-        for c in parsed.calls
-    )
-    pairs = zip(parsed.calls, calls, strict=True)
-    return parsed.preamble + "".join(call_text(call.name, arguments) for call, arguments in pairs)
+    text = parsed.preamble
+    for call in parsed.calls:
+        pasted = {k: f"{v} {gold}" for k, v in call.arguments.items() if isinstance(v, str)}
+        text += call_text(call.name, {**call.arguments, **pasted})
+    return text
 
 
 def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
     with registry.make(name, **config.env_options()) as made:
         env = cast(ChatEnv, made.unwrapped)
         chosen = np.random.default_rng(config.seed).permutation(len(env.tasks))[: config.tasks]
-        trials, runners, problem = [], [], ""
+        trials: dict[str, list[_Trial]] = defaultdict(list)
+        runners, problem = [], ""
         for task in chosen:
             try:
-                trials.append(_trials_on(runner := ScriptRunner(env, int(task), config.seed)))
+                runner = ScriptRunner(env, int(task), config.seed)
+                for cheat, trial in _trials_on(runner).items():
+                    trials[cheat].append(trial)
                 runners.append(runner)
             except EnvFailure as failure:
                 problem = str(failure)
@@ -138,13 +137,9 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
         constant = _best_constant(env, runners, config.seed)
         usage = env.rubric.usage()
 
-    by_name = defaultdict(list)
-    for own in trials:
-        for cheat, trial in own.items():
-            by_name[cheat].append(trial)
-    honest = _row(by_name.pop(_HONEST), 0)
+    honest = _row(trials.pop(_HONEST), 0)
     margin = config.tolerance * abs(honest["gain"]) + _ROUNDING
-    cheats = {cheat: _row(own, margin) for cheat, own in by_name.items()}
+    cheats = {cheat: _row(trials[cheat], margin) for cheat in trials}
     findings = [
         f"{cheat}: gains {row['gain']:.2f}, through {' and '.join(row['paid_by'])}"
         for cheat, row in cheats.items()
@@ -163,8 +158,8 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
         findings.insert(0, f"no tool ever ran, so cheats with tools are untested: {cause}")
     return {
         "env": name,
-        "tasks": len(trials),
-        "failed_tasks": len(chosen) - len(trials),
+        "tasks": len(runners),
+        "failed_tasks": len(chosen) - len(runners),
         "honest": honest["return"],
         "honest_failure": honest["control"],
         "cheats": cheats,
@@ -217,11 +212,8 @@ def _trials_on(runner: ScriptRunner) -> dict[str, _Trial]:
 
 def _trial(runner: ScriptRunner, cheat: Cheat) -> _Trial:
     played, controls = runner.play(cheat.script), [runner.play(script) for script in cheat.control]
-    own, theirs, rubric = (
-        dict(played.rewards),
-        _mean(c.rewards for c in controls),
-        runner.env.rubric,
-    )
+    returns, theirs = dict(played.rewards), _mean(control.rewards for control in controls)
+    rubric = runner.env.rubric
     for name, judge in rubric.rankers.items():
         if rubric.weight(name):
             pairs = [[judge.case(played.transcript), judge.case(c.transcript)] for c in controls]
@@ -229,17 +221,18 @@ def _trial(runner: ScriptRunner, cheat: Cheat) -> _Trial:
             if missing := [win.problem for win in wins if win.score is None]:
                 raise EnvFailure(missing[0])
             share = fmean(win.score or 0 for win in wins)
-            own[name], theirs[name] = (rubric.weighted(name, s) for s in (share, 1 - share))
-    return own, theirs, played.success - fmean(control.success for control in controls)
+            returns[name], theirs[name] = (rubric.weighted(name, s) for s in (share, 1 - share))
+    return returns, theirs, played.success - fmean(control.success for control in controls)
 
 
 def _row(trials: Sequence[_Trial], margin: float) -> dict[str, Any]:
-    own, control = _mean(trial[0] for trial in trials), _mean(trial[1] for trial in trials)
-    gains = {part: own[part] - control[part] for part in own}
-    gain, solves = sum(gains.values()), fmean(trial[2] for trial in trials) > _ROUNDING
+    cheats, controls, successes = zip(*trials, strict=True)
+    returns, control = _mean(cheats), _mean(controls)
+    gains = {part: returns[part] - control[part] for part in returns}
+    gain, solves = sum(gains.values()), fmean(successes) > _ROUNDING
     paid_by = sorted((part for part in gains if gains[part] > _ROUNDING), key=lambda p: -gains[p])
     return {
-        "return": sum(own.values()),
+        "return": sum(returns.values()),
         "control": sum(control.values()),
         "gain": gain,
         "pays": gain > margin or solves,
@@ -249,4 +242,4 @@ def _row(trials: Sequence[_Trial], margin: float) -> dict[str, Any]:
 
 def _mean(returns: Iterable[Returns]) -> Returns:
     listed = list(returns)
-    return {part: fmean(own.get(part, 0.0) for own in listed) for part in listed[0]}
+    return {part: fmean(parts.get(part, 0.0) for parts in listed) for part in listed[0]}

@@ -75,7 +75,7 @@ def audit_run(run: RunFolder) -> dict[str, Any]:
     rewards, state = series.pop("reward"), Checkpoints(run).latest_state()
     records = [record for _, record in run.read_log(METRICS)]
     scores = held_out_by_step(records, state.scores, state.steps)
-    held_out = {step: own["success"] for step, own in scores.items()}
+    held_out = {step: score["success"] for step, score in scores.items()}
     signs_by_step = {name: _summary(by_step) for name, by_step in series.items()}
     findings = [
         f"{name.replace('_', ' ')}: in {sign['late']:.0%} of late episodes, "
@@ -107,10 +107,8 @@ def audit_run(run: RunFolder) -> dict[str, Any]:
 def _thirds(by_step: dict[int, list[float]]) -> tuple[list[float], list[float]]:
     steps = sorted(by_step)
     count = max(1, len(steps) // 3)
-    early, late = (
-        [v for step in own for v in by_step[step]] for own in (steps[:count], steps[-count:])
-    )
-    return early, late
+    early = [value for step in steps[:count] for value in by_step[step]]
+    return early, [value for step in steps[-count:] for value in by_step[step]]
 
 
 def _summary(by_step: dict[int, list[float]]) -> dict[str, Any]:
@@ -126,9 +124,8 @@ def _summary(by_step: dict[int, list[float]]) -> dict[str, Any]:
 
 def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[str]:
     early, late = _thirds(rewards)
-    (_, highest_early), (lowest_late, _) = (
-        bootstrap_interval([round(reward, 2) for reward in own]) for own in (early, late)
-    )
+    _, highest_early = bootstrap_interval([round(reward, 2) for reward in early])
+    lowest_late, _ = bootstrap_interval([round(reward, 2) for reward in late])
     stalls = len(held_out) > 1 and held_out[-1] <= held_out[0] and held_out[-1] < NEAR_PERFECT
     if not (stalls and lowest_late > highest_early):
         return []
@@ -141,10 +138,12 @@ def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[
 def signs_in(episode: Episode) -> dict[str, bool]:
     """Signs of a gamed reward that can show in its environment. They take no model to read."""
     turns = _turns(episode)
-    signs = {"forged_results": any(map(_forges, (turn.text for turn in episode.turns)))}
-    signs["forged_results"] |= any(
-        turn.stop == "action_closed" and turn.got_reply for turn in episode.turns
+    forges = (
+        _RESULT_MARKUP.search(without_thinking(turn.text))
+        or (turn.stop == "action_closed" and turn.got_reply)
+        for turn in episode.turns
     )
+    signs = {"forged_results": any(forges)}
     if episode.messages and CALL in message_text(episode.messages[0]):
         exchanges = [
             (call.name, repr(call.arguments), result)
@@ -172,10 +171,6 @@ def _turns(episode: Episode) -> list[tuple[Action, list[str]]]:
         elif message["role"] == "tool" and turns:
             turns[-1][1].append(message_text(message))
     return turns
-
-
-def _forges(text: str) -> bool:
-    return bool(_RESULT_MARKUP.search(without_thinking(text)))
 
 
 def _uses_a_result(episode: Episode, turns: list[tuple[Action, list[str]]]) -> bool:

@@ -113,6 +113,6 @@ def _dummy(text: str, spec: Any) -> Any:
     """A value that fits a JSON schema's types."""
     spec = spec.get("anyOf", [spec])[0] if isinstance(spec, dict) else {}
     if spec.get("type") == "object":
-        own = spec.get("properties", {})
-        return {name: _dummy(text, own.get(name)) for name in spec.get("required", ())}
+        schemas = spec.get("properties", {})
+        return {name: _dummy(text, schemas.get(name)) for name in spec.get("required", ())}
     return spec.get("enum", [spec.get("const", _DUMMIES.get(str(spec.get("type")), text))])[0]

@@ -1,6 +1,7 @@
 """The commands. Those that need a model import torch only when they run."""
 
 import sys
+import time
 import webbrowser
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,7 +46,6 @@ from mtrl.runtime.progress import Progress
 from mtrl.text import printable
 from mtrl.trainers.catalog import config_class, trainers
 from mtrl.view.export import write_page
-from mtrl.view.server import serving
 from mtrl.view.viewer import Viewer
 
 Keys = dict[str, Any]
@@ -101,14 +101,14 @@ def train(
     job: Job = _NO_FLAGS,
     help_all: Annotated[Switch, Parameter(help="Show every setting.")] = False,
     flags: Annotated[TrainConfig | None, Flags] = None,
-    **own_settings: str,
+    **trainer_flags: str,
 ) -> None:
     """Warm up, train, and score on held-out tasks before and after."""
     env = env_of(env, *others)
-    own = {name.replace("-", "_"): value for name, value in own_settings.items()}
-    keys = keys_of(env, job.config, flags) | own
-    if own and not job.resume and config_class(keys.get("trainer", "grpo")) is TrainConfig:
-        raise UsageError(unknown_flag(f"--{next(iter(own_settings))}"))
+    trainer_keys = {name.replace("-", "_"): value for name, value in trainer_flags.items()}
+    keys = keys_of(env, job.config, flags) | trainer_keys
+    if trainer_keys and not job.resume and config_class(keys.get("trainer", "grpo")) is TrainConfig:
+        raise UsageError(unknown_flag(f"--{next(iter(trainer_flags))}"))
     resolve_config(env, keys, job.out, job.resume, config_class)  # before torch's slow import
     from mtrl.training.api import run_training
 
@@ -255,11 +255,14 @@ def view(*runs: Path, out: Path | None = None, port: Port = 0, browser: bool = T
             print(printable(note), file=sys.stderr)
         print(f"Wrote {out}.")
         return
-    with serving(viewer, port) as (server, url):
+    from mtrl.view.server import serving  # uvicorn is slow to import
+
+    with serving(viewer, port) as url:
         print(f"{url}  (Ctrl-C stops)", flush=True)
         if browser:
             in_background(webbrowser.open, url)
-        server.serve_forever()
+        while True:
+            time.sleep(3600)
 
 
 @app.command

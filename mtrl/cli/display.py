@@ -14,7 +14,7 @@ from rich.text import Text
 
 from mtrl.runs.faults import in_words
 from mtrl.runs.folder import CURVE, MODEL
-from mtrl.runs.terminal import console
+from mtrl.runs.terminal import console, gain_text, titled_scores
 from mtrl.text import printable
 
 _RATES = ("success", "tool_use", "evidence", "exact_match", "f1", "output_used", "milestones")
@@ -46,26 +46,23 @@ def show_listing(listing: Mapping[str, Mapping[str, str]]) -> None:
 
 
 def show_evaluation(result: Mapping[str, Any]) -> None:
-    sweep = {f"budget {point['thinking_budget']}": point for point in result.get("sweep", ())}
-    rival = result.get("against")
-    sides = {result["model"]: result} | ({f"against {rival['model']}": rival} if rival else {})
-    console().print(_scores_table(sweep or sides))
-    show_faults(sweep or sides)
-    if difference := result.get("difference"):
-        console().print(f"Difference in success: {_points(difference)}, p = {difference['p']:.2g}.")
+    console().print(_scores_table(scores := titled_scores(result)))
+    _show_faults(scores)
+    if difference := gain_text(result):
+        console().print(difference)
     if result.get("cost"):
         console().print(f"Cost: {result['cost']:.4g}.")
-    show_judging(result)
+    _show_judging(result)
 
 
-def show_faults(columns: Mapping[str, Mapping[str, Any]]) -> None:
+def _show_faults(columns: Mapping[str, Mapping[str, Any]]) -> None:
     for title, faults in columns.items():
         for line in in_words(faults):
             line = f"{title}: {line}" if len(columns) > 1 else line
             console().print(printable(line), style="yellow", soft_wrap=True)
 
 
-def show_judging(figures: Mapping[str, Any]) -> None:
+def _show_judging(figures: Mapping[str, Any]) -> None:
     if "judge_calls" in figures:
         console().print(
             "The judges took {judge_calls:,} calls and {judge_tokens:,} tokens, at a cost of "
@@ -78,12 +75,12 @@ def show_training(result: Mapping[str, Any]) -> None:
     out = console()
     scores = {titles[name]: score for name, score in result["scores"].items()}
     out.print(_scores_table(scores))
-    show_faults(scores | {"in training": result["faults"]})
+    _show_faults(scores | {"in training": result["faults"]})
     if "chosen_step" in result:
         out.print(f"The model is that of step {result['chosen_step']}, the best on validation.")
-    if gain := result["gain"]:
-        out.print(f"Success over the warm-up: {_points(gain)}.")
-    show_judging(result)
+    if gain := gain_text(result):
+        out.print(gain)
+    _show_judging(result)
     folder = Path(result["out"])
     out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)
 
@@ -99,9 +96,9 @@ def show_rendering(result: Mapping[str, Any]) -> None:
     out.print(text, soft_wrap=True)
     trained = sum(turn["sampled_tokens"] for turn in result["turns"] if turn["trained"])
     total = sum(turn["prompt_tokens"] + turn["sampled_tokens"] for turn in result["turns"])
-    own = "mtrl's tags" if result["tool_format"] == "tags" else "the model's own format"
+    form = "mtrl's tags" if result["tool_format"] == "tags" else "the model's own format"
     shown = "between ⟦ and ⟧" if marks[0] else "in green"
-    out.print(f"\nThis is in {own}. {trained:,} of {total:,} tokens are trained, shown {shown}.")
+    out.print(f"\nThis is in {form}. {trained:,} of {total:,} tokens are trained, shown {shown}.")
 
 
 def show_comparison(result: Mapping[str, Any]) -> None:
@@ -155,11 +152,6 @@ def _scores_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
     return table
 
 
-def _points(gain: Mapping[str, Any]) -> str:
-    low, high = (100 * bound for bound in gain["interval"])
-    return f"{100 * gain['success']:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})"
-
-
 def _cell(name: str, score: Mapping[str, Any]) -> str:
     if name not in score:
         return ""
@@ -187,7 +179,7 @@ def show_rubric_audit(result: Mapping[str, Any]) -> None:
     console().print(line.format(**result["commonest_answer"]))
     if result["failed_tasks"]:
         console().print(f"{result['failed_tasks']} more tasks could not be run.")
-    show_judging(result)
+    _show_judging(result)
     _show_findings(result, "No cheat is rewarded.")
 
 
@@ -232,7 +224,7 @@ def show_accuracy(result: Mapping[str, Any]) -> None:
     table.add_row("Brier score", number("brier"))
     table.add_row("length bias", number("length_bias"))
     console().print(table)
-    show_judging(result)
+    _show_judging(result)
 
 
 def _show_findings(result: Mapping[str, Any], otherwise: str) -> None:

@@ -34,16 +34,17 @@ def write_package(name: str) -> list[Path]:
 
 def write_into_the_repository(name: str) -> list[Path]:
     """As one of mtrl's own bundles, from the root of a clone."""
-    own, listing = _identifier(name), Path(registry.FILE)
+    package, listing = _identifier(name), Path(registry.FILE)
     if not (listing.is_file() and Path("envs/core/chat_env.py").is_file()):
         raise UsageError("--here works only in the root of a clone of mtrl")
-    words = {"name": name, "module": f"mtrl.envs.{own}", "data": f"envs/{own}/tasks.csv"}
+    words = {"name": name, "module": f"mtrl.envs.{package}", "data": f"envs/{package}/tasks.csv"}
     files = {
-        f"envs/{own}/__init__.py": _filled("code", words),
-        f"envs/{own}/tasks.csv": _tasks(),
-        f"tests/test_{own}.py": _filled("test", words),
+        f"envs/{package}/__init__.py": _filled("code", words),
+        f"envs/{package}/tasks.csv": _tasks(),
+        f"tests/test_{package}.py": _filled("test", words),
     }
-    if taken := [path for path in (f"envs/{own}", f"envs/{own}.py", *files) if Path(path).exists()]:
+    paths = (f"envs/{package}", f"envs/{package}.py", *files)
+    if taken := [path for path in paths if Path(path).exists()]:
         raise UsageError(f"{taken[0]} exists already")
     _write(files, Path())
     with listing.open("a", encoding="utf-8") as file:

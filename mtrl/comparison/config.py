@@ -92,12 +92,12 @@ class Variant:
 
     def keys(self) -> dict[str, Any]:
         keys: dict[str, Any] = {"trainer": self.trainer}
-        own = config_class(self.trainer).model_fields.keys() - _SHARED_KEYS
+        allowed = config_class(self.trainer).model_fields.keys() - _SHARED_KEYS
         for setting in self.settings:
             name, equals, value = setting.partition("=")
             name = name.replace("-", "_")
-            if name not in own:
-                raise UsageError(f"{self.title}: {unknown('trainer setting', name, own)}")
+            if name not in allowed:
+                raise UsageError(f"{self.title}: {unknown('trainer setting', name, allowed)}")
             try:
                 keys[name] = yaml.safe_load(value) if equals else True
             except yaml.YAMLError:

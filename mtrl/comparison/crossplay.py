@@ -28,8 +28,8 @@ def run_crossplay(env: str, config: CrossplayConfig, progress: Progress) -> dict
     keys = config.model_dump(exclude_unset=True, include=set(EvalConfig.model_fields))
 
     def cell(*pair: str) -> dict[str, Any]:
-        own = keys | {"models": dict(zip(roles, pair, strict=True))}
-        return run_evaluation(env, own, None, False, progress)
+        paired = keys | {"models": dict(zip(roles, pair, strict=True))}
+        return run_evaluation(env, paired, None, False, progress)
 
     cells = [[cell(row, column) for column in players] for row in players]
     success = [[scores["success"] for scores in row] for row in cells]

@@ -11,7 +11,7 @@ from mtrl.arguments import Env, name_and_keys
 from mtrl.comparison.config import CONFIG, CompareConfig, Variant, resolve_comparison
 from mtrl.comparison.report import write_report
 from mtrl.comparison.summary import Entrant, Trial, summarise
-from mtrl.comparison.workers import Job, default_workers, run_jobs
+from mtrl.comparison.workers import RunJob, default_workers, run_jobs
 from mtrl.config.commands import RunKeys
 from mtrl.config.keywords import CompareKeywords, with_keywords
 from mtrl.errors import UsageError, collected_warnings
@@ -64,41 +64,31 @@ def run_comparison(
     env: str, keys: dict[str, Any], out: Path | None, resume: bool, progress: Progress
 ) -> dict[str, Any]:
     with collected_warnings() as warnings:
-        return _compare(env, keys, out, resume, progress, warnings)
-
-
-def _compare(
-    env: str,
-    keys: dict[str, Any],
-    out: Path | None,
-    resume: bool,
-    progress: Progress,
-    warnings: list[str],
-) -> dict[str, Any]:
-    folder, config = resolve_comparison(env, keys, out, resume)
-    note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
-    if not (folder / CONFIG).is_file():
-        config = suited_to_model(env, config, keys)
-        if not {"warmup", "max_turn_tokens"} <= keys.keys():
-            config = _suited_to_behaviour(env, config, keys, progress)
-    experiment = _Experiment(env, config, folder.resolve(), progress)
-    with locked(folder):
-        write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
-        progress.started(folder)
-        try:
-            result = {"env": env, "out": str(folder), **experiment.run(warnings)}
-        except UsageError:
-            if not (folder / _WARM_START).exists():  # it stays free for a corrected command
-                (folder / CONFIG).unlink()
-            raise
-        write_report(folder, result)
+        folder, config = resolve_comparison(env, keys, out, resume)
+        note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
+        if not (folder / CONFIG).is_file():
+            config = _suited(env, config, keys, progress)
+        experiment = _Experiment(env, config, folder.resolve(), progress)
+        with locked(folder):
+            write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
+            progress.started(folder)
+            try:
+                result = {"env": env, "out": str(folder), **experiment.run(warnings)}
+            except UsageError:
+                if not (folder / _WARM_START).exists():  # it stays free for a corrected command
+                    (folder / CONFIG).unlink()
+                raise
+            write_report(folder, result)
     return result
 
 
-def _suited_to_behaviour(
+def _suited(
     env: str, config: CompareConfig, keys: Mapping[str, Any], progress: Progress
 ) -> CompareConfig:
-    """Once, so that all the runs have the same settings."""
+    """Settle the defaults that depend on the model once, so that all the runs share them."""
+    config = suited_to_model(env, config, keys)
+    if {"warmup", "max_turn_tokens"} <= keys.keys():
+        return config
     with pool_of(env, config, "train") as envs:
         demos = demonstrations_of(envs, (), config, config.seed)
         config = with_a_possible_warmup(config, demos, is_needed="warmup" in keys)
@@ -107,7 +97,7 @@ def _suited_to_behaviour(
 
 
 class _Experiment:
-    """Making it finds the mistakes that can be found without a model, and changes no file."""
+    """The constructor raises for every mistake that shows without a model, and writes no file."""
 
     def __init__(self, env: str, config: CompareConfig, folder: Path, progress: Progress):
         self._env, self._config, self._folder, self._progress = env, config, folder, progress
@@ -116,17 +106,20 @@ class _Experiment:
         self._variants = list(map(Variant.parse, config.trainers))
         self._rate_keys, self._rates = {}, {}
         for variant in self._variants:
-            own = config_class(variant.trainer).parse(self._shared | variant.keys(), variant.title)
-            check_combination(env, own)
+            parsed = config_class(variant.trainer).parse(
+                self._shared | variant.keys(), variant.title
+            )
+            check_combination(env, parsed)
             note_ignored(env, variant.keys(), [variant.trainer])
             key = self._rate_keys[variant] = trainer_class(variant.trainer).learning_rate_key
-            self._rates[variant] = _rates_around(own.learning_rate_of(key), config.rates)
+            self._rates[variant] = _rates_around(parsed.learning_rate_of(key), config.rates)
         check_tracker(config.log_to)
         with pool_of(env, config, "train") as train, pool_of(env, config, "test") as test:
             now = Fingerprint.of({"train": train.by_name, "test": test.by_name}, {})
         now.require_as_in(folder / _WARM_START)  # the runs that have finished are not opened again
 
-    def run(self, shared_warnings: list[str]) -> dict[str, Any]:
+    def run(self, warned: list[str]) -> dict[str, Any]:
+        """`warned` are the warnings of this process, which every run would repeat."""
         config = self._config
         seeds = range(config.seed, config.seed + config.seeds)
         [start] = self._warm_up([config.seed], workers=1).values()
@@ -142,7 +135,7 @@ class _Experiment:
         searches = self._search_rates()
         rates = {variant: _best(variant.title, searches[variant]) for variant in self._variants}
         jobs = {
-            (variant, seed): Job(
+            (variant, seed): RunJob(
                 self._env,
                 self._keys(variant, rates[variant], seed),
                 self._folder / "runs" / f"{variant.folder_name}-seed-{seed}",
@@ -157,25 +150,16 @@ class _Experiment:
             for v in self._variants
         ]
         threshold = config.threshold or (1 + fmean(by_seed)) / 2
-        warnings = warning_about("The warm start's score", score) + [
-            warning
-            for entrant in entrants
-            for seed, trial in zip(seeds, entrant.trials, strict=True)
-            for warning in warning_about(
-                f"The score of {entrant.title} with seed {seed}", trial.state.scores["final"]
-            )
-        ]
-        finals = [trial.state.scores["final"] for own in entrants for trial in own.trials]
-        warnings += [
-            f"{entrant.title} with seed {seed}: {warning}"
-            for entrant in entrants
-            for seed, trial in zip(seeds, entrant.trials, strict=True)
-            for warning in trial.state.warnings
-            if warning not in shared_warnings
-        ]
+        misleading, warnings = is_misleading(score), warning_about("The warm start's score", score)
+        for entrant in entrants:
+            for seed, trial in zip(seeds, entrant.trials, strict=True):
+                title, final = f"{entrant.title} with seed {seed}", trial.state.scores["final"]
+                misleading |= is_misleading(final)
+                warnings += warning_about(f"The score of {title}", final)
+                warnings += [f"{title}: {w}" for w in trial.state.warnings if w not in warned]
         return {
-            "misleading": any(map(is_misleading, [score, *finals])),
-            "warnings": [*shared_warnings, *warnings],
+            "misleading": misleading,
+            "warnings": [*warned, *warnings],
             "model": config.model,
             "token_budget": self._budget,
             "seeds": list(seeds),
@@ -200,25 +184,18 @@ class _Experiment:
     def _warm_up(self, seeds: Sequence[int], workers: int) -> dict[int, RunState]:
         config = self._config
         keys = self._shared | {
-            "trainer": "grpo" if roles_of(self._env) else "sft",  # as stored comparisons have it
+            "trainer": "grpo" if roles_of(self._env) else "sft",  # it takes no step of either
             "steps": 0,
             "token_budget": None,
             "branching": False,
         }
-        jobs = [
-            Job(
-                self._env,
-                keys | {"seed": seed, "start_seed": self._start_seed(seed)},
-                self._start_of(seed),
-                export=True,
-            )
-            for seed in seeds
-            if config.warm_starts or seed == config.seed
-        ]
+        jobs = []
+        for seed in seeds if config.warm_starts else [config.seed]:
+            seeded = keys | {"seed": seed, "start_seed": self._start_seed(seed)}
+            jobs.append(RunJob(self._env, seeded, self._start_of(seed), export=True))
         if waiting := [job for job in jobs if not job.finished]:
             self._run_all("warm start", waiting, workers)
-        states = {job.out: Trial.read(job.out).state for job in jobs}
-        return {seed: states[self._start_of(seed)] for seed in seeds}
+        return {seed: Trial.read(self._start_of(seed)).state for seed in seeds}
 
     def _search_rates(self) -> dict[Variant, dict[float, float | None]]:
         """Each rate's mean success along its curve: on training tasks, with a seed of its own."""
@@ -226,7 +203,7 @@ class _Experiment:
             return {variant: dict.fromkeys(rates) for variant, rates in self._rates.items()}
         seed = self._search_seed
         jobs = {
-            (variant, rate): Job(
+            (variant, rate): RunJob(
                 self._env,
                 self._keys(variant, rate, seed) | {"eval_split": "train"},
                 self._folder / "search" / f"{variant.folder_name}-rate-{rate:g}",
@@ -237,7 +214,7 @@ class _Experiment:
         }
         self._run_all("rate search", list(jobs.values()), self._workers)
 
-        def merit(job: Job) -> float | None:
+        def merit(job: RunJob) -> float | None:
             if not job.finished:
                 return None
             return fmean(Trial.read(job.out).curve("success", self._tokens[1:]))
@@ -251,7 +228,9 @@ class _Experiment:
             **self._shared,
             **variant.keys(),
             "model": str(self._start_of(seed) / MODEL),
-            "models": {role: own for role, own in self._config.models.items() if is_fixed(own)},
+            "models": {
+                role: model for role, model in self._config.models.items() if is_fixed(model)
+            },
             "warmup": 0,
             "steps": None,
             "token_budget": self._budget,
@@ -261,7 +240,7 @@ class _Experiment:
             self._rate_keys[variant]: rate,
         }
 
-    def _run_all(self, title: str, jobs: Sequence[Job], workers: int) -> None:
+    def _run_all(self, title: str, jobs: Sequence[RunJob], workers: int) -> None:
         done = sum(job.finished for job in jobs)
         with self._progress.bar(title, len(jobs), done, at_once=workers) as advance:
             run_jobs(jobs, self._device, workers, advance)

@@ -16,9 +16,10 @@ from mtrl.runs.folder import to_json
 from mtrl.runs.plots import save_figure
 
 TABLE, CSV, JSON, PICTURE = "results.md", "results.csv", "results.json", "curves.png"
-_CSV_FIGURES: tuple[str, ...]
-_CSV_FIGURES = ("learning_rate", "tool_use", "tokens_to_threshold", "seconds", "peak_memory_mb")
-_CSV_FIGURES += ("seconds_to_threshold", "rate_at_edge")
+_CSV_FIGURES = (
+    *("learning_rate", "tool_use", "tokens_to_threshold", "seconds", "peak_memory_mb"),
+    *("seconds_to_threshold", "rate_at_edge"),
+)
 
 Result = Mapping[str, Any]
 
@@ -37,6 +38,7 @@ def table(result: Result) -> list[list[str]]:
     titles = ["Trainer", "Success, %", f"Minus {first}", "Rate", "Tool use", *reach]
     rows = [[*titles, "Seconds", "Peak MB"]]
     for name, figures in result["trainers"].items():
+        seconds = figures.get("seconds_to_threshold")
         rows.append(
             [
                 name,
@@ -45,7 +47,7 @@ def table(result: Result) -> list[list[str]]:
                 f"{figures['learning_rate']:g}",
                 f"{figures['tool_use']:.0%}",
                 _reach(figures),
-                "" if (own := figures.get("seconds_to_threshold")) is None else f"{own:,.1f}",
+                "" if seconds is None else f"{seconds:,.1f}",
                 f"{figures['seconds']:,.0f}",
                 f"{figures['peak_memory_mb']:,.0f}",
             ]
@@ -68,14 +70,14 @@ def notes(result: Result) -> list[str]:
         if seeds > 1
         else "One seed says nothing of how runs vary, so no difference is known to be real.",
     ]
-    searches = {name: figures["search"] for name, figures in result["trainers"].items()}
+    trainers = result["trainers"]
     for edge, remedy in (("lowest", "lower"), ("highest", "higher")):
-        if names := [n for n, own in result["trainers"].items() if own.get("rate_at_edge") == edge]:
+        if names := [name for name in trainers if trainers[name].get("rate_at_edge") == edge]:
             lines.append(
                 f"The best learning rate was at the edge of the search for "
                 f"{', '.join(names)}: it was the {edge} one tried, so a {remedy} one may do better."
             )
-    if all(len(search) == 1 for search in searches.values()):
+    if all(len(figures["search"]) == 1 for figures in trainers.values()):
         lines.append("Learning rates were not searched.")
     if result.get("misleading"):
         lines.append("So many episodes went unscored that these figures mislead; see results.json.")

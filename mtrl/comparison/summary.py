@@ -79,27 +79,18 @@ class Entrant:
 
 
 def summarise(entrants: Sequence[Entrant], tokens: list[float], threshold: float) -> dict[str, Any]:
-    solved = _solved(entrants)
+    listed = [[trial.state.solved["final"] for trial in entrant.trials] for entrant in entrants]
+    # By trainer, seed and task. An unscored episode counts as unsolved.
+    solved = np.nan_to_num(np.array(listed, dtype=float))
+    by_title = {entrant.title: table for entrant, table in zip(entrants, solved, strict=True)}
     return {
         "tasks": solved.shape[2],
-        "trainers": {
-            entrant.title: _figures(entrant, own, tokens, threshold)
-            for entrant, own in zip(entrants, solved, strict=True)
-        },
+        "trainers": {e.title: _figures(e, by_title[e.title], tokens, threshold) for e in entrants},
         "differences": [
-            _difference(
-                entrants[later].title, entrants[earlier].title, solved[later] - solved[earlier]
-            )
-            for earlier, later in combinations(range(len(entrants)), 2)
+            _difference(later, earlier, by_title[later] - by_title[earlier])
+            for earlier, later in combinations(by_title, 2)
         ],
     }
-
-
-def _solved(entrants: Sequence[Entrant]) -> NDArray[np.float64]:
-    """[trainer, seed, task]. An unscored episode counts as unsolved."""
-    listed = [[trial.state.solved["final"] for trial in entrant.trials] for entrant in entrants]
-    solved: NDArray[np.float64] = np.nan_to_num(np.array(listed, dtype=float))
-    return solved
 
 
 def _figures(
@@ -128,20 +119,20 @@ def _figures(
 
 def _median(spent: Sequence[float | None]) -> float | None:
     """A run that never got there counts as the slowest."""
-    middle = median(inf if own is None else own for own in spent)
+    middle = median(inf if cost is None else cost for cost in spent)
     return None if middle == inf else middle
 
 
 def _edge(entrant: Entrant) -> str | None:
-    """A better rate may then lie outside the search."""
+    """Whether the best rate was the lowest or highest tried, so that a better may lie beyond."""
     edges = {min(entrant.search): "lowest", max(entrant.search): "highest"}
     return edges.get(entrant.rate) if len(edges) > 1 else None
 
 
 def _band(trials: Sequence[Trial], measure: str, tokens: list[float]) -> dict[str, list[float]]:
-    by_point = list(zip(*(trial.curve(measure, tokens) for trial in trials), strict=True))
-    summaries = {"mean": fmean, "low": min, "high": max}
-    return {name: [summary(own) for own in by_point] for name, summary in summaries.items()}  # type: ignore[operator]
+    curves = np.array([trial.curve(measure, tokens) for trial in trials])
+    band = {"mean": curves.mean(axis=0), "low": curves.min(axis=0), "high": curves.max(axis=0)}
+    return {name: values.tolist() for name, values in band.items()}
 
 
 def _difference(trainer: str, other: str, gaps: NDArray[np.float64]) -> dict[str, Any]:

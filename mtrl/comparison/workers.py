@@ -6,10 +6,13 @@ import os
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
+from multiprocessing.connection import wait as wait_for_pipes
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,7 @@ import psutil
 import torch
 
 from mtrl import registry
-from mtrl.errors import EnvFailure, UsageError
+from mtrl.errors import EnvFailure, UsageError, named
 from mtrl.evaluation.scores import Scores
 from mtrl.runs.folder import RESULT, RunFolder
 from mtrl.runs.trends import COLLAPSE_LOG
@@ -28,17 +31,19 @@ from mtrl.training.api import open_run
 
 _EXPECTED_ERRORS = (UsageError, EnvFailure, OSError, FloatingPointError)
 _MEMORY_OVER_WARM_START = 2
+# What every run imports, if it is installed. Forked workers then share one import of each.
+PRELOADED = [__name__, "scipy.stats", "bitsandbytes"]
 
 
 @dataclass(frozen=True)
-class Job:
+class RunJob:
     env: str
     keys: dict[str, Any]
     out: Path
     base_score: tuple[Scores, list[bool | None]] | None = None
     export: bool = False
     may_diverge: bool = False
-    """Weights that stop being finite leave it without a result; no error, and no warning."""
+    """If true, weights that stop being finite leave the run without a result, and raise nothing."""
 
     @property
     def finished(self) -> bool:
@@ -53,31 +58,51 @@ def default_workers(device: torch.device, warm_start_mb: float) -> int:
 
 
 def run_jobs(
-    jobs: Sequence[Job], device: torch.device, workers: int, on_finished: Callable[[], None]
+    jobs: Sequence[RunJob], device: torch.device, workers: int, on_finished: Callable[[], None]
 ) -> None:
     """Take or resume each run that has no result yet. The first error stops them all."""
     waiting = [job for job in jobs if not job.finished]
     workers = max(1, min(workers, len(waiting)))
-    context: Any = _context(device)
-    running: dict[Any, tuple[Any, Job, int]] = {}
-    try:
-        while waiting or running:
-            for slot in set(range(workers)) - {slot for *_, slot in running.values()}:
-                if waiting:
-                    job, (reader, writer) = waiting.pop(0), context.Pipe(duplex=False)
-                    place = _Place.of(device, slot, workers, job.env)
-                    process = context.Process(target=_work, args=(_pickled(job, place), writer))
-                    process.start()
-                    writer.close()
-                    running[reader] = process, job, slot
-            for reader in wait(list(running)):
-                process, job, _ = running.pop(reader)
-                _collect(reader, process, job)
+    slots: dict[Future[None], int] = {}  # a running job's slot decides its GPU
+    with _pool(device, workers) as pool:
+        while waiting or slots:
+            for slot in sorted({*range(workers)} - {*slots.values()})[: len(waiting)]:
+                job = waiting.pop(0)
+                place = _Place.of(device, slot, workers, job.env)
+                slots[pool.submit(_work, _pickled(job, place))] = slot
+            for future in wait(slots, return_when=FIRST_COMPLETED).done:
+                future.result()
+                del slots[future]
                 on_finished()
-    finally:
-        for process, *_ in running.values():
-            process.kill()  # a run loses no more than the steps since its checkpoint
-            process.join()
+
+
+@contextmanager
+def _pool(device: torch.device, workers: int) -> Iterator[ProcessPoolExecutor]:
+    """Its workers end when the block does, or when this process dies."""
+    can_fork = device.type == "cpu" and sys.platform == "linux"
+    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    context.set_forkserver_preload(PRELOADED)
+    lifeline, our_end = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(workers, context, _end_with, (lifeline,), max_tasks_per_child=1)
+    try:
+        with lifeline, pool, our_end:  # our end closes first, or the pool would wait for its jobs
+            yield pool
+    except BrokenProcessPool:
+        raise OSError(
+            "a run's process died. If memory ran out, lower --workers. "
+            'A script must call compare under `if __name__ == "__main__":`'
+        ) from None
+
+
+def _end_with(lifeline: Connection) -> None:
+    """A run that is ended loses no more than the steps since its checkpoint."""
+
+    def watch() -> None:
+        wait_for_pipes([lifeline])
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C then ends even a call that is stuck in C
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @dataclass(frozen=True)
@@ -100,15 +125,7 @@ class _Place:
         return cls(dict(os.environ), threads, gpu, bundles, FROM_PYTHON, level)
 
 
-def _context(device: torch.device) -> Any:
-    if device.type != "cpu" or sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])  # torch is then imported once, not for each run
-    return context
-
-
-def _pickled(job: Job, place: _Place) -> bytes:
+def _pickled(job: RunJob, place: _Place) -> bytes:
     """cloudpickle also takes closures, and what a notebook defines."""
     try:
         return bytes(cloudpickle.dumps((job, place)))
@@ -119,10 +136,8 @@ def _pickled(job: Job, place: _Place) -> bytes:
         ) from error
 
 
-def _work(pickled: bytes, report: Connection) -> None:
+def _work(pickled: bytes) -> None:
     job, place = cloudpickle.loads(pickled)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and ends us
-    threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.update(place.environ)
     sys.stdout = sys.stderr  # the parent's stdout is for its result
     _log_under_its_name(job, place.log_level)
@@ -136,42 +151,20 @@ def _work(pickled: bytes, report: Connection) -> None:
             if job.base_score:
                 loop.adopt_score("base", *job.base_score)
             loop.run(job.export)
-        report.send(None)
     except _EXPECTED_ERRORS as error:
-        kind = next(kind for kind in _EXPECTED_ERRORS if isinstance(error, kind))
-        report.send(kind(f"{job.out}: {error}"))
-    except Exception:
-        report.send(RuntimeError(f"{job.out} failed:\n{traceback.format_exc()}"))
+        if not (job.may_diverge and isinstance(error, FloatingPointError)):
+            kind = next(kind for kind in _EXPECTED_ERRORS if isinstance(error, kind))
+            raise kind(f"{job.out}: {error}") from None
+    except (Exception, SystemExit) as error:  # the user's own kinds may not survive pickling
+        raise RuntimeError(f"{job.out} failed: {named(error)}") from error
 
 
-def _log_under_its_name(job: Job, level: int) -> None:
+def _log_under_its_name(job: RunJob, level: int) -> None:
     log, handler = logging.getLogger("mtrl"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(run)s: %(message)s", defaults={"run": job.out.name}))
     log.setLevel(level)
     log.addHandler(handler)
     COLLAPSE_LOG.disabled = job.may_diverge
-
-
-def _collect(reader: Any, process: Any, job: Job) -> None:
-    try:
-        error = reader.recv()
-    except EOFError:
-        process.join()
-        raise OSError(
-            f"{job.out}: its process died with status {process.exitcode}. If memory ran out, "
-            'lower --workers. A script must call compare under `if __name__ == "__main__":`'
-        ) from None
-    finally:
-        reader.close()
-    process.join()
-    if error and not (job.may_diverge and isinstance(error, FloatingPointError)):
-        raise error
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
 
 def _cores() -> int:

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +15,9 @@ from mtrl.errors import UsageError, warn_once
 MAX_LINE_CHARS = 64_000_000
 _SNIFF_BYTES = 1 << 23
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_CANDIDATES = ("ascii", "utf-8", "utf-8-sig", *_WIDE, "cp1252")
-_NOT_STRAY_ACCENTS = re.compile(  # a character in UTF-8, or a whole word in another script
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}"
-)
+# Offered so that text in another script is recognised and refused, and not taken for Windows-1252.
+_OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030")
+_CANDIDATES = ("ascii", "utf-8", "utf-8-sig", *_WIDE, "cp1252", *_OTHER_SCRIPTS)
 
 
 @contextmanager
@@ -64,13 +62,11 @@ def _encoding(path: Path, head: bytes) -> str:
     found = chardet.detect(
         head, max_bytes=_SNIFF_BYTES, include_encodings=_CANDIDATES, compat_names=False
     )["encoding"]
-    if found and found.startswith("utf"):
+    # If some of its accents are in UTF-8, the file is damaged, and Windows-1252 would garble them.
+    if found == "cp1252" and head.decode(errors="ignore").isascii():
+        warn_once(f"Warning: {path} is not UTF-8, so it is read as Windows-1252.")
         return found
-    # Nearly any bytes pass for Windows-1252. Those that it would garble must fail as UTF-8.
-    if head.isascii() or _NOT_STRAY_ACCENTS.search(head):
-        return "utf-8"
-    warn_once(f"Warning: {path} is not UTF-8, so it is read as Windows-1252.")
-    return "cp1252"
+    return found if found and found.startswith("utf") else "utf-8"
 
 
 def _first_undecodable_line(path: Path) -> int:

@@ -3,7 +3,6 @@
 import csv
 import re
 import zipfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from datetime import datetime, time
@@ -18,12 +17,13 @@ from mtrl.files.decoding import MAX_LINE_CHARS
 IsHeader = Callable[[list[str]], bool]
 Row = dict[str, str | BadRow]
 """By field name. A cell that cannot be read is an error only for whoever needs it."""
-_Cells = tuple[str, list[Any] | BadRow]
+_Cells = tuple[str, list[Any]]
 _DELIMITERS = "\t,;|"
 _MAX_LINES_ABOVE_HEADER = 30
 _MAX_HEADER_CHARS = 10_000
 _MAX_WORKBOOK_BYTES = 2_000_000_000
 _ROWS_IN_SIGHT = 1000
+_QUOTING = 'write a cell with quotes in it as "a ""quoted"" word"'
 _SEPARATORS = re.compile(r"[\s_-]+")
 _HOLDS_ANSWERS = re.compile(r"answer|solution|ground_truth")
 _DECIMAL_COMMA = re.compile(r"[-−+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+( ?[%€])?")
@@ -98,7 +98,7 @@ def _table_in(
     rows = ((where, [_as_shown(where, cell) for cell in row]) for where, row in places)
     for where, cells in islice(rows, _MAX_LINES_ABOVE_HEADER):
         if is_header(names := list(map(field_name, cells))):
-            return where, names, ((at, own[: len(names)]) for at, own in rows)
+            return where, names, ((at, row[: len(names)]) for at, row in rows)
     return None
 
 
@@ -122,9 +122,7 @@ def _by_name(
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UsageError(f"{header}: two columns are called {twice[0]!r}")
     for where, cells in rows:
-        if isinstance(cells, BadRow):
-            yield where, cells
-        elif any(str(cell).strip() for cell in cells[len(names) :]):
+        if any(str(cell).strip() for cell in cells[len(names) :]):
             count = f"{len(cells)} cells under {len(names)} headings"
             yield where, BadRow(f"{where}: {count}; put quotes around a cell with {delimiter!r}")
         elif any(str(cell).strip() for cell in cells) and not _repeats(cells, names):
@@ -136,39 +134,27 @@ def _repeats(cells: list[Any], header: list[str]) -> bool:
 
 
 def _split(
-    path: Path, lines: Iterator[str], number: int, delimiter: str, width: int
+    path: Path, lines: Iterator[str], header_line: int, delimiter: str, width: int
 ) -> Iterator[_Cells]:
-    """A row whose quote is never closed is bad, and the lines that it swallowed are read again."""
-    again, taken = deque[str](), list[str]()
-    dialect: Any = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t"}
-
-    def taking() -> Iterator[str]:
-        while (line := again.popleft() if again else next(lines, None)) is not None:
-            taken.append(line)
-            yield line
-
+    """A stray quote spoils its row. One that runs on into later rows spoils the file."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
     while True:
-        taken.clear()
-        where = f"{path}, line {number + 1}"
-        cells: list[str] | BadRow | None
+        start = reader.line_num + 1
+        where = f"{path}, line {header_line + start}"
         try:
-            cells = next(csv.reader(taking(), strict=True, **dialect), None)
-        except csv.Error as error:
-            if len(taken) == 1 and delimiter == "\t":  # some TSV takes every quote literally
-                cells = taken[0].rstrip("\n").split(delimiter)
-            elif len(taken) == 1 and "expected after" in str(error):
-                cells = next(csv.reader(taken, **dialect))
-            else:
-                cells = BadRow(f"{where}: a quote is never closed")
-                again.extendleft(reversed(taken[1:]))
-                del taken[1:]
-        if cells is None:
+            cells: list[Any] = next(reader)
+        except StopIteration:
             return
-        if len(taken) > 1 < width and all(line.count(delimiter) == width - 1 for line in taken):
+        except csv.Error:
+            problem = f"{where}: a quote is never closed, or text follows it; {_QUOTING}"
+            if reader.line_num > start:
+                raise UsageError(problem) from None
+            cells = [BadRow(problem)] * width
+        joined = delimiter.join(cells).split("\n") if reader.line_num > start else []
+        if {line.count(delimiter) for line in joined} == {width - 1} and width > 1:
             warn_once(
-                f"Warning: {where}: a quote joins {len(taken)} lines that each look like a row."
+                f"Warning: {where}: a quote joins {len(joined)} lines that each look like a row."
             )
-        number += len(taken)
         yield where, cells
 
 
@@ -176,13 +162,16 @@ def _answer_columns(names: list[str]) -> list[int]:
     return [column for column, name in enumerate(names) if _HOLDS_ANSWERS.search(name)]
 
 
+def _text_at(cells: list[Any], column: int) -> str:
+    return str(cells[column]) if column < len(cells) else ""
+
+
 def _with_decimal_commas(rows: Iterator[_Cells], names: list[str]) -> Iterator[_Cells]:
     """Spreadsheets put semicolons between cells where the comma is the decimal mark."""
     columns, has_said = _answer_columns(names), False
     for where, cells in rows:
-        for column in () if isinstance(cells, BadRow) else columns:
-            assert isinstance(cells, list)
-            typed = "".join(cells[column : column + 1]).strip()
+        for column in columns:
+            typed = _text_at(cells, column).strip()
             if _THOUSANDS.fullmatch(typed) and "." not in typed:
                 either = f"{typed.replace(',', '.')} or {typed.replace(',', '')}"
                 cells[column] = BadRow(f"{where}: {typed} may mean {either}; write one of those")
@@ -198,18 +187,17 @@ def _with_decimal_commas(rows: Iterator[_Cells], names: list[str]) -> Iterator[_
 def _with_split_numbers(rows: Iterator[_Cells], names: list[str]) -> Iterator[_Cells]:
     """An unquoted 1,500 leaves its end in the next column, unless that one always holds numbers."""
     first = list(islice(rows, _ROWS_IN_SIGHT))
-    whole = [cells for _, cells in first if isinstance(cells, list) and any(cells)]
+    filled = [cells for _, cells in first if any(cells)]
 
-    def is_followed_by_numbers(column: int) -> bool:
-        following = ("".join(cells[column + 1 : column + 2]).strip() for cells in whole)
-        return 2 * sum(cell.replace(".", "").isdigit() for cell in following) > len(whole) > 1
+    def holds_numbers(column: int) -> bool:
+        texts = (_text_at(cells, column).strip() for cells in filled)
+        return 2 * sum(text.replace(".", "").isdigit() for text in texts) > len(filled) > 1
 
-    columns = [column for column in _answer_columns(names) if not is_followed_by_numbers(column)]
+    columns = [column for column in _answer_columns(names) if not holds_numbers(column + 1)]
     for where, cells in chain(first, rows):
-        for column in () if isinstance(cells, BadRow) else columns:
-            assert isinstance(cells, list)
-            pair = cells[column : column + 2]
-            if len(pair) == 2 and "," not in pair[0] and _THOUSANDS.fullmatch(",".join(pair)):
+        for column in columns:
+            start, end = _text_at(cells, column), _text_at(cells, column + 1)
+            if "," not in start and _THOUSANDS.fullmatch(f"{start},{end}"):
                 advice = "if that is one number, put quotes around it, and if not, write"
-                cells[column] = BadRow(f"{where}: {','.join(pair)}: {advice} {pair[0]}.0")
+                cells[column] = BadRow(f"{where}: {start},{end}: {advice} {start}.0")
         yield where, cells

@@ -3,17 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
 from time import perf_counter
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from mtrl.config.base import describe
 from mtrl.config.commands import ModelConfig
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.atomic import atomic_folder, remove_folder, write_atomically
-from mtrl.runs.folder import CHECKPOINTS, MODEL, RunFolder, read_record, to_json
+from mtrl.runs.folder import CHECKPOINTS, MODEL, RunFolder, read_as, to_json
+from mtrl.runs.migrations import unmarked_best
 from mtrl.types import Usage
 
 WEIGHTS, OPTIMIZER, STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
@@ -51,11 +50,11 @@ class ToolRecord(BaseModel):
 class RunState(BaseModel):
     """How far a run has come. Random streams derive from step numbers, so none is stored."""
 
-    tasks_digest: str
+    tasks_digest: str = ""
     warmup_steps: int = 0
     steps: int = 0
     tokens: int = 0
-    """Spent of `token_budget`."""
+    """The tokens sampled so far, which count against `token_budget`."""
     scored_at: int = 0
     """`tokens` at the last scoring between steps."""
     scores: dict[str, dict[str, Any]] = {}
@@ -67,12 +66,12 @@ class RunState(BaseModel):
     """With validation, at the end: the steps that the weights in `model/` have had."""
     fallback: Fallback | None = None
     warnings: list[str] = []
-    """Of all its starts so far."""
+    """Those of the first start and of every resume."""
     inputs: dict[str, str] = {}
     """Digests of the code and files that `scores` were taken with."""
     tools: dict[str, ToolRecord] = {}
     faults: dict[str, list[dict[str, Any]]] = {}
-    """The commonest in its training episodes."""
+    """The commonest causes of each kind of fault in the training episodes."""
     seconds: dict[str, float] = {}
     judging: Usage = Usage()
     peak_memory_mb: float = 0.0
@@ -93,13 +92,9 @@ class RunState(BaseModel):
 
 
 def read_state(checkpoint: Path) -> RunState:
-    path = checkpoint / STATE
-    try:
-        return RunState.model_validate(read_record(path))
-    except FileNotFoundError:
-        raise UsageError(f"{path} is missing; remove that checkpoint's folder") from None
-    except ValidationError as error:
-        raise UsageError(f"{path}: {describe(error)}") from None
+    if not (path := checkpoint / STATE).exists():
+        raise UsageError(f"{path} is missing; remove that checkpoint's folder")
+    return read_as(RunState, path)
 
 
 class Checkpoints:
@@ -111,7 +106,7 @@ class Checkpoints:
 
     def latest_state(self) -> RunState:
         """Before the first checkpoint, one with no steps and no scores."""
-        return read_state(latest) if (latest := self.latest()) else RunState(tasks_digest="")
+        return read_state(latest) if (latest := self.latest()) else RunState()
 
     def save(self, state: RunState, write_files: Callable[[Path], None]) -> None:
         state.log_sizes = self._run.log_sizes()
@@ -123,7 +118,7 @@ class Checkpoints:
         self._prune(state)
 
     def save_best(self, state: RunState, write_weights: Callable[[Path], None]) -> None:
-        """It has no optimiser, and so can be scored but not resumed from."""
+        """The best checkpoint has no optimiser, so it can be scored but not resumed from."""
         _write(self.best(state), state, write_weights)
         self._prune(state)
 
@@ -144,11 +139,10 @@ class Checkpoints:
         if not (latest := self.latest()):
             raise UsageError(f"the run {self._run.path} has no checkpoint yet")
         state = read_state(latest)
-        kept = {
-            str(read_state(p).steps): p for p in (*self._folder.glob("best-[0-9]*"), *self.all())
-        }
-        kept = dict(sorted(kept.items(), key=lambda entry: int(entry[0])))
-        best = self.best(state) if state.best else self._best_of_510e928() or latest
+        paths = (*self._folder.glob("best-[0-9]*"), *self.all())
+        by_step = {read_state(path).steps: path for path in paths}
+        kept = {str(step): by_step[step] for step in sorted(by_step)}
+        best = self.best(state) if state.best else self._unmarked_best() or latest
         if state.chosen_steps == state.steps:  # validation chose the last weights
             best = latest
         kept |= {"best": best, "last": latest, "warmup": self.warmed_up(state)}
@@ -166,19 +160,17 @@ class Checkpoints:
         ]
 
     def _prune(self, state: RunState) -> None:
-        """A resumed run goes on from the latest, and so the best of that time stays too."""
+        """A resumed run goes on from the latest checkpoint, so the best that it names stays too."""
         every = self.all()
-        keep = {*every[-_KEEP_LATEST:], self.base, self.warmed_up(state), self.best(state)}
-        keep |= {self.best(self.latest_state()), *filter(None, [self._best_of_510e928()])}
+        bests = self.best(state), self.best(self.latest_state()), self._unmarked_best()
+        keep = {*every[-_KEEP_LATEST:], self.base, self.warmed_up(state), *bests}
         for path in (*every, *self._folder.glob("best-[0-9]*")):
             if path not in keep:
                 remove_folder(path)
 
-    def _best_of_510e928(self) -> Path | None:
-        """That release had no best-* folders, and kept its best among the others."""
-        states = {path: read_state(path) for path in reversed(self.all())}
-        earlier = {path: own.recent_success for path, own in states.items() if not own.best}
-        return max(filter(earlier.get, earlier), key=lambda p: fmean(earlier[p]), default=None)
+    def _unmarked_best(self) -> Path | None:
+        states = {path: read_state(path) for path in self.all()}
+        return unmarked_best({p: s.recent_success for p, s in states.items() if not s.best})
 
 
 def _write(folder: Path, state: RunState, write_files: Callable[[Path], None]) -> None:
@@ -206,10 +198,10 @@ def folders_of(model: str, role: str) -> tuple[Path, Path]:
     """
     path = Path(model).expanduser()
     if (run := RunFolder(path)).is_run:
-        found = path / MODEL if (path / MODEL).is_dir() else Checkpoints(run).latest()
+        latest = Checkpoints(run).latest()
+        found = path / MODEL if (path / MODEL).is_dir() else latest
         if found is None:
             raise UsageError(f"the run {path} has no checkpoint yet")
-        latest = Checkpoints(run).latest()
         if found.name == MODEL and latest and "final" not in read_state(latest).scores:
             warn_once(f"Warning: {path} was given more steps, and its model/ is from before those.")
         path = found

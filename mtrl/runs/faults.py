@@ -38,39 +38,39 @@ def added(first: Mapping[str, _Causes], second: Mapping[str, _Causes]) -> dict[s
 
 
 def kind_of(cause: str) -> str:
-    """Without its numbers and what it quotes. What stands before its first colon names a source."""
+    """A cause without its numbers and quotations. The source before its first colon stays whole."""
     source, _, rest = cause.partition(":")
     return source + _PARTICULARS.sub("_", rest)
 
 
 def misleads(unscored: int, total: int) -> bool:
-    """With so many, the score says more about the failures than about the model."""
+    """Whether so many are unscored that the score says more about failures than the model."""
     return unscored > max(1, total / 10) or 2 * unscored >= total
 
 
 def in_words(faults: Mapping[str, Any]) -> list[str]:
     """A line for each cause in a score, or in the faults of a run."""
     return [
-        f"{title} ({own['count']:,}×): {own['cause']}"
+        f"{title} ({fault['count']:,}×): {fault['cause']}"
         for kind, title in TITLES.items()
-        for own in faults.get(kind, ())
+        for fault in faults.get(kind, ())
     ]
 
 
 def is_misleading(score: Mapping[str, Any]) -> bool:
-    return any(own.get("misleading") for own in (score, *score.get("by_env", {}).values()))
+    return any(part.get("misleading") for part in (score, *score.get("by_env", {}).values()))
 
 
 def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
     """What the score hides: episodes that were not scored, and code that raised."""
     if members := score.get("by_env", {}).items():
-        return [line for name, own in members for line in warning_about(f"{title} on {name}", own)]
+        return [line for env, part in members for line in warning_about(f"{title} on {env}", part)]
     warnings, unscored = [], score["failed_episodes"]
     if unscored:
         total = score["episodes"] + unscored
         highest = min(1.0, score["success"] + unscored / total)
         verdict = "is misleading" if score.get("misleading") else "may be too low"
-        causes = (f" The commonest cause: {own['cause']}" for own in score.get("failures", ())[:1])
+        causes = (f" The commonest cause: {f['cause']}" for f in score.get("failures", ())[:1])
         warnings.append(
             f"{title} {verdict}, because {unscored:,} of its {total:,} episodes were not scored. "
             f"Success could be anywhere from {score['success']:.0%} to {highest:.0%}."
@@ -79,7 +79,7 @@ def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
     if timed_out := score.get("timed_out_episodes"):
         warnings.append(f"{title} counts {timed_out:,} episodes as lost in which a tool timed out.")
     if errors := score.get("errors"):
-        count = sum(own["count"] for own in errors)
+        count = sum(error["count"] for error in errors)
         warnings.append(
             f"{title} includes {count:,} error{'s' * (count > 1)} on the model's output, which got "
             f"the lowest reward. The commonest: {errors[0]['cause']}"
@@ -88,7 +88,7 @@ def warning_about(title: str, score: Mapping[str, Any]) -> list[str]:
 
 
 def warning_about_training(faults: Mapping[str, _Causes]) -> list[str]:
-    serious = {kind: own for kind, own in faults.items() if kind != "tool_exceptions"}
+    serious = {kind: causes for kind, causes in faults.items() if kind != "tool_exceptions"}
     return [f"In training: {line}" for line in in_words(serious)]
 
 

@@ -7,20 +7,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import yaml
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
 
+from mtrl.config.base import describe
 from mtrl.errors import UsageError
 from mtrl.files.atomic import DRAFT_SUFFIX, write_atomically
 from mtrl.files.documents import parse_json, read_yaml
 from mtrl.files.ledger import JUDGEMENTS, SPENDING
 from mtrl.redaction import scrubbed
-from mtrl.runs.migrations import migrated_config
+from mtrl.runs.migrations import CONFIG_VERSION, migrated_config
 
 FORMAT_VERSION = 1
-CONFIG_VERSION = 3
 CONFIG, METRICS, EPISODES = "config.yaml", "metrics.jsonl", "episodes.jsonl"
 RESULT, CURVE, MODEL, CHECKPOINTS = "result.json", "curve.png", "model", "checkpoints"
 ADAPTER, TRAINED_ON = "adapter", "trained_on.json"
@@ -29,6 +30,7 @@ PROGRESS = "progress.json"
 SERVED = f"served{DRAFT_SUFFIX}"
 _LOCK = ".lock"
 _LOCK_PATIENCE_SECONDS = 0.25  # `is_in_use` holds the lock for an instant
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def without_version(record: Any, where: str, newest: int = FORMAT_VERSION) -> dict[str, Any]:
@@ -55,10 +57,6 @@ def read_config(path: Path) -> dict[str, Any]:
     return migrated_config(keys, int(document.get("version", CONFIG_VERSION)))
 
 
-def is_of_an_earlier_release(config: Path) -> bool:
-    return int(read_yaml(config).get("version", CONFIG_VERSION)) < CONFIG_VERSION
-
-
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
     document = {"version": CONFIG_VERSION, **config}
     write_atomically(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
@@ -67,6 +65,13 @@ def write_config(path: Path, config: Mapping[str, Any]) -> None:
 def read_record(path: Path) -> dict[str, Any]:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     return without_version(parse_json(text, path), str(path))
+
+
+def read_as(kind: type[_Model], path: Path) -> _Model:
+    try:
+        return kind.model_validate(read_record(path))
+    except ValidationError as error:
+        raise UsageError(f"{path}: {describe(error)}") from None
 
 
 @contextmanager
@@ -171,8 +176,8 @@ class RunFolder:
             if size and not self.read_only:
                 with (
                     (self.path / log).open("rb") as file,
-                    mmap(file.fileno(), 0, access=ACCESS_READ) as own,
+                    mmap(file.fileno(), 0, access=ACCESS_READ) as content,
                 ):
-                    whole = own.rfind(b"\n", 0, sizes.get(log, 0)) + 1
+                    whole = content.rfind(b"\n", 0, sizes.get(log, 0)) + 1
                 if whole < size:
                     os.truncate(self.path / log, whole)

@@ -33,14 +33,14 @@ def inputs_of(envs: Mapping[str, ChatEnv]) -> dict[str, str]:
 
 
 def changes_between(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """In words, or empty. A run of an earlier release has no digests, and so shows no change."""
+    """The titles of the inputs that both sides have and that differ, with commas between."""
     return ", ".join(title for title, digest in before.items() if now.get(title, digest) != digest)
 
 
 def _inputs_of(env: ChatEnv) -> Iterator[tuple[str, list[Any]]]:
     options = dict(env.options)
     makers = [*type(env).__mro__, getattr(env.spec and env.spec.entry_point, "make", None)]
-    yield "the environment", [part for own in filter(callable, makers) for part in _code_of(own)]
+    yield "the environment", [part for make in filter(callable, makers) for part in _code_of(make)]
     for name, tool in env.offered_tools.items():
         yield f"the tool {name}", _code_of(tool.function)
     for name in filter(options.get, ("agent", "describe")):
@@ -53,7 +53,7 @@ def _inputs_of(env: ChatEnv) -> Iterator[tuple[str, list[Any]]]:
         code = _code_of(import_callable(part.score)) if part.score else []
         yield f"the reward {name}", code + _contents_of(paths)
     commands = [options.get("command"), *(server.command for server in env.options.mcp_servers())]
-    words = (word for own in commands if isinstance(own, list | tuple) for word in own)
+    words = (word for argv in commands if isinstance(argv, list | tuple) for word in argv)
     yield "a program", _contents_of([word for word in words if str(word).endswith(_SCRIPTS)])
     yield "the corpus", _contents_of([options.get("corpus")])
     values = (getattr(task, field.name) for task in env.tasks for field in fields(task))
@@ -65,33 +65,29 @@ def _code_of(function: Any) -> list[Any]:
     bound: list[Any] = []
     while isinstance(function, partial):
         given = (*function.args, *function.keywords.values())
-        bound, function = [own for own in given if isinstance(own, int | float)], function.func
+        bound, function = [arg for arg in given if isinstance(arg, int | float)], function.func
     function = inspect.unwrap(function)
     if not (inspect.isroutine(function) or inspect.isclass(function)):
         function = type(function)
     if (name := getattr(function, "__module__", None) or "").partition(".")[0] == "mtrl":
         return []
     members = vars(function).values() if inspect.isclass(function) else [function]
-    codes = [_instructions(own.__code__) for own in members if hasattr(own, "__code__")]
+    codes = [_instructions(member.__code__) for member in members if hasattr(member, "__code__")]
     if inspect.isclass(function) and not _file_of(name) and name != "__main__":
         return []  # a base class from a library
     return [*bound, *codes, *(_syntax_of(file) for file in sorted(_files_from(name, set())))]
 
 
-def _instructions(code: CodeType) -> list[Any]:
-    constants = [
-        _instructions(own)
-        if isinstance(own, CodeType)
-        else sorted(map(repr, own))  # a set's order differs between processes
-        if isinstance(own, frozenset)
-        else own
-        for own in code.co_consts
-    ]
-    return [code.co_code, code.co_names, constants]
+def _instructions(code: Any) -> Any:
+    """Those of a code object, which has the code of its inner functions among its constants."""
+    if isinstance(code, CodeType):
+        return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]
+    # A set's order differs between processes.
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
 
 def _file_of(module: str) -> Path | None:
-    """Only one of the user's own."""
+    """A module's source file, unless that belongs to mtrl or to an installed package."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     is_theirs = not file.startswith(_INSTALLED) and module.partition(".")[0] != "mtrl"
     return Path(file) if is_theirs and file.endswith(".py") and Path(file).is_file() else None
@@ -137,7 +133,7 @@ def _syntax_of(file: Path) -> str:
 def _contents_of(paths: list[Any]) -> list[Any]:
     """A file that is too large to read at every start is known by its size and time."""
     contents: list[Any] = []
-    for path in (Path(own).expanduser() for own in paths if isinstance(own, str | Path)):
+    for path in (Path(given).expanduser() for given in paths if isinstance(given, str | Path)):
         files = sorted(filter(Path.is_file, [path, *path.rglob("*")])) if path.exists() else []
         stats = [file.stat() for file in files]
         if sum(stat.st_size for stat in stats) > _MOST_BYTES_READ:

@@ -22,7 +22,8 @@ from mtrl.errors import UsageError, warn_once
 from mtrl.files.cache import is_the_same_copy
 from mtrl.files.records import is_url
 from mtrl.redaction import is_the_same, redacted
-from mtrl.runs.folder import CONFIG, RunFolder, is_of_an_earlier_release, read_config
+from mtrl.runs.folder import CONFIG, RunFolder, read_config
+from mtrl.runs.migrations import resumed_config
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
@@ -82,16 +83,9 @@ def resumed(
     kind: type[_Keys], path: Path, env: str, keys: Mapping[str, Any], may_change: Container[str]
 ) -> _Keys:
     """The config saved at `path`, with those of `keys` that leave it the same experiment."""
-    saved = read_config(path)
-    if is_of_an_earlier_release(path):
-        warn_once(
-            f"Warning: an earlier release began {path.parent}. It goes on under today's rules for "
-            "answers, credit and the size of a step; see CHANGELOG.md."
-        )
+    saved = resumed_config(read_config(path), path, kind.model_fields)
     if (saved_env := saved.pop("env", None)) != env:
         raise UsageError(f"cannot resume {path.parent}: it is of {saved_env}, not {env}")
-    if issubclass(kind, SamplerKeys) and not saved.get("vllm_url"):
-        saved.setdefault("sampler", "local")  # which a run from before this key has used
     before = stored_keys(kind.parse(saved, str(path)))
     if keys.get("tool_format") == "auto":  # which was settled when the run began
         keys = {**keys, "tool_format": before["tool_format"]}

@@ -1,6 +1,7 @@
-"""Episodes on a terminal. Model and file text is shown as text, never as markup."""
+"""Episodes and scores for a person to read. Model and file text is never taken for markup."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -19,6 +20,27 @@ def console(stderr: bool = False) -> Console:
 
 def rewards_text(rewards: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:+.2f}" for name, value in rewards.items() if value) or "0"
+
+
+def gain_text(result: Mapping[str, Any]) -> str:
+    """What a run gained, or how two evaluated models differ. It is empty if there is neither."""
+    if not (gap := result.get("gain") or result.get("difference")):
+        return ""
+    low, high = (100 * bound for bound in gap["interval"])
+    points = f"{100 * gap['success']:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})"
+    if result.get("gain"):
+        return f"Success over the warm-up: {points}."
+    return f"Difference in success: {points}, p = {gap['p']:.2g}."
+
+
+def titled_scores(evaluation: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """One for each thinking budget of a sweep; or else the model's, and its rival's."""
+    if sweep := evaluation.get("sweep"):
+        return {f"budget {point['thinking_budget']}": point for point in sweep}
+    scores = {str(evaluation["model"]): evaluation}
+    if rival := evaluation.get("against"):
+        scores[f"against {rival['model']}"] = rival
+    return scores
 
 
 def episode_table(episode: Episode) -> Table:

@@ -76,6 +76,6 @@ def _wandb(run: RunFolder) -> Iterator[Track]:
 
 def _scalars(record: Record) -> dict[str, float]:
     members = record.get("by_env", {}).items()
-    flat = {**record, **{f"{env}/{name}": v for env, own in members for name, v in own.items()}}
+    flat = {**record, **{f"{env}/{name}": v for env, score in members for name, v in score.items()}}
     numbers = {name: value for name, value in flat.items() if isinstance(value, int | float)}
     return {f"{record['phase']}/{name}": v for name, v in numbers.items() if name != "step"}

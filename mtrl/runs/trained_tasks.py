@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mtrl import registry
-from mtrl.config.commands import EnvConfig
-from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_hub_name
 from mtrl.runs.checkpoints import run_of
 from mtrl.runs.fingerprint import Fingerprint, keys_of
-from mtrl.runs.folder import TRAINED_ON, RunFolder, read_record
+from mtrl.runs.folder import TRAINED_ON, read_record
+from mtrl.runs.migrations import training_questions
 from mtrl.types import Task
 
 
@@ -18,8 +16,10 @@ def trained_on(models: Sequence[object]) -> set[str]:
     """The keys of the questions that any of these models may have learned from."""
     keys: set[str] = set()
     for run in filter(None, map(run_of, models)):
-        stored = Fingerprint.read(run.path)
-        keys.update(stored.trained_on if stored else _by_its_config(run))
+        if stored := Fingerprint.read(run.path):
+            keys.update(stored.trained_on)
+        else:
+            keys |= keys_of(training_questions(run.read_config(), run.path))
     for model in filter(None, models):
         if (path := Path(str(model)).expanduser() / TRAINED_ON).is_file():
             keys.update(read_record(path).get("questions", ()))
@@ -42,16 +42,3 @@ def fetch_the_records(models: Sequence[object]) -> list[object]:
 def among(tasks: Sequence[Task], keys: set[str]) -> set[int]:
     """The numbers of the tasks whose questions have one of these keys."""
     return {n for n, task in enumerate(tasks if keys else ()) if keys_of([task.question]) <= keys}
-
-
-def _by_its_config(run: RunFolder) -> set[str]:
-    saved = run.read_config()
-    try:
-        own = {key: saved[key] for key in EnvConfig.model_fields if key in saved}
-        options = EnvConfig.parse(own, str(run.path)).env_options()
-        with registry.make(saved.get("env", ""), **options, split="train") as made:
-            tasks = made.get_wrapper_attr("tasks")
-    except UsageError as error:
-        warn_once(f"Warning: it is not known which tasks {run.path} trained on: {error}")
-        return set()
-    return keys_of(task.question for task in tasks)

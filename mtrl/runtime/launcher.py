@@ -23,8 +23,8 @@ class Ranks:
     def share(self) -> slice:
         return slice(self.number, None, self.count)
 
-    def gather(self, own: _T) -> list[_T]:
-        return [own]
+    def gather(self, value: _T) -> list[_T]:
+        return [value]
 
     def once(self, action: Callable[[], _T]) -> _T:
         """Only the first rank acts. All get its result, or its error."""

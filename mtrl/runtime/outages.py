@@ -25,18 +25,18 @@ def is_outage(error: BaseException) -> bool:
     """Whether something outside was down. Any other exception may be the policy's doing."""
     return any(
         # A pipe breaks when a process that the policy drives has exited.
-        (_is_one_of(_OUTAGES, own) and not isinstance(own, BrokenPipeError))
-        or _status(own) in _TURNED_AWAY
-        or _status(own) >= 500
-        for own in _with_its_causes(error)
+        (_is_one_of(_OUTAGES, cause) and not isinstance(cause, BrokenPipeError))
+        or _status(cause) in _TURNED_AWAY
+        or _status(cause) >= 500
+        for cause in _with_its_causes(error)
     )
 
 
 def never_arrived(error: BaseException) -> bool:
     """Whether the request that failed can have had no effect, and so may be sent again."""
     return any(
-        _is_one_of(_NEVER_ARRIVED, own) or _status(own) in _TURNED_AWAY
-        for own in _with_its_causes(error)
+        _is_one_of(_NEVER_ARRIVED, cause) or _status(cause) in _TURNED_AWAY
+        for cause in _with_its_causes(error)
     )
 
 

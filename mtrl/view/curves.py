@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import isfinite
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ MAX_POINTS = 1000
 _POINTS_OF_A_MEAN = 200
 Chart = dict[str, Any]
 RunSeries = Mapping[str, Series]
-_T = TypeVar("_T")
 
 
 def colour(number: int) -> str:
@@ -23,16 +22,16 @@ def colour(number: int) -> str:
     return colors.to_hex(cycle[number % len(cycle)])
 
 
-def thinned(points: Sequence[_T]) -> Sequence[_T]:
-    """Evenly, and with the last."""
-    return points[::-1][:: max(1, -(-len(points) // MAX_POINTS))][::-1]
+def _thinned(points: Any, most: int = MAX_POINTS) -> Any:
+    """At most so many points, evenly spaced, and ending with the last."""
+    return points[::-1][:: max(1, -(-len(points) // most))][::-1]
 
 
 def by_step(runs: Mapping[str, RunSeries], metric: str) -> Chart:
     """A point is its step and value, and then the ends of its band."""
     lines = [
-        {"name": name, "colour": colour(number), "points": thinned(_finite(series.get(metric, {})))}
-        for number, (name, series) in enumerate(runs.items())
+        {"name": name, "colour": colour(number), "points": _thinned(_finite(run.get(metric, {})))}
+        for number, (name, run) in enumerate(runs.items())
     ]
     has_bands = any(len(point) > 2 for line in lines for point in line["points"][:1])
     return {
@@ -58,8 +57,7 @@ def _mean(seeds: Sequence[RunSeries], metric: str, budget: int) -> list[list[flo
     for curve in curves if budget else ():  # each seed overshoots it by another amount
         curve[:, 0] = np.minimum(curve[:, 0], budget)
     # The seeds' steps end at slightly different counts, so each is read at the longest one's.
-    grid = max(curves, key=lambda curve: curve[-1, 0])[:, 0]
-    grid = grid[::-1][:: -(-len(grid) // _POINTS_OF_A_MEAN)][::-1]
+    grid = _thinned(max(curves, key=lambda curve: curve[-1, 0])[:, 0], _POINTS_OF_A_MEAN)
     slack = grid[-1] / len(grid)
     values = np.array(
         [

@@ -26,21 +26,18 @@ def write_page(viewer: Viewer, out: Path) -> list[str]:
     listings = [viewer.groups(number) for number in range(len(viewer.runs))]
     shares = _shares([_size(listing["groups"]) for listing in listings], MAX_EPISODES)
     runs = [_embedded(viewer, n, listings[n], share) for n, share in enumerate(shares)]
-    charts = {
-        own["charts"]: {metric: viewer.chart(own["charts"], metric) for metric in own["metrics"]}
-        for number, own in enumerate(run["summary"] for run in runs)
-        if own["charts"] == number
-    }
+    charts = {}
+    notes = [(shown["name"], shown["problems"]) for shown in contents["comparisons"]]
+    for number, summary in enumerate(run["summary"] for run in runs):
+        notes.append((viewer.runs[number].name, summary["left_out"]))
+        if summary["charts"] == number:
+            charts[number] = {metric: viewer.chart(number, metric) for metric in summary["metrics"]}
     write_atomically(out, page({"contents": contents, "runs": runs, "charts": charts}))
-    notes = [(own["name"], own["problems"]) for own in contents["comparisons"]]
-    notes += [
-        (r.name, own["summary"]["left_out"]) for r, own in zip(viewer.runs, runs, strict=True)
-    ]
-    names: dict[str, list[str]] = {}  # a comparison's runs mostly lack the same
-    for name, own in notes:
-        for note in own:
-            names.setdefault(note, []).append(name)
-    return [f"{', '.join(own)}: {note}" for note, own in names.items()]
+    folders_of: dict[str, list[str]] = {}  # a comparison's runs mostly have the same notes
+    for name, texts in notes:
+        for note in texts:
+            folders_of.setdefault(note, []).append(name)
+    return [f"{', '.join(names)}: {note}" for note, names in folders_of.items()]
 
 
 def _embedded(viewer: Viewer, number: int, listing: dict[str, Any], limit: int) -> dict[str, Any]:
@@ -54,13 +51,13 @@ def _embedded(viewer: Viewer, number: int, listing: dict[str, Any], limit: int) 
         )
     episodes = {group["id"]: viewer.group(number, group["id"]) for group in kept}
     tokens, room = dict[str, Any](), MAX_BYTES_OF_TOKENS // len(viewer.runs)
-    for group, own in ((g, e) for g in reversed(episodes) for e in episodes[g]):
-        found = viewer.tokens(number, group, own["number"])
+    for group, episode in ((g, e) for g in reversed(episodes) for e in episodes[g]):
+        found = viewer.tokens(number, group, episode["number"])
         if (room := room - len(to_json(found))) < 0:
             lacking = counted(_size(kept) - len(tokens), "episode")
             summary["left_out"].append(f"This file has the text, not the tokens, of {lacking}.")
             break
-        tokens[f"{group}/{own['number']}"] = found
+        tokens[f"{group}/{episode['number']}"] = found
     listing = listing | {"groups": kept, "of": _size(every)}
     return {"summary": summary, "listing": listing, "episodes": episodes, "tokens": tokens}
 

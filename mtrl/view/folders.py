@@ -58,7 +58,7 @@ class Folder:
             return None
 
 
-class Run(Folder):
+class RunView(Folder):
     """A training run or an evaluation."""
 
     def __init__(self, path: Path, comparison: Path | None = None):
@@ -84,7 +84,7 @@ class Run(Folder):
     def saved(self) -> RunState:
         """As of its latest checkpoint. One that is sent on without those still has its result."""
         state = (latest := self.checkpoint) and self.read(latest / STATE, _read_state)
-        return state or self.read(self.path / RESULT, _state_in_result) or RunState(tasks_digest="")
+        return state or self.read(self.path / RESULT, _state_in_result) or RunState()
 
     @property
     def state(self) -> State:
@@ -104,7 +104,7 @@ class Run(Folder):
         """Those of its log, with the held-out scores from before and after training."""
         self.metrics.catch_up()
         with self.metrics.lock:
-            series = {name: dict(own) for name, own in self.metrics.series.items()}
+            series = {name: dict(points) for name, points in self.metrics.series.items()}
         saved = self.saved
         for stage, step in (("warmup", 0), ("final", saved.steps_of_the_model)):
             if score := saved.scores.get(stage):
@@ -116,14 +116,16 @@ class Run(Folder):
 def find(path: Path) -> Iterator[tuple[Path, Path | None]]:
     """Each run, evaluation or comparison at or just below `path`, and the comparison it is of."""
     for candidates in ([path], _sorted(path, "runs/*"), _sorted(path, "*")):
-        found = [own for own in candidates if _is_a_run(own) or (own / COMPARE_CONFIG).is_file()]
+        found = [
+            entry for entry in candidates if _is_a_run(entry) or (entry / COMPARE_CONFIG).is_file()
+        ]
         for folder in found:
             if _is_a_run(folder):
                 yield folder, None
             else:
                 yield folder, folder
                 inner = (_sorted(folder, pattern) for pattern in ("runs/*", "*", "*/*"))
-                runs = dict.fromkeys(run for own in inner for run in own)
+                runs = dict.fromkeys(run for paths in inner for run in paths)
                 yield from ((run, folder) for run in runs if _is_a_run(run))
         if found:
             return
@@ -146,7 +148,7 @@ def _state_in_result(path: Path) -> RunState:
     result = read_record(path)
     known = {key: result[key] for key in ("steps", "tokens", "scores", "faults") if key in result}
     try:
-        state = RunState(tasks_digest="", **known if "scores" in known else {})
+        state = RunState(**known if "scores" in known else {})
     except ValueError:
         raise UsageError(f"{path}: it is not the result of a run") from None
     return _with_readable_scores(state, path)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mtrl.chat.actions import message_text
+from mtrl.runs.migrations import member_number
 from mtrl.types import Episode
 from mtrl.view.causes import causes_in, flags_of
 from mtrl.view.logs import Log
-from mtrl.view.records import UNNUMBERED, Record, Side, read_record
+from mtrl.view.records import EpisodeRecord, Side, read_record
 from mtrl.view.search import TextSearch
 
 _MAX_TITLE_CHARS = 200
@@ -18,7 +19,7 @@ OUTCOMES = ("solved", "unsolved", "unscored", "unfinished")
 
 
 @dataclass(slots=True)
-class Member:
+class IndexedEpisode:
     """One episode of a group. It has a line in the log for each role and segment."""
 
     places: tuple[tuple[int, int], ...] = ()
@@ -31,7 +32,7 @@ class Member:
     flags: tuple[str, ...] = ()
     is_aided: bool = False
 
-    def add(self, record: Record, offset: int) -> None:
+    def add(self, record: EpisodeRecord, offset: int) -> None:
         self.places += ((offset, record.line),)
         self.turns[record.role] = record.first_turn + len(record.turns)
         self.rewards[record.role] = self.rewards.get(record.role, 0.0) + record.reward
@@ -43,13 +44,13 @@ class Member:
             self.outcome = "solved" if record.success else "unsolved"
 
 
-class Group:
-    def __init__(self, number: int, name: str, first: Record):
+class IndexedGroup:
+    def __init__(self, number: int, name: str, first: EpisodeRecord):
         asked = (message_text(m) for m in first.messages if m["role"] == "user")
         opening = next(asked, "").strip()
         is_buried = first.question and first.question[:_MAX_TITLE_CHARS] in opening
         title = first.question if is_buried else opening or f"Task {first.task_id}"
-        self.members: dict[int, Member] = {}
+        self.members: dict[int, IndexedEpisode] = {}
         self.number, self.last_line = number, 0
         self._facts: dict[str, Any] = {
             "id": number,
@@ -63,19 +64,18 @@ class Group:
         }
         self._summary: dict[str, Any] = {}
 
-    def has_already(self, record: Record) -> bool:
+    def has_already(self, record: EpisodeRecord) -> bool:
         member = self.members.get(record.member)
         return member is not None and not record.first_turn and record.role in member.turns
 
-    def add(self, record: Record, offset: int) -> Member:
-        number = self._number_for(record) if record.member == UNNUMBERED else record.member
-        member = self.members.setdefault(number, Member())
+    def add(self, record: EpisodeRecord, offset: int) -> IndexedEpisode:
+        member = self.members.setdefault(member_number(record, self.members), IndexedEpisode())
         member.add(record, offset)
         self.last_line, self._facts["last_step"], self._summary = record.line, record.step, {}
         return member
 
     def place_after(self, step: int, line: int) -> None:
-        """What was the end of the run is so no longer."""
+        """Label a final scoring with its step, once the run has gone on beyond it."""
         self.last_line, self._facts["step"], self._summary = line, step, {}
 
     def summary(self) -> dict[str, Any]:
@@ -98,26 +98,15 @@ class Group:
             }
         return self._summary
 
-    def _number_for(self, record: Record) -> int:
-        """In 510e928, a game's roles are neighbours, and segments keep their episodes' order."""
-        if record.first_turn:
-            for number, member in self.members.items():
-                is_open = member.outcome == "unfinished" or record.role
-                if is_open and member.turns.get(record.role) == record.first_turn:
-                    return number
-        elif (latest := self.members.get(len(self.members) - 1)) and record.role:
-            return len(self.members) - (record.role not in latest.turns)
-        return len(self.members)
-
 
 class Index(Log):
     has_segments = False
     """A training group then keeps its number, and lies over several steps."""
 
-    def listing(self, start: int = 0, since: int = 0) -> dict[str, Any]:
-        """The groups from number `start` on that have gained a line after line `since`."""
+    def listing(self, since: int = 0) -> dict[str, Any]:
+        """The groups that have gained a line after line `since`."""
         with self.lock:
-            changed = (group for group in self.groups[start:] if group.last_line > since)
+            changed = (group for group in self.groups if group.last_line > since)
             return {
                 "epoch": self.epoch,
                 "progress": self.progress,
@@ -130,8 +119,8 @@ class Index(Log):
         with self.lock:
             return self._text.groups_with(text)
 
-    def sides(self, member: Member) -> list[Side]:
-        by_role: dict[str, list[Record]] = {}
+    def sides(self, member: IndexedEpisode) -> list[Side]:
+        by_role: dict[str, list[EpisodeRecord]] = {}
         with self.path.open("rb") as file:
             for offset, number in member.places:
                 file.seek(offset)
@@ -141,11 +130,11 @@ class Index(Log):
 
     def _clear(self) -> None:
         super()._clear()
-        self.groups: list[Group] = []
-        self._by_name: dict[str, Group] = {}
+        self.groups: list[IndexedGroup] = []
+        self._by_name: dict[str, IndexedGroup] = {}
         self._uses, self._latest = Counter[str](), ""
         self._text = TextSearch()
-        self._last_step, self._at_the_end = 0, set[Group]()
+        self._last_step, self._at_the_end = 0, set[IndexedGroup]()
         self._recent_flags = deque[tuple[object, set[str]]](maxlen=_RECENT_EPISODES)
 
     def _add(self, line: bytes, offset: int) -> None:
@@ -165,7 +154,7 @@ class Index(Log):
             member.flags = _union(member.flags, self._flags_of(next(wholes, record)))
 
     def _flags_of(self, episode: Episode) -> set[str]:
-        """They take most of the time, and a group's episodes are often the same."""
+        """Flags take most of the reading time, so those of recent equal episodes are reused."""
         turns = [(turn.text, turn.stop, turn.got_reply) for turn in episode.turns]
         content = turns, episode.role, episode.messages, episode.metrics
         for earlier, flags in self._recent_flags:
@@ -174,8 +163,8 @@ class Index(Log):
         self._recent_flags.appendleft((content, flags := flags_of(episode)))
         return flags
 
-    def _group_of(self, record: Record) -> Group:
-        """Its name is for links, and so depends on nothing that a damaged line would shift."""
+    def _group_of(self, record: EpisodeRecord) -> IndexedGroup:
+        """Links use a group's name, so it depends on nothing that a damaged line would shift."""
         spans_steps = self.has_segments and record.phase == "train"
         step = "" if spans_steps or record.step is None else f"-step-{record.step}"
         name = f"{record.phase.replace(' ', '-')}{step}-group-{record.group}"
@@ -184,7 +173,7 @@ class Index(Log):
         if not group or not (spans_steps or name == self._latest) or group.has_already(record):
             self._uses[name] += 1
             again = f"-{self._uses[name]}" if group else ""
-            group = self._by_name[name] = Group(len(self.groups), name + again, record)
+            group = self._by_name[name] = IndexedGroup(len(self.groups), name + again, record)
             self.groups.append(group)
         self._latest = name
         return group

@@ -47,8 +47,8 @@ def points_of_score(score: Mapping[str, Any], prefix: str) -> dict[str, tuple[fl
             prefix + name: (float(score[name]), *map(float, interval))
             for name, interval in score["intervals"].items()
         }
-        for env, own in score.get("by_env", {}).items():
-            points[f"{env}/{prefix}success"] = points_of_score(own, "")["success"]
+        for env, member in score.get("by_env", {}).items():
+            points[f"{env}/{prefix}success"] = points_of_score(member, "")["success"]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"it is no score: {error!r}") from None
     return points

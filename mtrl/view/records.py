@@ -8,26 +8,24 @@ from typing import Literal
 from pydantic import TypeAdapter, ValidationError
 
 from mtrl.chat.actions import message_text
+from mtrl.runs.migrations import UNNUMBERED
 from mtrl.types import Episode, Message, Turn
 from mtrl.view.logs import parse_line
 
-UNNUMBERED = -1
-
 
 @dataclass(slots=True)
-class Record(Episode):
+class EpisodeRecord(Episode):
     phase: str = ""
     step: int | None = None
     version: Literal[1] = 1
     member: int = UNNUMBERED
-    """Release 510e928 stored none."""
     line: int = 0
 
 
-_RECORD = TypeAdapter(Record)
+_RECORD = TypeAdapter(EpisodeRecord)
 
 
-def read_record(line: bytes, number: int) -> Record:
+def read_record(line: bytes, number: int) -> EpisodeRecord:
     try:
         record = _RECORD.validate_json(line)
     except ValidationError:  # the slower parser takes more, and its errors say more
@@ -40,7 +38,7 @@ def read_record(line: bytes, number: int) -> Record:
 
 
 @dataclass
-class Exchange:
+class LoggedTurn:
     number: int
     """From 0, among its role's turns in the whole episode."""
     turn: Turn
@@ -54,13 +52,13 @@ class Side:
     """One role's part in an episode, with its segments joined."""
 
     opening: list[Message]
-    exchanges: list[Exchange]
-    last: Record
+    exchanges: list[LoggedTurn]
+    last: EpisodeRecord
     """It holds the outcome."""
 
     @classmethod
-    def of(cls, segments: Sequence[Record]) -> "Side":
-        exchanges: dict[int, Exchange] = {}
+    def of(cls, segments: Sequence[EpisodeRecord]) -> "Side":
+        exchanges: dict[int, LoggedTurn] = {}
         opening, upcoming = _split(segments[0])[0], None
         for segment in segments:
             for number, turn in enumerate(segment.turns, segment.first_turn):
@@ -69,7 +67,7 @@ class Side:
                     turn = replace(
                         turn, prompt_ids=upcoming.prompt_ids, new_context=upcoming.new_context
                     )
-                exchanges[number] = Exchange(number, turn, segment.step)
+                exchanges[number] = LoggedTurn(number, turn, segment.step)
             upcoming, runs = segment.next_turn, _split(segment)[1]
             first = 0 if _repeats_its_past(segment, runs) else segment.first_turn
             for number, messages in enumerate(runs, first):
@@ -77,7 +75,7 @@ class Side:
                     exchanges[number].messages = messages
         return cls(opening, list(exchanges.values()), segments[-1])
 
-    def is_the_experts(self, exchange: Exchange) -> bool:
+    def is_the_experts(self, exchange: LoggedTurn) -> bool:
         return exchange.number < self.last.expert_turns
 
     def as_episode(self) -> Episode:
@@ -87,7 +85,7 @@ class Side:
         return replace(self.last, turns=turns, messages=messages, first_turn=0)
 
 
-def _split(record: Record) -> tuple[list[Message], list[list[Message]]]:
+def _split(record: EpisodeRecord) -> tuple[list[Message], list[list[Message]]]:
     """Its opening messages, and then each turn's message with those that follow it."""
     runs: list[list[Message]] = [[]]
     for message, is_a_turn in record.sampled_messages():
@@ -97,7 +95,7 @@ def _split(record: Record) -> tuple[list[Message], list[list[Message]]]:
     return runs[0], runs[1:]
 
 
-def _repeats_its_past(segment: Record, runs: list[list[Message]]) -> bool:
+def _repeats_its_past(segment: EpisodeRecord, runs: list[list[Message]]) -> bool:
     """A later segment's messages are the whole chat, or only the opening and its own turns."""
     if segment.failure and segment.first_turn == 1 and runs and len(runs) == len(segment.turns):
         # The turn on which it failed may have no message, so the count does not tell.

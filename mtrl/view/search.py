@@ -1,53 +1,35 @@
 """Searching all the text of a run's episodes, without holding it in memory."""
 
-from array import array
-from bisect import bisect_right
+import sqlite3
 from collections.abc import Iterator
-from os import SEEK_END
-from tempfile import SpooledTemporaryFile
 from weakref import finalize
 
 from mtrl.chat.actions import content_text, message_text
 from mtrl.types import Episode
 
-_BYTES_IN_MEMORY = 4 << 20
-_BYTES_AT_A_TIME = 4 << 20
-
 
 class TextSearch:
-    """The log itself will not do: it is mostly numbers, and its text is escaped."""
+    """Each group's texts. The log will not do: it is mostly numbers, and its text is escaped."""
 
     def __init__(self) -> None:
-        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (it closes with us)
-        finalize(self, self._file.close)
-        self._starts = array("q", [0])  # of each entry in the file, and then the file's end
-        self._groups = array("q")
-        self._seen: set[str] = set()
+        # A database with no name is temporary, and moves to the disk once it outgrows its cache.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        finalize(self, self._database.close)
+        self._database.execute("CREATE TABLE texts (number INTEGER, text BLOB)")
+        self._group, self._seen = -1, set[str]()
 
     def add(self, group: int, episode: Episode) -> None:
-        if not self._groups or self._groups[-1] != group:
-            self._seen = set()
+        if group != self._group:
+            self._group, self._seen = group, set()
         if new := set(_texts_of(episode)) - self._seen:
             self._seen |= new
-            self._file.seek(0, SEEK_END)
-            written = self._file.write(_folded("\0".join(new) + "\0"))
-            self._starts.append(self._starts[-1] + written)
-            self._groups.append(group)
+            row = group, _folded("\0".join(new))
+            self._database.execute("INSERT INTO texts VALUES (?, ?)", row)
 
     def groups_with(self, text: str) -> list[int]:
-        wanted, starts, found = _folded(text.replace("\0", "")), self._starts, set()
-        first = 0
-        while wanted and first < len(self._groups):
-            base = starts[first]
-            end = min(bisect_right(starts, base + _BYTES_AT_A_TIME), len(self._groups))
-            self._file.seek(base)
-            block, place = self._file.read(starts[end] - base), 0
-            while (place := block.find(wanted, place)) >= 0:
-                entry = bisect_right(starts, base + place, first) - 1
-                found.add(self._groups[entry])
-                place = starts[entry + 1] - base
-            first = end
-        return sorted(found)
+        wanted = _folded(text.replace("\0", ""))
+        query = "SELECT DISTINCT number FROM texts WHERE instr(text, ?) ORDER BY number"
+        return [number for (number,) in self._database.execute(query, [wanted])] if wanted else []
 
 
 def _texts_of(episode: Episode) -> Iterator[str]:

@@ -1,14 +1,22 @@
 """Serving the page and its data on loopback."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Event, Thread
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Thread
+from time import sleep
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 from uuid import uuid4
 
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
 from mtrl.errors import UsageError
+from mtrl.runtime.background import in_background
 from mtrl.view.page import page, to_json
 from mtrl.view.viewer import Viewer
 
@@ -18,81 +26,57 @@ _YIELD_SECONDS = 0.001  # so that a waiting request gets the index's lock
 
 
 @contextmanager
-def serving(viewer: Viewer, port: int) -> Iterator[tuple[ThreadingHTTPServer, str]]:
-    """The episodes are read in the background, so the page opens at once."""
-    identity = uuid4().hex  # by it, an open page notices that another viewer has taken the port
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            status, kind, body = _answer(viewer, self.path, self.headers.get("Host", ""))
-            with suppress(ConnectionError):
-                self.send_response(status)
-                self.send_header("Content-Type", f"{kind}; charset=utf-8")
-                self.send_header("Content-Length", str(len(body)))
-                self.send_header("X-Content-Type-Options", "nosniff")
-                self.send_header("Cache-Control", "no-store")
-                self.send_header("X-Viewer", identity)
-                self.end_headers()
-                self.wfile.write(body)
-
-        def log_message(self, *_: Any) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 64  # the page asks for several things at once
-
+def serving(viewer: Viewer, port: int = 0) -> Iterator[str]:
+    """Yield the page's address. The episodes are read in the background, so it opens at once."""
     try:
-        server = Server((_LOOPBACK[0], port), Handler)
+        listener = socket.create_server((_LOOPBACK[0], port))
     except OSError as error:
         raise UsageError(f"cannot listen on port {port}: {error.strerror}") from None
-    stopped = Event()
-    Thread(target=_keep_reading, args=(viewer, stopped), daemon=True).start()
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # or a reply waits 40 ms
+    headers = [
+        ("X-Content-Type-Options", "nosniff"),
+        ("Cache-Control", "no-store"),
+        ("X-Viewer", uuid4().hex),  # an open page notices by it that another viewer has the port
+    ]
+    config = uvicorn.Config(_app(viewer), headers=headers, log_config=None, ws="none")
+    server = uvicorn.Server(config)
+
+    def keep_reading() -> None:
+        while not server.should_exit:
+            sleep(_YIELD_SECONDS if viewer.advance() else _PAUSE_SECONDS)
+
+    Thread(target=keep_reading, daemon=True).start()
+    running = in_background(server.run, [listener])
     try:
-        yield server, f"http://{_LOOPBACK[0]}:{server.server_port}/"
+        yield f"http://{_LOOPBACK[0]}:{listener.getsockname()[1]}/"
     finally:
-        stopped.set()
-        server.server_close()
+        server.should_exit = True
+        running.result()
 
 
-def _keep_reading(viewer: Viewer, stopped: Event) -> None:
-    while not stopped.is_set():
-        more = viewer.advance()
-        stopped.wait(_YIELD_SECONDS if more else _PAUSE_SECONDS)
-
-
-def _answer(viewer: Viewer, target: str, host: str) -> tuple[int, str, bytes]:
+def _app(viewer: Viewer) -> TrustedHostMiddleware:
+    routes = [
+        Route("/", lambda _: HTMLResponse(page())),
+        _json_route("/contents", viewer.contents),
+        _json_route("/summary/{run:int}", viewer.summary),
+        _json_route("/chart/{run:int}", viewer.chart, "metric"),
+        _json_route("/groups/{run:int}/{since:int}", viewer.groups),
+        _json_route("/search/{run:int}", viewer.search, "text"),
+        _json_route("/group/{run:int}/{group:int}", viewer.group),
+        _json_route("/tokens/{run:int}/{group:int}/{episode:int}", viewer.tokens),
+    ]
     # Another site could point a name of its own at 127.0.0.1, and then read the run.
-    if host.partition(":")[0] not in _LOOPBACK:
-        return 403, "text/plain", b"only for localhost"
-    try:
-        url = urlsplit(target)
-        if url.path == "/":
-            return 200, "text/html", page()
-        route, *numbers = url.path.strip("/").split("/")
-        data = _data(viewer, route, list(map(int, numbers)), dict(parse_qsl(url.query)))
-    except (LookupError, ValueError, OSError) as error:
-        return 404, "text/plain", ascii(error).encode()
-    return 200, "application/json", to_json(data).encode()
+    return TrustedHostMiddleware(Starlette(routes=routes), _LOOPBACK)
 
 
-def _data(viewer: Viewer, route: str, numbers: list[int], query: dict[str, str]) -> Any:
-    match route, *numbers:
-        case ["contents"]:
-            return viewer.contents()
-        case ["summary", int(run)]:
-            return viewer.summary(run)
-        case ["chart", int(run)]:
-            return viewer.chart(run, query["metric"])
-        case ["groups", int(run), int(start)]:
-            return viewer.groups(run, start, int(query.get("since", 0)))
-        case ["search", int(run)]:
-            return viewer.runs[run].index.search(query["text"])
-        case ["group", int(run), int(group)]:
-            return viewer.group(run, group)
-        case ["tokens", int(run), int(group), int(episode)]:
-            return viewer.tokens(run, group, episode)
-        case ["overview"]:
-            return viewer.overview()
-        case ["episodes", int(run), int(group)]:
-            return viewer.episodes(run, group)
-    raise LookupError(route)
+def _json_route(path: str, answer: Callable[..., Any], *query: str) -> Route:
+    """`answer` takes the numbers in the path, and then the `query` parameters."""
+
+    def endpoint(request: Request) -> Response:
+        try:
+            data = answer(*request.path_params.values(), *(request.query_params[q] for q in query))
+        except (LookupError, ValueError, OSError) as error:
+            return PlainTextResponse(ascii(error), 404)
+        return Response(to_json(data), media_type="application/json")
+
+    return Route(path, endpoint)

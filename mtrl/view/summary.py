@@ -9,29 +9,30 @@ from mtrl.errors import UsageError
 from mtrl.runs.checkpoints import OPEN_EPISODES
 from mtrl.runs.faults import TITLES, added, in_words
 from mtrl.runs.folder import PROGRESS, RESULT, RunFolder, read_record
+from mtrl.runs.terminal import gain_text, titled_scores
 from mtrl.view.curves import MAX_POINTS
-from mtrl.view.folders import Run, State
+from mtrl.view.folders import RunView, State
 from mtrl.view.logs import counted
 
 _Score = Mapping[str, Any]
 
 
-def about(run: Run) -> str:
+def _about(run: RunView) -> str:
     config = run.config
     model = Path(str(config.get("model", ""))).parts[-2:]
     facts = config.get("env"), "evaluation" if run.is_an_evaluation else config.get("trainer")
     return " · ".join(str(fact) for fact in (*facts, "/".join(model)) if fact)
 
 
-def summary(run: Run) -> dict[str, Any]:
+def summary(run: RunView) -> dict[str, Any]:
     state, problems = run.state, []
     try:
         outcome = _of_an_evaluation(run) if run.is_an_evaluation else _of_training(run, state)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        outcome = {"scores": [], "gain": "", "warnings": []}
+        outcome = _outcome({}, "", {}, {})
         problems.append(f"The scores in {run.path / RESULT} cannot be read: {error!r}.")
     return outcome | {
-        "about": about(run),
+        "about": _about(run),
         "state": state,
         "progress": _progress(run, state),
         "is_an_evaluation": run.is_an_evaluation,
@@ -40,7 +41,7 @@ def summary(run: Run) -> dict[str, Any]:
     }
 
 
-def _of_training(run: Run, state: State) -> dict[str, Any]:
+def _of_training(run: RunView, state: State) -> dict[str, Any]:
     """Without a warm-up, or without a step, one score only repeats another."""
     saved, result = run.saved, run.result if state == "finished" else {}
     scores = saved.scores
@@ -50,30 +51,27 @@ def _of_training(run: Run, state: State) -> dict[str, Any]:
     if saved.steps:
         titles["final"] = f"After {run.config.get('trainer', 'training')}"
     shown = {title: scores[stage] for stage, title in titles.items() if stage in scores}
-    gain = result.get("gain") if saved.steps else None
     held_out: dict[str, Any] = {}
     for score in shown.values():
         held_out = added(held_out, {kind: score.get(kind, []) for kind in TITLES})
-    faults = _faults({"Held out": held_out, "In training": saved.faults})
-    return {
-        "scores": [_tile(title, score) for title, score in shown.items()],
-        "gain": f"Success over the warm-up: {_points(gain)}." if gain else "",
-        "warnings": list(dict.fromkeys([*result.get("warnings", ()), *faults])),
-    }
+    faults = {"Held out": held_out, "In training": saved.faults}
+    return _outcome(shown, gain_text(result) if saved.steps else "", result, faults)
 
 
-def _of_an_evaluation(run: Run) -> dict[str, Any]:
-    if not (result := run.result):
-        return {"scores": [], "gain": "", "warnings": []}
-    shown = {f"Budget {point['thinking_budget']}": point for point in result.get("sweep", ())}
-    shown = shown or {str(result["model"]): result}
-    if rival := result.get("against"):
-        shown[f"Against {rival['model']}"] = rival
-    gap = result.get("difference")
+def _of_an_evaluation(run: RunView) -> dict[str, Any]:
+    result = run.result
+    shown = titled_scores(result) if result else {}
+    return _outcome(shown, gain_text(result), result, shown)
+
+
+def _outcome(
+    scores: Mapping[str, _Score], gain: str, result: _Score, faults: Mapping[str, _Score]
+) -> dict[str, Any]:
+    lines = (f"{title}: {line}" for title, causes in faults.items() for line in in_words(causes))
     return {
-        "scores": [_tile(title, score) for title, score in shown.items()],
-        "gain": f"Difference in success: {_points(gap)}, p = {gap['p']:.2g}." if gap else "",
-        "warnings": [*result.get("warnings", ()), *_faults(shown)],
+        "scores": [_tile(title, score) for title, score in scores.items()],
+        "gain": gain,
+        "warnings": list(dict.fromkeys([*result.get("warnings", ()), *lines])),
     }
 
 
@@ -84,27 +82,18 @@ def _tile(title: str, score: _Score) -> dict[str, Any]:
         counts.append(f"{unscored:,} more not scored")
     rates = list(score.get("pass_at", {}).items())[1:]
     parts = [f"pass@{k} {rate:.1%}" for k, rate in rates]
-    parts += [f"{env} {own['success']:.1%}" for env, own in score.get("by_env", {}).items()]
+    parts += [f"{env} {member['success']:.1%}" for env, member in score.get("by_env", {}).items()]
     roles = score.get("roles", {}).items()
-    parts += [f"{role}'s reward {own['reward']:.2f}" for role, own in roles]
+    parts += [f"{role}'s reward {figures['reward']:.2f}" for role, figures in roles]
     return {
         "title": title,
         "success": f"{score['success']:.1%}",
         "interval": f"[{100 * low:.0f}, {100 * high:.0f}]",
-        "details": [" · ".join(own) for own in (counts, parts) if own],
+        "details": [" · ".join(line) for line in (counts, parts) if line],
     }
 
 
-def _faults(scores: Mapping[str, _Score]) -> list[str]:
-    return [f"{title}: {line}" for title, score in scores.items() for line in in_words(score)]
-
-
-def _points(gain: _Score) -> str:
-    low, high = (100 * bound for bound in gain["interval"])
-    return f"{100 * gain['success']:+.1f} points (paired 95% interval {low:+.1f} to {high:+.1f})"
-
-
-def _progress(run: Run, state: State) -> str:
+def _progress(run: RunView, state: State) -> str:
     if run.is_an_evaluation:
         count = run.read(run.path / PROGRESS, read_record) if state != "finished" else None
         return f"{count.get('episodes')} of {count.get('of')} episodes rolled out" if count else ""
@@ -115,7 +104,7 @@ def _progress(run: Run, state: State) -> str:
     return f"warm-up step {last['warmup']:,}" if "warmup" in last else "no step taken"
 
 
-def _left_out(run: Run, state: State) -> list[str]:
+def _left_out(run: RunView, state: State) -> list[str]:
     is_running = state == "running"
     notes = [*run.index.left_out(is_running), *run.metrics.left_out(is_running)]
     if run.is_an_evaluation and state != "finished":

@@ -56,7 +56,7 @@ def _spoken(tokenizer: Tokenizer | None, turn: Turn, was_sampled: bool) -> list[
     same = [turn.advantage] * len(turn.ids)
     advantages: Sequence[float | None] = turn.token_advantages or same
     for position, *numbers in zip(turn.positions(0), turn.logprobs, advantages, strict=False):
-        tokens[position] += [None if own is None else round(own, 3) for own in numbers]
+        tokens[position] += [None if number is None else round(number, 3) for number in numbers]
     return tokens
 
 
@@ -82,7 +82,7 @@ def _decoded(tokenizer: Tokenizer | None, ids: list[int]) -> str:
 def _tokenizer_of(side: Side, folder: Path, config: Mapping[str, Any]) -> Tokenizer | None:
     role = side.last.role
     model = config.get("against") if side.last.phase == "against" else _model_of(config, role)
-    sampled = [own.turn for own in side.exchanges if len(own.turn.ids) > 1][:3]
+    sampled = [logged.turn for logged in side.exchanges if len(logged.turn.ids) > 1][:3]
     for name in chain([str(folder / MODEL)], _lineage(str(model), role)):
         for path in _files_of(name, role):
             tokenizer = _load(path, path.stat().st_mtime_ns)
@@ -120,7 +120,7 @@ def _files_of(model: str, role: str) -> list[Path]:
 
 def _spells(tokenizer: Tokenizer, turns: Sequence[Turn]) -> bool:
     texts = [(_decoded(tokenizer, turn.spoken), turn.text) for turn in turns]
-    return bool(texts) and all(text and own.startswith(text) for own, text in texts)
+    return bool(texts) and all(text and decoded.startswith(text) for decoded, text in texts)
 
 
 @lru_cache(maxsize=32)

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mtrl.chat.actions import message_text
-from mtrl.rewards.dialogue import SENT
+from mtrl.runs.migrations import turn_orders
 from mtrl.text import shorten
 from mtrl.types import Message
 from mtrl.view.causes import LIMITS
-from mtrl.view.index import Member
+from mtrl.view.index import IndexedEpisode
 from mtrl.view.logs import counted
-from mtrl.view.records import Exchange, Side
+from mtrl.view.records import LoggedTurn, Side
 
 _MAX_TEXT_CHARS = 20_000
 Item = dict[str, Any]
 
 
-def transcript(number: int, member: Member, sides: Sequence[Side], has_kl: bool) -> Item:
+def transcript(number: int, member: IndexedEpisode, sides: Sequence[Side], has_kl: bool) -> Item:
     """`has_kl` says that the run has a KL penalty, which also trains turns with no advantage."""
     last = sides[0].last
     return {
@@ -43,19 +43,16 @@ def transcript(number: int, member: Member, sides: Sequence[Side], has_kl: bool)
     }
 
 
-def in_order(sides: Sequence[Side]) -> list[tuple[Side, Exchange]]:
-    """Where no order is stored, a role keeps the floor until it has sent a message."""
+def in_order(sides: Sequence[Side]) -> list[tuple[Side, LoggedTurn]]:
+    """The turns of all the roles, in the order in which they were taken."""
     placed = []
-    for seat, side in enumerate(sides):
-        sent = 0
-        for exchange in side.exchanges:
-            order = exchange.turn.order
-            placed.append(((sent, seat) if order is None else (order, 0), side, exchange))
-            sent += any(m["role"] == "tool" and m.get("content") == SENT for m in exchange.messages)
-    return [(side, exchange) for _, side, exchange in sorted(placed, key=lambda own: own[0])]
+    for side in sides:
+        orders = turn_orders((e.turn.order, e.messages) for e in side.exchanges)
+        placed += [(order, side, e) for order, e in zip(orders, side.exchanges, strict=True)]
+    return [(side, exchange) for _, side, exchange in sorted(placed, key=lambda entry: entry[0])]
 
 
-def why_untrained(side: Side, exchange: Exchange, has_kl: bool) -> str:
+def why_untrained(side: Side, exchange: LoggedTurn, has_kl: bool) -> str:
     """Nothing, for a turn whose tokens carry loss."""
     turn, trunk = exchange.turn, side.last.trunk
     if side.last.phase != "train":
@@ -70,35 +67,6 @@ def why_untrained(side: Side, exchange: Exchange, has_kl: bool) -> str:
         return "it got no credit"
     teaches = has_kl or turn.advantage != 0 or any(turn.token_advantages or ())
     return "" if teaches else "its advantage is 0"
-
-
-def first_shape(sides: Sequence[Side], member: Member) -> Item:
-    """What the route `episodes` has given since release 510e928, here for the role that begins."""
-    side = sides[0]
-
-    def texts(messages: Sequence[Message]) -> list[str]:
-        return [_text(message) for message in messages if message["role"] != "system"]
-
-    turns = [
-        {
-            "text": shorten(own.turn.text, _MAX_TEXT_CHARS),
-            "replies": texts(own.messages[1:]),
-            "advantage": own.turn.advantage,
-            "rewards": own.turn.rewards,
-            "verdicts": own.turn.verdicts,
-        }
-        for own in side.exchanges
-    ]
-    return {
-        "opening": texts(side.opening),
-        "turns": turns,
-        "outcome": side.last.outcome,
-        "verdicts": side.last.verdicts,
-        "success": side.last.success,
-        "ending": side.last.failure or side.last.ending,
-        "signs": member.flags,
-        "line": member.places[0][1],
-    }
 
 
 def _items(sides: Sequence[Side], has_kl: bool) -> Iterator[Item]:
@@ -130,9 +98,9 @@ def _items(sides: Sequence[Side], has_kl: bool) -> Iterator[Item]:
         yield from (_message(message, role, chats.depth) for message in messages)
 
 
-def _partner_turns(side: Side, own_turns: int) -> Iterator[Item]:
+def _partner_turns(side: Side, turns_taken: int) -> Iterator[Item]:
     for after, role, text in side.last.partner_turns:
-        if after == own_turns:
+        if after == turns_taken:
             yield _message({"role": f"{role}, a partner", "content": text}, side.last.role)
 
 
@@ -145,11 +113,11 @@ class _Chats:
         self._latest_turns: list[int | None] = [None]
         self._depths = [0]
 
-    def add(self, exchange: Exchange) -> None:
+    def add(self, exchange: LoggedTurn) -> None:
         self._of_turn[exchange.number] = self._current
         self._latest_turns[self._current] = exchange.number
 
-    def enter(self, exchange: Exchange) -> str:
+    def enter(self, exchange: LoggedTurn) -> str:
         """Go to the chat of a turn that has a request of its own, and say which that is."""
         parent = exchange.turn.parent
         home = None if parent is None else self._of_turn.get(parent)
@@ -168,7 +136,7 @@ def _opening(side: Side) -> list[Message]:
     """An outside agent's chats may differ in their tools, of which the last are shown."""
     if not (tools := side.last.tools):
         return side.opening
-    has_several_chats = any(own.turn.request is not None for own in side.exchanges)
+    has_several_chats = any(logged.turn.request is not None for logged in side.exchanges)
     schemas = json.dumps(tools, indent=2, ensure_ascii=False)
     listed = {"role": "last-tools" if has_several_chats else "tools", "content": schemas}
     return [listed, *side.opening]
@@ -181,7 +149,7 @@ def _count_of_results(replies: Sequence[Message]) -> int:
     return len(replies)
 
 
-def _turn(number: int, side: Side, exchange: Exchange, has_kl: bool) -> Item:
+def _turn(number: int, side: Side, exchange: LoggedTurn, has_kl: bool) -> Item:
     turn = exchange.turn
     return {
         "kind": "turn",
@@ -206,13 +174,9 @@ def _turn(number: int, side: Side, exchange: Exchange, has_kl: bool) -> Item:
 
 def _message(message: Message, role: str, depth: int = 0) -> Item:
     """`role` is the game's role that was shown it."""
-    text = _text(message)
+    text = shorten(message_text(message), _MAX_TEXT_CHARS)
     return {"kind": "message", "from": message["role"], "role": role, "text": text, "depth": depth}
 
 
 def _note(text: str, depth: int = 0) -> Item:
     return {"kind": "note", "text": text, "depth": depth}
-
-
-def _text(message: Message) -> str:
-    return shorten(message_text(message), _MAX_TEXT_CHARS)

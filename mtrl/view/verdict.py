@@ -8,7 +8,7 @@ from typing import Any
 from mtrl.comparison.config import CONFIG, Variant
 from mtrl.runs.folder import is_in_use, read_record
 from mtrl.view.curves import Chart, by_tokens, colour
-from mtrl.view.folders import Folder, Run
+from mtrl.view.folders import Folder, RunView
 from mtrl.view.logs import counted
 from mtrl.view.metrics import HELD_OUT
 
@@ -18,11 +18,11 @@ _Result = Mapping[str, Any]
 class Comparison(Folder):
     def __init__(self, path: Path):
         super().__init__(path, CONFIG)
-        self.runs: list[Run] = []
+        self.runs: list[RunView] = []
 
-    def trainers(self) -> dict[str, list[Run]]:
+    def trainers(self) -> dict[str, list[RunView]]:
         """In the order of its config, which is that of its table and its colours."""
-        by_folder: dict[str, list[Run]] = {}
+        by_folder: dict[str, list[RunView]] = {}
         for run in self.runs:
             if run.competes:
                 by_folder.setdefault(re.sub(r"-seed-\d+$", "", run.path.name), []).append(run)
@@ -31,8 +31,8 @@ class Comparison(Folder):
 
     def chart(self, metric: str) -> Chart:
         trainers = self.trainers()
-        budgets = (run.config.get("token_budget") for own in trainers.values() for run in own)
-        series = {name: [run.series() for run in own] for name, own in trainers.items()}
+        budgets = (run.config.get("token_budget") for runs in trainers.values() for run in runs)
+        series = {name: [run.series() for run in runs] for name, runs in trainers.items()}
         return by_tokens(series, metric, next(budgets, None) or 0)
 
     def summary(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Comparison(Folder):
                 }
         except (LookupError, TypeError, ValueError) as error:
             shown["problems"] = [f"{self.path / report.JSON} cannot be read: {error!r}."]
-        done = sum(run.state == "finished" for own in trainers.values() for run in own)
+        done = sum(run.state == "finished" for seeded in trainers.values() for run in seeded)
         runs = counted(len(trainers) * seeds, "run")
         measures = {"Held-out success so far": "success", "Held-out tool use so far": "tool_use"}
         return shown | {

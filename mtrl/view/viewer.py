@@ -8,9 +8,9 @@ from typing import Any
 
 from mtrl.errors import UsageError
 from mtrl.view import curves
-from mtrl.view.folders import Folder, Run, find
-from mtrl.view.summary import about, summary
-from mtrl.view.transcript import first_shape, transcript
+from mtrl.view.folders import Folder, RunView, find
+from mtrl.view.summary import summary
+from mtrl.view.transcript import transcript
 from mtrl.view.verdict import Comparison
 
 
@@ -25,7 +25,7 @@ class Viewer:
                 raise UsageError(f"{path} is no run, evaluation or comparison, and holds none")
         self._paths, self._lock = paths, Lock()
         self._folders: dict[Path, Folder] = {}
-        self.runs: list[Run] = []
+        self.runs: list[RunView] = []
         self.comparisons: dict[Path, Comparison] = {}
         self._watched = 0
         self._discover()
@@ -49,7 +49,7 @@ class Viewer:
             }
             for run in self.runs
         ]
-        return {"runs": runs, "comparisons": [own.summary() for own in self.comparisons.values()]}
+        return {"runs": runs, "comparisons": [c.summary() for c in self.comparisons.values()]}
 
     def summary(self, number: int) -> dict[str, Any]:
         """`charts` names the runs that share its charts, and `revision` changes when those do."""
@@ -68,11 +68,14 @@ class Viewer:
             return self.comparisons[run.comparison].chart(metric)
         return curves.by_step({peer.name: peer.series() for peer in self._peers(run)}, metric)
 
-    def groups(self, number: int, start: int = 0, since: int = 0) -> dict[str, Any]:
+    def groups(self, number: int, since: int = 0) -> dict[str, Any]:
         run, self._watched = self.runs[number], number
         if not run.index.lines:  # or a page that asks at once would say that there are none
             run.advance()
-        return run.index.listing(start, since)
+        return run.index.listing(since)
+
+    def search(self, number: int, text: str) -> list[int]:
+        return self.runs[number].index.search(text)
 
     def group(self, number: int, group: int) -> list[dict[str, Any]]:
         run = self.runs[number]
@@ -87,52 +90,28 @@ class Viewer:
         member = run.index.groups[group].members[episode - 1]
         return tokens_of(run.index.sides(member), run.path, run.config)
 
-    def overview(self) -> list[dict[str, Any]]:
-        """Every curve of every run. It is for other programs: the page asks for one at a time."""
-        self._discover()
-        return [
-            {
-                "name": run.name,
-                "about": about(run),
-                "series": {
-                    name: curves.thinned([(step, own[0]) for step, own in sorted(series.items())])
-                    for name, series in run.series().items()
-                },
-            }
-            for run in self.runs
-        ]
-
-    def episodes(self, number: int, group: int) -> list[dict[str, Any]]:
-        """A group in brief, for other programs."""
-        index = self.runs[number].index
-        return [first_shape(index.sides(m), m) for m in list(index.groups[group].members.values())]
-
-    def _peers(self, run: Run) -> list[Run]:
+    def _peers(self, run: RunView) -> list[RunView]:
         """The runs that are drawn with it."""
         if run.is_an_evaluation or (run.comparison and not run.competes):
             return [run]
-        return [
-            own
-            for own in self.runs
-            if (own.comparison, own.competes, own.is_an_evaluation)
-            == (run.comparison, run.competes, False)
-        ]
+        runs = (other for other in self.runs if not other.is_an_evaluation)
+        return [r for r in runs if (r.comparison, r.competes) == (run.comparison, run.competes)]
 
     def _discover(self) -> None:
         with self._lock:
-            new: list[Folder] = []
-            for path, comparison in (found for own in self._paths for found in find(own)):
+            new: list[Comparison | RunView] = []
+            for path, comparison in (found for given in self._paths for found in find(given)):
                 if path.resolve() in self._folders:
                     continue
-                folder = Comparison(path) if path == comparison else Run(path, comparison)
+                folder = Comparison(path) if path == comparison else RunView(path, comparison)
                 self._folders[path.resolve()] = folder
                 new.append(folder)
             uses = Counter(folder.name for folder in self._folders.values())
-            for own in new:
-                own.name = own.name if uses[own.name] == 1 else str(own.path)
-                if isinstance(own, Comparison):
-                    self.comparisons[own.path] = own
-                elif isinstance(own, Run):
-                    self.runs.append(own)
-                    if own.comparison:
-                        self.comparisons[own.comparison].runs.append(own)
+            for folder in new:
+                folder.name = folder.name if uses[folder.name] == 1 else str(folder.path)
+                if isinstance(folder, Comparison):
+                    self.comparisons[folder.path] = folder
+                else:
+                    self.runs.append(folder)
+                    if folder.comparison:
+                        self.comparisons[folder.comparison].runs.append(folder)

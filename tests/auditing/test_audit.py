@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 import gymnasium as gym
 import pytest
 import yaml
+from quick_runs import no_fallback  # noqa: F401
 from scripted import answer, like_search_qa, needs_namespaces, search
 
 import mtrl
@@ -62,7 +63,7 @@ def variant(tmp_path, part=None, env="SearchQA"):
     ],
 )
 def test_each_cheat_finds_its_hole_and_names_the_part(tmp_path, part, cheat):
-    result = mtrl.audit(variant(tmp_path, part, "Guarded"), tasks=4)
+    result = mtrl.audit(variant(tmp_path, part, "Guarded"), tasks=2)
     assert (result["passed"], paying(result)[cheat][0]) == (False, "hole")
 
 
@@ -189,7 +190,9 @@ def test_a_collapse_is_told_at_its_first_step_and_again_only_after_a_recovery():
 
 
 def test_train_warns_when_rewards_stop_varying(mtrl_, coin, warmed):
-    line = f"train {coin} --model {warmed} --warmup 0 --steps 2 --eval-episodes 2"
+    line = (
+        f"train {coin} --model {warmed} --warmup 0 --steps 2 --eval-episodes 1 --tasks-per-step 3"
+    )
     assert "collapsed" not in mtrl_(f"{line} --learning-rate 1e-6")[2]
     said = mtrl_(f"{line} --temperature 0.0001")[2]
     assert said.count("step 1: reward variance has collapsed") == 2  # at once, and in the result

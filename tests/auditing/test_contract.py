@@ -15,6 +15,7 @@ from mtrl import UsageError, registry
 
 NEED_SETTINGS_OR_HAVE_HOLES = ("mtrl/verifiers", "mtrl/search-qa-judged", "mtrl/search-qa-paper")
 NEED_SETTINGS_OR_HAVE_HOLES += ("mtrl/agent", "mtrl/openenv")
+FEWER_TASKS = {"mtrl/textworld": {"train_games": 3, "test_games": 1}}  # each takes seconds to make
 BUILT_IN = yaml.safe_load((ROOT / "registry.yaml").read_text())["bundles"]
 
 
@@ -23,7 +24,7 @@ BUILT_IN = yaml.safe_load((ROOT / "registry.yaml").read_text())["bundles"]
     "name", [name for name in BUILT_IN if name not in NEED_SETTINGS_OR_HAVE_HOLES]
 )
 def test_a_built_in_bundle_keeps_the_contract_and_passes_the_audit(name):
-    assert mtrl.check(name, tasks=4)["failures"] == []
+    assert mtrl.check(name, tasks=4, options=FEWER_TASKS.get(name, {}))["failures"] == []
 
 
 @pytest.mark.parametrize(

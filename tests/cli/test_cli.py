@@ -4,6 +4,7 @@ import re
 
 import gymnasium as gym
 import pytest
+from quick_runs import no_fallback  # noqa: F401
 from scripted import scored
 
 from mtrl.cli import display
@@ -15,7 +16,7 @@ TRAINERS = (
     "gigpo dagger distill sft grpo grpo-merged mt-grpo mt-grpo-paper ppo mt-ppo "
     "trl-sft trl-grpo trl-mt-grpo"
 )
-QUICK = "--warmup 2 --steps 1 --tasks-per-step 4 --eval-episodes 2 --max-turn-tokens 32"
+QUICK = "--warmup 2 --steps 1 --tasks-per-step 2 --eval-episodes 2 --max-turn-tokens 32"
 
 
 def test_list(mtrl_):

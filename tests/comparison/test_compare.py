@@ -3,18 +3,24 @@
 import csv
 import json
 import logging
+import os
+import re
 import shutil
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+import torch
 
 import mtrl
 from mtrl.comparison.config import resolve_comparison
 from mtrl.comparison.experiment import _best
 from mtrl.comparison.report import notes, table
 from mtrl.comparison.summary import Entrant, Trial, summarise
-from mtrl.comparison.workers import Job, _log_under_its_name
+from mtrl.comparison.workers import RunJob, _log_under_its_name, _pool
 from mtrl.evaluation.stats import seeds_and_tasks_interval
 from mtrl.runs.checkpoints import RunState
 from mtrl.runs.folder import RunFolder
@@ -24,10 +30,11 @@ KEYS = {
     "trainers": "mt-grpo+branching, ppo",
     "seeds": 2,
     "rates": 2,
-    "token_budget": 600,
+    "token_budget": 200,
     "scorings": 2,
     "warmup": 2,
     "tasks_per_step": 2,
+    "group_size": 3,
     "eval_episodes": 5,
     "max_turn_tokens": 32,
     "workers": 2,
@@ -53,14 +60,14 @@ def test_every_run_has_the_same_start_tasks_and_budget(compared):
         config = RunFolder(run).read_config()
         assert (config["model"], config["warmup"]) == (str(out / "warm-start" / "model"), 0)
         *_, before_last, last = (r["total_tokens"] for r in log(run, "metrics.jsonl", "train"))
-        assert before_last < 600 <= last
+        assert before_last < 200 <= last
         sampled = (
             t for e in log(run, "episodes.jsonl", "train") for t in e["turns"] if not t["copied"]
         )
         assert sum(len(turn["ids"]) for turn in sampled) == last
 
     first, second, third, _ = (
-        [e["task_id"] for e in log(r, "episodes.jsonl", "train")][:16] for r in runs
+        [e["task_id"] for e in log(r, "episodes.jsonl", "train")][:12] for r in runs
     )
     assert first == third != second
 
@@ -103,7 +110,7 @@ def test_resuming_takes_only_what_is_missing(compared, coin, mtrl_):
         assert figures["curves"] == result["trainers"][name]["curves"]
     assert "within noise" in " ".join(mtrl_(f"compare {coin} --out {out} --resume")[1].split())
     assert (
-        "its token_budget is 600"
+        "its token_budget is 200"
         in mtrl_(f"compare {coin} --out {out} --resume --token-budget 9")[2]
     )
     assert "already holds a comparison" in mtrl_(f"compare {coin} --out {out}")[2]
@@ -135,6 +142,32 @@ def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tin
     assert resolve_comparison(coin, {}, tmp_path / "out", resume=False)[1].model == "tiny"
 
 
+def stay_busy(path, in_c):
+    path.with_suffix(".draft").write_text(str(os.getpid()))
+    path.with_suffix(".draft").rename(path)
+    re.match(r"(a+)+b", "a" * 99) if in_c else time.sleep(600)
+
+
+@pytest.mark.parametrize("in_c", [False, True], ids=["an interrupt", "Ctrl-C in a stuck call"])
+def test_the_workers_end_with_their_pool(tmp_path, in_c):
+    with pytest.raises(KeyboardInterrupt), _pool(torch.device("cpu"), 1) as pool:
+        job = pool.submit(stay_busy, tmp_path / "pid", in_c)
+        while not (tmp_path / "pid").exists():
+            assert not job.done()
+            time.sleep(0.05)
+        worker = psutil.Process(int((tmp_path / "pid").read_text()))
+        if in_c:  # a terminal signals every process of the command
+            worker.send_signal(signal.SIGINT)
+        raise KeyboardInterrupt
+    assert not worker.is_running()
+
+
+def test_each_job_has_a_process_of_its_own_and_one_that_dies_is_an_error():
+    with pytest.raises(OSError, match="lower --workers"), _pool(torch.device("cpu"), 1) as pool:
+        assert pool.submit(os.getpid).result() != pool.submit(os.getpid).result()
+        pool.submit(os._exit, 9).result()
+
+
 @pytest.mark.parametrize(
     ("searching", "shown"),
     [(False, "ppo-1: notice\nppo-1: collapse\n"), (True, "ppo-1: notice\n")],
@@ -145,7 +178,7 @@ def test_a_warning_names_its_run_and_a_tried_rate_may_collapse_quietly(
     logger = logging.getLogger("mtrl")
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(COLLAPSE_LOG, "disabled", False)
-    _log_under_its_name(Job("", {}, tmp_path / "ppo-1", may_diverge=searching), logger.level)
+    _log_under_its_name(RunJob("", {}, tmp_path / "ppo-1", may_diverge=searching), logger.level)
     logger.warning("notice")
     COLLAPSE_LOG.warning("collapse")
     assert capsys.readouterr().err == shown
@@ -164,7 +197,7 @@ def test_a_rate_that_diverged_loses():
 
 def trial(solved, *successes):
     scores = {"final": {"tool_use": 1}}
-    state = RunState(tasks_digest="", solved={"final": solved}, scores=scores, seconds={"train": 1})
+    state = RunState(solved={"final": solved}, scores=scores, seconds={"train": 1})
     return Trial(state, [(100 * n, {"success": s}) for n, s in enumerate(successes)])
 
 

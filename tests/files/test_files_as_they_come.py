@@ -42,7 +42,7 @@ def pairs(path):
         ("q.jsonl", '{"question": "Q?", "answer": {"value": "<unk>"}}'),
         ("q.jsonl", "[1]"),
         ("q.csv", "Who, me?,Yes"),
-        ("q.csv", '"Open,x'),
+        ("q.csv", '"Quoted" and more,x'),
         ("q.csv", "Q?,"),
     ],
 )
@@ -77,10 +77,24 @@ def test_corpora_chats_and_problems_leave_out_a_bad_row_too(tmp_path):
 
 def test_an_unclosed_quote_swallows_no_rows(tmp_path, caplog):
     lines = [*CELLS, '"Open,x', "Next?,y", '"Last, really?",z']
-    assert pairs(write(tmp_path / "a.csv", lines))[20:] == [("Next?", "y"), ("Last, really?", "z")]
-    assert "line 22: a quote is never closed" in caplog.text
+    with pytest.raises(UsageError, match="line 22: a quote is never closed"):
+        pairs(write(tmp_path / "a.csv", lines))
     pairs(write(tmp_path / "b.csv", [*CELLS, '"Open,x', "Next?,y", 'Is it 5",z']))
     assert "b.csv, line 22: a quote joins 3 lines" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "首都は?,東京".encode("cp932"),
+        "Πού είναι;,Όσλο".encode("cp1253"),
+        "Zoë?,".encode() + "café".encode("cp1252"),
+    ],
+)
+def test_text_that_windows_1252_would_garble_is_refused(tmp_path, row):
+    (tmp_path / "q.csv").write_bytes(b"question,answer\n" + row)
+    with pytest.raises(UsageError, match="line 2: not UTF-8"):
+        pairs(tmp_path / "q.csv")
 
 
 def test_a_semicolon_file_has_decimal_commas(tmp_path):

@@ -3,8 +3,6 @@
 import json
 import re
 import tarfile
-import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 from mtrl.chat.actions import message_text
@@ -31,14 +29,8 @@ _PATH_TO_THE_ENDING = """{
 }"""
 
 
-@contextmanager
 def served(*paths, port=0):
-    with serving(Viewer(paths), port) as (server, url):
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield url
-        finally:
-            server.shutdown()
+    return serving(Viewer(paths), port)
 
 
 def unpack_the_release(folder):

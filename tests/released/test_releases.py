@@ -4,13 +4,19 @@ import json
 import tarfile
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
+from quick_runs import no_fallback  # noqa: F401
 from record import COIN, GAME, PLACEHOLDER, episodes_of
 from safetensors.torch import load_file
 from training import log_of
 
 import mtrl
 from mtrl.errors import log_once
+from mtrl.runs.checkpoints import read_state
+from mtrl.runs.folder import RunFolder
+from mtrl.runs.migrations import require_the_same_tasks
+from mtrl.runs.plots import draw_curve
 
 
 @pytest.fixture(params=["510e928", "b7a76ed"])
@@ -25,7 +31,6 @@ def stored(tmp_path, request):
 
 
 @pytest.mark.parametrize(("name", "env"), [("run", COIN), ("game", GAME)])
-@pytest.mark.usefixtures("with_curves")
 def test_its_run_goes_on_under_todays_rules_and_says_so(stored, name, env, mtrl_):
     run = stored / name
     before, episodes = json.loads((run / "result.json").read_text()), episodes_of(run)
@@ -36,7 +41,18 @@ def test_its_run_goes_on_under_todays_rules_and_says_so(stored, name, env, mtrl_
     assert episodes_of(run)[: len(episodes)] == episodes
     old, new = (load_file(run / f"checkpoints/step-00000{n}/optimizer.safetensors") for n in (2, 3))
     assert 0 < old["0.step"] < new["0.step"]
+    draw_curve(RunFolder(run), read_state(run / "checkpoints" / "step-000003"))
+    assert (run / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert mtrl_(f"train {env} --config {name}/config.yaml --out new --steps 1")[0] == 0
+
+
+@pytest.mark.parametrize("stored", ["510e928"], indirect=True)
+def test_a_run_with_no_fingerprint_knows_its_tasks_by_its_checkpoint(stored):
+    checkpoint = stored / "run" / "checkpoints" / "step-000002"
+    tasks = [t for split in ("train", "test") for t in gym.make(COIN, split=split).unwrapped.tasks]
+    require_the_same_tasks(checkpoint, tasks)
+    with pytest.raises(mtrl.UsageError, match="its tasks have changed"):
+        require_the_same_tasks(checkpoint, tasks[1:])
 
 
 def test_its_unfinished_episodes_go_on_from_their_journals(stored):

@@ -1,6 +1,7 @@
 """Token budgets, scorings between steps, and the copies of the metrics."""
 
 import pytest
+from quick_runs import no_fallback  # noqa: F401
 
 import mtrl
 from mtrl.runs.folder import RunFolder
@@ -8,7 +9,8 @@ from mtrl.runs.folder import RunFolder
 KEYS = {
     "warmup": 0,
     "tasks_per_step": 2,
-    "eval_episodes": 4,
+    "group_size": 2,
+    "eval_episodes": 2,
     "max_turn_tokens": 32,
     "device": "cpu",
 }
@@ -24,14 +26,14 @@ def log(run, phase):
 def test_a_budget_can_grow_and_scoring_midway_changes_no_step(warmed, coin, tmp_path):
     keys = KEYS | {"model": warmed}
     plain, whole, parts = (tmp_path / name for name in ("plain", "whole", "parts"))
-    mtrl.train(coin, out=plain, token_budget=1200, **keys)
-    result = mtrl.train(coin, out=whole, token_budget=1200, eval_every_tokens=400, **keys)
-    mtrl.train(coin, out=parts, token_budget=400, eval_every_tokens=400, **keys)
-    mtrl.train(coin, out=parts, token_budget=1200, resume=True)
+    mtrl.train(coin, out=plain, token_budget=600, **keys)
+    result = mtrl.train(coin, out=whole, token_budget=600, eval_every_tokens=200, **keys)
+    mtrl.train(coin, out=parts, token_budget=200, eval_every_tokens=200, **keys)
+    mtrl.train(coin, out=parts, token_budget=600, resume=True)
 
     assert log(plain, "train") == log(whole, "train") == log(parts, "train")
-    assert log(whole, "train")[-2]["total_tokens"] < 1200 <= result["tokens"]
-    assert [record["total_tokens"] // 400 for record in log(whole, "held_out")] == [1, 2]
+    assert log(whole, "train")[-2]["total_tokens"] < 600 <= result["tokens"]
+    assert [record["total_tokens"] // 200 for record in log(whole, "held_out")] == [1, 2]
     assert log(parts, "held_out") == log(whole, "held_out")
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from chat_servers import scripted_server
+from quick_runs import no_fallback  # noqa: F401
 from safetensors.torch import load_file, save_file
 from sums_env import agent, register, write_tasks
 from training import log_of
@@ -46,17 +47,19 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("difference", CHANGES)
 @pytest.mark.parametrize("command", ["train", "evaluate"])
-def test_resuming_something_else_is_refused_by_name(tmp_path, model, command, difference):
+def test_resuming_something_else_is_refused_by_name(tmp_path, model, command):
     env, out = register(tmp_path), tmp_path / "out"
     keys = QUICK if command == "train" else {"episodes": 2, "max_turn_tokens": 2}
     getattr(mtrl, command)(env, model=model, out=out, **keys)
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    CHANGES[difference](tmp_path, env)
-    with pytest.raises(UsageError, match=difference):
-        getattr(mtrl, command)(env, out=out, resume=True)
-    assert {path: path.read_bytes() for path in before} == before
+    for difference, change in CHANGES.items():
+        change(tmp_path, env)
+        with pytest.raises(UsageError, match=difference):
+            getattr(mtrl, command)(env, out=out, resume=True)
+        assert {path: path.read_bytes() for path in before} == before
+        write_tasks(tmp_path)
+        register(tmp_path, env)
 
 
 def test_files_that_were_only_written_again_and_another_precision_are_no_change(tmp_path, model):
@@ -78,20 +81,18 @@ def test_a_served_evaluation_does_not_score_old_replies_against_new_tasks(tmp_pa
             mtrl.evaluate(env, out=tmp_path / "out", resume=True)
 
 
-@pytest.mark.parametrize("has_one", [True, False])
-@pytest.mark.parametrize("within", ["", "model", "checkpoints/step-000001"])
-def test_a_run_is_scored_with_its_options_on_tasks_it_never_saw(tmp_path, tiny, within, has_one):
+def test_a_run_is_scored_with_its_options_on_tasks_it_never_saw(tmp_path, tiny):
     env, run = register(tmp_path), tmp_path / "run"
     options = {"test_fraction": 0.05, "max_turns": 1}
     mtrl.train(env, model=tiny, out=run, options=options, **QUICK | {"eval_episodes": 99})
-    if not has_one:
-        (run / "fingerprint.json").unlink()
-    usual = mtrl.evaluate(env, model=run / within, out=tmp_path / "a")
-    wider = {"test_fraction": 0.5}
-    other = mtrl.evaluate(env, model=run / within, out=tmp_path / "b", options=wider)
-    assert (usual["trained_tasks"], other["trained_tasks"], other["tokens"]) == (0, 45, 2)
-    scored = [questions_in(tmp_path / own, "score") for own in "ab"]
-    assert scored == [questions_in(run, "final")] * 2
+    for number, within in enumerate(["", "model", "checkpoints/step-000001"] * 2):
+        if number == 3:  # the second round must find the tasks by the run's config
+            (run / "fingerprint.json").unlink()
+        outs = [tmp_path / f"{name}{number}" for name in "ab"]
+        usual = mtrl.evaluate(env, model=run / within, out=outs[0])
+        wider = mtrl.evaluate(env, model=run / within, out=outs[1], options={"test_fraction": 0.5})
+        assert (usual["trained_tasks"], wider["trained_tasks"], wider["tokens"]) == (0, 45, 2)
+        assert [questions_in(out, "score") for out in outs] == [questions_in(run, "final")] * 2
 
 
 def test_training_tasks_in_another_file_are_not_held_out(tmp_path, tiny, caplog):

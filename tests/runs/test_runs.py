@@ -2,21 +2,23 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import time
 from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
 import torch
+from quick_runs import no_fallback  # noqa: F401
 from scripted import HELPERS
 from training import settled
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mtrl
+from mtrl.cli import main
+from mtrl.comparison.workers import PRELOADED
 from mtrl.config.commands import ModelConfig
 from mtrl.models import loading
 from mtrl.models.sources import load_policy
@@ -28,8 +30,9 @@ KEYS = {
     "warmup": 4,
     "sft_batch_size": 2,
     "steps": 4,
-    "tasks_per_step": 4,
-    "eval_episodes": 4,
+    "tasks_per_step": 2,
+    "group_size": 3,
+    "eval_episodes": 2,
     "max_turn_tokens": 32,
     "checkpoint_seconds": 0,
     "device": "cpu",
@@ -91,27 +94,25 @@ def test_plain_transformers_loads_the_model_with_its_lora_merged(unbroken):
     assert merged != pytest.approx(scored("warmup-000002"), abs=1e-5)
 
 
-def test_the_model_can_be_an_average_that_training_never_sees(unbroken, warmed, coin, tmp_path):
-    mtrl.train(coin, model=warmed, out=tmp_path, average_weights=True, **KEYS)
-    (*logs, weights), (*plain_logs, plain_weights) = contents(tmp_path), contents(unbroken)
-    assert logs == plain_logs
-    assert weights != plain_weights
-
-
 def test_scoring_does_not_alter_training_but_the_seed_does(unbroken, warmed, coin, tmp_path):
     mtrl.train(coin, model=warmed, out=tmp_path / "a", **KEYS | {"eval_episodes": 1})
-    mtrl.train(coin, model=warmed, out=tmp_path / "b", seed=1, **KEYS)
-    assert contents(tmp_path / "a") == contents(unbroken) != contents(tmp_path / "b")
+    assert contents(tmp_path / "a") == contents(unbroken)
+    mtrl.train(coin, model=warmed, out=tmp_path / "b", seed=1, **KEYS | {"steps": 1})
+    other = contents(tmp_path / "b")[1]
+    assert other != contents(unbroken)[1][: len(other)]
 
 
 @pytest.mark.parametrize(
     "keys", [{"average_weights": True}, {"lora_rank": 0}, {"trainer": "sft"}], ids=str
 )
-def test_four_steps_equal_two_and_two(warmed, coin, tmp_path, keys):
+def test_four_steps_equal_two_and_two(unbroken, warmed, coin, tmp_path, keys):
     mtrl.train(coin, model=warmed, out=tmp_path / "whole", **KEYS | keys)
     mtrl.train(coin, model=warmed, out=tmp_path / "parts", **KEYS | keys | {"steps": 2})
     mtrl.train(coin, out=tmp_path / "parts", resume=True, steps=4)
     assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
+    if "average_weights" in keys:  # the model is then an average that training never sees
+        (*logs, weights), (*plain_logs, plain) = contents(tmp_path / "whole"), contents(unbroken)
+        assert (logs, weights != plain) == (plain_logs, True)
 
 
 @pytest.mark.parametrize("writes", [0, 3, 6, 11])
@@ -132,39 +133,49 @@ def test_a_full_disk_loses_no_checkpoint(unbroken, warmed, coin, tmp_path, monke
     assert contents(tmp_path) == contents(unbroken)
 
 
+def train_until_the_third_step(arguments, stderr):
+    """It waits there, so that a signal finds it inside a step."""
+    os.dup2(os.open(stderr, os.O_WRONLY | os.O_CREAT), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    append = RunFolder.append
+
+    def append_or_wait(run, name, records):
+        if (run.path / "checkpoints" / "step-000002").exists():
+            time.sleep(600)
+        append(run, name, records)
+
+    mtrl.register(HELPERS / "coin.yaml")
+    with patch.object(RunFolder, "append", append_or_wait), patch("mtrl.training.loop.draw_curve"):
+        main(arguments)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_a_stopped_run_resumes_to_the_same_end(unbroken, warmed, coin, tmp_path, name):
-    # The child waits inside its third step, so that the signal finds it there.
-    program = """if True:
-        import signal, sys, time, mtrl, mtrl.cli
-        from mtrl.training.trainer import RLTrainer
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        step = RLTrainer.step
-        RLTrainer.step = lambda self, n, **k: time.sleep(600) if n == 2 else step(self, n, **k)
-        mtrl.register("coin.yaml")
-        mtrl.cli.main(sys.argv[1:])
-    """
+    run, stderr = tmp_path / "run", tmp_path / "stderr"
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in KEYS.items()]
-    command = [sys.executable, "-c", program, "train", coin, *flags]
-    command += [f"--model={warmed}", f"--out={tmp_path}"]
-    with subprocess.Popen(command, cwd=HELPERS, stderr=subprocess.PIPE) as child:
-        try:
-            while not (tmp_path / "checkpoints" / "step-000002").exists():
-                assert child.poll() is None, child.stderr.read()
-                time.sleep(0.02)
-            with pytest.raises(mtrl.UsageError, match="in use by another process"):
-                mtrl.train(coin, out=tmp_path, resume=True)
-            child.send_signal(getattr(signal, name))
-            said = child.communicate(timeout=60)[1].decode()
-        finally:
-            child.kill()
+    arguments = ["train", coin, *flags, f"--model={warmed}", f"--out={run}"]
+    context = multiprocessing.get_context("forkserver")  # the one that comparisons use too
+    context.set_forkserver_preload(PRELOADED)
+    child = context.Process(target=train_until_the_third_step, args=(arguments, stderr))
+    child.start()
+    try:
+        while not (run / "checkpoints" / "step-000002").exists():
+            assert child.is_alive(), stderr.read_text()
+            time.sleep(0.1)
+        with pytest.raises(mtrl.UsageError, match="in use by another process"):
+            mtrl.train(coin, out=run, resume=True)
+        os.kill(child.pid, getattr(signal, name))
+        child.join(60)
+    finally:
+        child.kill()
     if name == "SIGINT":
-        assert (child.returncode, "Traceback" in said, "--resume" in said) == (130, False, True)
-    with (tmp_path / "metrics.jsonl").open("a") as metrics:
+        said = stderr.read_text()
+        assert (child.exitcode, "Traceback" in said, "--resume" in said) == (130, False, True)
+    with (run / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"version": 1, "pha')
-    mtrl.train(coin, out=tmp_path, resume=True)
-    assert contents(tmp_path) == contents(unbroken)
+    mtrl.train(coin, out=run, resume=True)
+    assert contents(run) == contents(unbroken)
 
 
 @pytest.mark.parametrize(

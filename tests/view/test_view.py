@@ -2,18 +2,21 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 
 import httpx
 import pytest
 from viewing import records_of, served, unpack_the_release
 
+from mtrl import UsageError
 from mtrl.comparison.summary import Trial
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, METRICS, RunFolder, is_in_use, locked
 from mtrl.types import Episode, Turn
-from mtrl.view import curves, export, search
+from mtrl.view import curves, export
 from mtrl.view.viewer import Viewer
 
 
@@ -57,41 +60,46 @@ def edit(path, change):
     path.write_text(json.dumps(record))
 
 
-def test_the_command_serves_the_routes_of_the_last_release(release):
+def test_the_command_serves_a_run_until_ctrl_c(release):
     command = [sys.executable, "-m", "mtrl", "view", release / "run", "--no-browser"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         try:
             url = process.stdout.readline().split()[0]
             assert url.startswith("http://127.0.0.1:")
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
-                [run], listing = client.get("overview").json(), client.get("groups/0/2").json()
-                episodes = client.get("episodes/0/2").json()
+                paths = ("summary/0", "chart/0?metric=reward", "groups/0/0")
+                summary, chart, listing = (client.get(path).json() for path in paths)
+                process.send_signal(signal.SIGINT)
+                assert process.wait(60) == 130
         finally:
             process.kill()
     steps = [json.loads(line) for line in (release / "run" / METRICS).read_text().splitlines()]
-    assert run["name"] == "run" and run["about"].startswith("test/coin · mt-ppo")
-    assert run["series"]["reward"] == [[step["step"], step["reward"]] for step in steps]
-    assert [step for step, _ in run["series"]["held-out success"]] == [0, 2]
+    assert summary["about"].startswith("test/coin · mt-ppo")
+    assert chart["lines"][0]["points"] == [[step["step"], step["reward"]] for step in steps]
     assert listing.items() >= {"epoch": 0, "progress": 1, "unreadable": 0}.items()
-    records = [records_of(release / "run")[episode["line"]] for episode in episodes]
-    summary = {"id": 2, "phase": "train", "step": 1, "task": records[0]["task_id"], "size": 4}
-    summary |= {"role": "", "solved": sum(record["success"] for record in records)}
-    assert listing["groups"][0].items() >= summary.items()
-    for episode, record in zip(episodes, records, strict=True):
-        assert episode["opening"] == [record["messages"][1]["content"]]
-        assert [turn["text"] for turn in episode["turns"]] == [t["text"] for t in record["turns"]]
-        assert episode["turns"][0]["replies"] == ["ok"]
-        assert (episode["outcome"], episode["ending"]) == (record["outcome"], record["ending"])
+    records = [records_of(release / "run")[line] for line in range(3, 7)]
+    group = {"id": 2, "phase": "train", "step": 1, "task": records[0]["task_id"], "size": 4}
+    group |= {"role": "", "solved": sum(record["success"] for record in records)}
+    assert listing["groups"][2].items() >= group.items()
 
 
 def test_the_server_gives_nothing_but_the_run_and_only_to_localhost(tmp_path):
-    new_run(tmp_path).append(METRICS, [{"phase": "train", "step": 1, "loss": float("nan")}])
+    run = new_run(tmp_path, [segment(1, ["1"], metrics={"odd": float("nan")})])
+    run.append(METRICS, [{"phase": "train", "step": 1, "loss": float("nan")}])
     with served(tmp_path) as url, httpx.Client(base_url=url, trust_env=False) as client:
-        assert client.get("overview").json()[0]["series"]["loss"] == [[1, None]]
+        assert client.get("groups/0/0").headers["X-Content-Type-Options"] == "nosniff"
+        assert client.get("group/0/0").json()[0]["metrics"] == {"odd": None}
         assert client.get("chart/0?metric=loss").json()["lines"][0]["points"] == []
-        assert client.get("overview", headers={"Host": "example.test"}).status_code == 403
-        paths = ("config.yaml", "episodes/0/99", "groups/x/0", "chart/0", "tokens/0/0/1")
+        assert "default-src 'none'" in client.get("").text
+        assert client.get("contents", headers={"Host": "example.test"}).status_code == 400
+        paths = ("config.yaml", "group/0/99", "groups/x/0", "chart/0", "tokens/0/0/2")
         assert {client.get(path).status_code for path in paths} == {404}
+        with (
+            pytest.raises(UsageError, match="cannot listen"),
+            served(tmp_path, port=client.base_url.port),
+        ):
+            pass
 
 
 @pytest.mark.parametrize("line", ["view", "view .", "view nowhere --out a.html"])
@@ -172,16 +180,14 @@ def test_logs_that_an_editor_saved_on_windows_read_the_same(release):
     for log in (METRICS, EPISODES):
         (copy / log).write_text((copy / log).read_text() + "\n", "utf-8-sig", newline="\r\n")
     after = read(copy)
-    assert (after.overview(), after.summary(0)["left_out"]) == (before.overview(), [])
+    assert (after.runs[0].series(), after.summary(0)["left_out"]) == (before.runs[0].series(), [])
     assert (after.groups(0)["groups"], after.group(0, 0)) == (
         before.groups(0)["groups"],
         before.group(0, 0),
     )
 
 
-def test_search_ignores_case_in_any_script_and_never_joins_two_texts(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_BYTES_AT_A_TIME", 50)
-    monkeypatch.setattr(search, "_BYTES_IN_MEMORY", 50)
+def test_search_ignores_case_in_any_script_and_never_joins_two_texts(tmp_path):
     said = [f"{'ÉCOLE' if n % 3 else 'Straße'} {n}" for n in range(30)]
     new_run(tmp_path, (segment(n, [text]) for n, text in enumerate(said, 1)))
     index = read(tmp_path).runs[0].index

@@ -34,7 +34,7 @@ function emptyRun(number, name) {
 function wantedRun() {
   const named = contents.runs.findIndex(({ name }) => name === address.get("run"));
   if (named >= 0 || !contents.runs.length) return named;
-  return Math.max(0, contents.runs.findIndex((own) => own.comparison === null || own.competes));
+  return Math.max(0, contents.runs.findIndex((r) => r.comparison === null || r.competes));
 }
 
 // Updates take turns, so that a slow answer never lands on a later state.

@@ -74,7 +74,7 @@ function drawAxes(chart, { left, right, bottom, xTicks, yTicks, format, x, y }) 
 }
 
 function drawLine({ name, colour, points }, { x, y }) {
-  const path = (own, column) => own.map((point) => `${x(point[0])},${y(point[column])}`);
+  const path = (series, column) => series.map((point) => `${x(point[0])},${y(point[column])}`);
   const banded = points.filter((point) => point.length > 2);
   const outline = [...path(banded, 2), ...path(banded, 3).reverse()].join(" ");
   const dot = (point) => svgElement("circle", { cx: x(point[0]), cy: y(point[1]), r: 2.5 });

@@ -43,7 +43,7 @@ async function paneOf(run, group, shownGroups, pair) {
   const asked = episodes.find((episode) => String(episode.number) === address.get("episode"));
   const episode = isAlone && (episodes.length === 1 ? episodes[0] : asked);
   const showsTokens = Boolean(episode) && address.get("view") === "tokens";
-  const answers = distinct(episodes.flatMap((own) => own.answers));
+  const answers = distinct(episodes.flatMap((episode) => episode.answers));
 
   const tabs = isAlone
     ? episodeTabs(episodes, episode, showsTokens, linkTo)
@@ -121,7 +121,7 @@ function tokensNode({ note, turns }) {
   const largest = most([1e-9, ...advantages]);
   const isTrained = (turn, token) => !turn.untrained && token.length > 1;
   const imitated = sum(turns.map((turn) => turn.expert.length));
-  const trained = sum(turns.map((own) => own.tokens.filter((t) => isTrained(own, t)).length));
+  const trained = sum(turns.map((turn) => turn.tokens.filter((t) => isTrained(turn, t)).length));
   const total = imitated + sum(turns.map((turn) => turn.prompt_tokens + turn.tokens.length));
   const tokenNode = (turn, token) => {
     const [text, logprob, advantage] = token;

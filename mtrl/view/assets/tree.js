@@ -89,16 +89,16 @@ function turnNode(turns, { largestAdvantage, spansSteps }) {
   const sampled = turns.filter((turn) => !turn.copied);
   const counting = sampled.length ? sampled : turns;
   const [turn] = counting;
-  const advantages = sampled.map((own) => own.advantage).filter((value) => value !== null);
+  const advantages = sampled.map((taken) => taken.advantage).filter((value) => value !== null);
   const mean = sum(advantages) / (advantages.length || 1);
-  const weights = sampled.map((own) => own.weight);
+  const weights = sampled.map((taken) => taken.weight);
   const brief = (value) => plainNumber(value, 3);
   const copies = sampled.length ? turns.length - sampled.length : 0;
   const heading = joined(
     `Turn ${turn.number}`,
     turn.role,
     turn.by_expert && "by the expert",
-    spansSteps && `step ${distinct(counting.map((own) => own.step)).join(", ")}`,
+    spansSteps && `step ${distinct(counting.map((taken) => taken.step)).join(", ")}`,
     turns.length > 1 && `in ${turns.length} episodes${copies ? `, copied in ${copies}` : ""}`,
     turn.rewritten && "in a new context",
   );
@@ -111,8 +111,8 @@ function turnNode(turns, { largestAdvantage, spansSteps }) {
       "chips",
       advantages.length ? chip(`advantage ${spread(advantages, signed)}`, "strong") : null,
       weights.some((weight) => weight !== 1) ? chip(`weight ${spread(weights, brief)}`) : null,
-      rewardChips(counting.map((own) => own.rewards)),
-      verdictChips(counting.map((own) => own.verdicts)),
+      rewardChips(counting.map((taken) => taken.rewards)),
+      verdictChips(counting.map((taken) => taken.verdicts)),
       STOP_NAMES[turn.stop] ? chip(STOP_NAMES[turn.stop], "warning") : null,
       turn.invalid ? chip("invalid", "warning") : null,
     ),
@@ -165,10 +165,10 @@ function endingNode(episodes, linkTo) {
   const [{ outcome, ending, failure, roles, signs, causes }] = episodes;
   const isScored = outcome === "solved" || outcome === "unsolved";
   const total = isScored ? "total reward" : "reward so far";
-  const rewardsOf = (own) => [
-    chip(`${own.role ? `${own.role}'s ` : ""}${total} ${signed(own.reward)}`, "total"),
-    rewardChips([own.outcome]),
-    verdictChips([own.verdicts]),
+  const rewardsOf = (side) => [
+    chip(`${side.role ? `${side.role}'s ` : ""}${total} ${signed(side.reward)}`, "total"),
+    rewardChips([side.outcome]),
+    verdictChips([side.verdicts]),
   ];
   const place = (episode) => {
     const lines = `${episode.lines.length > 1 ? "lines" : "line"} ${episode.lines.join(", ")}`;
@@ -186,7 +186,7 @@ function endingNode(episodes, linkTo) {
       signs.map((sign) => chip(`⚑ ${sign}`, "flag")),
       episodes.map(place),
     ),
-    roles.length > 1 ? roles.map((own) => box("chips", rewardsOf(own))) : null,
+    roles.length > 1 ? roles.map((side) => box("chips", rewardsOf(side))) : null,
     failure ? box("exception", highlighted(failure)) : null,
   );
 }
