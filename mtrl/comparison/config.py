@@ -90,6 +90,10 @@ class Variant:
     def folder_name(self) -> str:
         return re.sub(r"[^\w.+=-]", "_", self.title)
 
+    def config(self, comparison: CompareConfig) -> TrainConfig:
+        shared = {name: value for name, value in comparison if name in RunKeys.model_fields}
+        return config_class(self.trainer).parse(shared | self.keys(), self.title)
+
     def keys(self) -> dict[str, Any]:
         keys: dict[str, Any] = {"trainer": self.trainer}
         allowed = config_class(self.trainer).model_fields.keys() - _SHARED_KEYS

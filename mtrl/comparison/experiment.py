@@ -29,7 +29,7 @@ from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
 from mtrl.runtime.interrupts import no_lost_interrupts
 from mtrl.runtime.progress import Progress
-from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
+from mtrl.trainers.catalog import note_ignored, trainer_class, trainer_name
 from mtrl.training.api import check_combination, with_a_possible_warmup
 from mtrl.training.first_look import suited_to_behaviour
 
@@ -65,7 +65,11 @@ def run_comparison(
 ) -> dict[str, Any]:
     with collected_warnings() as warnings:
         folder, config = resolve_comparison(env, keys, out, resume)
-        note_ignored(env, keys, [Variant.parse(text).trainer for text in config.trainers])
+        variants = list(map(Variant.parse, config.trainers))
+        note_ignored(env, keys, [variant.trainer for variant in variants])
+        for variant in variants:  # before a model loads, which may take minutes
+            check_combination(env, variant.config(config))
+            note_ignored(env, variant.keys(), [variant.trainer])
         if not (folder / CONFIG).is_file():
             config = _suited(env, config, keys, progress)
         experiment = _Experiment(env, config, folder.resolve(), progress)
@@ -97,7 +101,7 @@ def _suited(
 
 
 class _Experiment:
-    """The constructor raises for every mistake that shows without a model, and writes no file."""
+    """Its constructor checks that an earlier start can be resumed, and writes no file."""
 
     def __init__(self, env: str, config: CompareConfig, folder: Path, progress: Progress):
         self._env, self._config, self._folder, self._progress = env, config, folder, progress
@@ -106,13 +110,9 @@ class _Experiment:
         self._variants = list(map(Variant.parse, config.trainers))
         self._rate_keys, self._rates = {}, {}
         for variant in self._variants:
-            parsed = config_class(variant.trainer).parse(
-                self._shared | variant.keys(), variant.title
-            )
-            check_combination(env, parsed)
-            note_ignored(env, variant.keys(), [variant.trainer])
             key = self._rate_keys[variant] = trainer_class(variant.trainer).learning_rate_key
-            self._rates[variant] = _rates_around(parsed.learning_rate_of(key), config.rates)
+            centre = variant.config(suited_to_device(config)).learning_rate_of(key)
+            self._rates[variant] = _rates_around(centre, config.rates)
         check_tracker(config.log_to)
         with pool_of(env, config, "train") as train, pool_of(env, config, "test") as test:
             now = Fingerprint.of({"train": train.by_name, "test": test.by_name}, {})

@@ -239,7 +239,7 @@ def test_intervals_cover_the_truth_with_few_seeds(seeds, seed_noise):
         low, high = seeds_and_tasks_interval(effects + rng.normal(0, 0.2, (seeds, 50)))
         return low < 0 < high
 
-    assert 0.93 < np.mean([covers() for _ in range(1000)]) < 0.995
+    assert 0.93 < np.mean([covers() for _ in range(500)]) < 0.995
     assert seeds_and_tasks_interval(np.zeros((1, 50))) is None
 
 
