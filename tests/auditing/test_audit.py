@@ -190,10 +190,8 @@ def test_a_collapse_is_told_at_its_first_step_and_again_only_after_a_recovery():
 
 
 def test_train_warns_when_rewards_stop_varying(mtrl_, coin, warmed):
-    line = (
-        f"train {coin} --model {warmed} --warmup 0 --steps 2"
+    line = f"train {coin} --model {warmed} --warmup 0 --steps 2"
     line += " --eval-episodes 1 --tasks-per-step 3"
-    )
     assert "collapsed" not in mtrl_(f"{line} --learning-rate 1e-6")[2]
     said = mtrl_(f"{line} --temperature 0.0001")[2]
     assert said.count("step 1: reward variance has collapsed") == 2  # at once, and in the result

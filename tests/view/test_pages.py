@@ -132,6 +132,7 @@ def show(browser):
         def opened(path, address=""):
             browser.open(f"{stack.enter_context(served(path))}#{address}")
             browser.expect(".pane h2", bool)
+            browser.evaluate("lastUpdate")  # the charts move what is below them when they arrive
             return path
 
         yield opened

@@ -43,7 +43,7 @@ async function paneOf(run, group, shownGroups, pair) {
   const asked = episodes.find((episode) => String(episode.number) === address.get("episode"));
   const episode = isAlone && (episodes.length === 1 ? episodes[0] : asked);
   const showsTokens = Boolean(episode) && address.get("view") === "tokens";
-  const answers = distinct(episodes.flatMap((episode) => episode.answers));
+  const answers = distinct(episodes.flatMap((member) => member.answers));
 
   const tabs = isAlone
     ? episodeTabs(episodes, episode, showsTokens, linkTo)
