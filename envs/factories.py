@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any, Self, SupportsFloat, cast
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
@@ -13,7 +13,8 @@ from mtrl.config.base import import_callable
 from mtrl.config.objects import name_of
 from mtrl.envs.adapters.foreign import Foreign
 from mtrl.envs.context import FoldResults, KeepLastTurns
-from mtrl.envs.core.chat_env import IMPOSED, ChatEnv, Info
+from mtrl.envs.core.chat_env import IMPOSED, ChatEnv
+from mtrl.envs.core.replay import EnvSnapshot, play_again, require_restorable
 from mtrl.errors import EnvFailure, UsageError, named
 
 _KEEP_NO_STATE = (OrderEnforcing, PassiveEnvChecker, KeepLastTurns, FoldResults)
@@ -31,10 +32,10 @@ class Factory:
         make, options = import_callable(self.make), {**self.options, **given}
         parameters = inspect.signature(make).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        passed = {name: own for name, own in options.items() if takes_any or name in parameters}
+        passed = {k: v for k, v in options.items() if takes_any or k in parameters}
         if "rubric" in parameters and parameters["rubric"].default is inspect.Parameter.empty:
             passed.setdefault("rubric", None)
-        imposed = {name: own for name, own in options.items() if name not in passed}
+        imposed = {k: v for k, v in options.items() if k not in passed}
         imposed |= {"split": options.get("split", "all")}
         token = IMPOSED.set(imposed)
         try:
@@ -77,27 +78,23 @@ class _Replaying(gym.Wrapper[Any, Any, Any, Any]):
     """Snapshots through wrappers that have none, such as a time limit, which counts the steps."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        cast(ChatEnv, self.unwrapped).lends_its_chat = False  # a wrapper may change what it gets
-        self._start, self._actions = {"seed": seed, "options": options}, tuple[Any, ...]()
+        self._reset, self._actions = {"seed": seed, "options": options}, list[Any]()
         self._chat, info = self.env.reset(seed=seed, options=options)
         return self._chat, info
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
-        self._actions += (action,)
+    def step(self, action: Any) -> Any:
+        self._actions.append(action)
         self._chat, *_ = result = self.env.step(action)
         return result
 
-    def snapshot(self) -> Any:
-        past = ChatEnv.snapshot(cast(ChatEnv, self.unwrapped))
-        return self._start, self._actions, self._chat, past
+    def snapshot(self) -> EnvSnapshot:
+        inner: EnvSnapshot = ChatEnv.snapshot(cast(ChatEnv, self.unwrapped))
+        return replace(inner, reset=self._reset, actions=tuple(self._actions), messages=self._chat)
 
-    def restore(self, snapshot: Any) -> None:
-        start, actions, chat, past = snapshot
-        with cast(ChatEnv, self.unwrapped).replaying(past):
-            self.reset(**start)
-            for action in actions:
-                self.step(action)
-        if self._chat != chat:
+    def restore(self, snapshot: EnvSnapshot) -> None:
+        require_restorable(cast(ChatEnv, self.unwrapped), snapshot)
+        play_again(self, snapshot)
+        if self._chat != snapshot.messages:
             raise EnvFailure(
                 f"{self.env} replied differently when its actions were replayed; "
                 "give its wrappers a snapshot() and restore()"

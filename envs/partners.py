@@ -7,6 +7,7 @@ from threading import Lock
 from typing import Any
 
 from mtrl.chat.actions import message_text, without_thinking
+from mtrl.chat.renderers.tags import in_tags
 from mtrl.config.base import import_callable
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, named
@@ -27,7 +28,8 @@ _GREETING = "Hello. How can I help?"
 
 _loading = Lock()
 
-Partner = Callable[[list[Message], Tools], str]
+Partner = Callable[..., str]
+"""From a chat and its `tools` to the next turn."""
 
 
 class SimulatedUser:
@@ -64,7 +66,7 @@ class SimulatedUser:
     def _ask(self) -> str | None:
         """Its failures are not the policy's, even when a tool does the asking."""
         model, chat = self._model, copied(self._chat)
-        ask = model if callable(model) else partial(_without_tools, partner(os.fspath(model)))
+        ask = model if callable(model) else partial(partner(os.fspath(model)), tools=())
         try:
             said = awaited(ask(chat))
         except (Exception, SystemExit) as error:
@@ -93,15 +95,11 @@ def _partner(source: str) -> Partner:
     return partial(_ask, server, model)
 
 
-def _without_tools(ask: Partner, chat: list[Message]) -> str:
-    return ask(chat, ())
-
-
-def _ask(server: Server, model: str, chat: list[Message], _: Tools) -> str:
-    """Calls and results go as text, so the server needs no support for tools."""
+def _ask(server: Server, model: str, chat: list[Message], tools: Tools) -> str:
+    """It is asked in tags, so the server needs no support for tools."""
     messages = [
         {"role": "user" if m["role"] == "tool" else m["role"], "content": message_text(m)}
-        for m in chat
+        for m in in_tags(chat, tools)
     ]
     body: dict[str, Any] = {"model": model, "temperature": 0, "max_tokens": MAX_TOKENS}
     return server.complete(_text_of, thinking_tokens=_THINKING_TOKENS, messages=messages, **body)

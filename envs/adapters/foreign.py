@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import gymnasium as gym
 
 from mtrl.chat.actions import message_text
-from mtrl.chat.tool_prompts import with_usage
-from mtrl.envs.core.chat_env import ChatEnv, Info
+from mtrl.envs.core.chat_env import ChatEnv, GymStep, Info
 from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.core.spaces import ChatSpace
 from mtrl.errors import UsageError
@@ -33,18 +32,18 @@ class Foreign(ChatEnv):
 
     def __init__(self, env: gym.Env[Any, Any], rubric: Any = None, **options: Any):
         self._env, self._tools = env, list[dict[str, Any]]()
-        self._own_tasks = getattr(env.unwrapped, "tasks", None)
+        self._its_tasks = getattr(env.unwrapped, "tasks", None)
         super().__init__(rubric, **options)
 
     def load_tasks(self) -> Sequence[Task]:
         """Without `tasks`, a seed is a task."""
-        own = enumerate(range(_SEEDS) if self._own_tasks is None else self._own_tasks)
-        tasks = ((n, t if isinstance(t, Task) else Task(str(n), str(t))) for n, t in own)
+        given = enumerate(range(_SEEDS) if self._its_tasks is None else self._its_tasks)
+        tasks = ((n, t if isinstance(t, Task) else Task(str(n), str(t))) for n, t in given)
         return [replace(task, info=task.info | {"index": n}) for n, task in tasks]
 
     def on_reset(self) -> None:
         index, self._outcome, self._info = self.transcript.task.info["index"], 0.0, Info()
-        if self._own_tasks is None:
+        if self._its_tasks is None:
             self._chat, info = self._env.reset(seed=index)
         else:
             seed = int(self.np_random.integers(2**31))
@@ -59,12 +58,12 @@ class Foreign(ChatEnv):
         return copied(self._tools)  # type: ignore[no-any-return]
 
     def opening_messages(self) -> list[Message]:
-        return with_usage(self._chat, self._tools)
+        return list(self._chat)
 
-    def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
+    def step(self, action: str | Message) -> GymStep:
         _, reward, terminated, truncated, info = super().step(action)
-        chat = with_usage(copied(self._chat), self._tools)
-        return chat, reward, terminated and not self._is_cut, truncated or self._is_cut, info
+        terminated, truncated = terminated and not self._is_cut, truncated or self._is_cut
+        return copied(self._chat), reward, terminated, truncated, info
 
     def on_action(self, action: Action) -> Step:
         heard = len(self._chat) + 1

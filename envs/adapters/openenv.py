@@ -162,9 +162,9 @@ class OpenEnv(ChatEnv):
 
     def _shown(self, observation: dict[str, Any]) -> str:
         """`metadata` may hold answers, and so is shown only if the observation has nothing else."""
-        own = {key: value for key, value in observation.items() if key != "metadata"}
+        declared = {key: value for key, value in observation.items() if key != "metadata"}
         fields = {} if "metadata" in self.options.hide else observation.get("metadata") or {}
-        fields = {k: v for k, v in (own or fields).items() if k not in self.options.hide}
+        fields = {k: v for k, v in (declared or fields).items() if k not in self.options.hide}
         lines = [
             f"{key}: " * (len(fields) > 1 or not isinstance(value, str)) + _as_text(value)
             for key, value in fields.items()

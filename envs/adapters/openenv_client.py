@@ -29,7 +29,7 @@ class Description(BaseModel):
     """Its JSON schema."""
 
 
-class StepResult(BaseModel):
+class ServerStep(BaseModel):
     observation: dict[str, Any]
     reward: float | None = None
     done: bool = False
@@ -71,21 +71,21 @@ class Client:
         _IN_USE[self._url] = description
         return description
 
-    def reset(self, arguments: dict[str, Any]) -> StepResult:
+    def reset(self, arguments: dict[str, Any]) -> ServerStep:
         """A full server is asked again, since it takes a moment to notice a dropped session."""
         deadline = monotonic() + min(self._seconds, _SECONDS_FOR_A_SLOT)
         while True:
             try:
                 self._open()
-                return self._request("reset", arguments, StepResult.model_validate)
+                return self._request("reset", arguments, ServerStep.model_validate)
             except ServerFull:
                 if monotonic() > deadline:
                     raise
                 sleep(0.2)
 
-    def step(self, action: dict[str, Any]) -> StepResult:
+    def step(self, action: dict[str, Any]) -> ServerStep:
         """An action that the server refuses, or that its environment raises on, is a ToolError."""
-        return self._request("step", action, StepResult.model_validate)
+        return self._request("step", action, ServerStep.model_validate)
 
     def list_tools(self) -> list[dict[str, Any]]:
         try:

@@ -44,12 +44,12 @@ class TextArena(ChatEnv):
     def on_reset(self) -> None:
         import textarena
 
-        own_seed = int(self.transcript.task.id)
-        self._random, self._seen, self._reward = random.Random(own_seed).getstate(), "", 0.0
+        seed = int(self.transcript.task.id)
+        self._random, self._seen, self._reward = random.Random(seed).getstate(), "", 0.0
         try:
-            with self._own_generator():
+            with self._with_its_generator():
                 self._game = textarena.make(self.options.game)
-                self._game.reset(num_players=1, seed=own_seed)
+                self._game.reset(num_players=1, seed=seed)
         except Exception as error:  # a game says no in its own way
             raise SetupError(
                 f"{self.options.game} does not start with one player: {error}"
@@ -67,7 +67,7 @@ class TextArena(ChatEnv):
     def on_reply(self, text: str) -> str | None:
         move = text[-_MAX_MOVE_CHARS:]
         try:
-            with self._own_generator():
+            with self._with_its_generator():
                 done, _ = self._game.step(move)
         except Exception as error:
             raise ToolError(f"{error!r:.200}") from error
@@ -80,12 +80,12 @@ class TextArena(ChatEnv):
 
     def _news(self) -> str:
         """Most games repeat all that came before."""
-        with self._own_generator():
+        with self._with_its_generator():
             seen, self._seen = self._seen, str(self._game.get_observation()[1])
         return encodable(self._seen.removeprefix(seen).strip())
 
     @contextmanager
-    def _own_generator(self) -> Iterator[None]:
+    def _with_its_generator(self) -> Iterator[None]:
         """TextArena draws from the global one, which other episodes and the user share."""
         with _global_random:
             theirs = random.getstate()

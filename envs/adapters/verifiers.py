@@ -7,13 +7,11 @@ from typing import Any
 from pydantic import Field
 
 from mtrl.chat import actions
-from mtrl.chat.tool_prompts import with_usage
 from mtrl.config.base import require_extra
 from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.env import ExchangeEnv, ExchangeOptions
-from mtrl.envs.agent.exchange import AgentSession, Ending
-from mtrl.envs.agent.runners import FunctionRunner, Runner
-from mtrl.envs.core.chat_env import Info
+from mtrl.envs.agent.exchange import AgentExit, AgentSession
+from mtrl.envs.agent.runners import AgentRunner, FunctionRunner
 from mtrl.envs.core.options import GeneratedOptions
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.types import Action, Message, Task
@@ -45,14 +43,14 @@ class Verifiers(ExchangeEnv):
         self._host = host_for(
             options.taskset, config, options.max_turns, options.size, options.user
         )
-        data = [task.data for task in self._host.tasks]
-        alike = len({own.prompt_text for own in data}) < 2  # then its seeds differ, not its prompts
+        rows = [task.data for task in self._host.tasks]
+        alike = len({row.prompt_text for row in rows}) < 2  # then its seeds differ, not its prompts
         return [
-            Task(str(n), own.prompt_text + f" {n}" * alike, _answers(own))
-            for n, own in enumerate(data)
+            Task(str(n), row.prompt_text + f" {n}" * alike, _answers(row))
+            for n, row in enumerate(rows)
         ]
 
-    def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
+    def start(self, session: AgentSession, on_end: Callable[[AgentExit], None]) -> AgentRunner:
         traces = self._traces = list[Any]()
 
         async def agent(task: Task, _: AgentSession) -> float:
@@ -63,12 +61,9 @@ class Verifiers(ExchangeEnv):
 
         return FunctionRunner(agent, self.transcript.task, session, on_end)
 
-    def opening_messages(self) -> list[Message]:
-        return self._with_usage(super().opening_messages())
-
-    def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
-        chat, *rest = super().step(action)
-        return self._with_usage(chat), *rest  # type: ignore[return-value]
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        brief = {actions.BRIEF: True} if self.options.tool_docs == "brief" else {}
+        return [tool | brief for tool in super().tool_schemas()]
 
     def completion_of(self, action: Action, turn: int) -> Message:
         """With the thinking in its text, where verifiers' rewards look for it."""
@@ -95,10 +90,6 @@ class Verifiers(ExchangeEnv):
     def demonstrate(self) -> str:
         golds = self.transcript.task.answers
         return golds[0] if golds else super().demonstrate()
-
-    def _with_usage(self, chat: list[Message]) -> list[Message]:
-        """Like the other bundles, it shows the tools in the system prompt."""
-        return with_usage(chat, self.tool_schemas(), self.options.prompt_version > 1)
 
 
 def _answers(data: Any) -> tuple[str, ...]:

@@ -65,13 +65,13 @@ class Host:
         except Exception as error:
             raise EnvFailure(f"verifiers failed: {error!r}") from error
         if not episode.ok:
-            errors = [*episode.errors, *(own for trace in episode.traces for own in trace.errors)]
+            errors = [*episode.errors, *(e for trace in episode.traces for e in trace.errors)]
             raise EnvFailure(
                 f"verifiers failed: {errors[-1].message if errors else 'no cause given'}"
             )
-        if not (own := [trace for trace in episode.traces if trace.agent.config.model == key]):
+        if not (traces := [trace for trace in episode.traces if trace.agent.config.model == key]):
             raise EnvFailure("verifiers failed: the episode has no trace of the policy")
-        return own
+        return traces
 
     async def _serve(self, started: Future[None]) -> None:
         async with self.env.serving():
@@ -101,14 +101,14 @@ def _local_config(taskset: str, given: dict[str, Any], max_turns: int, user: str
     if user and not has_a_user:
         raise UsageError(f"user: {taskset} has no simulated user; config.id user-sim gives it one")
     local = {"harness": {"id": _HARNESS}, "runtime": {"type": "subprocess"}, "max_turns": max_turns}
-    own = {seat: local | given.get(seat, {}) for seat in seats}
+    agents = {seat: local | given.get(seat, {}) for seat in seats}
     if user:
         address, model = served_model(user, "user")
         variable = None if PARTNER_KEY in os.environ else key_variable_for(address)
         client = {"base_url": str(address), "api_key_var": variable or PARTNER_KEY}
-        own[_USER] |= {"model": model, "client": {"type": "eval", **client}}
+        agents[_USER] |= {"model": model, "client": {"type": "eval", **client}}
     config = resolve_env_config(
-        given | own | {"taskset": {**given.get("taskset", {}), "id": taskset}}
+        given | agents | {"taskset": {**given.get("taskset", {}), "id": taskset}}
     )
     if sign := next((sign for sign in _CLOUD if sign in config.model_dump_json()), None):
         raise UsageError(

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from mtrl.chat.reading import read_message, with_results_in_order
-from mtrl.envs.agent.exchange import Answer, Exchange, Request
+from mtrl.envs.agent.exchange import Exchange, ModelReply, Request
 from mtrl.errors import warn_once
 from mtrl.text import encodable
 from mtrl.types import Message
@@ -38,10 +38,10 @@ class Body(BaseModel):
     def request(self, exchange: Exchange) -> Request:
         raise NotImplementedError
 
-    def reply(self, request: Request, answer: Answer) -> Json:
+    def reply(self, request: Request, answer: ModelReply) -> Json:
         raise NotImplementedError
 
-    def events(self, request: Request, answer: Answer) -> Iterator[Json | str]:
+    def events(self, request: Request, answer: ModelReply) -> Iterator[Json | str]:
         """A turn is sampled whole, and so each of its parts is one piece of the stream."""
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class Body(BaseModel):
         functions = [tool for tool in tools if tool.get("type", "function") == "function"]
         if len(functions) < len(tools):
             note_unhonoured("tools that are not functions")
-        schemas = [_Function.model_validate(own.get("function", own)).schema_ for own in functions]
+        schemas = [_Function.model_validate(f.get("function", f)).schema_ for f in functions]
         plain = with_results_in_order(chain(*exchange.read_messages.of(messages, _read)))
         return Request(self.id_prefix + secrets.token_hex(12), plain, schemas, **limits)
 
@@ -74,11 +74,11 @@ class ChatBody(Body):
         most = self.max_completion_tokens or self.max_tokens
         return self._request(exchange, self.messages, self.tools or [], stop=stop, max_tokens=most)
 
-    def reply(self, request: Request, answer: Answer) -> Json:
+    def reply(self, request: Request, answer: ModelReply) -> Json:
         choice = {"index": 0, "message": answer.message, "finish_reason": answer.finish_reason}
         return self._about(request, "chat.completion", [choice]) | {"usage": _usage(answer)}
 
-    def events(self, request: Request, answer: Answer) -> Iterator[Json | str]:
+    def events(self, request: Request, answer: ModelReply) -> Iterator[Json | str]:
         said = {key: value for key, value in answer.message.items() if key != "tool_calls"}
         calls = enumerate(answer.message.get("tool_calls", ()))
         for delta in (said, *({"tool_calls": [{"index": n, **call}]} for n, call in calls), {}):
@@ -127,6 +127,6 @@ class _Function(BaseModel):
         return {"type": "function", "function": about | {"parameters": parameters}}
 
 
-def _usage(answer: Answer) -> Json:
+def _usage(answer: ModelReply) -> Json:
     read, written = answer.prompt_tokens, answer.completion_tokens
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

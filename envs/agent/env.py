@@ -15,12 +15,12 @@ from pydantic import BeforeValidator, Field
 from mtrl.chat import actions
 from mtrl.config.base import Commas, Function, PathText, import_beside
 from mtrl.envs.agent.endpoint import endpoint
-from mtrl.envs.agent.exchange import AgentSession, Answer, Ending, Exchange, Request
-from mtrl.envs.agent.runners import FunctionRunner, ProgramRunner, Runner
+from mtrl.envs.agent.exchange import AgentExit, AgentSession, Exchange, ModelReply, Request
+from mtrl.envs.agent.runners import AgentRunner, FunctionRunner, ProgramRunner
 from mtrl.envs.agent.variables import variables_for
-from mtrl.envs.core.chat_env import ChatEnv, Info
-from mtrl.envs.core.observations import observation_of
+from mtrl.envs.core.chat_env import ChatEnv, GymStep, Info
 from mtrl.envs.core.options import ChatOptions, from_flag
+from mtrl.envs.core.spaces import observation_of
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.redaction import scrubbed
 from mtrl.rewards.answers import gives_answer
@@ -74,9 +74,9 @@ class ExchangeEnv(ChatEnv):
     lowest_outcome = 0.0
     policy_models: tuple[str, ...] = ()
     _request: Request | None = None
-    _runner: Runner | None = None
+    _runner: AgentRunner | None = None
 
-    def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
+    def start(self, session: AgentSession, on_end: Callable[[AgentExit], None]) -> AgentRunner:
         raise NotImplementedError
 
     def on_reset(self) -> None:
@@ -87,7 +87,9 @@ class ExchangeEnv(ChatEnv):
             session = AgentSession(self._url, self._exchange.key, self._exchange)
             self._runner = self.start(session, self._exchange.end)
             if not self._wait_for_the_agent():
-                error = self._exchange.other_model or _show_once(self._exchange.ending or Ending())
+                error = self._exchange.other_model or _show_once(
+                    self._exchange.ending or AgentExit()
+                )
                 raise EnvFailure(f"the agent ended before it called the model: {error}")
         except BaseException:
             self.on_end()
@@ -105,9 +107,8 @@ class ExchangeEnv(ChatEnv):
         chat, info = super().reset(seed=seed, options=options)
         return chat, info | self._about_the_request()
 
-    def step(self, action: str | Message) -> tuple[list[Message], float, bool, bool, Info]:
+    def step(self, action: str | Message) -> GymStep:
         self._completion = action if isinstance(action, Mapping) else {}
-        self.lends_its_chat = True  # the agent's own is shown in its place
         _, _, terminated, truncated, info = super().step(action)
         asked = self._exchange.answered[-1]
         said = asked.answer.result().message
@@ -135,7 +136,7 @@ class ExchangeEnv(ChatEnv):
         said = self.completion_of(action, turn)
         finish: Any = "length" if reason == "length" else "tool_calls" if action.calls else "stop"
         tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-        self._exchange.reply(asked, Answer(said, finish, *tokens))
+        self._exchange.reply(asked, ModelReply(said, finish, *tokens))
 
         following = self._wait_for_the_agent()
         self._changed, self._given_at_the_end = {turn}, 0.0
@@ -147,7 +148,7 @@ class ExchangeEnv(ChatEnv):
         heard = _after_the_last_turn(following.messages)
         texts = {m.get("tool_call_id"): m["content"] for m in heard if m["role"] == "tool"}
         pairs = zip(action.calls, actions.call_ids(action, turn), strict=True)
-        results = [(call, texts[own]) for call, own in pairs if own in texts]
+        results = [(call, texts[call_id]) for call, call_id in pairs if call_id in texts]
         told = [message["content"] for message in heard if message["role"] == "user"]
         answers_it = following.messages[-len(heard) - 1 :][0]
         is_a_reply = told and actions.message_key(answers_it) == actions.message_key(said)
@@ -173,14 +174,14 @@ class ExchangeEnv(ChatEnv):
 
     def reply_with_nothing(self) -> bool:
         """Outside any turn. It returns whether the agent asks again."""
-        self._pending.answer.set_result(Answer({"role": "assistant", "content": ""}, "stop"))
+        self._pending.answer.set_result(ModelReply({"role": "assistant", "content": ""}, "stop"))
         return self._wait_for_the_agent() is not None
 
     def own_score(self) -> float:
         if was_cut := self._exchange.ending is None:
             self.wind_down()
         self._changed, self._given_at_the_end = set(), self._take_rewards()
-        ending = self._exchange.ending or Ending(error="it did not end")
+        ending = self._exchange.ending or AgentExit(error="it did not end")
         if self._exchange.other_model:
             raise EnvFailure(self._exchange.other_model)
         if ending.answer is not None:
@@ -223,7 +224,7 @@ class ExchangeEnv(ChatEnv):
     def _wait_for_the_agent(self) -> Request | None:
         self._request = self._exchange.next_request(seconds := self.options.max_agent_seconds)
         if self._request is None:
-            self._exchange.end(Ending(error=f"it hung: nothing came for {seconds:g} seconds"))
+            self._exchange.end(AgentExit(error=f"it hung: nothing came for {seconds:g} seconds"))
         return self._request
 
     def _about_the_request(self) -> Info:
@@ -238,8 +239,8 @@ class ExchangeEnv(ChatEnv):
         return sum(value for _, value in taken)
 
     def _rewards_of(self, turns: Any) -> dict[int, dict[str, float]]:
-        own = turns if "given" in self.own_parts else ()
-        return {turn: {"given": self.rubric.weighted("given", self._given[turn])} for turn in own}
+        turns = turns if "given" in self.own_parts else ()
+        return {turn: {"given": self.rubric.weighted("given", self._given[turn])} for turn in turns}
 
 
 class Agent(ExchangeEnv):
@@ -258,11 +259,11 @@ class Agent(ExchangeEnv):
         if chosen.command and not shutil.which(chosen.command[0]):
             raise UsageError(f"command: there is no program {chosen.command[0]!r}")
         self._agent, self._expert = (
-            own and import_beside(own) for own in (chosen.agent, chosen.expert)
+            function and import_beside(function) for function in (chosen.agent, chosen.expert)
         )
         self.lowest_outcome, self.policy_models = chosen.lowest_outcome, chosen.policy_models
 
-    def start(self, session: AgentSession, on_end: Callable[[Ending], None]) -> Runner:
+    def start(self, session: AgentSession, on_end: Callable[[AgentExit], None]) -> AgentRunner:
         if self._agent:
             return FunctionRunner(self._agent, self.transcript.task, session, on_end)
         chosen, task = self.options, self.transcript.task
@@ -278,7 +279,7 @@ def _after_the_last_turn(chat: list[Message]) -> list[Message]:
     return chat[next(turns, -1) + 1 :]
 
 
-def _show_once(ending: Ending) -> str:
+def _show_once(ending: AgentExit) -> str:
     """Errors of one type from one place count as the same."""
     error = ending.error or f"it returned {ending.outcome}"
     kind = re.sub(r":.*?(\([^()]*, line \d+\))?$", r"\1", error, count=1)

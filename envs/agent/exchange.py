@@ -23,7 +23,7 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ModelReply:
     message: Message
     finish_reason: Literal["stop", "tool_calls", "length"]
     prompt_tokens: int = 0
@@ -42,11 +42,11 @@ class Request:
     max_tokens: int | None = None
     has_instructions: bool = False
     """Its first message holds for it alone, and not for a response that names it as previous."""
-    answer: Future[Answer] = field(default_factory=Future)
+    answer: Future[ModelReply] = field(default_factory=Future)
 
 
 @dataclass(frozen=True)
-class Ending:
+class AgentExit:
     """How the agent ended: with an outcome, or with an error."""
 
     outcome: float | None = None
@@ -66,7 +66,7 @@ class Exchange:
         self.key = f"mtrl-{secrets.token_urlsafe(24)}"
         self.answered: list[Request] = []
         """One for each turn."""
-        self.ending: Ending | None = None
+        self.ending: AgentExit | None = None
         self.unsupported = ""
         """Why a request was refused, where no output of the model's can be the cause."""
         self._events = SimpleQueue[Request | None]()
@@ -100,12 +100,12 @@ class Exchange:
             return None if self.ending else request
         return None
 
-    def reply(self, request: Request, answer: Answer) -> None:
+    def reply(self, request: Request, answer: ModelReply) -> None:
         self.answered.append(request)
         with suppress(InvalidStateError):
             request.answer.set_result(answer)
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: AgentExit) -> None:
         self.ending = self.ending or ending
         self._events.put(None)
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from mtrl.envs.agent.chat_completions import Body, Json, note_unhonoured
-from mtrl.envs.agent.exchange import Answer, Exchange, Refused, Request
+from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused, Request
 from mtrl.types import Message
 
 
@@ -39,7 +39,7 @@ class ResponsesBody(Body):
         request.has_instructions = bool(self.instructions)
         return request
 
-    def reply(self, request: Request, answer: Answer) -> Json:
+    def reply(self, request: Request, answer: ModelReply) -> Json:
         is_cut = answer.finish_reason == "length"
         read, written = answer.prompt_tokens, answer.completion_tokens
         return {
@@ -58,7 +58,7 @@ class ResponsesBody(Body):
             },
         }
 
-    def events(self, request: Request, answer: Answer) -> Iterator[Json | str]:
+    def events(self, request: Request, answer: ModelReply) -> Iterator[Json | str]:
         for number, (kind, fields) in enumerate(_events(self.reply(request, answer))):
             yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 

@@ -17,7 +17,7 @@ from tempfile import TemporaryFile
 from threading import Thread
 from typing import IO, Any, Protocol
 
-from mtrl.envs.agent.exchange import AgentSession, Ending
+from mtrl.envs.agent.exchange import AgentExit, AgentSession
 from mtrl.errors import EnvFailure, named
 from mtrl.redaction import scrubbed
 from mtrl.runtime import outages, watchdog
@@ -31,7 +31,7 @@ _SECONDS_TO_STOP = 1.0
 _TAIL_BYTES, _ANSWER_BYTES = 4000, 8_000_000
 
 
-class Runner(Protocol):
+class AgentRunner(Protocol):
     def stop(self) -> None:
         """End the agent, if it is still running."""
 
@@ -44,7 +44,7 @@ class FunctionRunner:
         agent: Callable[..., Any],
         task: Task,
         session: AgentSession,
-        on_end: Callable[[Ending], None],
+        on_end: Callable[[AgentExit], None],
     ):
         self._cancel: Callable[[], object] | None = None
         self._is_in_the_agent = True
@@ -68,7 +68,7 @@ class FunctionRunner:
                 outcome = asyncio.run(self._cancellable(outcome))
             ending = _ending_with(outcome, "returned")
         except BaseException as error:
-            ending = Ending(None, named(error), traceback.format_exc(), outages.is_outage(error))
+            ending = AgentExit(None, named(error), traceback.format_exc(), outages.is_outage(error))
         self._is_in_the_agent = False
         on_end(ending)
 
@@ -85,7 +85,7 @@ class ProgramRunner:
         self,
         command: Sequence[str],
         variables: Mapping[str, str],
-        on_end: Callable[[Ending], None],
+        on_end: Callable[[AgentExit], None],
     ):
         # Only past the watchdog, which is a Python program too.
         path = os.pathsep.join(filter(None, [_INSIDE, variables.get("PYTHONPATH")]))
@@ -112,25 +112,25 @@ class ProgramRunner:
             watchdog.end_session(self._process.pid, _SECONDS_TO_STOP)
             wait([self._ended], _SECONDS_TO_STOP)
 
-    def _wait(self, out: IO[bytes], err: IO[bytes]) -> Ending:
+    def _wait(self, out: IO[bytes], err: IO[bytes]) -> AgentExit:
         with out, err:
             status = self._process.wait()
             printed, said = _tail(out, _ANSWER_BYTES), _tail(err, _TAIL_BYTES)
         if not status:
             last = printed.rpartition("\n")[2]
             if (answer := _answer_in(last)) is not None:
-                return Ending(answer=answer)
+                return AgentExit(answer=answer)
             return _ending_with(last, "printed as its last line")
         last = said.rpartition("\n")[2]
         error = f"exit status {status}: {last[:300]}".removesuffix(": ")
-        return Ending(None, error, said, status == SERVERS_FAULT_STATUS)
+        return AgentExit(None, error, said, status == SERVERS_FAULT_STATUS)
 
 
-def _ending_with(outcome: Any, verb: str) -> Ending:
+def _ending_with(outcome: Any, verb: str) -> AgentExit:
     with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(number := float(outcome)):
-            return Ending(number)
-    return Ending(error=f"no outcome: it {verb} {outcome!r:.80}, and not a finite number")
+            return AgentExit(number)
+    return AgentExit(error=f"no outcome: it {verb} {outcome!r:.80}, and not a finite number")
 
 
 def _answer_in(line: str) -> str | None:

@@ -32,8 +32,8 @@ def variables_for(
     variables = {k: v for k, v in os.environ.items() if _BASIC.fullmatch(k) and not _has_a_login(k)}
     variables |= {name: os.environ[name] for name in named}
     for name in ("no_proxy", "NO_PROXY"):
-        own = variables.get(name) or variables.get(name.swapcase())
-        variables[name] = f"{own},127.0.0.1" if own else "127.0.0.1"
+        hosts = variables.get(name) or variables.get(name.swapcase())
+        variables[name] = f"{hosts},127.0.0.1" if hosts else "127.0.0.1"
     told = {name: getattr(task, name) for name in ("id", "question", "kind", "messages")}
     if shows_answers:
         told |= {"answers": task.answers, "info": task.info}

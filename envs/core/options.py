@@ -87,14 +87,27 @@ class ChatOptions(Settings):
     """New weights for the rubric's reward functions, by name."""
     judge: dict[str, Any] = Field(default_factory=dict)
     """New settings for all of the rubric's judges, such as model and base_url."""
-    prompt_version: int = Field(2, ge=1, le=2)
-    """Version 1 gives the prompts of release 510e928, which its stored runs keep."""
+    tool_docs: Literal["full", "brief"] = "full"
+    """With brief, a model gets a docstring's first paragraph, and in tags no schema."""
+    result_format: Literal["json", "str"] = "json"
+    """How a tool's dicts, lists and dataclasses are shown: as JSON, or through `str`."""
+    plain_questions: bool = False
+    """Take only a row's question as its task, and not its `messages` or its `kind`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_stored_config(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and "prompt_version" in given):
+            return given
+        first = {"tool_docs": "brief", "result_format": "str", "plain_questions": True}
+        given = dict(given)
+        return (first if given.pop("prompt_version") == 1 else {}) | given
 
     @classmethod
     def redefines(cls, name: str) -> bool:
         """Whether a subclass declares that option itself, for a default or a meaning of its own."""
-        own = (base for base in cls.__mro__ if base is not ChatOptions)
-        return any(name in inspect.get_annotations(base) for base in own)
+        others = (base for base in cls.__mro__ if base is not ChatOptions)
+        return any(name in inspect.get_annotations(base) for base in others)
 
     def mcp_servers(self) -> list[McpServer]:
         """There are none if a subclass declares `mcp` with another type, for its own meaning."""

@@ -1,109 +1,108 @@
-"""What lets an episode be played again, for a snapshot or from a journal, without acting again."""
+"""Rebuilding an episode by playing its actions again, and the rules of what may run twice."""
 
 import inspect
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from mtrl.envs.tools.functions import Tool, as_json
-from mtrl.files.journal import Journal
-from mtrl.types import Message, ToolCall, ToolResult, Transcript
+import gymnasium as gym
 
-_JOURNALLED = ("text", "ok", "exception", "malformed")
+from mtrl.errors import UsageError
+from mtrl.types import Message, Transcript
 
+if TYPE_CHECKING:
+    from mtrl.envs.core.calls import PastCall
+    from mtrl.envs.core.chat_env import ChatEnv
 
-@dataclass(frozen=True)
-class Recording:
-    """How an episode began, and the actions since."""
-
-    seed: int | None
-    generator: Mapping[str, Any]
-    options: dict[str, Any] | None
-    actions: tuple[str | Message, ...] = ()
+_KEEP_STATE = ("on_reset", "episode_tools", "on_reply", "reset", "opening_messages")
 
 
 @dataclass(frozen=True)
-class PastCall:
-    result: ToolResult
-    ends: list[str | None]
-    """The answer with which the tool ended the episode, if it did."""
-    remembered: int
-    """How many values the tool asked of `remember`."""
-    generator: Mapping[str, Any] | None
-    """The state of `np_random` afterwards, if the tool drew from it."""
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    recording: Recording
+class EnvSnapshot:
+    reset: Mapping[str, Any]
+    """The arguments with which the episode began."""
+    first_generator: Mapping[str, Any]
+    actions: tuple[str | Message, ...]
     transcript: Transcript
-    messages: tuple[Message, ...]
+    messages: list[Message]
     generator: Mapping[str, Any]
-    remembered: tuple[Any, ...] = ()
-    calls: tuple[PastCall, ...] = ()
+    remembered: tuple[Any, ...]
+    calls: tuple["PastCall", ...]
 
 
-class Memory:
-    """What the outside world has told an episode, in order. A replay is told the same."""
-
-    def __init__(self) -> None:
-        self.values: list[Any] = []
-        self.calls: list[PastCall] = []
-        self.values_to_replay: deque[Any] = deque()
-        self.calls_to_replay: deque[PastCall] = deque()
-
-    def remember(self, ask: Callable[[], Any], journal: Journal | None) -> Any:
-        if self.values_to_replay:
-            value = self.values_to_replay.popleft()
-        elif journal and journal.next_kind:
-            value = journal.recall("remembered")
-        else:
-            value = as_json(ask())
-            if journal:
-                journal.write("remembered", value)
-        self.values.append(value)
-        return value
-
-    def recall(self, call: ToolCall, tool: Tool | None, journal: Journal | None) -> PastCall | None:
-        """How this call went before. None if it is new."""
-        if self.calls_to_replay:
-            return self.calls_to_replay.popleft()
-        if not journal:
-            return None
-        while journal.next_kind == "remembered":  # what a tool asked stands before its result
-            self.values_to_replay.append(journal.recall("remembered"))
-        if not (entry := journal.recall("result")):
-            return None
-        value = tool.revived(entry["value"]) if tool and entry["ok"] else None
-        result = ToolResult(call, value=value, **{k: entry[k] for k in _JOURNALLED if k in entry})
-        asked = len(self.values_to_replay)
-        return PastCall(result, entry.get("ends", []), asked, entry.get("generator"))
-
-    def skip(self, past: PastCall) -> None:
-        """The tool is not run again, and so does not ask for its values."""
-        self.values += (self.values_to_replay.popleft() for _ in range(past.remembered))
-        self.calls.append(past)
-
-    def note(self, past: PastCall, journal: Journal | None, keeps_the_value: bool) -> None:
-        self.calls.append(past)
-        if journal:
-            entry = {key: getattr(past.result, key) for key in _JOURNALLED}
-            value = as_json(past.result.value) if keeps_the_value else None
-            entry |= {"generator": past.generator} if past.generator else {}
-            journal.write("result", entry | {"value": value, "ends": past.ends})
+def play_again(env: gym.Env[Any, Any], snapshot: EnvSnapshot) -> None:
+    """`env` is a `ChatEnv`, or wraps one. It gets the results that it got before."""
+    core = cast("ChatEnv", env.unwrapped)
+    core.np_random.bit_generator.state = snapshot.first_generator
+    with core.call_runner.replaying(snapshot.remembered, snapshot.calls):
+        env.reset(**snapshot.reset)
+        for action in snapshot.actions:
+            if any(env.step(action)[2:4]):
+                break
 
 
-def may_change_the_state(function: Any, env: object, is_of_one_episode: bool) -> bool:
-    """A function that holds nothing of the environment cannot change what that knows."""
+def require_repeatable(env: "ChatEnv", tools: Collection[str]) -> None:
+    """Refuse to rebuild a state, where that might act on the outside world a second time."""
+    name = type(env).__name__
+    if acts_by_itself(env):
+        raise UsageError(
+            f"{name} cannot branch, because its turns would run again. If they never act on "
+            "the outside world, set the option replayable"
+        )
+    for tool in sorted(tools):
+        if holds_state(env, tool) and not may_repeat(env, tool):
+            raise UsageError(
+                f"{name} cannot branch, because the tool {tool} would run again. List the "
+                "tools that change only the episode's state in repeatable_tools, or if no "
+                "tool acts on the outside world, set the option replayable"
+            )
+
+
+def require_restorable(env: "ChatEnv", snapshot: EnvSnapshot) -> None:
+    """A class with its own `restore` is trusted to know what may run again."""
+    if not env.has_own_hook("restore"):
+        require_repeatable(env, {past.result.call.name for past in snapshot.calls})
+
+
+def acts_by_itself(env: "ChatEnv") -> bool:
+    """Whether a turn may act on the outside world in a way that mtrl cannot record."""
+    is_declared = env.replayable or env.options.replayable or env.repeatable_tools is not None
+    return env.has_own_hook("on_action") and not is_declared
+
+
+def keeps_state(env: "ChatEnv") -> bool:
+    return env.has_own_hook(*_KEEP_STATE)
+
+
+def may_repeat(env: "ChatEnv", tool: str) -> bool:
+    """Whether the tool runs again in a replay."""
+    of_servers = env.call_runner.mcp_keeps_state
+    if env.repeatable_tools is not None and tool not in of_servers:
+        return tool in env.repeatable_tools
+    is_allowed = env.replayable or env.options.replayable
+    needs_to = of_servers.get(tool, keeps_state(env))
+    return tool in (env.repeatable_tools or ()) or (is_allowed and needs_to)
+
+
+def holds_state(env: "ChatEnv", tool: str) -> bool:
+    """Whether the tool's recorded result may not be enough to rebuild the episode."""
+    if tool in (of_servers := env.call_runner.mcp_keeps_state):
+        return of_servers[tool]
+    if env.stateless or not keeps_state(env) or env.repeatable_tools is not None:
+        return False
+    return tool in env.offered_tools and _can_reach(env.offered_tools[tool].function, env)
+
+
+def _can_reach(function: Any, env: "ChatEnv") -> bool:
+    """A function that holds nothing of the environment cannot change the environment's state."""
     if not isinstance(function, partial) and not inspect.isfunction(function):
         return True
-    own = {id(value) for value in (env, *vars(env).values())}
+    of_the_env = {id(value) for value in (env, *vars(env).values())}
     return any(
-        is_of_one_episode
-        or id(held) in own
+        env.has_own_hook("episode_tools")
+        or id(held) in of_the_env
         or (callable(held) and not inspect.isfunction(held) and not inspect.isclass(held))
         for held in _held_by(function, set())
         if not (held is None or isinstance(held, str | int | float) or inspect.isfunction(held))
@@ -119,8 +118,8 @@ def _held_by(function: Any, seen: set[int]) -> Iterator[Any]:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # it is still empty
                 held.append(cell.cell_contents)
-    for own in held:
-        if id(own) not in seen:
-            seen.add(id(own))
-            yield own
-            yield from _held_by(own, seen)
+    for value in held:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            yield from _held_by(value, seen)

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mtrl.chat.tool_prompts import usage_of
 from mtrl.config.base import PathText, import_callable
-from mtrl.envs.core.chat_env import ChatEnv, Info
+from mtrl.envs.core.chat_env import ChatEnv, GymStep, Info
 from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.partners import partner
 from mtrl.envs.tools.functions import Toolbox
@@ -17,7 +16,7 @@ from mtrl.files.records import is_url
 from mtrl.rewards.dialogue import Said
 from mtrl.types import Action, Message, Step, copied
 
-_Result = tuple[list[Message], float, bool, bool, Info]
+_Turn = tuple[bool, bool, Info]
 SCRIPTED = "scripted"
 
 
@@ -41,7 +40,7 @@ class Game(ChatEnv):
 
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
-        partners, limit = self.options.partners, self.options.max_result_chars
+        partners = self.options.partners
         for role in partners:
             if role not in self.roles:
                 raise UsageError(unknown("role", role, self.roles))
@@ -50,7 +49,7 @@ class Game(ChatEnv):
             raise UsageError("partners: every role is taken, and none is left to play")
         self._partners = {role: partner(s) for role, s in partners.items() if s != SCRIPTED}
         self.slow_tools = self.slow_tools or any(map(is_url, partners.values()))
-        self._toolboxes = {role: Toolbox(self.tools_of(role), limit) for role in self.roles}
+        self._toolboxes = {role: Toolbox(self.tools_of(role), self.options) for role in self.roles}
         self.role = self._player = self.players[0]
 
     def tools_of(self, role: str) -> Sequence[Callable[..., Any]]:
@@ -80,23 +79,14 @@ class Game(ChatEnv):
         self._early_end = self._let_partners_play()
         return self.chat_of(self.role), info | self._role_info()
 
-    def step(self, action: str | Message) -> _Result:
-        if ended := self._early_end:  # a partner ended the game before the player's first turn
-            self._early_end, nothing = None, dict.fromkeys(self.rubric.parts, 0.0)
-            info: Info
-            terminated, truncated, info = *ended[:2], ended[2] | {"rewards": nothing}
-        else:
-            self._player, heard = self.role, len(self._messages)
-            terminated, truncated, info = self._move(action)
-            if len(self.players) > 1:
-                info["new_messages"] = copied(self._chats[self._player][heard:])
-            if not (terminated or truncated) and (ended := self._let_partners_play()):
-                terminated, truncated = ended[:2]
-                info = ended[2] | info
-        if ended:
-            info["rewards"] = info["rewards"] | info["outcomes"][self._player]
-        info |= self._role_info()
-        return self.chat_of(self.role), sum(info["rewards"].values()), terminated, truncated, info
+    def step(self, action: str | Message) -> GymStep:
+        if not (ended := self._early_end):
+            return super().step(action)
+        # A partner ended the game before the player's first turn.
+        self._early_end, (terminated, truncated, info) = None, ended
+        rewards = dict.fromkeys(self.rubric.parts, 0.0) | info["outcomes"][self._player]
+        info |= self._role_info() | {"rewards": rewards}
+        return self.chat_of(self.role), sum(rewards.values()), terminated, truncated, info
 
     def conclude(self) -> Info:
         self.transcript = replace(self.transcript, role=self._player)
@@ -113,15 +103,26 @@ class Game(ChatEnv):
 
     def _opening(self, role: str) -> list[Message]:
         instructions, task = self.briefing(role)
-        lines = [instructions, *map(usage_of, self.tool_schemas(role))]
-        lines += [f"To end, reply {self.answer_form}"] * self.may_answer(role)
+        lines = [instructions, *[f"To end, reply {self.answer_form}"] * self.may_answer(role)]
         return [{"role": "system", "content": "\n".join(lines)}, {"role": "user", "content": task}]
 
     def _set_role(self, role: str) -> None:
-        self.role, self._messages, self._toolbox = role, self._chats[role], self._toolboxes[role]
+        self.role, self._messages = role, self._chats[role]
+        self.call_runner.toolbox = self._toolboxes[role]
 
-    def _move(self, action: str | Message) -> tuple[bool, bool, Info]:
-        _, _, terminated, truncated, info = super().step(action)
+    def _take_turn(self, action: str | Message) -> _Turn:
+        """A player's move, and those of the partners that follow it."""
+        self._player, heard = self.role, len(self._messages)
+        terminated, truncated, info = self._move(action)
+        if len(self.players) > 1:
+            info["new_messages"] = copied(self._chats[self._player][heard:])
+        if not (terminated or truncated) and (ended := self._let_partners_play()):
+            terminated, truncated, ending = ended
+            info = ending | info | {"rewards": info["rewards"] | ending["outcomes"][self._player]}
+        return terminated, truncated, info | self._role_info()
+
+    def _move(self, action: str | Message) -> _Turn:
+        terminated, truncated, info = super()._take_turn(action)
         said = [r.value for r in self.transcript.steps[-1].results if isinstance(r.value, Said)]
         if said:
             listener = self.roles[(self.roles.index(self.role) + 1) % len(self.roles)]
@@ -133,23 +134,23 @@ class Game(ChatEnv):
             self._set_role(self._player)  # or the last observation would be a partner's
         return terminated, truncated, info
 
-    def _let_partners_play(self) -> tuple[bool, bool, Info] | None:
-        """How the game ended, if it did. A partner's actions are no part of a snapshot."""
-        recording, ended = self._recording, None
-        while self.role not in self.players and not ended:
+    def _let_partners_play(self) -> _Turn | None:
+        """How the game ended, if it did."""
+        while self.role not in self.players:
             terminated, truncated, info = self._move(self._partners_action())
-            ended = (terminated, truncated, info) if terminated or truncated else None
-        self._recording = recording
-        return ended
+            if terminated or truncated:
+                return terminated, truncated, info
+        return None
 
     def _partners_action(self) -> str:
         if self.role not in self._partners:
             return self.demonstrate()
-        if (entry := self.journal and self.journal.recall("partner")) is None:
-            entry = self._partners[self.role](self.chat_of(self.role), self.tool_schemas(self.role))
-            if self.journal:
-                self.journal.write("partner", entry)
-        return str(entry)
+        journal = self.call_runner.journal
+        if (action := journal and journal.recall("partner")) is None:
+            action = self._partners[self.role](self.chat_of(self.role), self.tool_schemas())
+            if journal:
+                journal.write("partner", action)
+        return str(action)
 
     def on_action(self, action: Action) -> Step:
         step = super().on_action(action)
@@ -159,6 +160,6 @@ class Game(ChatEnv):
 
 
 def roles_in(env: str | Callable[..., Any]) -> tuple[str, ...]:
-    """None, unless it leads to a game."""
+    """The roles of the game that `env` names. Any other environment has none."""
     found = import_callable(env)
     return found.roles if isinstance(found, type) and issubclass(found, Game) else ()

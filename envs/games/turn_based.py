@@ -35,8 +35,8 @@ class TurnBased(AECEnv):  # type: ignore[misc]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """PettingZoo asks that options which are not known be passed over."""
-        own = {key: value for key, value in (options or {}).items() if key == "task"}
-        self.agent_selection = self._game.reset(seed=seed, options=own)[1]["role"]
+        known = {key: value for key, value in (options or {}).items() if key == "task"}
+        self.agent_selection = self._game.reset(seed=seed, options=known)[1]["role"]
         self.agents = list(self.possible_agents)
         self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0.0) for _ in range(2))
         self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))

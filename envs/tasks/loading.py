@@ -41,7 +41,7 @@ def read_tasks(env: Loader, source: Any) -> Sequence[Task]:
     reading = Reading(
         needs_answers=not env.has_own_hook("solved"),
         is_for_search=False,
-        opening_chats=env.options.prompt_version > 1,
+        opening_chats=not env.options.plain_questions,
         unused=() if uses_info else NOT_PART_OF_A_TASK,
     )
     return questions_of(source, reading).tasks

@@ -23,8 +23,10 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from mtrl.chat.actions import BRIEF
 from mtrl.config.base import describe
 from mtrl.config.objects import name_of
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.tools.schemas import validator_of, with_json_types, with_types_in_place
 from mtrl.errors import EnvFailure, SetupError, UsageError, named, unknown
 from mtrl.redaction import scrubbed
@@ -94,12 +96,12 @@ class Tool:
         return self._function_schema(self._arguments.schema(self._docstring))
 
     @cached_property
-    def first_schema(self) -> dict[str, Any]:
-        """As `prompt_version` 1 had it."""
+    def brief_schema(self) -> dict[str, Any]:
+        """With only the docstring's first paragraph, and the types as pydantic gives them."""
         schema = self._function_schema(self._arguments.schema(None))
-        if self._docstring and not self._given_description:
+        if not self._given_description:
             schema["function"]["description"] = " ".join(self._docstring.split("\n\n")[0].split())
-        return schema
+        return schema | {BRIEF: True}
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         return awaited(self.function(**self._arguments.checked(arguments)))
@@ -135,8 +137,8 @@ class _TypedArguments:
         """Without a docstring, it is as pydantic gives it."""
         schema = {key: value for key, value in self._schema.items() if key != "title"}
         if docstring is None:
-            own = schema["properties"].items()
-            untitled = {n: {k: v for k, v in spec.items() if k != "title"} for n, spec in own}
+            specs = schema["properties"].items()
+            untitled = {n: {k: v for k, v in spec.items() if k != "title"} for n, spec in specs}
             return schema | {"properties": untitled}
         schema = with_types_in_place(schema)
         for said in docstring_parser.parse(docstring).params:
@@ -171,16 +173,15 @@ class Toolbox:
     def __init__(
         self,
         functions: Iterable[Callable[..., Any]],
-        max_result_chars: int,
-        prompt_version: int = 2,
+        options: ChatOptions,
         earlier: "Toolbox | None" = None,
     ):
         """The tools that `earlier` has made of the same functions are not made again."""
         self.tools: dict[str, Tool] = {}
-        self._max_result_chars, self._is_first_version = max_result_chars, prompt_version == 1
+        self._options = options
         made = earlier.tools.values() if earlier else ()
         for function in functions:
-            known = (own for own in made if own.function == function)
+            known = (tool for tool in made if tool.function == function)
             tool = function if isinstance(function, Tool) else next(known, None) or Tool(function)
             if self.tools.setdefault(tool.name, tool).function != tool.function:
                 raise UsageError(
@@ -189,8 +190,8 @@ class Toolbox:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        tools = self.tools.values()
-        return [tool.first_schema if self._is_first_version else tool.schema for tool in tools]
+        is_brief = self._options.tool_docs == "brief"
+        return [tool.brief_schema if is_brief else tool.schema for tool in self.tools.values()]
 
     def run(self, call: ToolCall, runner: Runner = in_place) -> ToolResult:
         """Run a call. An error that is the policy's doing becomes its result."""
@@ -200,7 +201,7 @@ class Toolbox:
 
         def value_and_text() -> tuple[Any, str]:
             value = self._despite_refusals(call)
-            return value, str(value) if self._is_first_version else _shown(value)
+            return value, str(value) if self._options.result_format == "str" else _shown(value)
 
         try:
             with SLOW_CALLS.watching(f"a call to the tool {call.name}", "max_tool_seconds"):
@@ -208,7 +209,7 @@ class Toolbox:
         except (EnvFailure, SetupError):
             raise
         except ToolError as error:
-            result = failed(call, str(error), self._max_result_chars)
+            result = failed(call, str(error), self._options.max_result_chars)
             return replace(result, malformed=isinstance(error, _BadArguments))
         except Abandoned as error:
             reason = f"TimeoutError: {error}"
@@ -218,7 +219,7 @@ class Toolbox:
                 raise EnvFailure(f"the tool {call.name} met an outage: {named(error)}") from error
             result = failed(call, f"{type(error).__name__}: {error}")
             return replace(result, exception=encodable(named(error)))
-        text = shorten(scrubbed(text), self._max_result_chars)
+        text = shorten(scrubbed(text), self._options.max_result_chars)
         return ToolResult(call, encodable(text), True, value)
 
     def _despite_refusals(self, call: ToolCall) -> Any:

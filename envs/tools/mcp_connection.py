@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from mcp import Client, types
 
 _T = TypeVar("_T")
-Outcome = tuple[str, str]
-"""How a call ended (ok, error or timeout), and its text. JSON can hold it, for a replay."""
+CallResult = tuple[str, str]
+"""How a call ended (ok, error or timeout), and its text."""
 _SECONDS_TO_START, _SECONDS_TO_STOP, _STDERR_BYTES = 120, 10, 1000
 _SECONDS_TO_SHOW_LIFE = 3
 _NO_REPLY = re.compile("Server returned an error response|SSE stream ended")
@@ -55,7 +55,7 @@ class Connection:
             raise self._failure("could not start", self._cause)
         return listed
 
-    def call(self, name: str, arguments: dict[str, Any], seconds: float | None) -> Outcome:
+    def call(self, name: str, arguments: dict[str, Any], seconds: float | None) -> CallResult:
         self.tools()
         try:
             return _submit(asyncio.wait_for(self._call(name, arguments), seconds)).result()
@@ -108,7 +108,7 @@ class Connection:
                 self._listed.set_result(None)
             _RUNNING.discard(self)
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> Outcome:
+    async def _call(self, name: str, arguments: dict[str, Any]) -> CallResult:
         from mcp import MCPError
 
         client = self._client
@@ -204,5 +204,5 @@ def _submit(coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
 def _loop() -> asyncio.AbstractEventLoop:
     """Every connection runs on it, so that any episode's thread may call any of them."""
     in_background((loop := asyncio.new_event_loop()).run_forever)
-    atexit.register(lambda: wait([own.stop() for own in _RUNNING.copy()], _SECONDS_TO_STOP))
+    atexit.register(lambda: wait([each.stop() for each in _RUNNING.copy()], _SECONDS_TO_STOP))
     return loop

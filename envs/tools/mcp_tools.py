@@ -11,7 +11,6 @@ from weakref import WeakSet, WeakValueDictionary, finalize
 
 from pydantic_core import from_json
 
-from mtrl.chat.tool_prompts import with_usage
 from mtrl.config.base import require_extra
 from mtrl.config.objects import name_of
 from mtrl.envs.core.options import ChatOptions, McpServer
@@ -19,7 +18,6 @@ from mtrl.envs.tools.functions import Tool, ToolError
 from mtrl.envs.tools.mcp_connection import Connection
 from mtrl.errors import EnvFailure, SetupError, UsageError, unknown
 from mtrl.runtime.background import Abandoned
-from mtrl.types import Message
 
 if TYPE_CHECKING:
     from mcp import types
@@ -29,20 +27,18 @@ _LOCK = Lock()
 
 
 class McpTools:
-    """Those of one environment. It shares each server with the others that name the same."""
+    """The MCP tools of one environment. Those that name the same server share it."""
 
     def __init__(self, options: ChatOptions):
+        """It lists the tools now, so that a server that cannot start fails before a model loads."""
+        require_extra("mcp", "the option mcp")
         self._options = options
         self._tools: list[Tool] = []
         self._servers: dict[str, _Server] = {}
         self._of_the_episode: dict[_Server, Connection] = {}
         self.keeps_state: dict[str, bool] = {}
         """For each tool, whether a call may change what its server tells the episode later."""
-
-    def connect(self) -> None:
-        """Learn the tools, so that a server that cannot start is found before a model loads."""
-        for settings in self._options.mcp_servers():
-            require_extra("mcp", "the option mcp")
+        for settings in options.mcp_servers():
             with _LOCK:
                 server = _SERVERS.setdefault((settings, Path.cwd()), _Server(settings))
             server.users.add(self)
@@ -53,16 +49,11 @@ class McpTools:
                 self.close()
                 raise
 
-    def beside(self, own: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
-        for function in (own := list(own)):
+    def beside(self, functions: Iterable[Callable[..., Any]]) -> list[Callable[..., Any]]:
+        for function in (functions := list(functions)):
             name = function.name if isinstance(function, Tool) else name_of(function)
             self._require_unused(name, "the environment")
-        return [*own, *self._tools]
-
-    def shown_in(self, chat: list[Message]) -> list[Message]:
-        """An environment that writes its own opening knows nothing of these tools."""
-        schemas = [tool.schema for tool in self._tools]
-        return with_usage(chat, schemas, self._options.prompt_version > 1) if schemas else chat
+        return [*functions, *self._tools]
 
     def end_episode(self) -> None:
         ended, self._of_the_episode = self._of_the_episode, {}
@@ -130,7 +121,7 @@ class _Server:
                 raise SetupError(str(error)) from None
             if self.settings.per_episode is None:
                 named = self.settings.tools
-                offered = (own for own in self._listed if not named or own.name in named)
+                offered = (tool for tool in self._listed if not named or tool.name in named)
                 apart = not all(map(_only_reads, offered))
                 self.settings = self.settings.model_copy(update={"per_episode": apart})
             if self.settings.per_episode:

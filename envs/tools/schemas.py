@@ -26,7 +26,7 @@ def with_json_types(schema: Any) -> Any:
     converted: dict[str, Any] = {}
     for key, inner in schema.items():
         if key in _HOLD_NAMES and isinstance(inner, dict):
-            converted[key] = {name: with_json_types(own) for name, own in inner.items()}
+            converted[key] = {name: with_json_types(spec) for name, spec in inner.items()}
         elif key == "type":
             given = inner if isinstance(inner, list) else [inner]
             names = [str(name).partition("[")[0].lower() for name in given]
@@ -44,7 +44,7 @@ def validator_of(tool: str, schema: dict[str, Any]) -> Any:
     from referencing import Registry
 
     kind, formats = validators.validator_for(schema), FormatChecker(())
-    formats.checks("regex", regex.error)(lambda own: bool(regex.compile(str(own))))
+    formats.checks("regex", regex.error)(lambda text: bool(regex.compile(str(text))))
     try:
         kind.check_schema(schema, format_checker=formats)
     except SchemaError as error:
@@ -59,11 +59,11 @@ def validator_of(tool: str, schema: dict[str, Any]) -> Any:
             for wanted in (wanted for wanted in patterns if _matches(wanted, name)):
                 yield from validator.descend(given[name], patterns[wanted], path=name)
 
-    def additional(validator: Any, allowed: Any, given: Any, own: Any) -> Iterator[Any]:
+    def additional(validator: Any, allowed: Any, given: Any, spec: Any) -> Iterator[Any]:
         if isinstance(given, dict):
-            patterns = own.get("patternProperties", ())
+            patterns = spec.get("patternProperties", ())
             rest = {k: v for k, v in given.items() if not any(_matches(p, k) for p in patterns)}
-            listed = {"properties": own.get("properties", {})}
+            listed = {"properties": spec.get("properties", {})}
             yield from kind.VALIDATORS["additionalProperties"](validator, allowed, rest, listed)
 
     rules = {
@@ -94,9 +94,9 @@ def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
     if not isinstance(schema, dict):
         return schema
     if (name := str(schema.get("$ref")).rpartition("/")[2]) in definitions:
-        own = {key: value for key, value in schema.items() if key != "$ref"}
+        beside = {key: value for key, value in schema.items() if key != "$ref"}
         others = {other: spec for other, spec in definitions.items() if other != name}
-        return _inlined(definitions[name] | own, others)
+        return _inlined(definitions[name] | beside, others)
     inlined = {}
     for key, inner in schema.items():
         if key == "properties":

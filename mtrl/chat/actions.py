@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtrl.text import encodable
-from mtrl.types import Action, Message, Step, ToolCall
+from mtrl.types import Action, Message, Step, ToolCall, Tools
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -30,14 +30,12 @@ _CALLED_NAME = re.compile(r"""["']name["']: ?["']([\w.-]{1,128})["']""")
 _ARGUMENTS = re.compile(r"""["'](?:arguments|parameters)["']:""")
 _AS_A_FUNCTION = re.compile(r"\A([\w.-]++)\(.*\)\Z", re.S)
 _CLOSERS = {THINK: END_THINK, CALL: END_CALL, ANSWER: END_ANSWER}
-NO_ACTION = f"Reply with one {CALL}...{END_CALL} or one {ANSWER}...{END_ANSWER}."
-BAD_CALL = 'A tool call is a JSON object with a "name" and an "arguments" object.'
+NO_ACTION = f"Reply with a tool call or one {ANSWER}...{END_ANSWER}."
+BAD_CALL = "The tool call could not be read."
+CALL_FORM = 'A tool call is a JSON object with a "name" and an "arguments" object.'
 _UNCLOSED_CALL = f"{CALL} was not closed with {END_CALL}."
-PLAIN_WORDING = {
-    f"Reply with one {CALL}...{END_CALL} or": "Reply with a tool call or",
-    BAD_CALL: "The tool call could not be read.",
-}
-"""The starts of errors, and their wording for a model that calls tools in its own format."""
+BRIEF = "brief"
+"""A key beside a tool's `function`. It asks a renderer not to spell out the tool's schema."""
 UNREADABLE_CALL: dict[str, Any] = {"function": None}
 _REASONING_FIELDS = (
     *("reasoning_content", "reasoning", "reasoning_text", "thinking"),
@@ -100,6 +98,11 @@ def answer_text(answer: str) -> str:
     return ANSWER + answer + END_ANSWER
 
 
+def standard_schemas(tools: Tools) -> list[dict[str, Any]]:
+    """As chat templates and servers take them."""
+    return [{key: value for key, value in tool.items() if key != BRIEF} for tool in tools]
+
+
 def content_text(content: Any) -> str:
     """A message's content, which chat APIs give as text, as a list of parts or as null."""
     if isinstance(content, list):
@@ -123,8 +126,16 @@ def message_key(message: Message) -> str:
     return json.dumps([prose, [(c.name, c.arguments) for c in action.calls]], sort_keys=True)
 
 
+def shared_length(chat: list[Any], other: list[Any]) -> int:
+    """How many messages two chats begin alike with. It is fast where one continues the other."""
+    length = min(len(chat), len(other))
+    if chat[:length] == other[:length]:
+        return length
+    return next(place for place in range(length) if chat[place] != other[place])
+
+
 def call_ids(action: Action, turn: int) -> list[str]:
-    """A call that was made in text has none of its own."""
+    """A call that was written as text has no id, and so gets one from its place."""
     return [call.id or f"call_{turn}_{n}" for n, call in enumerate(action.calls)]
 
 
@@ -189,12 +200,12 @@ def _reasoning_of(message: Mapping[str, Any]) -> str:
     """Each API has its own field for it, or puts it among the parts of the content."""
     parts = message["content"] if isinstance(message.get("content"), list) else ()
     thoughts = [part for part in parts if isinstance(part, Mapping) and "thinking" in part]
-    for own in (*map(message.get, _REASONING_FIELDS), thoughts):
-        if isinstance(own, list):
-            blocks = (block for block in own if isinstance(block, Mapping))
+    for reasoning in (*map(message.get, _REASONING_FIELDS), thoughts):
+        if isinstance(reasoning, list):
+            blocks = (block for block in reasoning if isinstance(block, Mapping))
             texts = (b.get("thinking") or b.get("text") or b.get("summary") for b in blocks)
-            own = "".join(map(content_text, texts))
-        if text := content_text(own):
+            reasoning = "".join(map(content_text, texts))
+        if text := content_text(reasoning):
             return text
     return ""
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from mtrl.chat.actions import parse_action
+from mtrl.chat.actions import BAD_CALL, CALL_FORM, parse_action
 from mtrl.chat.reading import BadMessage, arranged, listed, read_message, without_nulls
-from mtrl.chat.tool_prompts import with_usage
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import Record, json_records, usable
 from mtrl.files.tables import field_name
@@ -46,8 +45,8 @@ def _chat(usual_tools: Tools, record: Record, _: int) -> Conversation | None:
         chat.insert(0, system)
     try:
         tools = without_nulls(listed(record.get("tools", "functions") or [], "tools"))
-        tools = [{"type": "function", "function": own.get("function", own)} for own in tools]
-        return Conversation(with_usage(arranged(chat, tools or usual_tools), tools), tools)
+        tools = [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
+        return Conversation(arranged(chat, tools or usual_tools), tools)
     except BadMessage as problem:
         raise record.error(str(problem)) from None
     except (TypeError, LookupError, AttributeError):
@@ -90,7 +89,7 @@ def _messages(entry: Record, is_taught: bool) -> list[Message]:
     if not _CONTENT & set(map(field_name, fields)):
         raise entry.error("a message needs content, or tool calls")
     if "tool_calls" in message and (problem_of_a_call := parse_action(message).error):
-        raise entry.error(problem_of_a_call)
+        raise entry.error(problem_of_a_call.replace(BAD_CALL, CALL_FORM))
     if message["role"] == "assistant" and weight not in _TRAINED + _CONTEXT_ONLY:
         raise entry.error(f"a message's weight must be 0 or 1, not {weight:.20}")
     is_context = message["role"] == "assistant" and (weight in _CONTEXT_ONLY or not is_taught)

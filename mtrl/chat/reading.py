@@ -132,7 +132,7 @@ def _is_one_turn(first: Message, second: Message) -> bool:
 def _joined(first: Message, second: Message) -> Message:
     joined = first | second
     for name in joined.keys() & {"content", "reasoning_content"}:
-        texts = (content_text(own.get(name)) for own in (first, second))
+        texts = (content_text(half.get(name)) for half in (first, second))
         joined[name] = "\n\n".join(filter(None, texts))
     calls = [*(first.get("tool_calls") or ()), *(second.get("tool_calls") or ())]
     return joined | ({"tool_calls": calls} if calls else {})
@@ -145,7 +145,7 @@ def _by_their_calls(results: list[Message], asked: Message) -> Sequence[Message]
     for field, keys in (("tool_call_id", [c.id for c in calls]), ("name", [c.name for c in calls])):
         given = [result.get(field, "") for result in results]
         if all(key and keys.count(key) == given.count(key) == 1 for key in given):
-            by_place = {keys.index(key): own for key, own in zip(given, results, strict=True)}
+            by_place = dict(zip(map(keys.index, given), results, strict=True))
             return [
                 by_place.get(n) or {"role": "tool", field: keys[n], "content": _NO_RESULT}
                 for n in range(max(by_place) + 1)
@@ -182,9 +182,9 @@ def _as_asked(value: Any, schema: Any) -> Any:
         return value
     properties, required = schema.get("properties") or {}, schema.get("required") or ()
     return {
-        name: _as_asked(own, properties.get(name))
-        for name, own in value.items()
-        if own is not None or name in required or _allows_null(properties.get(name))
+        name: _as_asked(item, properties.get(name))
+        for name, item in value.items()
+        if item is not None or name in required or _allows_null(properties.get(name))
     }
 
 

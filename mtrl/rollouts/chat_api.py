@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.chat.actions import THINK, message_text, parse_action, without_thinking
+from mtrl.chat.actions import THINK, message_text, parse_action, standard_schemas, without_thinking
+from mtrl.chat.renderers import tags
 from mtrl.chat.renderers.base import add_message, as_user_text
-from mtrl.chat.tool_prompts import without_usage
 from mtrl.config.commands import EvalConfig
 from mtrl.errors import EnvFailure, SetupError, warn_once
 from mtrl.files.journal import Journal
@@ -56,7 +56,7 @@ _CHARS_OF_THE_NOTE = 32  # which says that a result was shortened
 
 
 class ChatAPI(Inference, Actor):
-    """Its turns have no token ids, and so are for scoring only."""
+    """It plays every role. Its turns have no token ids, and so are for scoring only."""
 
     is_remote = always_threads = True
 
@@ -77,7 +77,7 @@ class ChatAPI(Inference, Actor):
         return Turn([], new_context=chat.parent_in(messages) is None)
 
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
-        return messages if self._in_tags else without_usage(messages, tools)
+        return tags.in_tags(messages, tools) if self._in_tags else messages
 
     async def write(
         self, chat: Chat, turn: Turn, room: TokenBudget, journal: Journal | None
@@ -119,10 +119,10 @@ class ChatAPI(Inference, Actor):
         }
 
     def _body(self, request: dict[str, Any], in_tags: bool) -> dict[str, Any]:
-        config, tools = self._config, () if in_tags else request["tools"]
+        config, tools = self._config, request["tools"]
         messages: list[Message] = []
         chat = [both[in_tags] for both in request["as_sent"]]
-        for message in chat if in_tags else without_usage(chat, tools):
+        for message in tags.in_tags(chat, tools) if in_tags else chat:
             if in_tags and message["role"] in ("tool", "user"):
                 text = message_text(message)
                 add_message(
@@ -130,8 +130,11 @@ class ChatAPI(Inference, Actor):
                 )
             else:
                 messages.append(message)
-        optional = {"tools": tools, "chat_template_kwargs": config.chat_template_kwargs}
-        optional["stop"] = self._sends_stops and request["stop"]
+        optional = {
+            "tools": not in_tags and standard_schemas(tools),
+            "chat_template_kwargs": config.chat_template_kwargs,
+            "stop": self._sends_stops and request["stop"],
+        }
         body = {"model": config.model, "messages": messages, "seed": request["seed"]}
         return body | {name: value for name, value in optional.items() if value}
 
@@ -165,9 +168,8 @@ class ChatAPI(Inference, Actor):
         if "stop" in body and not reply["cut_short"] and _only_thinks(reply["message"]):
             self._sends_stops = False  # the server has matched one in the thought
             return self._ask(request, max_tokens)
-        reply["message"] = _renamed(
-            reply["message"], {own: name for name, own in spellings.items()}
-        )
+        names = {spelling: name for name, spelling in spellings.items()}
+        reply["message"] = _renamed(reply["message"], names)
         if not reply["read"] and config.max_cost is not None:
             raise SetupError(f"{self._server.name} reports no usage, so max_cost cannot be kept")
         if not reply["read"] and any(getattr(config, key) for key in _COUNTED_LIMITS):
@@ -203,7 +205,7 @@ def _spellings(body: Mapping[str, Any]) -> dict[str, str]:
     """Hosted APIs take only these characters in a tool's name, where MCP also allows dots."""
     names = (tool["function"]["name"] for tool in body.get("tools", ()))
     spelled = {name: re.sub(r"[^\w-]", "__", name, flags=re.A)[-64:] for name in names}
-    return {name: own for name, own in spelled.items() if own != name}
+    return {name: spelling for name, spelling in spelled.items() if spelling != name}
 
 
 def _renamed(data: Any, names: Mapping[str, str]) -> Any:
@@ -221,11 +223,13 @@ def _only_thinks(message: Message) -> bool:
     return THINK in text and not without_thinking(text).strip()
 
 
-def _for_the_server(own: Mapping[str, Message], message: Message) -> tuple[Message, Message]:
-    """With native calls, and in tags."""
+def _for_the_server(originals: Mapping[str, Message], message: Message) -> tuple[Message, Message]:
+    """The message for a server that takes tools, and for one that is asked in tags."""
     if message["role"] != "assistant":
         return message, message
-    return _as_the_server_wrote(message, own, False), _as_the_server_wrote(message, own, True)
+    return _as_the_server_wrote(message, originals, False), _as_the_server_wrote(
+        message, originals, True
+    )
 
 
 def _identity(message: Message, with_ids: bool = True) -> str:
@@ -235,10 +239,16 @@ def _identity(message: Message, with_ids: bool = True) -> str:
     return json.dumps([action.preamble if calls else action.text, calls])
 
 
-def _as_the_server_wrote(message: Message, own: Mapping[str, Message], in_tags: bool) -> Message:
+def _as_the_server_wrote(
+    message: Message, originals: Mapping[str, Message], in_tags: bool
+) -> Message:
     """Some servers need their reasoning or its signature back, in fields of their own."""
     calls = message.get("tool_calls") or []
-    sent = own.get(_identity(message)) or own.get(_identity(message, with_ids=False)) or message
+    sent = (
+        originals.get(_identity(message))
+        or originals.get(_identity(message, with_ids=False))
+        or message
+    )
     theirs = sent.get("tool_calls") or []
     if not theirs and (in_tags or not calls):
         return sent

@@ -13,14 +13,15 @@ import gymnasium as gym
 from mtrl.chat.actions import content_text, message_key, message_text, parse_action
 from mtrl.chat.chat_files import read_chats
 from mtrl.chat.reading import arranged
-from mtrl.chat.tool_prompts import with_usage
+from mtrl.chat.renderers.tags import in_tags, without_lessons
 from mtrl.config.commands import ModelConfig, RunKeys
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, named, warn_once
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL
 from mtrl.rollouts.tasks import Interleaving, Order, Stream
-from mtrl.runs.episodes import best_episodes, chats_to_imitate
+from mtrl.runs.contexts import chats_of
+from mtrl.runs.episodes import best_episodes
 from mtrl.runtime.background import Abandoned, Worker
 from mtrl.text import keys_of_beginnings, question_key
 from mtrl.types import Conversation, Message, Task, Tools
@@ -73,8 +74,10 @@ class Demonstrations:
         else:
             picks = [(index, 0) for index in self._order.take(start, count)]
         if self._chats is not None:
-            return [self._with_tools(self._chats[index]) for index, _ in picks]
-        return [self._demonstrate_in_time(*pick) for pick in picks]
+            chats = [self._as_a_plain_chat(self._chats[index]) for index, _ in picks]
+        else:
+            chats = [self._demonstrate_in_time(*pick) for pick in picks]
+        return [Conversation(in_tags(chat, chat.tools), chat.tools) for chat in chats]
 
     @cached_property
     def repeats_differ(self) -> bool:
@@ -91,10 +94,18 @@ class Demonstrations:
         except Abandoned:
             raise EnvFailure("a demonstration took longer than max_episode_seconds") from None
 
-    def _with_tools(self, chat: Conversation) -> Conversation:
-        """One that makes calls, and names no tools, has the environment's."""
-        calls = (parse_action(m).calls for m in chat if m["role"] == "assistant")
-        return chat if chat.tools or not any(calls) else Conversation(chat, self.tools)
+    def _as_a_plain_chat(self, chat: Conversation) -> Conversation:
+        """A stored chat may hold lessons in tags, which are for the renderer to add.
+
+        If it makes calls and names no tools, it has those of the environment that its lessons
+        show, or without lessons all of them.
+        """
+        tools = chat.tools
+        if not tools and any(parse_action(m).calls for m in chat if m["role"] == "assistant"):
+            opening = without_lessons(chat[:1], ())
+            shown = [tool for tool in self.tools if without_lessons(opening, [tool]) != opening]
+            tools = shown or self.tools
+        return Conversation(without_lessons(chat, tools), tools)
 
     def _demonstrate(self, task: int, repeat: int) -> Conversation:
         """Where the environment fails on a task, the next one stands in."""
@@ -174,7 +185,6 @@ def demonstration(
     while not has_ended:
         role, action = info.get("role", ""), env.get_wrapper_attr("demonstrate")()
         known, tools[role] = latest.get(role), info.get("tools", tools.get(role, ()))
-        chat = with_usage(chat, tools[role]) if "request" in info else chat
         if not known or not _continues(chat, known):
             seen = (m | {"weight": 0} if m["role"] == "assistant" else m for m in chat)
             contexts.append(known := Conversation(seen, tools[role]))
@@ -203,7 +213,7 @@ def _continues(chat: list[Message], known: list[Message]) -> bool:
 
 def _read(path: Path, tools: Tools) -> Iterable[Conversation]:
     if path.is_dir():
-        return (chat for episode in best_episodes(path) for chat in chats_to_imitate(episode))
+        return (chat for episode in best_episodes(path) for chat in chats_of(episode))
     return read_chats(path, tools)
 
 

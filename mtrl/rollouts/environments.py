@@ -75,7 +75,7 @@ def _partners(config: ModelConfig) -> dict[str, str]:
 
 def _member(name: str, shares: dict[str, float], config: ModelConfig, split: str) -> Member:
     """Options under its name are its own, and the others are for every member."""
-    shared, own = config.env_options(), dict[str, Any]()
+    shared, specific = config.env_options(), dict[str, Any]()
     for key in list(shared):
         # A flag's hyphens have become underscores.
         owners = [n for n in shares if n.replace("-", "_") == key.replace("-", "_")]
@@ -83,13 +83,13 @@ def _member(name: str, shares: dict[str, float], config: ModelConfig, split: str
             raise UsageError(f"options: {unknown('environment', key, shares)}")
         if owners and not isinstance(options := shared.pop(key), dict):
             raise UsageError(f"options: {key} takes options of its own, as in {key}.max_turns")
-        own |= options if name in owners else {}
+        specific |= options if name in owners else {}
     limits = {k: v for k, v in registry.require(name).train.items() if k in OWN_LIMITS}
-    limits |= {key: own.pop(key) for key in OWN_LIMITS if key in own}
+    limits |= {key: specific.pop(key) for key in OWN_LIMITS if key in specific}
     prices = config.model_dump(include={"input_price", "output_price", "call_price"})
     checked = ModelConfig.parse(prices | limits, f"options of {name}")
     limits = {key: getattr(checked, key) for key in limits}
-    options = with_rows(merge_keys(shared, own))
+    options = with_rows(merge_keys(shared, specific))
     make = partial(_make, name, config.model_copy(update=limits), options, split)
     try:
         return Member(make, name, shares[name], limits)

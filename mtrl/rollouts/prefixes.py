@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from mtrl.errors import EnvFailure, warn_once
-from mtrl.rollouts.pool import PooledEnv
+from mtrl.rollouts.host import EnvHost
 from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL, EpisodeRequest
 
 
 async def from_a_solved_prefix(
-    failed: Sequence[EpisodeRequest], env: PooledEnv, seconds: float | None
+    failed: Sequence[EpisodeRequest], host: EnvHost, seconds: float | None
 ) -> list[EpisodeRequest]:
     """As many episodes again, in which the expert takes some of the turns, but never the last."""
-    env.seconds_for_a_call = lambda: seconds and max(seconds, LEAST_SECONDS_FOR_A_CALL)
+    seconds = seconds and max(seconds, LEAST_SECONDS_FOR_A_CALL)
     try:
-        actions = await env.call(_solution, env.wrapped, failed[0])
+        actions = await host.solution(failed[0].task, failed[0].env_seed, seconds)
     except EnvFailure as failure:
         warn_once(f"Warning: a group got no solved prefix, because {failure}.")
         return []
@@ -36,14 +34,3 @@ async def from_a_solved_prefix(
         )
         for start in failed
     ]
-
-
-def _solution(env: gym.Env[Any, Any], start: EpisodeRequest) -> list[str]:
-    """The expert's actions, or none if it fails too."""
-    env.reset(seed=start.env_seed, options={"task": start.task})
-    actions: list[str] = []
-    while True:
-        actions.append(env.get_wrapper_attr("demonstrate")())
-        *_, terminated, truncated, info = env.step(actions[-1])
-        if terminated or truncated:
-            return actions if info["success"] else []

@@ -3,31 +3,30 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from math import inf, isclose, isfinite
+from math import inf
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from mtrl.chat.tool_prompts import with_usage
-from mtrl.envs.core.chat_env import Info
 from mtrl.errors import Crash, EnvFailure, NotReplayable, UsageError
 from mtrl.files.journal import Journal
 from mtrl.redaction import scrubbed
 from mtrl.rollouts.actors import Actor, Chat, Reply
+from mtrl.rollouts.host import EnvHost, EnvStep, Observation, Outcome, Rewards
+from mtrl.rollouts.judging import Rollout
 from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
-from mtrl.rollouts.played import Rollout
-from mtrl.rollouts.pool import Member, PooledEnv
+from mtrl.rollouts.pool import Member
 from mtrl.sampling.scheduler import Pending
 from mtrl.sampling.servers.client import ServerStopped
 from mtrl.text import shorten
 from mtrl.types import (
-    AGENT,
     ENVIRONMENT,
     Ending,
     Episode,
     Message,
+    Step,
     Transcript,
     Turn,
     context_ids,
@@ -38,23 +37,23 @@ LEAST_SECONDS_FOR_A_CALL = 5.0
 _QUESTION_CHARS = 300
 
 
-async def rollout(session: "Session", env: PooledEnv) -> None:
+async def rollout(session: "Session", host: EnvHost) -> None:
     """Sample, step, repeat. Every episode that mtrl plays goes through here."""
     try:
-        if session.recall_its_ending(env):
+        if session.recall_its_ending():
             return
-        messages, info = await session.begin(env)
-        while (action := await session.chat(messages, info)) is not None:
-            messages, reward, terminated, truncated, info = await env.step(messages, action)
-            session.record(messages, reward, info, terminated, truncated)
-            if terminated:
+        await session.begin(host)
+        while (action := await session.act()) is not None:
+            step = await host.step(action, session.training_step, session.seconds_for_a_call)
+            session.record(step)
+            if step.ending == "terminated":
                 break
-        session.finish(info if "success" in info else await env.conclude())
+        session.finish(await host.conclude())
     except ServerStopped:
         raise
     except EnvFailure as failure:
         if isinstance(failure, NotReplayable) and session.start_over():
-            await rollout(session, env)
+            await rollout(session, host)
         else:
             session.fail(failure)
 
@@ -66,8 +65,8 @@ class Snapshot:
     env: Any
     chats: dict[str, Chat]
     spent: EpisodeUsage
-    messages: list[Message]
-    role: str
+    observation: Observation
+    """With the role's whole chat, and the whole transcript."""
     member: int
 
 
@@ -75,7 +74,7 @@ class Snapshot:
 class EpisodeRequest:
     env: Member
     task: int
-    """Among those of its own environment."""
+    """Its number within that environment."""
     group: int
     member: int
     env_seed: int
@@ -109,14 +108,17 @@ class Session:
     def __init__(self, start: EpisodeRequest, limits: Limits, step: CurrentStep):
         self.start, self._step, self._first_seed = start, step, deepcopy(start.seed)
         self._limits = limits.with_own(start.env.limits).for_group(start.env_seed)
+        self._task = start.env.env.tasks[start.task]
         self._clear()
 
     def _clear(self) -> None:
         self._spent = EpisodeUsage()
         self._chats: dict[str, Chat] = {}
+        self._observed: dict[str, list[Message]] = {}  # each role's latest chat
+        self._steps: list[Step] = []
         self._ending: Ending | None = None
         self._opening = 0  # the number of its opening messages
-        self._bootstraps, self._from_wrappers = True, dict[str, float]()
+        self._bootstraps = True
         self._flushed: dict[str, int] = {}  # each role's turns that earlier segments held
         self._resume: Pending[None] | None = None
         self.snapshots: list[Snapshot] = []
@@ -126,24 +128,21 @@ class Session:
         """Its last segment, once it has ended."""
         self.segments_emitted, self.has_ended, self.has_failed = 0, False, False
 
-    def recall_its_ending(self, env: PooledEnv) -> bool:
+    def recall_its_ending(self) -> bool:
         """An episode that had ended before a resume is not played again, unless it is a trunk."""
-        start, self._env = self.start, env
+        start = self.start
         self._journal = journal = Journal(start.journal) if start.journal else None
         if journal and (ending := journal.ending) and not start.keeps_snapshots:
-            self.last = Rollout.from_json(ending, env.core.tasks[start.task], start.seed)
+            self.last = Rollout.from_json(ending, self._task, start.seed)
             self.segments_emitted, self.has_ended = ending["segments"], True
             self.played = self.last if self.segments_emitted > start.segments_emitted else None
             return True
-        has_a_past = bool(journal and journal.next_kind)
-        if has_a_past and env.core.acts_by_itself:
-            raise NotReplayable("its turns would have to run again")
-        if start.segments_emitted and not has_a_past:
+        if start.segments_emitted and not (journal and journal.next_kind):
             raise NotReplayable("its journal is gone")
         return False
 
     def start_over(self) -> bool:
-        """It cannot, once some of its segments have been trained on."""
+        """Drop the journal. That is refused once some of its segments have been trained on."""
         if self.start.segments_emitted or not (self.start.journal and self.start.journal.exists()):
             return False
         self.start.journal.unlink()
@@ -152,41 +151,33 @@ class Session:
         self._clear()
         return True
 
-    async def begin(self, env: PooledEnv) -> tuple[list[Message], Info]:
-        start, self._clock = self.start, monotonic()
-        env.core.journal, env.core.rubric.errors = self._journal, {}
-        env.seconds_for_a_call = self._seconds_for_a_call
-        env.core.rubric.step, options = self._step.number, {"task": start.task}
-        messages, info = await env.call(env.wrapped.reset, seed=start.env_seed, options=options)
-        self._opening = max(2, len(messages))
-        self._spent.steps = len(env.core.transcript.steps)  # a partner may have begun
-        if not (snapshot := start.snapshot):
-            return messages, info
-        await env.call(env.wrapped.get_wrapper_attr("restore"), snapshot.env)
-        for role, chat in snapshot.chats.items():
-            own = self._chats[role] = _copy_of(chat)
-            own.seed = start.seed if role == snapshot.role else start.seed.spawn(1)[0]
-            own.episode.member, own.episode.trunk = start.member, snapshot.member
-            own.episode.turns = [replace(turn, copied=True) for turn in own.episode.turns]
-        self._spent = replace(snapshot.spent)
-        return snapshot.messages, {
-            "role": snapshot.role,
-            "request": snapshot.chats[snapshot.role].request,
-        }
+    async def begin(self, host: EnvHost) -> None:
+        start, self._host, self._clock = self.start, host, monotonic()
+        self.training_step = self._step.number
+        """The one whose reward weights score the latest turn."""
+        terms = self.training_step, self.seconds_for_a_call, self._journal
+        observation = await host.reset(start.task, start.env_seed, *terms)
+        self._opening = max(2, len(observation.new))
+        if snapshot := start.snapshot:
+            await host.restore(snapshot.env)
+            observation, self._spent = snapshot.observation, replace(snapshot.spent)
+            for role, trunks_chat in snapshot.chats.items():
+                chat = self._chats[role] = _copy_of(trunks_chat)
+                chat.seed = start.seed if role == observation.role else start.seed.spawn(1)[0]
+                chat.episode.member, chat.episode.trunk = start.member, snapshot.member
+                chat.episode.turns = [replace(turn, copied=True) for turn in chat.episode.turns]
+        self._observe(observation)
 
-    async def chat(self, messages: list[Message], info: Info) -> str | Message | None:
-        """The next turn of the role that `info` names; or None, if a limit ends the episode."""
-        role = self._role = info.get("role", "")
-        chat = self._chat_of(role)
+    async def act(self) -> str | Message | None:
+        """The turn that answers the latest observation; or None, if a limit ends the episode."""
+        observation = self._observation
+        role = self._role = observation.role
+        chat, messages = self._chat_of(role), self._observed[role]
         if not chat.episode.messages:
             chat.episode.messages = messages
             chat.episode.given_turns = sum(message["role"] == "assistant" for message in messages)
-        had_tools = chat.tools
-        chat.tools, chat.request = info.get("tools", chat.tools), info.get("request")
-        observed, messages = (
-            messages,
-            with_usage(messages, chat.tools) if chat.request else messages,
-        )
+        had_tools, chat.request = chat.tools, observation.request
+        chat.tools = had_tools if observation.tools is None else observation.tools
         turn = chat.episode.next_turn = self._step.actor(role).prompt(chat, messages)
         held = len(turn.prompt_ids) + (0 if turn.new_context else chat.context_tokens)
         room = self._room = self._limits.room(self._spent, held)
@@ -198,12 +189,12 @@ class Session:
             if not turn.new_context:  # each segment has a random stream of its own
                 [chat.seed] = chat.seed.spawn(1)
         if self.start.keeps_snapshots and self._spent.sampled:
-            await self._keep_a_snapshot(observed)
+            await self._keep_a_snapshot()
         if self._is_replaying and not (self._journal and self._journal.next_kind):
             raise NotReplayable("its journal ends too soon")
 
         chat.messages = messages
-        turn.order = sum(len(own.episode.turns) for own in self._chats.values()) if role else None
+        turn.order = sum(len(c.episode.turns) for c in self._chats.values()) if role else None
         if chat.request:
             self._note_the_request(chat, turn)
             turn.tools = chat.tools if chat.tools != had_tools or not chat.episode.turns else None
@@ -218,62 +209,51 @@ class Session:
         chat.episode.turns.append(turn)
         chat.episode.next_turn = None
         if self._limits.segment:  # a replayed turn too is scored by the weights of its own step
-            self._env.core.rubric.step = turn.version
+            self.training_step = turn.version
         is_cut = turn.stop == "token_limit"  # which the environment must not take for an answer
         return _completion(turn, reply, held) if chat.request or is_cut else reply.action
 
-    def record(
-        self, messages: list[Message], reward: float, info: Info, terminated: bool, truncated: bool
-    ) -> None:
-        """What the environment made of the latest turn."""
-        chat, core, spent = self._chats[self._role], self._env.core, self._spent
+    def record(self, step: EnvStep) -> None:
+        chat, spent = self._chats[self._role], self._spent
         episode, turn = chat.episode, chat.episode.turns[-1]
-        added, new_steps = info.get("new_messages"), core.transcript.steps[spent.steps :]
-        episode.messages = messages if added is None else episode.messages + added
-        turn.rewards = core.rubric.of_the(info["rewards"], outcome=False)
-        if not isclose(reward, parts := sum(info["rewards"].values()), abs_tol=1e-6):
-            if not isfinite(reward):
-                raise EnvFailure(f"the environment returned a reward of {reward}")
-            own = self._from_wrappers if terminated or truncated else turn.rewards
-            own["wrapper"] = float(reward) - parts  # as from a RewardWrapper
-        turn.raised = [name for name in self._take_errors() if name in turn.rewards]
-        turn.invalid, turn.got_reply = info["invalid"], messages[-1]["role"] != "assistant"
-        results = new_steps[0].results if new_steps else ()  # the rest are a partner's
-        turn.malformed = bool(new_steps) and new_steps[0].malformed
+        taken = step.observation.steps[:1]  # the rest are a partner's
+        chat.steps.append(len(self._steps) + 1 if taken else None)
+        messages = self._observe(step.observation)
+        episode.messages = messages if step.added is None else episode.messages + step.added
+        turn.rewards, turn.invalid = step.rewards, step.invalid
+        turn.raised = [name for name in step.errors if name in turn.rewards]
+        turn.got_reply = messages[-1]["role"] != "assistant"
+        results = taken[0].results if taken else ()
+        turn.malformed = bool(taken) and taken[0].malformed
         turn.tool_calls = [(r.call.name, r.exception) for r in results if r.ok or r.exception]
-        chat.steps.append(spent.steps + 1 if new_steps else None)
-        if chat.request and added:
-            chat.note_the_reply(added[0])
-        self._place_rewards(chat, info)
-        spent.steps += len(new_steps)
+        if chat.request and step.added:
+            chat.note_the_reply(step.added[0])
+        for each in self._chats.values():
+            each.episode.errors = step.errors | each.episode.errors
+        self._place_rewards(chat, step.turn_rewards)
         spent.calls += len(results)
         spent.thinking += turn.thinking_tokens
-        if self._env.has_hung:  # a resumed episode makes that call again
-            self._journal, self._ending = None, "seconds"
+        if step.ending == "seconds":  # a call hung, and a resumed episode makes it again
+            self._journal = None
         spent.seconds += self._seconds_of_the_turn()
+        self._ending = step.ending
         if turn.stop == "token_limit" and turn.invalid:
-            self._ending, self._bootstraps = self._room.tightest, not truncated
-        elif truncated:
-            self._ending = "turn_limit"
+            self._ending, self._bootstraps = self._room.tightest, step.ending != "turn_limit"
 
-    def finish(self, info: Info) -> None:
-        """`info` holds the outcome. Every role of a truncated episode gets its next state."""
+    def finish(self, outcome: Outcome) -> None:
+        """Every role of a truncated episode gets its next state."""
         was_truncated = self._chats[self._role].episode.next_turn is not None
-        self._take_errors()
         for role, chat in self._chats.items():
-            episode, rewards = chat.episode, info.get("outcomes", {}).get(role, info["rewards"])
-            if reason := info.get("agent_error"):
-                episode.errors = episode.errors | {AGENT: reason}
-            episode.messages = info.get("chats", {}).get(role, episode.messages)
+            episode = chat.episode
+            episode.errors = outcome.errors | episode.errors
+            episode.messages = outcome.chats.get(role, episode.messages)
             episode.ending = self._ending if was_truncated and self._ending else "terminated"
-            episode.outcome = (
-                self._env.core.rubric.of_the(rewards, outcome=True) | self._from_wrappers
-            )
-            episode.success = bool(info["success"])
-            self._place_rewards(chat, info)
+            episode.outcome = dict(outcome.role_rewards.get(role, outcome.rewards))
+            episode.success = outcome.success
+            self._place_rewards(chat, outcome.turn_rewards)
             if chat.turn_after and len(episode.turns) > 1:
                 episode.metrics["continued_rate"] = chat.continued / (len(episode.turns) - 1)
-            episode.metrics = info["metrics"] | episode.metrics
+            episode.metrics = outcome.metrics | episode.metrics
             if not (was_truncated and self._bootstraps):
                 episode.next_turn = None
             elif role != self._role:
@@ -282,31 +262,29 @@ class Session:
                 tokens = self._spent.sampled if len(self._chats) == 1 else episode.sampled_tokens
                 episode.outcome["length_cost"] = -cost * tokens
             if self._limits.budgeted:
-                turns = (turn for own in self._chats.values() for turn in own.episode.turns)
+                turns = (turn for each in self._chats.values() for turn in each.episode.turns)
                 episode.metrics["thinking_tokens"] = self._spent.thinking
                 episode.metrics["cut_off_rate"] = float(any(turn.forced for turn in turns))
         self.has_ended = True
-        self._flush(scores_lowest=bool(info.get("scores_lowest")))
+        self._flush(scores_lowest=outcome.scores_lowest)
         if self._journal and self.last and not self._journal.next_kind:
-            rubric = self._env.core.rubric
+            rubric = self.start.env.env.rubric
             ending = self.last.as_json(for_judges=bool(rubric.judges or rubric.rankers))
             self._journal.write("ended", ending | {"segments": self.segments_emitted})
 
     def fail(self, failure: EnvFailure) -> None:
         """A crash after the policy has acted is a loss. Anything else leaves it unscored."""
-        cause, has_acted = (
-            scrubbed(str(failure)),
-            any(c.episode.turns for c in self._chats.values()),
-        )
-        is_solved = has_acted and bool(self._env.core.transcript.solved)  # the fault came later
+        cause, is_solved = scrubbed(str(failure)), False
+        if has_acted := any(chat.episode.turns for chat in self._chats.values()):
+            outcome = self._host.after_a_failure()
+            is_solved = outcome.success  # then the fault came later
+            self._steps += outcome.steps
         is_lost = isinstance(failure, Crash) and has_acted and not is_solved
         if isinstance(failure, NotReplayable):
             self.release()
             self._clear()
-            self.segments_emitted, cause = (
-                self.start.segments_emitted,
-                f"it cannot be resumed, because {cause}",
-            )
+            self.segments_emitted = self.start.segments_emitted
+            cause = f"it cannot be resumed, because {cause}"
         elif self._is_replaying and not is_lost:
             raise UsageError(f"cannot resume from {self.start.journal}: {cause}")
         for chat in list(self._chats.values()) or [self._chat_of(next(iter(self._step.actors)))]:
@@ -339,12 +317,26 @@ class Session:
         return self._limits.seconds is not None
 
     @property
+    def seconds_for_a_call(self) -> float | None:
+        """A call that is merely the last gets time enough to end the episode in good order."""
+        if (limit := self._limits.seconds) is None:
+            return None
+        return max(limit - self._spent.seconds, limit / 2, LEAST_SECONDS_FOR_A_CALL)
+
+    @property
     def _is_replaying(self) -> bool:
         return self.segments_emitted < self.start.segments_emitted
 
+    def _observe(self, observation: Observation) -> list[Message]:
+        """It returns the whole chat of the role that is to act."""
+        self._observation, role = observation, observation.role
+        self._observed[role] = self._observed.get(role, [])[: observation.kept] + observation.new
+        self._steps += observation.steps
+        return self._observed[role]
+
     def _chat_of(self, role: str) -> Chat:
         if role not in self._chats:
-            start, task = self.start, self._env.core.tasks[self.start.task]
+            start, task = self.start, self._task
             episode = Episode(
                 task.id, start.group, task.kind, role=role, member=start.member, env=start.env.name
             )
@@ -360,8 +352,7 @@ class Session:
         if number < len(self.start.prefix):
             return actor.take_over(chat, turn, self.start.prefix[number])
         if self.start.asks_the_expert:
-            action = await self._env.call(self._env.wrapped.get_wrapper_attr("demonstrate"))
-            turn.expert_ids = actor.written(chat, turn, action)
+            turn.expert_ids = actor.written(chat, turn, await self._host.demonstrate())
         return await actor.write(chat, turn, room, self._journal)
 
     def _note_the_request(self, chat: Chat, turn: Turn) -> None:
@@ -371,12 +362,12 @@ class Session:
         parent, added = (found[0], found[1][1:]) if found else (None, chat.messages)
         only_answers = parent == latest and all(m["role"] != "assistant" for m in added)
         if latest >= 0 and not only_answers:
-            shown = self._step.actor(self._role).shown(added, chat.tools)
+            shown = self._step.actor(self._role).shown(added, () if found else chat.tools)
             turn.parent, turn.request = parent, copied(shown)
 
-    def _place_rewards(self, chat: Chat, info: Info) -> None:
+    def _place_rewards(self, chat: Chat, turn_rewards: Mapping[int, Rewards]) -> None:
         """An outside agent may reward a turn long after it was taken."""
-        for step, parts in info.get("turn_rewards", {}).items():
+        for step, parts in turn_rewards.items():
             turn = chat.episode.turns[number := chat.steps.index(step + 1)]
             rewards = turn.rewards | parts  # a branch shares the old dict with its trunk
             if number < self._flushed.get("", 0) and rewards != turn.rewards:
@@ -385,19 +376,13 @@ class Session:
                     late[name] = late.get(name, 0.0) + value - turn.rewards.get(name, 0.0)
             turn.rewards = rewards
 
-    def _take_errors(self) -> dict[str, str]:
-        """Those of the reward functions, since the last call."""
-        rubric = self._env.core.rubric
-        errors, rubric.errors = rubric.errors or {}, {}
-        for chat in self._chats.values() if errors else ():
-            chat.episode.errors = errors | chat.episode.errors
-        return errors
-
-    async def _keep_a_snapshot(self, messages: list[Message]) -> None:
-        state = await self._env.call(self._env.wrapped.get_wrapper_attr("snapshot"))
+    async def _keep_a_snapshot(self) -> None:
+        state, messages = await self._host.snapshot(), self._observed[self._role]
         chats = {role: _copy_of(chat) for role, chat in self._chats.items()}
-        spent, member = replace(self._spent), self.start.member
-        self.snapshots.append(Snapshot(state, chats, spent, messages, self._role, member))
+        whole = replace(self._observation, kept=0, new=messages, steps=tuple(self._steps))
+        self.snapshots.append(
+            Snapshot(state, chats, replace(self._spent), whole, self.start.member)
+        )
 
     async def _pause(self) -> None:
         self._flush()
@@ -420,34 +405,30 @@ class Session:
 
     def _flush(self, scores_lowest: bool = False) -> None:
         """Hand over the turns since the last segment, each role's in a record of its own."""
-        played = Rollout(self._env.core.transcript, self.start.seed, scores_lowest=scores_lowest)
+        transcript = Transcript(self._task, tuple(self._steps))
+        played = Rollout(transcript, self.start.seed, scores_lowest=scores_lowest)
         for role, chat in self._chats.items():
-            own = self._segment_of(role)
-            if self.has_ended or own.start < own.stop:
-                record = _record_of(chat.episode, own, self.has_ended)
-                record.messages = self._step.actor(role).shown(record.messages, chat.tools)
+            span = self._segment_of(role)
+            if self.has_ended or span.start < span.stop:
+                record = _record_of(chat.episode, span, self.has_ended)
+                tools = () if chat.request else chat.tools  # an agent's may change in every turn
+                record.messages = self._step.actor(role).shown(record.messages, tools)
                 record.tools = chat.tools
                 if role and self.has_ended and len(self._chats) == 1:
-                    record.partner_turns = _turns_of_the_others(played.transcript, role)
+                    record.partner_turns = _turns_of_the_others(transcript, role)
                 played.episodes.append(record)
-                played.steps.append(chat.steps[own])
-                earlier = sum(turn.reward for turn in chat.episode.turns[: own.start])
+                played.steps.append(chat.steps[span])
+                earlier = sum(turn.reward for turn in chat.episode.turns[: span.start])
                 played.earned_before.append(earlier)
-                self._flushed[role], chat.episode.late_rewards = own.stop, {}
+                self._flushed[role], chat.episode.late_rewards = span.stop, {}
             if not (role or self.start.keeps_snapshots):  # the next segment repeats only these
                 chat.episode.messages = chat.episode.messages[: self._opening]
         self.played = None if self._is_replaying else played
         self.last = played if self.has_ended else None
         self.segments_emitted += 1
 
-    def _seconds_for_a_call(self) -> float | None:
-        """A call that is merely the last gets time enough to end the episode in good order."""
-        if (limit := self._limits.seconds) is None:
-            return None
-        return max(limit - self._spent.seconds, limit / 2, LEAST_SECONDS_FOR_A_CALL)
-
     def _seconds_of_the_turn(self) -> float:
-        """Where they count they are journalled, so that a resumed episode ends as it would have."""
+        """Under a time limit they are journalled, so that a resume ends at the same turn."""
         started, self._clock, journal = self._clock, monotonic(), self._journal
         if journal and journal.next_kind == "seconds":
             return float(journal.recall("seconds"))
@@ -457,7 +438,7 @@ class Session:
 
 
 def _completion(turn: Turn, reply: Reply, context_tokens: int) -> Message:
-    """With what a server would say about it."""
+    """The turn as a chat API would return it, with its finish reason and its usage."""
     action = reply.action
     message = action if isinstance(action, dict) else {"role": "assistant", "content": action}
     usage = {"prompt_tokens": max(context_tokens, reply.read), "completion_tokens": reply.written}
@@ -482,15 +463,15 @@ def _copy_of(chat: Chat) -> Chat:
     return replace(chat, episode=episode, steps=list(chat.steps), turn_after=dict(chat.turn_after))
 
 
-def _record_of(episode: Episode, own: slice, has_ended: bool) -> Episode:
+def _record_of(episode: Episode, span: slice, has_ended: bool) -> Episode:
     """Its first turn holds all the context that it was sampled in."""
-    turns = [replace(t, rewards=dict(t.rewards), verdicts={}) for t in episode.turns[own]]
-    if own.start and turns:
-        turns[0].prompt_ids = context_ids(episode.turns[: own.start], turns[0])
+    turns = [replace(t, rewards=dict(t.rewards), verdicts={}) for t in episode.turns[span]]
+    if span.start and turns:
+        turns[0].prompt_ids = context_ids(episode.turns[: span.start], turns[0])
         turns[0].new_context = True
-    record = replace(episode, turns=turns, first_turn=own.start, verdicts={})
+    record = replace(episode, turns=turns, first_turn=span.start, verdicts={})
     if not has_ended:
-        following = episode.next_turn or episode.turns[own.stop]
+        following = episode.next_turn or episode.turns[span.stop]
         record.ending, record.outcome = "segment", {}
         record.next_turn = Turn(following.prompt_ids, new_context=following.new_context)
     return record

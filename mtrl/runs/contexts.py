@@ -8,7 +8,7 @@ def chats_of(episode: Episode) -> list[Conversation]:
     opening, turns = _by_turn(episode)
     is_one_chat = all(turn.request is None for turn in episode.turns)
     if is_one_chat or episode.first_turn or len(turns) != len(episode.turns):
-        return [Conversation(opening + [m for own in turns for m in own], episode.tools)]
+        return [Conversation(opening + [m for turn in turns for m in turn], episode.tools)]
 
     chats: list[Conversation] = []
     ends: list[tuple[Conversation, int]] = []  # for each turn: its chat, and where it ends there

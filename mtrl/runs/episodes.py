@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mtrl.chat.actions import message_text
-from mtrl.chat.tool_prompts import with_usage
+from mtrl.chat.renderers.tags import with_lessons
 from mtrl.config.base import describe
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
@@ -32,7 +32,7 @@ def episode_record(episode: Episode, phase: str, step: int | None) -> dict[str, 
 def read_episodes(run: RunFolder, phase: str) -> Iterator[Episode]:
     """A run that is resumed may score the same tasks again, and the last scoring counts."""
     episodes = (episode for _, _, episode in placed_episodes(run, phase))
-    if phase in ("base", "warmup", "final"):  # not by step, which release 510e928 left empty
+    if phase in ("base", "warmup", "final"):
         return iter({(episode.group, episode.role): episode for episode in episodes}.values())
     return episodes
 
@@ -68,10 +68,6 @@ def best_episodes(path: Path) -> list[Episode]:
     return list(best.values())
 
 
-def chats_to_imitate(episode: Episode) -> list[Conversation]:
-    return [Conversation(with_usage(chat, chat.tools), chat.tools) for chat in chats_of(episode)]
-
-
 def _merit(episode: Episode) -> tuple[float, int]:
     return round(episode.reward, 9), -episode.sampled_tokens
 
@@ -101,7 +97,7 @@ def export_chats(source: Path, out: Path, phase: str | None, solved: bool) -> in
 
 def _exported(chat: Conversation, episode: Episode) -> dict[str, Any]:
     """Calls are spelled in tags, which any template keeps; but a local model's own stay calls."""
-    taught = with_usage(chat, chat.tools)
+    taught = with_lessons(chat, chat.tools)
     if taught != chat and episode.turns[0].ids:
         return {"messages": chat, "tools": chat.tools}
     plain = (

@@ -51,8 +51,8 @@ def renderer_for(
 ) -> Renderer:
     """A model that mtrl trained in tags gets its own template back, and keeps to tags."""
     asked = config.tool_format
-    if own := unwrapped(tokenizer.chat_template):
-        tokenizer.chat_template, tokenizer.response_template = own, None
+    if original := unwrapped(tokenizer.chat_template):
+        tokenizer.chat_template, tokenizer.response_template = original, None
         asked = "tags" if asked == "auto" else asked
     arguments = tokenizer, eos_ids, config.max_observation_tokens, config.chat_template_kwargs
     renderer: Renderer = (
@@ -85,12 +85,13 @@ def _preferring_native(tokenizer: Any, *arguments: Any) -> Renderer:
     chats = [_CHAT, *([_ASKED, message] for message in _HARDER)]
     written = [(chat, renderer.turns(chat, _TOOLS)) for chat in chats]
 
-    def merit(response_template: dict[str, Any]) -> list[bool]:
+    def merit(response_template: dict[str, Any]) -> tuple[bool, int]:
+        """Whether it reads the plain chat back, and how many chats it does in all."""
         renderer.read_with(response_template)
-        return [not any(_misread(renderer, chat, turns)) for chat, turns in written]
+        is_read = [not any(_misread(renderer, chat, turns)) for chat, turns in written]
+        return is_read[0], sum(is_read)
 
-    merits = [(merit(own), own) for own in _response_templates(tokenizer)]
-    renderer.read_with(max(merits, key=lambda own: (own[0][0], sum(own[0])))[1])
+    renderer.read_with(max(_response_templates(tokenizer), key=merit))
     return renderer
 
 
@@ -102,30 +103,31 @@ def _response_templates(tokenizer: Any) -> Iterator[dict[str, Any]]:
     """
     from trl import chat_template_utils  # it takes seconds, and a model without calls needs none
 
-    if own := getattr(tokenizer, "response_template", None):
-        yield own
+    if template := getattr(tokenizer, "response_template", None):
+        yield template
     ours = files(__package__).joinpath("response_templates.yaml").read_text(encoding="utf-8")
-    for name, own in yaml.safe_load(ours).items():
+    for name, template in yaml.safe_load(ours).items():
         if not name.startswith("."):
-            yield {"defaults": {"role": "assistant"}, **own}
-    for own in vars(chat_template_utils).values():
-        if isinstance(own, dict) and "tool_calls" in own.get("fields", ()):
-            own = deepcopy(own)
-            arguments = own["fields"]["tool_calls"].get("content_args", {})
+            yield {"defaults": {"role": "assistant"}, **template}
+    for template in vars(chat_template_utils).values():
+        if isinstance(template, dict) and "tool_calls" in template.get("fields", ()):
+            template = deepcopy(template)
+            arguments = template["fields"]["tool_calls"].get("content_args", {})
             if arguments.get("value_parser") == {"name": "text"}:
                 del arguments["value_parser"]  # it would strip the indentation of code
-            yield own
+            yield template
 
 
 def _problem_with(renderer: Renderer) -> str | None:
     """A chat is written turn by turn, read back, and compared with the template's own text."""
-    turns = renderer.turns(_CHAT, _TOOLS)
+    tools = _TOOLS if renderer.tool_format == "native" else ()  # in tags, the template gets none
+    turns = renderer.turns(_CHAT, tools)
     if misread := next(_misread(renderer, _CHAT, turns), None):
         return f"mtrl cannot read back the turn {misread!r}"
     ids = [token for turn in turns for token in (*turn.prompt_ids, *turn.ids)]
     pieces = renderer.decode(ids + renderer.bridge(turns[-1].ids, _CHAT[-2:]))
     ours, theirs = (
-        _essence(renderer, text) for text in (pieces, renderer.whole_chat(_CHAT, _TOOLS))
+        _essence(renderer, text) for text in (pieces, renderer.whole_chat(_CHAT, tools))
     )
     for message in _CHAT:
         if _essence(renderer, message["content"]) not in theirs:
@@ -154,8 +156,8 @@ def _essence(renderer: Renderer, text: str) -> str:
     """Without what templates rewrite in a chat's history: empty thoughts, and ends of turn."""
     thought = renderer.thought
     ends = (renderer.decode([token]) for token in renderer.end_ids)
-    for own in (thought.opening.strip(), thought.close_tag, *ends):
-        text = text.replace(own, "")
+    for marker in (thought.opening.strip(), thought.close_tag, *ends):
+        text = text.replace(marker, "")
     return re.sub(r"\s", "", text)
 
 

@@ -25,7 +25,7 @@ from mtrl.chat.renderers.base import (
     jinja_literal,
     message_of,
 )
-from mtrl.chat.tool_prompts import without_usage
+from mtrl.chat.renderers.tags import without_lessons
 from mtrl.errors import EnvFailure, UsageError, warn_once
 from mtrl.types import Message, Tools, Turn
 
@@ -118,15 +118,12 @@ class NativeRenderer(Renderer):
         kept = {name: field for name, field in fields.items() if field is not thought}
         self._without_thoughts = self.response_template | {"fields": kept}
 
-    def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
-        return without_usage(messages, tools)
-
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
-        return self._opening(json.dumps([self.shown(list(messages), tools), tools])).copy()
+        return self._opening(json.dumps([messages, actions.standard_schemas(tools)])).copy()
 
     def bridge(self, turn_ids: Sequence[int], added: Sequence[Message]) -> list[int]:
         names = [call.name for call in parse_action(added[0]).calls]
-        ids = self._after_a_turn(json.dumps([names, self.shown(list(added[1:]), ())]))
+        ids = self._after_a_turn(json.dumps([names, added[1:]]))
         end = self._ends[bool(names)]
         return ([] if self.decode(turn_ids[-1:]) in end else self.encode(end.mid_chat)) + ids
 
@@ -134,7 +131,7 @@ class NativeRenderer(Renderer):
         thought, text = self._split_off_the_thought(self.text(turn))
         has_ended = turn.ids[-1] in self.end_ids
         end = self.decode(turn.ids[-1:]) if has_ended else ""
-        if has_ended and not any(end in own for own in self._ends.values()):
+        if has_ended and not any(end in ends for ends in self._ends.values()):
             end = self._ends[False].last
         try:
             parsed = self._tokenizer.parse_response(
@@ -151,6 +148,7 @@ class NativeRenderer(Renderer):
         return _saying(content) | {key: value for key, value in extras.items() if value}
 
     def turns(self, messages: Sequence[Message], tools: Tools = ()) -> list[Turn]:
+        messages = without_lessons(list(messages), tools)
         return super().turns(list(self._as_it_can_call(messages)), tools)
 
     def written(self, prompt_ids: Sequence[int], chat: Sequence[Message], index: int) -> list[int]:
@@ -178,7 +176,7 @@ class NativeRenderer(Renderer):
         return self.encode(text + (end.mid_chat if goes_on else end.last))
 
     def whole_chat(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        return self._render(self._adapt(self.shown(list(messages), tools)), tools)
+        return self._render(self._adapt(messages), actions.standard_schemas(tools))
 
     def serving_template(self) -> str:
         return self._with_kwargs_as_defaults()
@@ -207,9 +205,9 @@ class NativeRenderer(Renderer):
         for message in self._as_it_can_call(messages):
             role, text = message["role"], actions.content_text(message.get("content"))
             if role == "assistant":
-                thought, own = self._assistant(message)
-                adapted.append(self._with_thought(own, thought))
-                unanswered = list(own.get("tool_calls", ()))
+                thought, said = self._assistant(message)
+                adapted.append(self._with_thought(said, thought))
+                unanswered = list(said.get("tool_calls", ()))
             elif role == "tool" and unanswered:
                 call = unanswered.pop(0)
                 about = {"tool_call_id": call["id"], "name": call["function"]["name"]}
@@ -299,7 +297,7 @@ class NativeRenderer(Renderer):
         """Where a template leaves a turn open, the model ends it with the next role's header."""
         last = self._after_the_mark([_ASKED, said], False).rstrip()
         closing = list(self._controls.finditer(last)) if self._closes_its_turns else []
-        known = (own for own in closing if self.encode(own[0])[-1] in self.end_ids)
+        known = (token for token in closing if self.encode(token[0])[-1] in self.end_ids)
         final = next(known, closing[-1] if closing else None)
         within = len(last[: final.start()].rstrip() if final else last)
         mid_chat = self._controls.search(self._after_the_mark([_ASKED, said, reply]), within)
@@ -327,7 +325,7 @@ class NativeRenderer(Renderer):
         return ThoughtMarkers(opening, closing)
 
     def _show_the_tools(self) -> None:
-        """Such a template leaves it to the system prompt."""
+        """For a template that writes calls, but leaves the list of tools to the system prompt."""
         header, write = self._writer(follows_results=False)
         text = write(self._assistant(_calling("..."))[1])
         call = text[len(_shared_start(header, text)) :].rpartition(self._ends[True].last)[0]
@@ -347,15 +345,15 @@ def _also_closed_by(ends: list[str], field: dict[str, Any]) -> dict[str, Any]:
     if pattern := field.get("close_pattern"):
         missing = [re.escape(end) for end in ends if re.escape(end) not in pattern]
         return field | {"close_pattern": "|".join([pattern, *missing])}
-    own = [field["close"]] if isinstance(field.get("close"), str) else field.get("close", [])
-    return field | {"close": list(dict.fromkeys([*own, *ends]))}
+    closers = [field["close"]] if isinstance(field.get("close"), str) else field.get("close", [])
+    return field | {"close": list(dict.fromkeys([*closers, *ends]))}
 
 
 def _listed(calls: Any) -> list[Any]:
     """A block that holds several calls is parsed as a list."""
     if not isinstance(calls, list):
         return [calls] if calls else []
-    return [call for own in calls for call in _listed(own)]
+    return [call for block in calls for call in _listed(block)]
 
 
 def _shared_start(*texts: str) -> str:

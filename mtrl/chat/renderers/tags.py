@@ -1,12 +1,29 @@
-"""mtrl's own tags, which any chat template can carry as plain text."""
+"""mtrl's own tags, which any chat template can carry as plain text.
 
+No model knows them beforehand, so the system prompt gets a *lesson* for each tool: its description
+and a sample call.
+"""
+
+import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
-from mtrl.chat.actions import CALL, END_CALL, END_THINK, PLAIN_WORDING, TAGS, THINK, message_text
+from mtrl.chat.actions import (
+    BAD_CALL,
+    BRIEF,
+    CALL,
+    CALL_FORM,
+    END_CALL,
+    END_THINK,
+    TAGS,
+    THINK,
+    call_text,
+    content_text,
+    message_text,
+)
 from mtrl.chat.renderers.base import (
     MARK,
     REMEMBERED,
@@ -18,15 +35,25 @@ from mtrl.chat.renderers.base import (
     jinja_literal,
     message_of,
 )
-from mtrl.chat.tool_prompts import CLOSING_LINES
 from mtrl.types import Message, Tools, Turn
 
 _Said = tuple[tuple[str, str], ...]  # each message's role and text
 _WRAPPED = re.compile(r'\{# own template #\}\{\{ "" \}\}(.*)\{\{ "" \}\}\{# end of it #\}', re.S)
+_CLOSING_LINES = ("When you know, reply ", "To end, reply ")
+"""How the line of a system prompt begins that says how to answer. Lessons go before it."""
+_ERRORS_IN_TAGS = {
+    "Reply with a tool call or": f"Reply with one {CALL}...{END_CALL} or",
+    BAD_CALL: CALL_FORM,
+}
+"""How an environment's errors begin, and the wording that also teaches the tags."""
+_SCHEMA_LINE = "\nSchema of its arguments: "
+_OF_PLAIN_ARGUMENTS = {"type", "properties", "required", "additionalProperties", "title"}
+_OF_A_PLAIN_ARGUMENT = {"type", "default", "title"}
+_PLAIN_TYPES = ("string", "integer", "number", "boolean")
 
 
 class TagRenderer(Renderer):
-    """The environment's system prompt shows the tools, and so the template is given none."""
+    """The lessons show the tools, and so the template is given none."""
 
     tool_format = "tags"
 
@@ -51,8 +78,11 @@ class TagRenderer(Renderer):
         self.end_ids.update(last[-1:], within[-1:])
         self.response_template = self._describe_a_turn()
 
+    def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
+        return in_tags(messages, tools)
+
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
-        return self._opening(_said(messages)).copy()
+        return self._opening(_said(messages, tools)).copy()
 
     def bridge(self, turn_ids: Sequence[int], added: Sequence[Message]) -> list[int]:
         ids = self._after_a_turn(_said(added[1:]))
@@ -71,21 +101,21 @@ class TagRenderer(Renderer):
         return self.encode(defuse(self._controls_but_tags, text)) + end
 
     def whole_chat(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        return self._render(self._adapt(_said(messages)))
+        return self._render(self._adapt(_said(messages, tools)))
 
     def serving_template(self) -> str:
         values = {
             "MARK": MARK,
             "HAS_SYSTEM_ROLE": self._has_system_role,
             "HAS_TOOL_ROLE": self._has_tool_role,
-            "CLOSING_LINES": CLOSING_LINES,
-            "WORDINGS": list(PLAIN_WORDING.items()),
+            "CLOSING_LINES": _CLOSING_LINES,
+            "WORDINGS": list(_ERRORS_IN_TAGS.items()),
         }
         # Jinja drops the newline that ends a file, but not one within it.
-        own = {"OWN_TEMPLATE": self._with_kwargs_as_defaults().removesuffix("\n")}
-        own |= {name: jinja_literal(value) for name, value in values.items()}
+        texts = {"OWN_TEMPLATE": self._with_kwargs_as_defaults().removesuffix("\n")}
+        texts |= {name: jinja_literal(value) for name, value in values.items()}
         wrapper = files(__package__).joinpath("tags.jinja").read_text(encoding="utf-8")
-        return re.sub(r"\$([A-Z_]+)", lambda name: own[name[1]], wrapper)
+        return re.sub(r"\$([A-Z_]+)", lambda name: texts[name[1]], wrapper)
 
     def _encode_opening(self, said: _Said) -> list[int]:
         return self.encode(self._render(self._adapt(said)))
@@ -151,5 +181,103 @@ def unwrapped(template: object) -> str | None:
     return found[1] + "\n" if found else None
 
 
-def _said(messages: Sequence[Message]) -> _Said:
-    return tuple((message["role"], message_text(message)) for message in messages)
+def in_tags(chat: Sequence[Message], tools: Tools) -> list[Message]:
+    """An environment's chat as a model that calls tools in tags is given it."""
+    return with_lessons(list(map(_with_the_error_in_tags, chat)), tools)
+
+
+def with_lessons(chat: list[Message], tools: Tools) -> list[Message]:
+    """A lesson that the system prompt holds already is not added again."""
+    system = [content_text(m.get("content")) for m in chat[:1] if m["role"] == "system"]
+    missing = [tool for tool in tools if _brief_lesson(tool) not in "".join(system)]
+    if not missing:
+        return chat
+    lines = system[0].split("\n") if system else []
+    closings = (n for n, line in enumerate(lines) if line.startswith(_CLOSING_LINES))
+    place = max(closings, default=len(lines))
+    lines[place:place] = map(_lesson, missing)
+    return [message_of("system", "\n".join(lines)), *chat[len(system) :]]
+
+
+def without_lessons(chat: list[Message], tools: Tools) -> list[Message]:
+    """A chat that was stored as a model saw it in tags, as its environment gave it."""
+    plain = []
+    for message in chat:
+        role, text = message["role"], message.get("content")
+        if role == "system":
+            text = f"\n{content_text(text)}"
+            for tool in tools:
+                text = re.sub(_lesson_pattern(tool), "", text)
+            plain += [message | {"content": text[1:]}] if text else []
+        elif _is_an_error(message):
+            for wording, in_tags in _ERRORS_IN_TAGS.items():
+                text = str(text).replace(f"Error: {in_tags}", f"Error: {wording}")
+            plain.append(message | {"content": text})
+        else:
+            plain.append(message)
+    return plain
+
+
+def _said(messages: Sequence[Message], tools: Tools = ()) -> _Said:
+    return tuple((message["role"], message_text(message)) for message in in_tags(messages, tools))
+
+
+def _is_an_error(message: Message) -> bool:
+    text = message.get("content")
+    return message["role"] == "user" and isinstance(text, str) and text.startswith("Error: ")
+
+
+def _with_the_error_in_tags(message: Message) -> Message:
+    for wording, in_tags in _ERRORS_IN_TAGS.items() if _is_an_error(message) else ():
+        text = message["content"].replace(f"Error: {wording}", f"Error: {in_tags}")
+        message = message | {"content": text}
+    return message
+
+
+def _lesson(tool: dict[str, Any]) -> str:
+    """It ends with the tool's schema if the sample leaves something out. tags.jinja does alike."""
+    parameters = tool["function"].get("parameters") or {}
+    if tool.get(BRIEF) or _sample_says_all(parameters):
+        return _brief_lesson(tool)
+    return _brief_lesson(tool) + _SCHEMA_LINE + json.dumps(parameters, ensure_ascii=False)
+
+
+def _brief_lesson(tool: dict[str, Any]) -> str:
+    return f"{tool['function'].get('description', '')}\n{_sample_call(tool)}".lstrip()
+
+
+def _lesson_pattern(tool: dict[str, Any]) -> str:
+    """It also finds a brief lesson, which has only the first paragraph and may differ in types."""
+    function = tool["function"]
+    description = str(function.get("description", "")).lstrip()
+    call = re.escape(call_text(function["name"], {}).partition("{}")[0])
+    texts = filter(None, (description, description.partition("\n\n")[0]))
+    lessons = [*(rf"{re.escape(text)}\n{call}.*" for text in texts), re.escape(_sample_call(tool))]
+    return rf"\n(?:{'|'.join(lessons)})(?:{_SCHEMA_LINE}.*)?"
+
+
+def _sample_call(tool: dict[str, Any]) -> str:
+    properties = (tool["function"].get("parameters") or {}).get("properties", {})
+    sample = {name: _placeholder(spec) for name, spec in properties.items()}
+    return call_text(tool["function"]["name"], sample)
+
+
+def _sample_says_all(parameters: dict[str, Any]) -> bool:
+    required = parameters.get("required", ())
+    return parameters.keys() <= _OF_PLAIN_ARGUMENTS and all(
+        isinstance(spec, dict)
+        and spec.keys() <= _OF_A_PLAIN_ARGUMENT
+        and spec.get("type") in _PLAIN_TYPES
+        and (name in required or "default" in spec)
+        for name, spec in parameters.get("properties", {}).items()
+    )
+
+
+def _placeholder(spec: Any) -> Any:
+    spec = spec if isinstance(spec, dict) else {}  # `true` is a schema too
+    if "default" in spec:
+        return spec["default"]
+    if "enum" in spec:
+        return "|".join(map(str, spec["enum"]))
+    samples = {"integer": 0, "number": 0.0, "boolean": False, "array": [], "object": {}}
+    return samples.get(str(spec.get("type")), "...")
