@@ -196,12 +196,12 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     ) -> tuple[list[Message], Info]:
         self.abandon_episode()
         super().reset(seed=seed)
-        self._reset = {"seed": seed, "options": copied(options)}
+        self._reset_arguments = {"seed": seed, "options": copied(options)}
         self._first_generator = self.np_random.bit_generator.state
         task = self.tasks[index := self._task_index(options or {})]
         # Episodes of one task play side by side, and each may change its info.
         self.transcript = Transcript(replace(task, info=copied(task.info)) if task.info else task)
-        self._actions, self._is_truncated = list[str | Message](), False
+        self._actions_taken, self._is_truncated = list[str | Message](), False
         self.call_runner.begin_episode()
         awaited(self.on_reset())
         self._needs_on_end = True
@@ -213,7 +213,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def step(self, action: str | Message) -> GymStep:
         if not self._running:
             raise gym.error.ResetNeeded("the episode is over: call reset()")
-        self._actions.append(action)
+        self._actions_taken.append(action)
         terminated, truncated, info = self._take_turn(action)
         reward = sum(info["rewards"].values())
         return observation_of(self._messages), reward, terminated, truncated, info
@@ -247,9 +247,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if not self._running:
             raise gym.error.ResetNeeded("no episode is running: call reset()")
         return replay.EnvSnapshot(
-            self._reset,
+            self._reset_arguments,
             self._first_generator,
-            tuple(self._actions),
+            tuple(self._actions_taken),
             self.transcript,
             list(self._messages),
             self.np_random.bit_generator.state,
@@ -270,8 +270,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
             return
         if replay.keeps_state(self):  # its hooks may have set something up for the task
             replay.play_again(self, replace(snapshot, actions=()))
-        self._reset, self._first_generator = snapshot.reset, snapshot.first_generator
-        self._actions, self._messages = [*snapshot.actions], [*snapshot.messages]
+        self._reset_arguments, self._first_generator = snapshot.reset, snapshot.first_generator
+        self._actions_taken, self._messages = [*snapshot.actions], [*snapshot.messages]
         self.transcript, self._running, runner = snapshot.transcript, True, self.call_runner
         runner.ends, runner.values, runner.calls = [], [*snapshot.remembered], [*snapshot.calls]
         self.np_random.bit_generator.state = snapshot.generator

@@ -13,10 +13,11 @@ from mtrl.chat.actions import THINK, message_text, parse_action, standard_schema
 from mtrl.chat.renderers import tags
 from mtrl.chat.renderers.base import add_message, as_user_text
 from mtrl.config.commands import EvalConfig
-from mtrl.errors import EnvFailure, SetupError, warn_once
+from mtrl.errors import EnvFailure, SetupError, UsageError, warn_once
 from mtrl.files.journal import Journal
 from mtrl.files.ledger import Ledger
 from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
+from mtrl.rollouts.environments import is_fixed
 from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
 from mtrl.runtime.background import in_background
 from mtrl.runtime.launcher import Ranks
@@ -61,6 +62,9 @@ class ChatAPI(Inference, Actor):
     is_remote = always_threads = True
 
     def __init__(self, config: EvalConfig, role: str, ranks: Ranks):
+        for name, model in config.models.items():
+            if not is_fixed(model):
+                raise UsageError(f"models: beside base_url, {name} cannot have a local model")
         address = chat_address(config.base_url or "", "base_url")
         key = key_for(address, config.key_variable)
         self._server = Server("the server", address, _PATIENCE_SECONDS, key)

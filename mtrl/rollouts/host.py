@@ -27,6 +27,7 @@ from mtrl.sampling.scheduler import Pending
 from mtrl.types import AGENT, Message, Step, ToolCall, copied
 
 _T = TypeVar("_T")
+_Ending = Literal["terminated", "turn_limit", "seconds"] | None
 Rewards = dict[str, float]
 SECONDS_TO_CLEAN_UP = 5
 _HUNG = "it was still running when max_episode_seconds had passed"
@@ -54,7 +55,7 @@ class EnvStep:
     observation: Observation
     rewards: Rewards
     invalid: bool
-    ending: Literal["terminated", "turn_limit", "seconds"] | None
+    ending: _Ending
     added: list[Message] | None
     """The turn's own messages, unless the observation is the whole chat of the role that acted."""
     errors: dict[str, str]
@@ -129,7 +130,7 @@ class EnvHost:
                 raise EnvFailure(f"the environment returned a reward of {reward}")
             place = self._from_wrappers if terminated or truncated else rewards
             place["wrapper"] = float(reward) - parts  # as from a RewardWrapper
-        limit: Any = "turn_limit" if truncated else "seconds" if self.has_hung else None
+        limit: _Ending = "turn_limit" if truncated else "seconds" if self.has_hung else None
         return EnvStep(
             self._observe(chat, info),
             rewards,
@@ -167,21 +168,6 @@ class EnvHost:
     async def demonstrate(self) -> str:
         action: str = await self._call(self.wrapped.get_wrapper_attr("demonstrate"))
         return action
-
-    async def solution(self, task: int, seed: int, seconds: float | None) -> list[str]:
-        """The expert's actions through a whole episode, or none if it fails."""
-
-        def play() -> list[str]:
-            self.wrapped.reset(seed=seed, options={"task": task})
-            actions: list[str] = []
-            while True:
-                actions.append(self.wrapped.get_wrapper_attr("demonstrate")())
-                *_, terminated, truncated, info = self.wrapped.step(actions[-1])
-                if terminated or truncated:
-                    return actions if info["success"] else []
-
-        self._seconds = seconds
-        return await self._call(play)
 
     async def snapshot(self) -> Any:
         """Only `restore` can read it."""

@@ -16,7 +16,7 @@ async def from_a_solved_prefix(
     """As many episodes again, in which the expert takes some of the turns, but never the last."""
     seconds = seconds and max(seconds, LEAST_SECONDS_FOR_A_CALL)
     try:
-        actions = await host.solution(failed[0].task, failed[0].env_seed, seconds)
+        actions = await _solution(host, failed[0], seconds)
     except EnvFailure as failure:
         warn_once(f"Warning: a group got no solved prefix, because {failure}.")
         return []
@@ -34,3 +34,13 @@ async def from_a_solved_prefix(
         )
         for start in failed
     ]
+
+
+async def _solution(host: EnvHost, start: EpisodeRequest, seconds: float | None) -> list[str]:
+    """The expert's actions, or none if it fails too."""
+    await host.reset(start.task, start.env_seed, seconds=seconds)
+    actions, ending = list[str](), None
+    while not ending:
+        actions.append(await host.demonstrate())
+        ending = (await host.step(actions[-1], seconds=seconds)).ending
+    return actions if (await host.conclude()).success else []

@@ -17,7 +17,7 @@ from mtrl.chat.actions import call_text, parse_action
 from mtrl.chat.chat_files import read_chats
 from mtrl.chat.reading import arranged
 from mtrl.envs import ChatEnv
-from mtrl.envs.core.observations import observation_of
+from mtrl.envs.core.spaces import observation_of
 from mtrl.rollouts.demonstrations import Demonstrations
 from mtrl.runs.episodes import export_chats
 from mtrl.text import keys_of_beginnings, question_key

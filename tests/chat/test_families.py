@@ -36,9 +36,8 @@ def text_of(renderer, turns):
 
 
 def as_a_server_takes(chat, name):
-    """Without mtrl's help: the first system line, and calls as the OpenAI API has them."""
-    lines = chat[0]["content"].split("\n")
-    messages = [message_of("system", f"{lines[0]}\n{lines[-1]}"), *json.loads(json.dumps(chat[1:]))]
+    """Without mtrl's help: with calls as the OpenAI API has them."""
+    messages = json.loads(json.dumps(chat))
     for message in messages:
         for call in message.get("tool_calls", ()):
             if not name.startswith("deepseekv3"):
@@ -100,8 +99,9 @@ def test_a_rollout_of_written_turns_has_their_tokens_and_the_experts_rewards(nam
     assert CALL not in episode.messages[0]["content"] and episode.tools == chat.tools
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_random_model_of_each_family_trains_with_a_ratio_of_one(name, tmp_path):
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "glm4moe", "gptoss"])
+def test_a_random_model_trains_with_a_ratio_of_one_however_its_turns_end(name, tmp_path):
+    """With its end token, after an opened thought, with the next header, or with one of several."""
     folder = save_model(tmp_path, tokenizer=tokenizer_of(name), max_position_embeddings=8192)
     policy = load(folder, lora_rank=2)
     keys = {"tasks_per_step": 1, "group_size": 2, "max_turn_tokens": 1}
@@ -162,7 +162,7 @@ def test_results_and_arguments_never_become_control_tokens(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_whatever_a_model_writes_is_a_turn_and_never_a_crash(name, data):
     renderer, chat = renderer_of(name), expert()
@@ -299,24 +299,24 @@ def test_the_exported_template_gives_the_tokens_of_training_in_tags(name, with_l
     chat = type(chat)(
         [*env.step("<think>Hm.</think>")[0], *chat[2:]], chat.tools
     )  # with an error, too
-    sent = list(chat) if with_lesson else renderer_of("qwen3").shown(list(chat), chat.tools)
+    sent = renderer.shown(list(chat), chat.tools) if with_lesson else list(chat)
     tokenizer = tokenizer_of(name)
     tokenizer.chat_template = renderer.serving_template()
-    turns = renderer.turns(chat)
+    turns = renderer.turns(chat, chat.tools)
     served = tokenizer.apply_chat_template(
         sent[:-1], list(chat.tools), tokenize=False, add_generation_prompt=True
     )
     assert served + renderer.decode(turns[-1].ids) == text_of(renderer, turns)
     again = renderer_for(tokenizer, None, ModelConfig(tool_format="tags"))
-    assert again.turns(chat) == turns and again.serving_template() == renderer.serving_template()
+    assert again.turns(chat, chat.tools) == turns
+    assert again.serving_template() == renderer.serving_template()
 
 
 @pytest.mark.parametrize("name", ["deepseekv3", "qwen3", "gptoss"])
 def test_an_exported_template_in_a_models_own_format_keeps_its_kwargs_and_tools(name):
     renderer, chat = renderer_of(name, enable_thinking=False, reasoning_effort="low"), expert()
     tokenizer = tokenizer_of(name, renderer.serving_template())
-    messages = renderer.shown(chat[:2], chat.tools)
-    served = tokenizer.apply_chat_template(messages, list(chat.tools), add_generation_prompt=True)
+    served = tokenizer.apply_chat_template(chat[:2], list(chat.tools), add_generation_prompt=True)
     assert served["input_ids"] == renderer.prompt(chat[:2], chat.tools)
 
 

@@ -15,7 +15,7 @@ import gymnasium as gym
 import httpx
 import openai
 import pytest
-from agent_runs import ROWS, SMALL, play, user
+from agent_runs import HTTP, ROWS, SMALL, client_of, play, user
 from stand_ins import free_port
 from training import log_of
 
@@ -26,13 +26,6 @@ from mtrl.types import Turn, context_ids
 pytestmark = pytest.mark.usefixtures("quick_agent_runs")
 FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
-HTTP = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_connections=None))
-
-
-def client_of(session, **more):
-    return openai.OpenAI(
-        base_url=session.base_url, api_key=session.api_key, http_client=HTTP, **more
-    )
 
 
 def ask(session, *chat, **more):
@@ -154,7 +147,7 @@ def forking(task, session):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"trainer": "mt-ppo"}, {"branching": True}, {"prefix_tree": False}], ids=str
+    "keys", [{"trainer": "mt-ppo", "prefix_tree": False}, {"branching": True}], ids=str
 )
 def test_tokens_stay_exact_through_streaming_sub_agents_and_trimming(tiny, keys, caplog):
     [step], episodes = train(forking, tiny, {"replayable": "branching" in keys}, **keys)

@@ -12,6 +12,7 @@ from scripted import answer, play, search
 
 from mtrl import UsageError
 from mtrl.chat.actions import call_text
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.tools.functions import Tool, Toolbox
 from mtrl.types import ToolCall
 
@@ -166,6 +167,6 @@ def test_a_tools_schema_comes_from_its_signature():
             "additionalProperties": False,
         },
     }
-    assert Toolbox([convert], 100).run(ToolCall("convert", {"json": 2})).text == "2.0 m"
+    assert Toolbox([convert], ChatOptions()).run(ToolCall("convert", {"json": 2})).text == "2.0 m"
     with pytest.raises(UsageError, match="'x' must be a typed"):
         Tool(lambda x: x)

@@ -11,7 +11,7 @@ from scripted import CHAT, ScriptedSampler, answer, play, roll_out, said, search
 
 from mtrl import UsageError
 from mtrl.chat.actions import call_text, message_text
-from mtrl.envs import TurnBased
+from mtrl.envs import Summarise, TurnBased
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
 from mtrl.types import row_of, rows_of
@@ -113,6 +113,7 @@ def test_a_served_partner_sees_its_own_chat_and_may_end_the_game_at_once():
     assert [(r["model"], r["messages"][1]["content"]) for r in server.requests] == [
         ("m", TASK.question)
     ]
+    assert ask("...") in server.requests[0]["messages"][0]["content"]
 
 
 def test_a_local_model_can_be_the_partner(tiny):
@@ -155,6 +156,27 @@ def test_each_role_is_trained_on_its_own_turns_in_the_context_that_sampled_them(
         [row] = rows_of([episode])
         assert row.ids == sampler.contexts[last] + said(HONEST[last])
         assert row_of(CHAT.turns(episode.messages)).ids == row.ids
+
+
+def test_each_role_summarises_its_own_turns_and_keeps_what_it_has_just_heard():
+    def make():
+        return Summarise(gym.make(ASK, partners={}), every=2)
+
+    actions = [*HONEST[:4], "Teller's notes.", *HONEST[4:6], "Asker's notes.", HONEST[6]]
+    sampler = ScriptedSampler(map(said, actions))
+    asker, teller = roll_out(make, sampler, CHAT, Limits(99), [1])
+    contexts = list(map(CHAT.decode, sampler.contexts))
+    assert ["Write down" in context for context in contexts] == [n in (4, 7) for n in range(9)]
+    assert "Teller's notes." in contexts[5] and f"asker: {SECOND}" in contexts[5]
+    assert search(FIRST) not in contexts[5] and "Teller's notes." not in contexts[8]
+    assert "Asker's notes." in contexts[8] and f"teller: {TASK.answers[0]}" in contexts[8]
+    assert asker.success and (len(asker.turns), len(teller.turns)) == (4, 5)
+    # A limit ends it from outside, and the summary is still among the role's messages.
+    limit = Limits(99, episode=sum(len(said(action)) for action in actions[:6]))
+    cut = roll_out(make, ScriptedSampler(map(said, actions)), CHAT, limit, [1])
+    for episode in (asker, teller, *cut):
+        turns = [message_text(m) for m in episode.messages if m["role"] == "assistant"]
+        assert turns == [turn.text for turn in episode.turns]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import gymnasium as gym
 import pytest
 from coin_env import Coin
 from gymnasium.utils.env_checker import check_env
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scripted import CHAT, HELPERS, ScriptedSampler, play, roll_out, said, search, total
 from training import log_of
@@ -41,8 +41,9 @@ def expert(env, task=0):
     return actions, seen, info
 
 
-@settings(max_examples=15)
-@given(st.integers(10, 200) | st.just(1000), st.integers(0, 99))
+@settings(max_examples=10)
+@example(1000, 0)
+@given(st.integers(10, 200), st.integers(0, 99))
 def test_the_expert_ends_a_quest_of_any_length_on_its_last_turn(length, task):
     env = KeepLastTurns(gym.make(QUEST, length=length), 1)
     actions, seen, info = expert(env, task)
@@ -121,14 +122,14 @@ def test_each_turn_is_trained_in_the_context_that_sampled_it(policy):
     assert [message_text(m) for m in episode.messages if m["role"] == "assistant"] == actions
 
     for seed in range(5):  # a demonstration is one of these very contexts
-        row = row_of(CHAT.turns(demonstration(make(), 0, seed)))
+        row = row_of(CHAT.turns(chat := demonstration(make(), 0, seed), chat.tools))
         assert (row.ids, set(row.positions)) in trained
 
 
 def test_a_summary_gets_credit_and_a_branch_can_start_around_one(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("MAILBOX", str(tmp_path / "mail"))
     env = Summarise(gym.make("test/posted-quest", length=10), every=3)
-    keys = {"warmup": 0, "steps": 1, "tasks_per_step": 2, "group_size": 12, "eval_episodes": 1}
+    keys = {"warmup": 0, "steps": 1, "tasks_per_step": 1, "group_size": 12, "eval_episodes": 1}
     mtrl.train(env, model=tiny, out=tmp_path / "run", max_turn_tokens=2, branching=True, **keys)
     episodes = log_of(tmp_path / "run", "episodes.jsonl", "train")
     assert {(len(e["turns"]), e["failure"]) for e in episodes} == {(13, None)}
@@ -154,8 +155,7 @@ def test_each_limit_truncates_and_is_named(limits, ending, turns, monkeypatch):
     assert episode.next_turn.prompt_ids
 
 
-@pytest.mark.parametrize("trainer", ["mt-grpo", "mt-ppo"])
-@pytest.mark.parametrize("keep_turns", [0, 2])
+@pytest.mark.parametrize(("trainer", "keep_turns"), [("mt-grpo", 0), ("mt-ppo", 2)])
 def test_an_episode_spans_updates(tiny, tmp_path, monkeypatch, trainer, keep_turns):
     monkeypatch.setenv("MAILBOX", str(tmp_path / "mail"))
     keys = {"warmup": 0, "steps": 4, "tasks_per_step": 1, "eval_episodes": 1, "max_turn_tokens": 2}

@@ -16,7 +16,7 @@ from training import log_of
 
 import mtrl
 from mtrl.chat.actions import call_text
-from mtrl.envs import ChatEnv, ChatOptions
+from mtrl.envs import ChatEnv
 from mtrl.envs.tool_env import ToolEnv
 from mtrl.errors import SetupError, UsageError
 from mtrl.files.journal import Journal
@@ -70,7 +70,6 @@ def test_every_page_of_tools_stands_beside_those_of_the_episode(shared):
         tools = {tool["function"]["name"]: tool["function"] for tool in env.info["tools"]}
         assert len(tools) == 11 and result(env, "own") == "mine"
         assert tools["secret"]["parameters"]["properties"]["n"]["minimum"] == 1
-        assert '"secret"' in env.chat[0]["content"]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,7 @@ def test_a_clash_of_names_is_refused_and_can_be_avoided(shared):
 
 def test_a_replay_does_not_call_a_shared_server_again(shared, tmp_path):
     def play(env):
-        env.journal = Journal(tmp_path / "journal")
+        env.call_runner.journal = Journal(tmp_path / "journal")
         env.reset(seed=0)
         return [result(env, tool) for tool in ("count", "refuse", "hang", "count")]
 
@@ -165,10 +164,10 @@ def test_a_server_that_writes_serves_one_episode_and_always_stops(tmp_path):
     with started([*COMMAND, "--writes"], kind=Stateless, replayable=True) as env:
         before = set(psutil.Process().children())
         for _ in range(2):
-            env.journal = Journal(tmp_path / "journal")
+            env.call_runner.journal = Journal(tmp_path / "journal")
             env.reset(seed=0)
             assert result(env, "count") == "1"
-        env.journal, snapshot = None, env.snapshot()
+        env.call_runner.journal, snapshot = None, env.snapshot()
         assert result(env, "count") == "2"
         env.restore(snapshot)
         assert result(env, "count") == "2"
@@ -227,15 +226,6 @@ def test_environments_that_handle_tools_themselves_refuse_it():
             gym.make(
                 name, mcp=[COMMAND], **{"data": [{"question": "?"}]} if "agent" in name else {}
             )
-
-
-def test_an_option_of_that_name_keeps_its_own_meaning():
-    class Own(ChatEnv):
-        class Options(ChatOptions):
-            mcp: list[str] = []  # noqa: RUF012 (pydantic copies it)
-
-    env = started("mine", kind=Own)
-    assert (env.options.mcp, env.info["tools"], env.slow_tools) == (["mine"], [], False)
 
 
 def test_check_passes_with_a_registry_file_or_a_flag(shared, tmp_path):

@@ -3,13 +3,14 @@
 import pytest
 
 from mtrl.envs import Tool
+from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.tools.functions import Toolbox
 from mtrl.errors import UsageError
 from mtrl.types import ToolCall
 
 
 def accepts(schema, **arguments):
-    toolbox = Toolbox([Tool(lambda **_: "ok", schema, name="tool")], 100)
+    toolbox = Toolbox([Tool(lambda **_: "ok", schema, name="tool")], ChatOptions())
     result = toolbox.run(ToolCall("tool", arguments))
     assert not result.exception
     return result.ok

@@ -22,8 +22,8 @@ from scripted import CHAT, TOKENIZER, answer
 from training import log_of
 
 import mtrl
-from mtrl.chat.actions import call_text, has_overrun, parse_action
-from mtrl.chat.tool_prompts import without_usage
+from mtrl.chat.actions import BAD_CALL, call_text, has_overrun, parse_action
+from mtrl.chat.renderers.tags import with_lessons
 from mtrl.envs import ChatEnv, Tool
 from mtrl.envs.tool_env import ToolEnv
 
@@ -33,6 +33,7 @@ ROWS = [{"question": f"Q{n}?", "answer": "A"} for n in range(5)]
 def started(*tools, **options):
     env = ToolEnv(data=ROWS, tools=tools, max_turns=9, **options)
     env.chat, env.info = env.reset(seed=0)
+    env.in_tags = with_lessons(env.chat, env.info["tools"])[0]["content"]
     return env
 
 
@@ -78,47 +79,54 @@ def test_pydantic_arguments_and_defaults_arrive_as_values_and_results_are_json()
 
 def test_every_model_sees_the_whole_schema():
     env = started(ship)
-    for text in (env.chat[0]["content"], json.dumps(env.info["tools"])):
+    for text in (env.in_tags, json.dumps(env.info["tools"])):
         for word in ("courier", "on the door", "floor", "How many", "How fast", "minimum"):
             assert word in text
         assert "$ref" not in text
     assert (
         "title" in env.info["tools"][0]["function"]["parameters"]["properties"]["to"]["properties"]
     )
-    assert "ship" not in without_usage(env.chat, env.info["tools"])[0]["content"]
-    assert "Schema" not in without_usage(env.chat, env.info["tools"])[0]["content"]
+    assert env.chat[0]["content"].splitlines() == [
+        "Answer the question.",
+        "When you know, reply <answer>...</answer>",
+    ]
 
 
-def test_an_exported_template_shows_a_schema_as_training_did():
+@pytest.mark.parametrize(("tool_docs", "schemas"), [("full", 2), ("brief", 0)])
+def test_an_exported_template_shows_a_schema_as_training_did(tool_docs, schemas):
     def plain(text: str, times: int = 1) -> str:
         """Repeat."""
 
     def nest(folder: Folder, note: Annotated[str | None, Field(max_length=3)] = None) -> str:
         """Nest."""
 
-    env = started(ship, plain, nest)
-    assert env.chat[0]["content"].count("Schema of") == 2
+    env = started(ship, plain, nest, tool_docs=tool_docs)
+    assert env.in_tags.count("Schema of") == schemas
+    env.chat[0]["content"] += "\nThe lessons stand before the line on answers, and so before this."
     served = TOKENIZER.apply_chat_template(
-        without_usage(env.chat, env.info["tools"]),
+        env.chat,
         tools=env.info["tools"],
         chat_template=CHAT.serving_template(),
         add_generation_prompt=True,
         tokenize=False,
     )
-    assert served == CHAT.decode(CHAT.prompt(env.chat))
+    assert served == CHAT.decode(CHAT.prompt(env.chat, env.info["tools"]))
 
 
 def test_a_run_of_the_first_release_keeps_its_prompt(tmp_path):
     from mtrl.runs.folder import read_config
 
     def convert(speed: Speed) -> dict:
-        """Convert."""
+        """Convert.
+
+        It takes a while.
+        """
         return {"a": None}
 
     stored = ("env", "corpus", "models", "prefix_tree", "max_observation_tokens")
     (tmp_path / "config.yaml").write_text(json.dumps({"version": 1} | dict.fromkeys(stored)))
     env = started(convert, **read_config(tmp_path / "config.yaml")["options"])
-    assert env.chat[0]["content"].splitlines()[1:] == [
+    assert env.in_tags.splitlines()[1:] == [
         "Convert.",
         call_text("convert", {"speed": "..."}),
         "When you know, reply <answer>...</answer>",
@@ -150,9 +158,8 @@ def test_partials_methods_and_callables_are_tools_and_are_not_copied():
     tools = [bound, counter, counter.later, Tool(bound, name="other")]
     mtrl.register("test/kinds", options={"data": ROWS, "tools": tools, "max_turns": 9})
     env = mtrl.registry.make("test/kinds")
-    chat, _ = env.reset(seed=0)
-    assert "Look a key up." in chat[0]["content"] and "Count on." in chat[0]["content"]
-    assert "secret" not in chat[0]["content"]
+    shown = json.dumps(env.reset(seed=0))
+    assert "Look a key up." in shown and "Count on." in shown and "secret" not in shown
     assert result(env, "look_up", key="k") == result(env, "other", key="k") == "vsecret"
     assert "token: Extra inputs" in result(env, "look_up", key="k", token="")
     assert (result(env, "Counter", by=1), result(env, "later", by=2), counter.calls) == (
@@ -178,7 +185,7 @@ PARAMETERS = {"properties": {"n": {"type": "integer", "maximum": 9}}, "required"
 )
 def test_a_json_schema_with_a_callable_is_a_tool(tool):
     env = started(tool)
-    assert '"maximum": 9' in env.chat[0]["content"]
+    assert '"maximum": 9' in env.in_tags
     assert result(env, "next", n=1) == "2"
     assert result(env, "next", n=10).startswith("Error: bad arguments: n: 10 is greater")
 
@@ -216,7 +223,7 @@ def test_any_text_can_be_an_argument(pieces):
 
 def test_a_stray_quote_does_not_keep_a_broken_call_open():
     assert has_overrun('<tool_call>{"name": " {"side": "a"}}</tool_call>It says')
-    assert parse_action('<tool_call>{"name": "a}</tool_call>').error.startswith("A tool call is")
+    assert parse_action('<tool_call>{"name": "a}</tool_call>').error == BAD_CALL
 
 
 @pytest.mark.parametrize("arguments", ["", " ", "null", None, {}, "{}"])
@@ -325,9 +332,7 @@ def test_max_episode_seconds_scores_a_hung_tool_and_leaves_out_a_hung_reward(
     assert scores["tool_exceptions"][0]["cause"].startswith("hang: TimeoutError")
 
 
-@pytest.mark.slow
-def test_training_ends_and_exits_whatever_hangs(tiny, tmp_path):
-    program = f"""
+STUCK = """
 import sys, threading, mtrl, mtrl.rollouts.session
 from mtrl.envs import ChatEnv
 
@@ -339,12 +344,26 @@ class Stuck(ChatEnv):
             threading.Event().wait()
         if self.transcript.task.question == "Q1?":
             sys.exit(0)
-
-result = mtrl.train(Stuck, data={ROWS}, test_data={ROWS[2:]}, model={tiny!r}, warmup=0, steps=1,
-    tasks_per_step=5, group_size=2, max_turn_tokens=1, max_episode_seconds=1)
-print(sorted(own["count"] for own in result["faults"]["failures"]))
 """
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=200
-    )
-    assert (done.returncode, done.stdout) == (0, "[2, 2]\n"), done.stderr
+
+
+def test_training_ends_whatever_hangs(tiny, tmp_path, monkeypatch, hang):
+    class Stuck(ChatEnv):
+        def on_reset(self):
+            {"Q0?": hang, "Q1?": sys.exit}.get(self.transcript.task.question, str)()
+
+    monkeypatch.setattr("mtrl.rollouts.session.LEAST_SECONDS_FOR_A_CALL", 1)
+    keys = {"data": ROWS, "test_data": ROWS[2:], "warmup": 0, "steps": 1, "tasks_per_step": 5}
+    keys |= {"group_size": 2, "max_turn_tokens": 1, "max_episode_seconds": 1}
+    result = mtrl.train(Stuck, model=tiny, out=tmp_path, **keys)
+    assert sorted(fault["count"] for fault in result["faults"]["failures"]) == [2, 2]
+
+
+@pytest.mark.slow
+def test_the_process_exits_whatever_hangs(tmp_path):
+    with scripted_server(lambda _: completion(answer("A"))) as server:
+        keys = {"data": ROWS, "split": "all", "model": "m", "base_url": server.url}
+        call = f"print(mtrl.evaluate(Stuck, max_episode_seconds=1, **{keys})['failed_episodes'])"
+        command = [sys.executable, "-c", STUCK + call]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr

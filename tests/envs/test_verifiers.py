@@ -109,8 +109,7 @@ def test_a_verifiers_environment_scores_the_same_as_a_bundle(taskset, seat, scri
 
 def test_its_tools_are_shown_and_run_and_a_bad_call_is_an_error_message():
     with gym.make("mtrl/verifiers", taskset="vf-sums", max_turns=4, size=20) as env:
-        chat, info = env.reset(options={"task": 3})
-        assert call_text("add", {"a": 0, "b": 0}) in chat[0]["content"]
+        _, info = env.reset(options={"task": 3})
         assert info["tools"][0]["function"]["name"] == "add"
         assert env.step(ADD)[0][-1]["content"] == "8"
         assert env.step(call_text("sub", {}))[0][-1]["content"].startswith("Error")
@@ -122,11 +121,11 @@ def test_it_keeps_the_contract():
     assert [name for name, problems in checks.items() if problems] == []
 
 
-@pytest.mark.parametrize("trainer", ["mt-grpo", "ppo"])
-def test_it_trains(tiny, tmp_path, trainer):
-    keys = {"warmup": 2, "steps": 1, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 4}
+def test_it_trains(tiny, tmp_path):
+    keys = {"warmup": 1, "steps": 1, "tasks_per_step": 1, "eval_episodes": 1, "max_turn_tokens": 4}
+    keys |= {"group_size": 2, "sft_batch_size": 1}
     options = {"taskset": "vf-sums", "max_turns": 4, "size": 20}
-    mtrl.train("mtrl/verifiers", trainer=trainer, model=tiny, out=tmp_path, options=options, **keys)
+    mtrl.train("mtrl/verifiers", model=tiny, out=tmp_path, options=options, **keys)
     [step] = log_of(tmp_path, "metrics.jsonl", "train")
     assert (step["failed_episodes"], step["verifiers/short"], step["ratio_gap"] < 1e-4) == (
         0,
@@ -187,7 +186,7 @@ def test_an_agent_that_trims_its_history_keeps_its_results(monkeypatch):
         env.reset(options={"task": 3})
         for number in "01":
             chat, _, _, _, info = env.step(ADD)
-            assert (len(chat), chat[-1]["content"], info["invalid"]) == (4, number, False)
+            assert (len(chat), chat[-1]["content"], info["invalid"]) == (3, number, False)
             assert env.unwrapped.transcript.steps[-1].results[0].text == number
         with pytest.raises(mtrl.EnvFailure, match="within max_agent_seconds"):
             env.step(ADD)

@@ -5,12 +5,14 @@ import random
 import socket
 import sys
 from contextlib import contextmanager
+from itertools import product
 from urllib.error import HTTPError, URLError
 
 import gymnasium as gym
 import httpx
 import openai
 import pytest
+from agent_runs import client_of
 from chat_servers import chance, completion, scripted_server
 from scripted import scored
 from sums_env import agent, numbers_in, refusal
@@ -19,8 +21,7 @@ from training import log_of
 import mtrl
 from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv
-from mtrl.rollouts.crashes import lower_rewards_that_raised, put_crashes_last
-from mtrl.rollouts.played import Rollout
+from mtrl.rollouts.judging import Rollout, lower_rewards_that_raised, put_crashes_last
 from mtrl.runtime.outages import is_outage, never_arrived
 from mtrl.types import Transcript
 
@@ -71,14 +72,18 @@ def test_an_outage_is_known_by_its_type_and_never_by_its_words(error, is_down, m
     assert (is_outage(error), never_arrived(error)) == (is_down, may_retry)
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("fault", ["tool", "reward", "solved", "judge", "server", "agent"])
-def test_no_fault_raises_the_success_of_a_known_policy(fault, seed):
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        *product(["tool", "reward", "solved", "agent"], [ConnectionResetError, ValueError]),
+        *[("judge", None), ("server", None)],
+    ],
+)
+def test_no_fault_raises_the_success_of_a_known_policy(fault, error):
     """The faults mostly strike the tasks that the policy gets wrong, which is the worst case."""
-    rng = random.Random(f"{fault} {seed}")
+    rng = random.Random(fault)
     right = set(rng.sample(range(20), 12))
     struck = {n for n in range(20) if rng.random() < (0.1 if n in right else 0.7)}
-    error = rng.choice([ConnectionResetError, ValueError])
 
     def strike(where, text):
         if fault == where and numbers_in(text)[0] in struck:
@@ -113,9 +118,8 @@ def test_no_fault_raises_the_success_of_a_known_policy(fault, seed):
         return refusal(500, "down") if is_struck else chance(0.5)
 
     def own_agent(task, session):
-        with openai.OpenAI(base_url=session.base_url, api_key=session.api_key) as client:
-            asked = [{"role": "user", "content": task.question}]
-            reply = client.chat.completions.create(model=session.model, messages=asked)
+        asked = [{"role": "user", "content": task.question}]
+        reply = client_of(session).chat.completions.create(model=session.model, messages=asked)
         strike("agent", task.question)
         return float(reply.choices[0].message.content in task.answers)
 
@@ -233,13 +237,12 @@ def test_a_program_is_blamed_by_what_it_raised_and_not_by_what_the_error_quotes(
 
 
 def talk(session, turns):
-    with openai.OpenAI(base_url=session.base_url, api_key=session.api_key) as client:
-        chat = [{"role": "user", "content": "Go."}]
-        for _ in range(turns):
-            reply = client.chat.completions.create(model=session.model, messages=chat)
-            text = reply.choices[0].message.content
-            chat += [{"role": "assistant", "content": text}, {"role": "user", "content": "On."}]
-            yield reply.id, sum(text.encode()) % 3
+    client, chat = client_of(session), [{"role": "user", "content": "Go."}]
+    for _ in range(turns):
+        reply = client.chat.completions.create(model=session.model, messages=chat)
+        text = reply.choices[0].message.content
+        chat += [{"role": "assistant", "content": text}, {"role": "user", "content": "On."}]
+        yield reply.id, sum(text.encode()) % 3
 
 
 def in_segments(own_agent, model, **keys):

@@ -14,6 +14,7 @@ from training import log_of
 
 import mtrl
 from mtrl import EnvFailure, UsageError
+from mtrl.chat.actions import call_text
 from mtrl.evaluation.stats import pass_at, sign_flip_test
 
 ENV = "mtrl/search-qa"
@@ -99,8 +100,7 @@ def test_the_cost_cap_holds_across_a_resume_and_no_reply_is_bought_twice(tmp_pat
 
 
 def test_trouble_is_retried_and_only_the_models_own_faults_are_scored():
-    first, second, third = list(TASKS)[3000:3003]
-    seen = set()
+    questions, seen = [], set()
 
     def flaky(body):
         question = body["messages"][1]["content"]
@@ -109,20 +109,14 @@ def test_trouble_is_retried_and_only_the_models_own_faults_are_scored():
         if (key := (question, len(body["messages"]))) not in seen:
             seen.add(key)
             return 429, {}, b""
-        faults = {
-            first: (500, {}, b""),
-            second: (400, {}, b"maximum context length"),
-            third: completion(None),
-        }
-        return faults.get(question) or agent(body)
+        questions.extend({question} - {*questions})
+        faults = [(500, {}, b""), (400, {}, b"maximum context length"), completion(None)]
+        return dict(zip(questions, faults, strict=False)).get(question) or agent(body)
 
     with scripted_server(flaky) as server:
-        result = evaluate(base_url=server.url, episodes=200, options={"hops": TASKS[first].kind[0]})
-        assert (result["failed_episodes"], result["success"]) == (1, 199 / 200)
-        result = evaluate(
-            base_url=server.url, episodes=200, options={"hops": TASKS[second].kind[0]}
-        )
-        assert result["endings"] == {"terminated": 199, "context_tokens": 1}
+        result = evaluate(base_url=server.url, parallel_episodes=1)
+    assert (result["failed_episodes"], result["success"]) == (1, 9 / 12)
+    assert result["endings"] == {"terminated": 9, "context_tokens": 1, "turn_limit": 1}
 
 
 def test_a_dead_server_fails_and_a_refused_key_is_the_users_mistake():
@@ -264,6 +258,25 @@ def test_a_server_that_refuses_tools_is_asked_in_tags(status, said, caplog):
         assert "takes no tools" in caplog.text
         with pytest.raises(UsageError, match="--tool-format tags"):
             evaluate(base_url=server.url, episodes=1, tool_format="native")
+
+
+@pytest.mark.parametrize("tool_format", ["native", "tags"])
+def test_a_served_model_plays_every_role_each_with_its_own_chat_and_tools(tool_format, monkeypatch):
+    def haggle(body):
+        last = body["messages"][-1]["content"]
+        assert ("tools" in body) != ("<tool_call>" in body["messages"][0]["content"])
+        return completion(
+            answer("52") if "seller: 52" in last else call_text("offer", {"price": 52})
+        )
+
+    monkeypatch.setattr("mtrl.config.conflicts.CONFLICTS", [])
+    with scripted_server(haggle) as server:
+        keys = {"model": "m", "base_url": server.url, "tool_format": tool_format, "episodes": 1}
+        assert mtrl.evaluate("mtrl/negotiation", **keys)["success"] == 1
+        with pytest.raises(UsageError, match="buyer cannot have a local model"):
+            mtrl.evaluate("mtrl/negotiation", models={"buyer": "tiny"}, **keys)
+    assert [body["messages"][0]["content"][:3] for body in server.requests] == ["Sel", "Buy"]
+    assert "cost you" not in json.dumps(server.requests[1])
 
 
 def test_pass_at_k():

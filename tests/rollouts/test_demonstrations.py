@@ -1,13 +1,18 @@
 import json
+from enum import Enum
+from functools import partial
 
 import gymnasium as gym
 import pytest
 from chat_servers import scripted_server
+from families import renderer_of
 from sums_env import agent, register
 
 import mtrl
-from mtrl.chat.actions import message_text
+from mtrl.chat.actions import call_text, message_text
 from mtrl.chat.chat_files import read_chats
+from mtrl.chat.renderers.tags import in_tags
+from mtrl.envs.tool_env import ToolEnv
 from mtrl.rollouts.demonstrations import Demonstrations, demonstration
 from mtrl.runs.episodes import best_episodes, read_episodes
 from mtrl.runs.folder import RunFolder
@@ -63,6 +68,31 @@ def test_chats_about_held_out_tasks_are_left_out(tmp_path, coin):
     path = write(tmp_path / "c.jsonl", [{"messages": demonstration(env, n)} for n in range(3)])
     demos = Demonstrations(env, env.tasks[:2], str(path), seed=0)
     assert [chat[1]["content"] for chat in demos.take(0, 2)] == ["Toss 2?"] * 2
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"], ids=["tags", "native"])
+@pytest.mark.parametrize("tool_docs", ["full", "brief"])
+@pytest.mark.parametrize("names_its_tools", [True, False])
+def test_a_stored_chats_lessons_are_not_given_twice_nor_to_a_native_model(
+    tmp_path, family, tool_docs, names_its_tools
+):
+    def look(unit: Enum("Unit", ["m", "ft"])) -> str:
+        """Look.
+
+        Look hard.
+        """
+
+    def expert(transcript):
+        return ["<tool_call>?</tool_call>", call_text("look", {}), "A"][len(transcript.steps)]
+
+    make = partial(ToolEnv, data=[{"question": "Q?", "answer": "A"}], tools=[look], expert=expert)
+    old, plain = demonstration(make(tool_docs=tool_docs), 0), demonstration(make(), 0)
+    stored = {"messages": in_tags(old, old.tools), "tools": plain.tools * names_its_tools}
+    [chat] = Demonstrations(make(), (), str(write(tmp_path / "c.jsonl", [stored])), 0).take(0, 1)
+    renderer = renderer_of(family)
+    turns = renderer.turns(chat, chat.tools)
+    assert turns == renderer.turns(plain, plain.tools)
+    assert renderer.decode(turns[0].prompt_ids).count("Look hard.") == 1
 
 
 def test_chats_too_long_to_teach_are_counted_and_all_of_them_is_an_error(tmp_path, tiny, coin):

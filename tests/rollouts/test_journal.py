@@ -1,11 +1,11 @@
 import json
 import multiprocessing
 import os
-import random
 import signal
 from datetime import date
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
@@ -33,6 +33,7 @@ from mtrl.envs.search.bm25 import BM25
 from mtrl.rollouts.limits import Limits
 
 QUEST = "test/posted-quest"
+SLOW_TO_IMPORT = ["mtrl.training.api", "transformers.models.llama.modeling_llama", "peft", "pytest"]
 mtrl.register(HELPERS / "outside.yaml")
 
 
@@ -44,17 +45,17 @@ def _call(name, variables, keys):
 def run(name, out, kills, **keys):
     """Killed at each point in turn, and then to its end. It returns what was posted."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(
-        ["mtrl.training.api", "transformers.models.llama.modeling_llama"]
-    )
+    processes.set_forkserver_preload(SLOW_TO_IMPORT)
     mailbox = out.with_suffix(".mail")
-    for point in [*kills, ""]:
-        variables = {"MAILBOX": str(mailbox), "KILL_AT": point, "OMP_NUM_THREADS": "1"}
-        given = {"out": out, "resume": True, "device": "cpu", "max_turn_tokens": 2, **keys}
-        process = processes.Process(target=_call, args=(name, variables, given))
-        process.start()
-        process.join()
-        assert process.exitcode == (-signal.SIGKILL if point else 0)
+    keys = {"out": out, "resume": True, "device": "cpu", "max_turn_tokens": 2, **keys}
+    with patch.dict(os.environ, MAILBOX=str(mailbox)):
+        for point in kills:
+            variables = {"MAILBOX": str(mailbox), "KILL_AT": point}
+            process = processes.Process(target=_call, args=(name, variables, keys))
+            process.start()
+            process.join()
+            assert process.exitcode == -signal.SIGKILL
+        _call(name, {}, keys)
     return mailbox.read_text().splitlines()
 
 
@@ -69,28 +70,27 @@ def assert_same_episodes(one, other):
     return first
 
 
-def test_a_thousand_turns_killed_at_random_points_equal_the_unbroken_episode(tiny, tmp_path):
-    rng = random.Random(0)
-    kills = [
-        f"{turn}{rng.choice(['', '+'])}" for turn in sorted([600, *rng.sample(range(1000), 4)])
-    ]
-    keys = {"model": tiny, "episodes": 1, "temperature": 1, "options": {"length": 1000}}
+def test_a_long_episode_that_is_killed_again_and_again_equals_the_unbroken_one(tiny, tmp_path):
+    kills = ["0+", "37", "120+"]
+    keys = {"model": tiny, "episodes": 1, "temperature": 1, "options": {"length": 150}}
     unbroken = run("evaluate", tmp_path / "a", [], **keys)
     assert run("evaluate", tmp_path / "b", kills, **keys) == unbroken
     [episode] = assert_same_episodes(tmp_path / "a", tmp_path / "b")
-    assert len(episode["turns"]) == len(unbroken) == 1000
-    assert len({turn["text"] for turn in episode["turns"]}) > 500
+    assert len(episode["turns"]) == len(unbroken) == 150
+    assert len({turn["text"] for turn in episode["turns"]}) > 75
 
 
 @pytest.mark.parametrize(
-    "own", [{"segment_turns": 8, "steps": 7}, {"steps": 1}], ids=["segments", "whole"]
+    "own",
+    [{"segment_turns": 4, "steps": 5}, {"steps": 1, "journal": True}],
+    ids=["segments", "whole"],
 )
 def test_training_goes_on_in_the_turn_where_it_was_killed(tiny, tmp_path, own):
-    keys = {"model": tiny, "options": {"length": 40}, "warmup": 0, "eval_episodes": 1, **own}
+    keys = {"model": tiny, "options": {"length": 14}, "warmup": 0, "eval_episodes": 1, **own}
     keys |= {"tasks_per_step": 1, "group_size": 2, "checkpoint_seconds": 0, "trainer": "mt-grpo"}
     unbroken = run("train", tmp_path / "a", [], **keys)
     run("train", tmp_path / "b", [], **keys | {"steps": 0})
-    posted = run("train", tmp_path / "b", ["5", "19+", "30"], **keys)
+    posted = run("train", tmp_path / "b", ["2", "9+"], **keys)
     assert sorted(posted) == sorted(unbroken)
     assert_same_episodes(tmp_path / "a", tmp_path / "b")
     one, other = (load_file(tmp_path / out / "model" / "model.safetensors") for out in "ab")

@@ -161,7 +161,7 @@ def test_no_reward_is_lost_between_the_environment_and_the_episode():
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_warm_up_and_rollouts_give_the_same_tokens_and_mask(template):
     chat = TagRenderer(make_tokenizer(TEMPLATES[template]), END, 200)
-    turns = chat.turns(demonstration(make_env().unwrapped, task=2))
+    turns = chat.turns(expert := demonstration(make_env().unwrapped, task=2), expert.tools)
     episode, _ = roll([turn.ids for turn in turns], chat, task=2)
     taught, played = row_of(turns), row_of(episode.turns)
     assert episode.success
