@@ -67,8 +67,8 @@ def _register(name: str, agent: Any) -> str:
         for split in _GRADERS
     }
     options = {"agent": agent, "data": rows["train"], "test_data": rows["test"], "max_turns": 32}
-    own = registry.require("mtrl/agent").env
-    mtrl.register(name, env=own, options=options, train=registry.require(ENV).train)
+    agent_env = registry.require("mtrl/agent").env
+    mtrl.register(name, env=agent_env, options=options, train=registry.require(ENV).train)
     return name
 
 
@@ -92,7 +92,7 @@ def learning(out: Path, seeds: int = 3, steps: int = 40) -> None:
         taken = [step for run in runs for step in _steps(run)]
         print(
             f"{env}: {results[0]['scores']['base']['success']:.1%} to {fmean(after):.1f}%",
-            f"({', '.join(f'{own:.1f}' for own in after)}),",
+            f"({', '.join(f'{score:.1f}' for score in after)}),",
             f"{fmean(step['seconds'] for step in taken):.2f} s a step,",
             f"largest ratio gap {max(step['ratio_gap'] or 0 for step in taken):.0e},",
             f"continued {fmean(step.get('continued_rate', 1) for step in taken):.1%}",
@@ -105,13 +105,13 @@ def cost(out: Path, model: str = SMOLLM2, repeats: int = 3) -> None:
     keys: Any = {"model": warmed_up(model), "warmup": 0, "steps": 1, "eval_episodes": 1}
     steps: dict[str, list[Any]] = {ENV: [], _register("bench/search-agent", search_agent): []}
     for seed in range(repeats):
-        for env, own in steps.items():
+        for env, logged in steps.items():
             run = out / f"{env.rpartition('/')[2]}-{seed}"
             mtrl.train(env, out=run, seed=seed, progress=False, **keys)
-            own += _steps(run)
-    for env, own in steps.items():
-        print(env, [(round(step["seconds"], 1), step["total_tokens"]) for step in own])
-    bundle, agent = (sum(step["seconds"] for step in own) for own in steps.values())
+            logged += _steps(run)
+    for env, logged in steps.items():
+        print(env, [(round(step["seconds"], 1), step["total_tokens"]) for step in logged])
+    bundle, agent = (sum(step["seconds"] for step in logged) for logged in steps.values())
     print(f"The agent's steps take {agent / bundle:.2f} times as long.")
 
 

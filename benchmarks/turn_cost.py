@@ -115,7 +115,7 @@ def main(repeats: int = 3, turns: int = 1000, requests: int = 400) -> None:
     _per_turn(policy, lengths[0], traced=False)
     timed = [[_per_turn(policy, n, traced=False)[0] for n in lengths] for _ in range(repeats)]
     _, memory, disk = zip(*(_per_turn(policy, n, traced=True) for n in lengths), strict=True)
-    time = [median(own) for own in zip(*timed, strict=True)]
+    time = [median(times) for times in zip(*timed, strict=True)]
     print(f"| For each turn | {lengths[0]:,} turns | {turns:,} turns | Ratio |")
     rows = {"CPU time, ms": time, "Peak Python memory, kB": memory, "Disk, kB": disk}
     for name, (short, long) in rows.items():

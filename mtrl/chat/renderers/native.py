@@ -45,8 +45,8 @@ _SHOWS_THE_TOOLS = """\
         {%%- set listed.text = listed.text + "\\n" + tool.function | tojson -%%}
     {%%- endfor -%%}
     {%%- set has_system = messages[0].role == "system" -%%}
-    {%%- set own = messages[0].content + "\\n\\n" if has_system else "" -%%}
-    {%%- set system = own + listed.text + "\\nWrite a call like this:\\n" + %s -%%}
+    {%%- set given = messages[0].content + "\\n\\n" if has_system else "" -%%}
+    {%%- set system = given + listed.text + "\\nWrite a call like this:\\n" + %s -%%}
     {%%- set rest = messages[1:] if has_system else messages -%%}
     {%%- set messages = [{"role": "system", "content": system}] + rest -%%}
 {%%- endif -%%}
