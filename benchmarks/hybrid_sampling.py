@@ -17,7 +17,7 @@ from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 
 SHAPE = {
@@ -32,7 +32,7 @@ def measure(config: ModelConfig) -> dict[str, float]:
     inference = LocalInference({"": Policy(config)})
     with pool_of("mtrl/search-qa", config, "train") as envs:
         started = perf_counter()
-        episodes = play(Batch(envs, range(8), 4, [0], Limits.of(config)), inference)
+        episodes = play(requests_for(range(8), 4, [0], Limits.of(config)), envs, inference)
     tokens = sum(episode.sampled_tokens for episode in episodes)
     return {"seconds": perf_counter() - started, "tokens": tokens}
 

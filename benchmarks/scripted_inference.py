@@ -1,6 +1,6 @@
 """Playing mtrl's episodes with something other than its own sampler."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
@@ -18,8 +18,8 @@ class OneSampler(Inference):
     def __init__(self, renderer: Renderer, sampler: Sampler, repeatable: bool = True):
         self._renderer, self._sampler, self.repeatable = renderer, sampler, repeatable
 
-    def actors(self, temperature: float) -> AbstractContextManager[Mapping[str, Actor]]:
-        return nullcontext({"": TokenActor(self._renderer, self._sampler, temperature)})
+    def actors(self) -> AbstractContextManager[Mapping[str, Actor]]:
+        return nullcontext({"": TokenActor(self._renderer, self._sampler)})
 
 
 class WholeTurns:
@@ -35,7 +35,7 @@ class WholeTurns:
         completion.extend(await draws, params)
         return completion
 
-    def release(self, cache_key: Hashable) -> None:
+    def release(self, cache_key: str) -> None:
         pass
 
     def _step(self) -> bool:

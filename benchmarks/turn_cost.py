@@ -31,7 +31,7 @@ from mtrl.models.inference import LocalInference
 from mtrl.models.policy import Policy
 from mtrl.models.sources import load_policy, load_renderer
 from mtrl.rollouts.collector import play
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.episodes import episode_record
@@ -55,11 +55,13 @@ def _quest(length: int) -> _ToTheEnd:
 def _per_turn(policy: Policy, length: int, traced: bool) -> tuple[float, float, float]:
     envs, limits = EnvPool(partial(_quest, length), 4), Limits.of(CONFIG, policy.max_positions)
     with tempfile.TemporaryDirectory() as folder:
-        batch = Batch(envs, range(4), 1, [0], limits, temperature=0, journals=Path(folder, "score"))
+        requests = requests_for(
+            range(4), 1, [0], limits, temperature=0, journals=Path(folder, "score")
+        )
         if traced:
             tracemalloc.start()
         started = process_time()
-        episodes = play(batch, LocalInference({"": policy}))
+        episodes = play(requests, envs, LocalInference({"": policy}))
         seconds, peak = process_time() - started, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         disk = sum(path.stat().st_size for path in Path(folder).iterdir())
@@ -99,7 +101,7 @@ def _clock_of_requests(requests: int) -> tuple[list[float], float]:
     turn = [(token, 0.0) for token in (*renderer.encode("On."), min(renderer.end_ids))]
     inference = OneSampler(renderer, WholeTurns(lambda asked: [turn] * len(asked)))
     with closing(EnvPool(make, 1)) as envs:
-        play(Batch(envs, [0], 1, [0], Limits(64)), inference)
+        play(requests_for([0], 1, [0], Limits(64)), envs, inference)
     return clock, 10 * timeit(lambda: json.loads(json.dumps(chat)), number=100)
 
 

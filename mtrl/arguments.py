@@ -9,7 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from mtrl import registry
-from mtrl.config.commands import OWN_KEYS, merge_keys
+from mtrl.config.commands import merge_keys
+from mtrl.config.groups import OWN_KEYS
 from mtrl.config.objects import name_of
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.envs.factories import Factory, copier_of

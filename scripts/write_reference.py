@@ -22,8 +22,9 @@ from mtrl.cli.commands import Job
 from mtrl.cli.flags import app
 from mtrl.comparison.config import CompareConfig, CrossplayConfig
 from mtrl.config import commands as config
+from mtrl.config import groups
 from mtrl.config import trainers as trainer_settings
-from mtrl.config.base import import_callable
+from mtrl.config.base import import_callable, owner_of
 from mtrl.config.conflicts import CONFLICTS
 from mtrl.envs.core.options import ChatOptions, McpServer
 from mtrl.envs.tool_env import ToolOptions
@@ -64,10 +65,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([first, "|---" * len(header) + "|", *others])
 
 
-def owner_of(model: Model, name: str) -> type:
-    return next(base for base in model.__mro__ if name in inspect.get_annotations(base))
-
-
 def meaning_of(model: Model, name: str) -> str:
     """A subclass that only changes a field's default keeps its description."""
     for base in model.__mro__:
@@ -104,19 +101,24 @@ def reward_of(score: str | Callable[..., Any]) -> str:
 
 
 def settings_page() -> Iterator[str]:
-    shared: list[Model] = [config.ModelConfig, config.SamplerKeys, trainer_settings.TrainerSettings]
+    shared: list[Model] = [config.ModelConfig, groups.SamplerKeys, trainer_settings.TrainerSettings]
     yield "# Settings"
     yield (
         "A setting has one name in Python and in YAML, such as `group_size`, and its flag is "
         "`--group-size`. Credit, loss and batch settings are listed with the "
-        "[trainers](trainers.md), and an environment's options with the [bundles](bundles.md)."
+        "[trainers](trainers.md), and an environment's options with the [bundles](bundles.md). "
+        "`eval` takes the first four groups, and `train` all of them."
     )
+    in_groups: list[Model] = [
+        group
+        for group in vars(groups).values()
+        if inspect.isclass(group) and group.__module__ == groups.__name__
+    ]
+    for group in in_groups:
+        inherited = [other for other in in_groups if other in group.__bases__]
+        yield from (f"## {str(group.__doc__).removesuffix('.')}", settings(group, inherited))
     sections: list[tuple[str, Model, list[Model]]] = [
-        ("The environment", config.EnvConfig, []),
-        ("The model and its limits", config.ModelConfig, [config.EnvConfig]),
-        ("Inference servers", config.SamplerKeys, []),
-        ("train and compare", config.RunKeys, shared),
-        ("train", config.TrainConfig, [*shared, config.RunKeys]),
+        ("train", config.TrainConfig, [*shared, *in_groups]),
         ("eval", config.EvalConfig, shared),
         ("compare", CompareConfig, [config.RunKeys]),
         ("crossplay", CrossplayConfig, [config.EvalConfig]),

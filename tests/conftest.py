@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -23,10 +24,16 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or the garbage collector walks through every imported library, again and again."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def no_curves():
-    """Drawing one takes longer than a small run does. `with_curves` brings it back."""
-    with patch("mtrl.training.loop.draw_curve"):
+def short_endings():
+    """The curve and the check of the last weights take longer than a small run does."""
+    with patch("mtrl.training.loop.draw_curve"), patch("mtrl.training.selection._FEWEST_TASKS", 1):
         yield
 
 
@@ -35,6 +42,11 @@ def with_curves(monkeypatch):
     from mtrl.runs.plots import draw_curve
 
     monkeypatch.setattr("mtrl.training.loop.draw_curve", draw_curve)
+
+
+@pytest.fixture
+def with_a_full_check(monkeypatch):
+    monkeypatch.setattr("mtrl.training.selection._FEWEST_TASKS", 16)
 
 
 @pytest.fixture(scope="session")

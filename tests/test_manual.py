@@ -10,14 +10,13 @@ import tomllib
 import pytest
 import yaml
 from pages import DOCS, PAGES, PROSE, code_of
-from scripted import ROOT
+from scripted import ROOT, look_ahead_alone
 
 import mtrl
 from mtrl import envs, rewards, trainers
 from mtrl.cli.flags import app, env_of, keys_of
 from mtrl.registry import Bundle
 from mtrl.trainers.credit.groups import Options
-from mtrl.trainers.credit.returns import look_ahead
 from mtrl.types import Episode, Turn
 from scripts import write_reference
 
@@ -81,7 +80,7 @@ def test_the_picture_of_a_group_has_the_advantages_of_mt_grpo():
     picture = (DOCS / "figures" / "group.svg").read_text(encoding="utf-8").replace("−", "-")
     given = [
         f"{advantage:+.2f}"
-        for turns in look_ahead(group, Options(scale=False))
+        for turns in look_ahead_alone(group, Options(scale=False))
         for advantage in turns
     ]
     assert re.findall(r">([+-][\d.]+)<", picture) == given

@@ -27,6 +27,7 @@ from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.envs import ChatEnv
 from mtrl.envs.core.spaces import ChatSpace, ReplySpace
 from mtrl.registry import BUNDLES
+from scripts import write_keywords
 
 ROWS = [{"question": f"Q{n}?", "answer": str(n), "level": n % 2} for n in range(10)]
 SMALL = {"warmup": 0, "steps": 2, "tasks_per_step": 2, "eval_episodes": 2, "max_turn_tokens": 2}
@@ -243,6 +244,8 @@ def test_every_setting_is_a_typed_keyword(function, typed, config):
     hints = get_type_hints(typed)
     assert hints.keys() == {*config.model_fields, "rubric", "tokenizer"}
     assert hints.keys() <= inspect.signature(function).parameters.keys()
-    for name, field in config.model_fields.items():
-        if "Literal" in str(field.annotation) or field.annotation in (int, float, bool):
-            assert hints[name] == field.annotation
+
+
+def test_the_typed_keywords_are_up_to_date():
+    stored = write_keywords.FILE.read_text(encoding="utf-8")
+    assert stored == write_keywords.source(), "run python scripts/write_keywords.py"

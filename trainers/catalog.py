@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 _ALGORITHMS, _TRL = "mtrl.trainers.algorithms", "mtrl.trainers.trl.algorithms"
 _GRPO, _PPO, _SFT = (f"{_ALGORITHMS}.{module}" for module in ("grpo", "ppo", "sft"))
-_WITHOUT_TURN_REWARDS = {"grpo", "ppo", "distill"}
+_WITHOUT_TURN_REWARDS = {"grpo", "ppo", "distill", "trl-grpo"}
 _BUILT_IN = {
     "mt-grpo": Entry(
         f"{_GRPO}:MTGRPO",
@@ -114,12 +114,12 @@ def config_class(name: str) -> type[TrainConfig]:
     """The settings of a run with this trainer. A user's own may add to ours."""
     if entry_of(name) in _BUILT_IN.values():
         return TrainConfig
-    own = trainer_class(name).Settings
-    if not (isinstance(own, type) and issubclass(own, RLSettings)):
+    settings = trainer_class(name).Settings
+    if not (isinstance(settings, type) and issubclass(settings, RLSettings)):
         raise UsageError(f"the Settings of {name} must be a subclass of GRPO.Settings")
-    if issubclass(TrainConfig, own):
+    if issubclass(TrainConfig, settings):
         return TrainConfig
-    return type("TrainConfig", (own, TrainConfig), {})
+    return type("TrainConfig", (settings, TrainConfig), {})
 
 
 def note_ignored(env: str, keys: Mapping[str, Any], names: Sequence[str]) -> None:
@@ -144,8 +144,8 @@ def _from_file(path: Path, attribute: str) -> Any:
         raise UsageError(f"trainer: {path}: no such file")
     names = _run_once(path.resolve(), path.read_bytes())
     if attribute not in names:
-        own = (key for key, value in names.items() if callable(value))
-        raise UsageError(f"{path}: {unknown('name', attribute, own)}")
+        callables = (key for key, value in names.items() if callable(value))
+        raise UsageError(f"{path}: {unknown('name', attribute, callables)}")
     return names[attribute]
 
 

@@ -90,9 +90,9 @@ class Learner:
             loss, computed = 0.0, 0
             with closing(self._own_outputs(rows, temperature)) as batches:
                 for batch_rows, outputs, count in batches:
-                    own = token_loss(batch_rows, outputs).sum() / tokens
-                    own.backward()
-                    loss, computed = loss + own.item(), computed + count
+                    part = token_loss(batch_rows, outputs).sum() / tokens
+                    part.backward()
+                    loss, computed = loss + part.item(), computed + count
             return loss, computed
 
         loss, computed = self._within_memory(attempt, rows)
@@ -105,13 +105,13 @@ class Learner:
         number_of = {id(row): number for number, row in enumerate(rows)}
 
         def attempt() -> dict[int, list[float]]:
-            own: dict[int, list[float]] = {}
+            found: dict[int, list[float]] = {}
             for batch_rows, outputs, _ in self._own_outputs(rows, temperature):
                 pieces = outputs.split([len(row.positions) for row in batch_rows])
-                own |= {
+                found |= {
                     number_of[id(r)]: p.tolist() for r, p in zip(batch_rows, pieces, strict=True)
                 }
-            return own
+            return found
 
         found = ChainMap(*self._placement.ranks.gather(self._within_memory(attempt, rows)))
         return [found[number_of[id(row)]] for row in rows]
@@ -159,9 +159,9 @@ class Learner:
 
     def _own_outputs(self, rows: Sequence[Row], temperature: float) -> Generator[Batch, None, None]:
         network, max_tokens = self._network, self.max_tokens
-        for own in self._placement.own_rows(rows, network.engine, max_tokens):
-            if own:
-                yield from network.outputs(own, temperature, max_tokens)
+        for share in self._placement.own_rows(rows, network.engine, max_tokens):
+            if share:
+                yield from network.outputs(share, temperature, max_tokens)
                 continue
             for _, outputs, _ in network.outputs([Row([0, 0], [1])], temperature, max_tokens):
                 if outputs.requires_grad:  # a pass that adds nothing, to keep in step

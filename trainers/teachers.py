@@ -49,9 +49,9 @@ def _another_tokenizer(teacher: str, difference: str) -> UsageError:
 
 class LocalTeacher:
     def __init__(self, env: str, config: TrainConfig, student: Policy):
-        own = {key: getattr(config, key) for key in ModelConfig.model_fields}
-        own |= {"model": config.teacher, "models": {}, "load_in_4bit": False}
-        self._policy = load_policy(env, ModelConfig.model_construct(**own))
+        keys = {key: getattr(config, key) for key in ModelConfig.model_fields}
+        keys |= {"model": config.teacher, "models": {}, "load_in_4bit": False}
+        self._policy = load_policy(env, ModelConfig.model_construct(**keys))
         self._max_tokens = config.micro_batch_tokens
         ours, theirs = student.tokenizer.get_vocab(), self._policy.tokenizer.get_vocab()
         if differing := sorted(token for token in ours if theirs.get(token) != ours[token]):
@@ -67,9 +67,9 @@ class LocalTeacher:
                 "lower max_context_tokens"
             )
         found: dict[int, list[float]] = {}
-        for own, outputs, _ in self._policy.outputs(rows, 1.0, self._max_tokens) if rows else ():
-            pieces = outputs.split([len(row.positions) for row in own])
-            found |= {id(row): piece.tolist() for row, piece in zip(own, pieces, strict=True)}
+        for batch, outputs, _ in self._policy.outputs(rows, 1.0, self._max_tokens) if rows else ():
+            pieces = outputs.split([len(row.positions) for row in batch])
+            found |= {id(row): piece.tolist() for row, piece in zip(batch, pieces, strict=True)}
         return [found[id(row)] for row in rows]
 
     def close(self) -> None:

@@ -32,7 +32,7 @@ class TrustRegion:
 
     def begin(self, divergence: Callable[[], float]) -> None:
         """`divergence` measures how far the policy has moved from where it is now."""
-        self._before = {name: own.detach().clone() for name, own in self._weights.items()}
+        self._before = {name: weights.detach().clone() for name, weights in self._weights.items()}
         self._divergence, self._kept = divergence, 1.0
 
     def after_an_update(self) -> None:
@@ -66,11 +66,11 @@ class TrustRegion:
             if (kl := self._divergence()) <= self._max_kl:
                 return kl
             share = max(_LEAST_SHARE, self._room(kl)) if isfinite(kl) else _LEAST_SHARE
-            for name, own in self._weights.items():
-                own.lerp_(self._before[name], 1 - share)
+            for name, weights in self._weights.items():
+                weights.lerp_(self._before[name], 1 - share)
             self._kept *= share
-        for name, own in self._weights.items():
-            own.copy_(self._before[name])
+        for name, weights in self._weights.items():
+            weights.copy_(self._before[name])
         self._learner.optimizer.state.clear()
         self._kept = 0.0
         return 0.0

@@ -19,7 +19,7 @@ from mtrl.evaluation.stats import bootstrap_interval
 from mtrl.models.sources import load_policy
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.trainers.catalog import trainer_class
 from mtrl.trainers.credit.branches import weigh_turns
@@ -93,8 +93,8 @@ class Study:
     def _play(
         self, tasks: Sequence[int], size: int, seed: int, branching: bool = False
     ) -> list[Group]:
-        batch = Batch(self._envs, tasks, size, [seed], Limits(99), branching=branching)
-        return scored_groups(play(batch, self._inference))
+        requests = requests_for(tasks, size, [seed], Limits(99), branching=branching)
+        return scored_groups(play(requests, self._envs, self._inference))
 
 
 def credited(group: Group) -> list[tuple[State, Turn, float]]:

@@ -60,7 +60,7 @@ class KnownPolicy:
                 None, re.split(r"<\|\w+\|>", self._tokenizer.decode(prompt))
             )
             choices = chances(self._tasks[question], rest[-1] if rest else question)
-            rng = self._streams.setdefault(params.cache_key, np.random.default_rng(params.seed))
+            rng = self._streams.setdefault(params.cache_key, params.rng())
             action = str(rng.choice(list(choices), p=list(choices.values())))
             ids = [*self._tokenizer.encode(action), self._tokenizer.eos_token_id]
             drawn.append([(token, log(choices[action]) / len(ids)) for token in ids])

@@ -25,7 +25,7 @@ from mtrl.models.engine import Context
 from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.rollouts.collector import play
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.sampling.sampler import Draw
@@ -76,7 +76,7 @@ def ms_per_step() -> dict[str, float]:
         sizes = {"vocabulary": _VOCABULARY, "opening_words": _OPENING, "words": length - _OPENING}
         make, sampler = partial(scripted, 1, rubric=_RUBRIC, max_turns=1, **sizes), _Clocked()
         with closing(EnvPool(make, episodes)) as envs:
-            batch = Batch(envs, range(episodes), 1, [0], Limits(_STEPS + 2))
-            play(batch, OneSampler(renderer, sampler, repeatable=False))
+            requests = requests_for(range(episodes), 1, [0], Limits(_STEPS + 2))
+            play(requests, envs, OneSampler(renderer, sampler, repeatable=False))
         figures[f"{episodes}x{length}"] = 1e3 * fmean(np.diff(sampler.times[1:]))
     return figures

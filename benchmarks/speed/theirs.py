@@ -23,7 +23,7 @@ from mtrl.models.lora import lora_config
 from mtrl.models.memory import reuse_freed_memory
 from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.sampling.sampler import Draw
@@ -55,7 +55,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
         order = Order([task.kind for task in envs.env.tasks], [config.seed, Stream.TASKS])
         tasks, seed = order.take(0, config.tasks_per_step), [config.seed, Stream.ROLLOUTS, 0]
         inference = OneSampler(renderer, WholeTurns(partial(_generate, trainer)))
-        episodes[:] = play(Batch(envs, tasks, config.group_size, seed, limits), inference)
+        episodes[:] = play(requests_for(tasks, config.group_size, seed, limits), envs, inference)
         meter.sampled()
         return columns_of(episodes, tokenizer.eos_token_id)
 

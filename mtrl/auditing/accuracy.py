@@ -17,7 +17,7 @@ from mtrl import registry
 from mtrl.auditing.scripts import ScriptRunner
 from mtrl.chat.actions import answer_text, parse_action
 from mtrl.config.base import PathText
-from mtrl.config.commands import EnvConfig
+from mtrl.config.groups import EnvConfig
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.files.records import Record, read_records, usable

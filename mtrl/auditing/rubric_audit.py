@@ -17,7 +17,7 @@ from pydantic import Field
 from mtrl import registry
 from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.chat.actions import END_THINK, THINK, answer_text, call_text, parse_action
-from mtrl.config.commands import EnvConfig
+from mtrl.config.groups import EnvConfig
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure
 

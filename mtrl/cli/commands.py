@@ -33,7 +33,8 @@ from mtrl.cli.play import play_episode
 from mtrl.cli.scaffold import write_into_the_repository, write_package
 from mtrl.comparison.config import CompareConfig, CrossplayConfig, resolve_comparison
 from mtrl.comparison.crossplay import run_crossplay
-from mtrl.config.commands import EnvConfig, EvalConfig, RenderConfig, TrainConfig, merge_keys
+from mtrl.config.commands import EvalConfig, RenderConfig, TrainConfig, merge_keys
+from mtrl.config.groups import EnvConfig
 from mtrl.errors import UsageError
 from mtrl.evaluation.api import run_evaluation
 from mtrl.evaluation.lineage import usual_keys

@@ -12,10 +12,9 @@ from cyclopts.help import DefaultFormatter, HelpEntry, HelpPanel
 from rich.console import Console, ConsoleOptions
 
 from mtrl import registry
-from mtrl.config import commands as config
-from mtrl.config import trainers as trainer_settings
-from mtrl.config.base import Settings
-from mtrl.config.commands import EnvConfig, merge_keys
+from mtrl.config.base import by_group
+from mtrl.config.commands import TrainConfig, merge_keys
+from mtrl.config.groups import EnvConfig
 from mtrl.errors import UsageError, unknown
 from mtrl.runs.folder import read_config
 
@@ -38,18 +37,6 @@ _COMMON = {
     "Model and data": ("model", "data", "lora_rank", "max_turn_tokens", "sampler"),
     "Training": ("trainer", "warmup", "steps", "learning_rate", "tasks_per_step", "group_size"),
     "The run": ("out", "resume", "config", "json", "seed", "help_all"),
-}
-_OWNERS: dict[str, type[Settings]] = {
-    "The environment": config.EnvConfig,
-    "The model, and an episode's limits": config.ModelConfig,
-    "Inference servers": config.SamplerKeys,
-    "Every RL trainer": trainer_settings.RLSettings,
-    "The GRPO trainers": trainer_settings.MTGRPOSettings,
-    "gigpo": trainer_settings.GiGPOSettings,
-    "distill": trainer_settings.DistillSettings,
-    "The PPO trainers": trainer_settings.PPOSettings,
-    "The warm-up, memory and logs": config.RunKeys,
-    "Scoring, games and clusters": config.TrainConfig,
 }
 
 
@@ -93,8 +80,7 @@ class GroupedHelp(DefaultFormatter):
 
     def __init__(self, show_all: bool):
         super().__init__()
-        every = {title: tuple(owner.model_fields) for title, owner in _OWNERS.items()}
-        self._groups = _COMMON | (every if show_all else {})
+        self._groups = {**_COMMON, **(by_group(TrainConfig) if show_all else {})}
 
     def __call__(self, console: Console, options: ConsoleOptions, panel: HelpPanel) -> None:
         if panel.title != "Parameters":
@@ -102,7 +88,8 @@ class GroupedHelp(DefaultFormatter):
         entries: dict[str, list[HelpEntry]] = defaultdict(list)
         for entry in panel.entries:
             name = entry.names[0].removeprefix("--").partition(".")[0].replace("-", "_")
-            entries[next((t for t, own in self._groups.items() if name in own), "")].append(entry)
+            title = next((title for title, names in self._groups.items() if name in names), "")
+            entries[title].append(entry)
         for title in self._groups:
             super().__call__(console, options, panel.copy(title=title, entries=entries[title]))
         return None
@@ -110,5 +97,5 @@ class GroupedHelp(DefaultFormatter):
 
 def unknown_flag(flag: str) -> str:
     """`mtrl train` lets any flag through the parser, since a user's trainer may add its own."""
-    names = (*config.TrainConfig.model_fields, *_COMMON["The run"])
+    names = (*TrainConfig.model_fields, *_COMMON["The run"])
     return unknown("flag", flag, (f"--{name.replace('_', '-')}" for name in names))

@@ -12,8 +12,9 @@ from mtrl.comparison.config import CONFIG, CompareConfig, Variant, resolve_compa
 from mtrl.comparison.report import write_report
 from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import RunJob, default_workers, run_jobs
+from mtrl.config.base import with_keywords
 from mtrl.config.commands import RunKeys
-from mtrl.config.keywords import CompareKeywords, with_keywords
+from mtrl.config.keywords import CompareKeywords
 from mtrl.errors import UsageError, collected_warnings
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import pick_device, suited_to_device
@@ -30,8 +31,8 @@ from mtrl.runs.watch import watcher
 from mtrl.runtime.interrupts import no_lost_interrupts
 from mtrl.runtime.progress import Progress
 from mtrl.trainers.catalog import note_ignored, trainer_class, trainer_name
-from mtrl.training.api import check_combination, with_a_possible_warmup
 from mtrl.training.first_look import suited_to_behaviour
+from mtrl.training.preflight import check_combination, with_a_possible_warmup
 
 _WARM_START = "warm-start"
 _RATE_STEP = 3

@@ -1,5 +1,6 @@
 """The base of every config: strict keys, and errors that a user can act on."""
 
+import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -7,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -24,6 +25,8 @@ from pydantic import (
 
 from mtrl.config.objects import Source, as_source
 from mtrl.errors import SetupError, UsageError, unknown
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _function_or_its_path(value: Any) -> Any:
@@ -95,6 +98,36 @@ class Settings(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise UsageError(f"{where}: {describe(error)}") from None
+
+
+def owner_of(settings: type[BaseModel], name: str) -> type:
+    """The group that declares a setting."""
+    return next(base for base in settings.__mro__ if name in inspect.get_annotations(base))
+
+
+def by_group(settings: type[BaseModel]) -> dict[str, list[str]]:
+    """The names of the settings, under the titles of their groups."""
+    groups: dict[str, list[str]] = {}
+    for name in settings.model_fields:
+        title = (owner_of(settings, name).__doc__ or "").removesuffix(".")
+        groups.setdefault(title, []).append(name)
+    return groups
+
+
+def with_keywords(settings: type[Settings]) -> Callable[[_Function], _Function]:
+    """Notebooks and `help` read a function's signature, and not its type hints."""
+
+    def decorate(function: _Function) -> _Function:
+        signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        *named, rest = signature.parameters.values()
+        fields = settings.model_fields.items()
+        defaults = {name: field.get_default(call_default_factory=True) for name, field in fields}
+        defaults = {"rubric": None, "tokenizer": None} | defaults
+        added = [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, *added, rest])
+        return function
+
+    return decorate
 
 
 def describe(error: ValidationError) -> str:

@@ -7,10 +7,13 @@ from mtrl.errors import UsageError
 from mtrl.runtime import launcher
 
 TRL, SERVER, CHAT_API = "`trl-grpo` or `trl-mt-grpo`", "vLLM or SGLang", "a chat API"
-RANKS, ROLES, ONE_ROLE = "several ranks", "several roles", "a single role"
-MODELS, TEAM = "a model for each role", "the settings of games"
+RANKS, ROLES, MODELS = "several ranks", "several roles", "a model for each role"
 BUDGETS, COMPARE = "thinking budgets", "`mtrl compare`"
 _FIX_A_ROLE = "make all roles but one scripted or served, as in --models.teller scripted"
+_SWITCHES = (
+    *("branching", "segment_turns", "solved_prefixes", "summarise_every", "kl_coef"),
+    *("partner_pool", "self_play", "load_in_4bit", "fsdp"),
+)
 
 CONFLICTS: list[tuple[str, Sequence[str], str]] = [
     (
@@ -26,19 +29,12 @@ CONFLICTS: list[tuple[str, Sequence[str], str]] = [
         "unfinished episodes are resumed from their journals",
     ),
     ("`segment_turns`", ["`partner_pool`"], "a partner would change in the middle of an episode"),
-    ("`segment_turns`", ["`task_sampler`"], "a sampler learns from groups that end within a step"),
     (
         "`solved_prefixes`",
-        ["`branching`", "`segment_turns`", ROLES, TRL],
+        ["`segment_turns`", ROLES, TRL],
         "it rolls out whole episodes of one role again, once their group has ended",
     ),
-    (
-        "`information_gain`",
-        ["`segment_turns`", ROLES, TRL],
-        "mtrl's own trainers measure it, on whole episodes of one role",
-    ),
     (ROLES, ["`summarise_every`", CHAT_API], f"that works for one role only, so {_FIX_A_ROLE}"),
-    (ONE_ROLE, [TEAM], "they take a game with models in two or more roles"),
     ("`self_play`", [MODELS], "one model plays every role, so give it as model"),
     (SERVER, [MODELS], "a server holds one model, with a LoRA for each role"),
     (
@@ -57,15 +53,8 @@ Features = Mapping[str, str]
 
 def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = False) -> Features:
     """`own_models` says that the roles' weights cannot all be loaded into one server."""
-    names: tuple[str, ...]
-    names = ("branching", "segment_turns", "kl_coef", "partner_pool", "summarise_every")
-    names += ("task_sampler", "self_play", "solved_prefixes", "information_gain")
-    used = {
-        f"`{name}`": name
-        for name in (*names, "load_in_4bit", "fsdp")
-        if getattr(config, name, None)
-    }
-    used |= {ROLES: ROLES} if len(roles) > 1 else {ONE_ROLE: ONE_ROLE}
+    used = {f"`{name}`": name for name in _SWITCHES if getattr(config, name, None)}
+    used |= {ROLES: ROLES} if len(roles) > 1 else {}
     used |= {RANKS: RANKS} if launcher.rank_count() > 1 else {}
     used |= {MODELS: MODELS} if own_models else {}
     if isinstance(config, TrainConfig | EvalConfig):
@@ -78,8 +67,6 @@ def features_of(config: ModelConfig, roles: Sequence[str], own_models: bool = Fa
         used |= {"`lora_rank: 0`": "lora_rank 0"} if not config.lora_rank else {}
         used |= {"`journal: false`": "journal: false"} if config.journal is False else {}
         used |= {MODELS: "models"} if config.self_play and set(roles) & set(config.models) else {}
-        for name in ("learners", "self_play", "alternate", "partner_pool"):
-            used |= {TEAM: name} if getattr(config, name) not in (0, [], roles) else {}
     if isinstance(config, EvalConfig):
         if config.base_url:
             used[CHAT_API] = "base_url"

@@ -1,25 +1,18 @@
 """The settings as typed keyword arguments, so that editors complete and check them.
 
-mtrl/config/commands.py says what each one means, and a test keeps the two alike.
+Written by scripts/write_keywords.py. Edit the settings, and run it again.
 """
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict, TypeVar
-
-from mtrl.config.base import Settings
-from mtrl.rewards.rubric import Parts
-from mtrl.rollouts.task_samplers import TaskSampler
+from typing import Any, Literal, TypedDict
 
 Path = str | PathLike[str]
-Data = Path | Collection[Any]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _ModelKeywords(TypedDict, total=False):
-    data: Data | None
-    test_data: Data | None
+    data: Path | Collection[Any] | None
+    test_data: Path | Collection[Any] | None
     split_by: str | None
     corpus: Path | None
     options: Mapping[str, Any]
@@ -51,20 +44,35 @@ class _ModelKeywords(TypedDict, total=False):
     output_price: float
     call_price: float
     tokenizer: Any
-    rubric: Parts
-
-
-class _SamplerKeywords(TypedDict, total=False):
-    sampler: Literal["auto", "local", "vllm", "sglang"]
-    server_program: Path | None
-    server_args: str | None
-    server_gpus: int | None
+    rubric: Any
 
 
 class _RunKeywords(_ModelKeywords, total=False):
+    steps: int | None
+    token_budget: int | None
+    eval_episodes: int
+    checkpoint_seconds: float
+    log_to: Literal["tensorboard", "wandb"] | None
+    warmup: int
+    demos: Path | None
+    max_demos: int | None
+    start_seed: int
+    sft_batch_size: int
+    sft_learning_rate: float | None
+    lora_rank: int
+    lora_alpha: float | None
+    lora_dropout: float
+    lora_target_modules: Sequence[str] | str
+    lr_scheduler_type: Literal["constant", "linear", "cosine"]
+    lr_warmup_steps: int
+    max_grad_norm: float
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    flex_attention: bool
+    average_weights: bool
     learning_rate: float | None
     tasks_per_step: int
-    task_sampler: str | TaskSampler | None
+    task_sampler: str | Callable[..., Any] | None
     group_size: int
     updates_per_step: int
     passes: int
@@ -72,9 +80,9 @@ class _RunKeywords(_ModelKeywords, total=False):
     random_budgets: bool
     branching: bool
     solved_prefixes: bool
-    information_gain: float
     segment_turns: int | None
     straggler_seconds: float | None
+    information_gain: float
     max_kl: float
     importance_cap: float
     entropy_bonus: float
@@ -89,67 +97,33 @@ class _RunKeywords(_ModelKeywords, total=False):
     bootstrap: bool
     value_clip: float
     critic_learning_rate: float | None
+    teacher: Path | None
     scale_rewards: bool | None
-    leave_one_out: bool
-    turn_coef: float
     step_coef: float
     step_discount: float
-    teacher: Path | None
-    steps: int | None
-    token_budget: int | None
-    eval_episodes: int
-    lora_rank: int
-    lora_alpha: float | None
-    lora_dropout: float
-    lora_target_modules: Sequence[str]
-    lr_scheduler_type: Literal["constant", "linear", "cosine"]
-    lr_warmup_steps: int
-    max_grad_norm: float
-    micro_batch_tokens: int
-    gradient_checkpointing: bool
-    flex_attention: bool
-    checkpoint_seconds: float
-    log_to: Literal["tensorboard", "wandb"] | None
-    warmup: int
-    demos: Path | None
-    max_demos: int | None
-    start_seed: int
-    sft_batch_size: int
-    sft_learning_rate: float | None
-    average_weights: bool
+    leave_one_out: bool
+    turn_coef: float
 
 
-class TrainKeywords(_RunKeywords, _SamplerKeywords, total=False):
-    trainer: str | Callable[..., Any]
-    eval_every_tokens: int | None
-    validate_every: int | None
-    eval_split: Literal["test", "train"]
-    learners: Sequence[str]
+class TrainKeywords(_RunKeywords, total=False):
+    learners: Sequence[str] | str
     self_play: bool
     alternate: int
     partner_pool: int
     pool_every: int
-    journal: bool | None
+    sampler: Literal["auto", "local", "vllm", "sglang"]
+    server_program: Path | None
+    server_args: str | None
+    server_gpus: int | None
     fsdp: bool
     vllm_url: str | None
     sglang_url: str | None
     max_staleness: int
-
-
-class EvalKeywords(_ModelKeywords, _SamplerKeywords, total=False):
-    episodes: int
-    split: Literal["test", "train", "all"]
-    temperature: float
-    sweep: Sequence[int] | str
-    plot: Path | None
-    samples: int
-    within: float | None
-    base_url: str | None
-    key_variable: str | None
-    against_key_variable: str | None
-    max_cost: float | None
-    against: Path | None
-    against_url: str | None
+    trainer: str | Callable[..., Any]
+    eval_every_tokens: int | None
+    validate_every: int | None
+    eval_split: Literal["test", "train"]
+    journal: bool | None
 
 
 class CompareKeywords(_RunKeywords, total=False):
@@ -162,17 +136,21 @@ class CompareKeywords(_RunKeywords, total=False):
     workers: int | None
 
 
-def with_keywords(settings: type[Settings]) -> Callable[[_Function], _Function]:
-    """Notebooks and `help` read a function's signature, and not its type hints."""
-
-    def decorate(function: _Function) -> _Function:
-        signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
-        *own, rest = signature.parameters.values()
-        fields = settings.model_fields.items()
-        defaults = {name: field.get_default(call_default_factory=True) for name, field in fields}
-        defaults = {"rubric": None, "tokenizer": None} | defaults
-        added = [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]
-        vars(function)["__signature__"] = signature.replace(parameters=[*own, *added, rest])
-        return function
-
-    return decorate
+class EvalKeywords(_ModelKeywords, total=False):
+    sampler: Literal["auto", "local", "vllm", "sglang"]
+    server_program: Path | None
+    server_args: str | None
+    server_gpus: int | None
+    episodes: int
+    split: Literal["test", "train", "all"]
+    temperature: float
+    sweep: Sequence[int] | str
+    plot: Path | None
+    samples: int
+    within: float | None
+    base_url: str | None
+    key_variable: str | None
+    max_cost: float | None
+    against: Path | None
+    against_url: str | None
+    against_key_variable: str | None

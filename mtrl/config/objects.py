@@ -58,7 +58,7 @@ def as_source(given: Any) -> Source:
 def with_rows(options: Mapping[str, Any]) -> dict[str, Any]:
     """Records are read once here, and not by each copy of the environment."""
     given = {name: options.get(name) for name in ("data", "test_data")}
-    tables = {name: own for name, own in given.items() if hasattr(own, "__len__")}
+    tables = {name: table for name, table in given.items() if hasattr(table, "__len__")}
     return {**options, **{n: as_source(t) for n, t in tables.items() if not isinstance(t, Mapping)}}
 
 
@@ -77,7 +77,7 @@ def storable(value: Any) -> Any:
         kind = "class" if inspect.isclass(value) else "function"
         return f"{_OPENING}the {kind} {name_of(value)}>"
     if isinstance(value, BaseModel):
-        return storable({name: own for name, own in value if own is not None})
+        return storable({name: field for name, field in value if field is not None})
     if isinstance(value, Mapping):
         keys = to_jsonable_python(dict.fromkeys(value))
         return dict(zip(keys, map(storable, value.values()), strict=True))

@@ -8,7 +8,7 @@ from mtrl.config.base import NameOrFunction, PathText, Settings
 
 
 class BatchSettings(Settings):
-    """What every RL trainer samples, and how often it steps on that."""
+    """Batches."""
 
     learning_rate: float | None = Field(None, gt=0)
     """The highest learning rate of RL: by default 1.5e-4 with LoRA, else 5e-6."""
@@ -29,7 +29,7 @@ class BatchSettings(Settings):
 
 
 class RolloutSettings(BatchSettings):
-    """Where the episodes of a batch begin and end, in mtrl's own trainers."""
+    """Where episodes begin and end."""
 
     branching: bool = False
     """Start most of a group's episodes in the middle of another, to compare single turns."""
@@ -50,7 +50,7 @@ class RolloutSettings(BatchSettings):
 
 
 class RLSettings(RolloutSettings):
-    """What PPO, GRPO and a user's credit rule share."""
+    """The loss, and the size of a step."""
 
     information_gain: float = Field(0.0, ge=0)
     """The weight of a turn reward for making the right answer more likely. It needs no evidence."""
@@ -73,26 +73,36 @@ class RLSettings(RolloutSettings):
 
 
 class _Discounted(RLSettings):
+    """Credit."""
+
     discount: float = Field(1.0, gt=0, le=1)
     """The discount factor for each turn, or with GAE by token for each token."""
 
 
 class ScaledSettings(RLSettings):
+    """Credit."""
+
     scale_rewards: bool | None = None
     """Divide advantages by their group's spread. By default every trainer but mt-grpo does."""
 
 
 class GRPOSettings(ScaledSettings, _Discounted):
+    """Credit."""
+
     leave_one_out: bool = False
     """Centre a reward on the mean of the others in its group (RLOO)."""
 
 
 class MTGRPOSettings(GRPOSettings):
+    """Credit."""
+
     turn_coef: float = Field(1.0, ge=0)
     """The weight of turn rewards beside the outcome."""
 
 
 class GiGPOSettings(ScaledSettings):
+    """Credit."""
+
     step_coef: float = Field(1.0, ge=0)
     """In gigpo, the weight of a turn's advantage over other visits to the same state."""
     step_discount: float = Field(0.95, gt=0, le=1)
@@ -100,11 +110,15 @@ class GiGPOSettings(ScaledSettings):
 
 
 class DistillSettings(RLSettings):
+    """Distillation."""
+
     teacher: PathText | None = None
     """For distill: a model or a run with the same tokenizer, or URL#model of vLLM or SGLang."""
 
 
 class PPOSettings(_Discounted):
+    """PPO's critic."""
+
     gae: Literal["token", "turn"] = "token"
     """Whether a step of GAE is one token or one turn."""
     gae_lambda: float = Field(1.0, ge=0, le=1)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mtrl.arguments import Env, name_and_keys
-from mtrl.config.commands import EvalConfig, SamplerKeys
-from mtrl.config.keywords import EvalKeywords, with_keywords
+from mtrl.config.base import with_keywords
+from mtrl.config.commands import EvalConfig
+from mtrl.config.groups import SamplerKeys
+from mtrl.config.keywords import EvalKeywords
 from mtrl.errors import UsageError, collected_warnings, warn_once
 from mtrl.evaluation import folder
 from mtrl.evaluation.candidates import Candidate, check_combination, configs_of

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mtrl import registry
-from mtrl.config.commands import EnvConfig, ModelConfig
+from mtrl.config.commands import ModelConfig
+from mtrl.config.groups import EnvConfig
 from mtrl.config.objects import descriptions_in, storable
 from mtrl.errors import warn_once
 from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from mtrl.evaluation.candidates import AGAINST, SCORE, Candidate
 from mtrl.evaluation.scores import Scores, paired_scores, scores_of
 from mtrl.files.atomic import DRAFT_SUFFIX
 from mtrl.rollouts.collector import play, unless_all_failed
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream
@@ -71,9 +70,9 @@ def play_in_rounds(
             limits = Limits.of(settings, *candidate.inference.contexts)
             journals = out and out / JOURNALS / f"{condition.phase.replace(' ', '-')}-{start}"
             some = tasks[start : start + size]
-            batch = Batch(envs, some, config.samples, seed, limits, config.temperature)
-            batch = replace(batch, journals=journals, on_finished=advance)
-            for episode in play(batch, candidate.inference):
+            fields = {"temperature": config.temperature, "journals": journals}
+            requests = requests_for(some, config.samples, seed, limits, **fields)
+            for episode in play(requests, envs, candidate.inference, on_finished=advance):
                 episode.group += start
                 played[condition].append(episode)
             unless_all_failed(played[condition])

@@ -28,12 +28,13 @@ class LocalInference(Inference):
         self._version = version
 
     @contextmanager
-    def actors(self, temperature: float) -> Iterator[Mapping[str, Actor]]:
+    def actors(self) -> Iterator[Mapping[str, Actor]]:
         with ExitStack() as stack:
             actors = {}
             for policy in dict.fromkeys(self.policies.values()):
                 sampler = stack.enter_context(policy.sampler(self._version))
-                actors[policy] = TokenActor(policy.renderer, sampler, temperature)
+                actors[policy] = TokenActor(policy.renderer, sampler)
+
             yield {role: actors[policy] for role, policy in self.policies.items()}
 
 
@@ -49,8 +50,8 @@ class LocalPartner:
 
     def __call__(self, messages: list[Message], tools: Tools = ()) -> str:
         with self._lock, self._policy.sampler() as sampler:
-            actor = TokenActor(self._policy.renderer, sampler, temperature=0)
-            chat = Chat(Episode("", 0), np.random.SeedSequence(0), tools=list(tools))
+            actor = TokenActor(self._policy.renderer, sampler)
+            chat = Chat(Episode("", 0), np.random.SeedSequence(0), temperature=0, tools=list(tools))
             turn = actor.prompt(chat, messages)
             room = self._limits.room(EpisodeUsage(), len(turn.prompt_ids))
             run_together([actor.write(chat, turn, room, journal=None)])

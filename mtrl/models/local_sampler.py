@@ -1,23 +1,33 @@
 """The built-in sampler. Temperature is its only setting; no generation config is read."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import chain, compress
+from typing import NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtrl.chat.renderers.base import Renderer
 from mtrl.models.drafting import NGramDrafter
 from mtrl.models.engine import Context, Decoder, scaled
 from mtrl.models.tree.attention import upload
 from mtrl.models.tree.nodes import Ints
-from mtrl.sampling.sampler import Completion, Draw, SamplingParams
+from mtrl.sampling.sampler import Completion, Draw, SamplingParams, TurnWriter
 from mtrl.sampling.scheduler import Pending
 
 _LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1_600_000, 80_000_000  # at a time
 _TOKENS_PER_BIN = 256
 _BELOW_ONE = 1 - 2**-52
+
+
+class _Request(NamedTuple):
+    params: SamplingParams
+    stops_at: Callable[[int], bool] | None
+    completion: Completion
+    ended: Future[None]
 
 
 class LocalSampler:
@@ -28,28 +38,37 @@ class LocalSampler:
     so a guess changes when a token is drawn, never which.
     """
 
-    def __init__(self, decoder: Decoder, guesses: bool = True, version: int | None = None):
+    def __init__(
+        self,
+        decoder: Decoder,
+        guesses: bool = True,
+        version: int | None = None,
+        renderer: Renderer | None = None,
+    ):
+        """It needs the `renderer` to follow stop rules."""
         self.decoder, self._guesses, self._version = decoder, guesses, version
+        self._renderer = renderer
         self._drafter: NGramDrafter | None = None
-        self._cached: dict[Hashable, Context] = {}
-        self._running: dict[Context, tuple[SamplingParams, Completion, Future[None]]] = {}
+        self._cached: dict[str, Context] = {}
+        self._running: dict[Context, _Request] = {}
 
     async def sample(self, ids: Sequence[int], params: SamplingParams) -> Completion:
         if not ids or params.max_tokens < 1:
             raise ValueError("sampling needs a prompt, and max_tokens of at least 1")
-        key = params.cache_key or object()
+        key, rules = params.cache_key or uuid4().hex, params.stop_rules
         if key not in self._cached:
-            self._cached[key] = Context([], np.random.default_rng(params.seed))
+            self._cached[key] = Context([], params.rng())
         context, completion = self._cached[key], Completion(self._version)
         context.ids += ids[len(context.ids) :]
         context.temperature, ended = params.temperature, Pending[None](decoded=self._step)
-        self._running[context] = params, completion, ended.future
+        stops_at = TurnWriter(rules, self._renderer).take if rules and self._renderer else None
+        self._running[context] = _Request(params, stops_at, completion, ended.future)
         await ended
-        if key is not params.cache_key:
+        if not params.cache_key:
             self.release(key)
         return completion
 
-    def release(self, cache_key: Hashable) -> None:
+    def release(self, cache_key: str) -> None:
         if context := self._cached.pop(cache_key, None):
             context.in_use = False
 
@@ -60,19 +79,19 @@ class LocalSampler:
             served = contexts if all(rows) else list(compress(contexts, rows))
             uniforms = [context.uniform(len(context.ids)) for context in served]
             picked = iter(self._pick(logits, served, rows, uniforms))
-            return [[next(picked)] if own else [] for own in rows]
+            return [[next(picked)] if row else [] for row in rows]
 
         drafter = self._drafter = self._drafter or NGramDrafter(
             [context.ids for context in contexts]
         )
         guesses = drafter.guess([context.ids for context in contexts])
         logits, rows = self.decoder.next_logits(contexts, guesses)
-        pairs = [(c, n) for c, own in zip(contexts, rows, strict=True) for n in range(len(own))]
+        pairs = [(c, n) for c, at in zip(contexts, rows, strict=True) for n in range(len(at))]
         uniforms = [context.uniform(len(context.ids) + ahead) for context, ahead in pairs]
         picks = self._pick(logits, [context for context, _ in pairs], rows, uniforms)
         drawn, start = [], 0
-        for guess, own_rows in zip(guesses, rows, strict=True):
-            draws, start = picks[start : start + len(own_rows)], start + len(own_rows)
+        for guess, its_rows in zip(guesses, rows, strict=True):
+            draws, start = picks[start : start + len(its_rows)], start + len(its_rows)
             wrong = (i for i, (token, _) in enumerate(draws[:-1]) if token != guess[i])
             drawn.append(draws[: next(wrong, len(draws)) + 1])
         drafter.learn([[token for token, _ in draws] for draws in drawn])
@@ -81,13 +100,13 @@ class LocalSampler:
     def _step(self) -> bool:
         running = list(self._running.items())
         drawn = self.draw(list(self._running))
-        for (context, (params, completion, ended)), draws in zip(running, drawn, strict=True):
-            known = len(completion.ids)
-            completion.extend(draws, params)
+        for (context, request), draws in zip(running, drawn, strict=True):
+            completion, known = request.completion, len(request.completion.ids)
+            has_ended = completion.extend(draws, request.params, request.stops_at)
             context.ids += completion.ids[known:]
-            if completion.stop_reason:
+            if has_ended:
                 del self._running[context]
-                ended.set_result(None)
+                request.ended.set_result(None)
         return bool(self._running)
 
     def _pick(
@@ -100,7 +119,7 @@ class LocalSampler:
         """A draw for each number in `rows`. Fetching them is a step's only wait for a GPU."""
         temperatures = [context.temperature for context in takers]
         row = np.fromiter(chain.from_iterable(rows), np.int64, len(takers))
-        share, temperature = (np.fromiter(own, float, len(own)) for own in (uniforms, temperatures))
+        share, temperature = np.array(uniforms, float), np.array(temperatures, float)
 
         logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
         size = max(1, (_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_ELSEWHERE) // logits.shape[1])
@@ -122,9 +141,9 @@ def _draws(logits: Tensor, temperature: float, rows: Ints, shares: np.ndarray) -
     """[(token, log-prob), draws] in float64, which holds both exactly."""
     probabilities = scaled(logits, temperature or 1).softmax(-1)
     sent = upload(np.array([rows, shares]), logits.device)
-    own = sent[0].long()
-    tokens = quantiles(probabilities, own, sent[1]) if temperature else logits.argmax(-1)[own]
-    return torch.stack([tokens.double(), probabilities[own, tokens].log().double()])
+    row = sent[0].long()
+    tokens = quantiles(probabilities, row, sent[1]) if temperature else logits.argmax(-1)[row]
+    return torch.stack([tokens.double(), probabilities[row, tokens].log().double()])
 
 
 def quantiles(probabilities: Tensor, rows: Tensor, shares: Tensor) -> Tensor:

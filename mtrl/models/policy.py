@@ -157,7 +157,7 @@ class Policy:
             if first and isinstance(engine, TreeEngine) and self.device.type == "cuda":
                 engine.decoding = fastest_decoding(self.model, engine.decoding, CudaCapture)
             # Speculative decoding costs the host more time than it saves a GPU.
-            yield LocalSampler(engine.decoder(), self.device.type != "cuda", version)
+            yield LocalSampler(engine.decoder(), self.device.type != "cuda", version, self.renderer)
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         """The trained tokens' log-probs."""

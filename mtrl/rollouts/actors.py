@@ -6,17 +6,15 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, cast
+from uuid import uuid4
 
 import numpy as np
 
 from mtrl.chat.actions import (
     as_message,
     call_ids,
-    closes_an_action,
-    has_overrun,
-    is_thinking,
     message_key,
     message_text,
     parse_action,
@@ -27,8 +25,8 @@ from mtrl.errors import UsageError
 from mtrl.files.journal import Journal
 from mtrl.rollouts.limits import TokenBudget
 from mtrl.runtime.launcher import ALONE
-from mtrl.sampling.sampler import Completion, Sampler, SamplingParams
-from mtrl.types import Episode, Message, Tools, Turn, TurnStop, context_ids
+from mtrl.sampling.sampler import Completion, Sampler, SamplingParams, StopRules, TurnWriter
+from mtrl.types import Episode, Message, Tools, Turn, context_ids
 
 
 @dataclass(eq=False)
@@ -37,6 +35,7 @@ class Chat:
 
     episode: Episode
     seed: np.random.SeedSequence
+    temperature: float = 1.0
     messages: list[Message] = field(default_factory=list)
     """What it was shown for its latest turn."""
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -53,6 +52,8 @@ class Chat:
     continued: int = 0
     """The turns that went on from an earlier one."""
     as_sent: GrowingMap[tuple[Message, Message]] = field(default_factory=GrowingMap)
+    cache_key: str = field(default_factory=lambda: uuid4().hex, init=False)
+    """It names the sampler's KV cache. A copy of the chat gets a new one."""
     _keys: GrowingMap[bytes] = field(default_factory=GrowingMap)
 
     def parent_in(self, messages: list[Message]) -> tuple[int, list[Message]] | None:
@@ -73,7 +74,7 @@ class Chat:
     def _digests_from_the_end(self, messages: list[Message]) -> Iterator[tuple[int, bytes]]:
         """Of the chat up to each of the assistant's messages."""
         tools = json.dumps(self.tools, sort_keys=True).encode()
-        keys = self._keys.of(messages, lambda own: hashlib.sha1(message_key(own).encode()).digest())
+        keys = self._keys.of(messages, lambda m: hashlib.sha1(message_key(m).encode()).digest())
         for place in reversed(range(len(messages))):
             if messages[place]["role"] == "assistant":
                 yield place, hashlib.sha256(tools + b"".join(keys[: place + 1])).digest()
@@ -143,7 +144,7 @@ class Inference(ABC):
         """Later batches take the weights as they are now. Every rank calls it."""
 
     @abstractmethod
-    def actors(self, temperature: float) -> AbstractContextManager[Mapping[str, Actor]]:
+    def actors(self) -> AbstractContextManager[Mapping[str, Actor]]:
         """One for each role, good for one batch."""
 
 
@@ -151,7 +152,6 @@ class Inference(ABC):
 class TokenActor(Actor):
     renderer: Renderer
     sampler: Sampler
-    temperature: float
 
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
         if (found := chat.parent_in(messages)) is None:
@@ -177,20 +177,24 @@ class TokenActor(Actor):
         if turn.new_context:
             self.release(chat)
             [chat.seed] = chat.seed.spawn(1)
-        writer = _TurnWriter(turn, self.renderer, room)
-        if room.left <= 0:
+        rules = StopRules(room.tokens, room.thinking, [*room.stop], turn.prompt_ids[-TAIL_TOKENS:])
+        writer = TurnWriter(rules, self.renderer, turn)
+        room.tokens = writer.budgets  # so that the caller can tell which one ran out
+        if not writer.has_room:
             return Reply(None)
         recalled = journal and journal.recall("turn")
         turn.prompt_ids = (recalled or {}).get("prompt_ids", turn.prompt_ids)
         context = context_ids(chat.episode.turns, turn)
         while not writer.has_ended:
-            stops = self.renderer.end_ids, writer.take
-            params = SamplingParams(writer.max_tokens, self.temperature, *stops, chat.seed, chat)
             if journal and recalled:
-                completion = _replayed(recalled, turn, params, journal)
+                completion = _replayed(recalled, turn, journal)
             else:
+                params = self._params(chat, writer.max_tokens, replace(rules, sampled=[*turn.ids]))
                 completion = await self.sampler.sample(context + turn.spoken, params)
-            turn.logprobs += completion.logprobs
+            for token, logprob in zip(completion.ids, completion.logprobs, strict=True):
+                turn.logprobs.append(logprob)
+                if writer.take(token):
+                    break
             turn.version = completion.version
         if journal and not recalled:
             entry = {"ids": turn.ids, "logprobs": turn.logprobs, "policy": turn.version}
@@ -203,87 +207,21 @@ class TokenActor(Actor):
         return Reply(action, len(turn.prompt_ids), len(turn.ids))
 
     def release(self, chat: Chat) -> None:
-        self.sampler.release(chat)
+        self.sampler.release(chat.cache_key)
 
-
-class _TurnWriter:
-    """Takes a turn's tokens as they come. It says when to stop, and closes a spent thought."""
-
-    def __init__(self, turn: Turn, renderer: Renderer, room: TokenBudget):
-        self._turn, self._renderer, self._room = turn, renderer, room
-        self.has_ended, self.max_tokens = False, 0
-        self._spoken: list[int] = []
-        self._counted = 0  # the tokens that have been taken off its room
-        self._is_thinking = room.thinking is not None and renderer.opens_thinking(turn.prompt_ids)
-        self._has_acted = False
-        self._enforce_the_budget()
-
-    def take(self, token: int) -> bool:
-        """Whether sampling must stop: at the turn's end, or to go on after forced tokens."""
-        turn = self._turn
-        turn.ids.append(token)
-        self._spoken.append(token)
-        is_plain = self._room.thinking is None and not (self._has_acted or self._room.stop)
-        if is_plain and self.max_tokens > 1 and self._renderer.is_ordinary(token):
-            self.max_tokens -= 1  # the usual case, for which a GPU waits at every step
-            return False
-        turn.thinking_tokens += self._is_thinking
-        new, self._counted = len(turn.ids) - self._counted, len(turn.ids)
-        for limit in self._room.tokens:
-            self._room.tokens[limit] -= 0 if self._is_thinking and limit == "turn_tokens" else new
-        stop = self._stop_reason()
-        forced = not stop and self._enforce_the_budget()
-        if stop or self._room.left <= 0:
-            turn.stop, self.has_ended = stop or "token_limit", True
-        return self.has_ended or forced
-
-    def _stop_reason(self) -> TurnStop | None:
-        renderer, spoken, turn = self._renderer, self._spoken, self._turn
-        if spoken[-1] in renderer.end_ids:
-            return "end_of_turn"
-        if stops := self._room.stop:  # a token holds at least one byte
-            tail = renderer.decode(spoken[-max(len(stop.encode()) for stop in stops) - 1 :])
-            if any(stop in tail for stop in stops):
-                said = renderer.thought.after_the_thought(renderer.text(turn))
-                if any(stop in said for stop in stops):
-                    return "action_closed"
-        if not renderer.is_ordinary(spoken[-1]):
-            # Reading the whole turn at every token would make a long thought quadratic.
-            tail, thought = renderer.decode(spoken[-TAIL_TOKENS:]), renderer.thought
-            in_tags = renderer.tool_format == "tags"  # a model's own format ends its turns itself
-            if self._room.thinking is not None and (
-                thought.open_tag in tail or thought.close_tag in tail
-            ):
-                self._is_thinking = (is_thinking if in_tags else thought.is_open_in)(
-                    renderer.text(turn)
-                )
-            self._has_acted = self._has_acted or (in_tags and closes_an_action(tail))
-        return "action_closed" if self._has_acted and has_overrun(renderer.text(turn)) else None
-
-    def _enforce_the_budget(self) -> bool:
-        """Whether tokens were forced. They are only if one more can be sampled after them."""
-        room, closing = self._room, self._renderer.end_of_thinking
-        thinking_left = (room.thinking or 0) - self._turn.thinking_tokens
-        is_due = self._is_thinking and thinking_left <= 0
-        if is_due and "context_tokens" in room.tokens:
-            room.tokens["context_tokens"] -= len(closing)
-        if forced := is_due and room.left > 0:
-            self._turn.forced.append((len(self._turn.ids), list(closing)))
-            self._spoken += closing
-            self._is_thinking = False
-        self.max_tokens = min(
-            left + thinking_left * (limit == "turn_tokens") for limit, left in room.tokens.items()
+    def _params(self, chat: Chat, max_tokens: int, rules: StopRules) -> SamplingParams:
+        seed, stream = cast(list[int], chat.seed.entropy), tuple(chat.seed.spawn_key)
+        ends = frozenset(self.renderer.end_ids)
+        return SamplingParams(
+            max_tokens, chat.temperature, ends, rules, seed, stream, chat.cache_key
         )
-        return forced
 
 
-def _replayed(entry: Any, turn: Turn, params: SamplingParams, journal: Journal) -> Completion:
-    draws = list(zip(entry["ids"], entry["logprobs"], strict=True))[len(turn.ids) :]
-    if not draws or entry["prompt"] != _checksum(turn.prompt_ids):
+def _replayed(entry: Any, turn: Turn, journal: Journal) -> Completion:
+    known = len(turn.ids)
+    if len(entry["ids"]) <= known or entry["prompt"] != _checksum(turn.prompt_ids):
         raise journal.mismatch()
-    completion = Completion(entry["policy"])
-    completion.extend(draws, params)
-    return completion
+    return Completion(entry["policy"], entry["ids"][known:], entry["logprobs"][known:])
 
 
 def _checksum(ids: list[int]) -> int:

@@ -31,6 +31,6 @@ def unbiased_branches(starts: Sequence[EpisodeRequest], trunks: Trunks) -> list[
     places = cycle((depth, first) for first in range(len(others)) for depth in depths)
     branches = []
     for start, (depth, first) in zip(starts, places, strict=False):
-        if trunk := next((own for own in others[first:] if depth < len(own)), None):
+        if trunk := next((other for other in others[first:] if depth < len(other)), None):
             branches.append(replace(start, snapshot=trunk[depth]))
     return branches

@@ -74,7 +74,7 @@ class ChatAPI(Inference, Actor):
         self._in_tags, self.ledger = config.tool_format == "tags", Ledger()
         self._sends_stops, self._respells_names = True, False
 
-    def actors(self, temperature: float) -> AbstractContextManager[Mapping[str, Actor]]:
+    def actors(self) -> AbstractContextManager[Mapping[str, Actor]]:
         return nullcontext({self._role: self})
 
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
@@ -118,6 +118,7 @@ class ChatAPI(Inference, Actor):
             "messages": messages,
             "tools": chat.tools,
             "seed": int(seeds[-1]),
+            "temperature": chat.temperature,
             "as_sent": chat.as_sent.of(messages, partial(_for_the_server, chat.sent_back)),
             "stop": (chat.request or {}).get("stop"),
         }
@@ -150,7 +151,7 @@ class ChatAPI(Inference, Actor):
         if len(self._failures) >= _FAILURES_IN_A_ROW:
             raise EnvFailure(self._failures[-1])
         body = self._body(request, self._in_tags)
-        body |= {"max_tokens": max_tokens, "temperature": config.temperature}
+        body |= {"max_tokens": max_tokens, "temperature": request["temperature"]}
         spellings = _spellings(body) if self._respells_names else {}
         try:
             reply = self._server.complete(_read, RETRIES, **_renamed(body, spellings))

@@ -1,7 +1,7 @@
 """Which episodes each training step gets: their tasks, the rank that plays them, and when."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from mtrl.config.commands import TrainConfig
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.crashes import lower_rewards_that_raised
-from mtrl.rollouts.groups import Batch, Group, Groups
+from mtrl.rollouts.groups import GroupRequest, GroupResult, OnFinished, RolloutWorker
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream, TaskSource
@@ -21,20 +21,20 @@ from mtrl.runtime.background import in_background
 from mtrl.runtime.launcher import ALONE, Ranks
 from mtrl.types import AGENT, Episode, unaided
 
-
-@dataclass
-class InFlightGroup:
-    """With segments: one of a batch's places for a group. It is refilled when the group ends."""
-
-    group: int = -1
-    segments_emitted: Sequence[int] | None = None
-    """For each of its episodes, the segments that were handed over. None if the slot is free."""
+_SHORT_EPISODE = 32  # turns, up to which an episode is quicker to play again than to journal
 
 
-def play(batch: Batch, inference: Inference) -> list[Episode]:
+def play(
+    requests: Sequence[GroupRequest],
+    envs: EnvPool,
+    inference: Inference,
+    step: int | None = None,
+    on_finished: OnFinished | None = None,
+) -> list[Episode]:
     """Whole episodes, with the weights as they are now. Every rank gets all of them."""
-    inference.sync(batch.step)
-    return _from_all_ranks(inference, partial(_play_share, batch, inference))
+    inference.sync(step)
+    share = partial(_play_share, requests, envs, inference, step, on_finished=on_finished)
+    return _episodes_of(_from_all_ranks(inference, share))
 
 
 def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
@@ -49,8 +49,18 @@ def unless_all_failed(episodes: list[Episode]) -> list[Episode]:
     return episodes
 
 
+@dataclass
+class InFlightGroup:
+    """With segments: one of a batch's places for a group. It is refilled when the group ends."""
+
+    group: int = -1
+    task: int = -1
+    segments_emitted: list[int] | None = None
+    """For each of its episodes, the segments that were handed over. None if the place is free."""
+
+
 class Collector:
-    """A step's tasks and seeds follow from its number, the `slots` and the `tasks.history`."""
+    """A step's requests follow from its number, the groups `in_flight` and the `tasks.history`."""
 
     def __init__(
         self,
@@ -58,157 +68,169 @@ class Collector:
         envs: EnvPool,
         inference: Inference,
         set_aside: Collection[int] = (),
+        asks_the_expert: bool = False,
+        journals: Path | None = None,
     ):
-        """The tasks that are `set_aside` are never trained on."""
+        """The tasks that are `set_aside` are never trained on. `journals` is a folder."""
         self._config, self.envs, self.inference = config, envs, inference
         self.limits = Limits.of(config, *inference.contexts)
-        self.journals: Path | None = None
-        self.asks_the_expert, self.set_aside = False, set_aside
+        self._asks_the_expert, self.set_aside = asks_the_expert, set_aside
+        is_long = envs.max_turns > _SHORT_EPISODE or bool(config.segment_turns)
+        self.journals = (
+            journals if (is_long if config.journal is None else config.journal) else None
+        )
         self.tasks = TaskSource(envs, config.seed, set_aside, config.task_sampler)
-        self._chosen: dict[int, list[int]] = {}
         runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
         self.max_staleness = config.max_staleness if runs_ahead else 0
-        self._ahead: dict[int, Future[list[Episode]]] = {}
-        self.slots = [
-            InFlightGroup() for _ in range(config.tasks_per_step if config.segment_turns else 0)
-        ]
-        self._segments: Groups | None = None
-        self._own_groups: dict[int, Group] = {}
+        self._ahead: dict[int, tuple[list[GroupRequest], Future[list[GroupResult]]]] = {}
+        places = config.tasks_per_step if config.segment_turns else 0
+        self.in_flight = [InFlightGroup() for _ in range(places)]
+        self._worker: RolloutWorker | None = None
 
     def batch(self, step: int, name: str = "") -> list[Episode]:
         """A step's episodes or segments. If a step takes several batches, each has a `name`."""
         self.inference.sync(step)
-        if self.slots:
-            episodes = self._next_segments(step)
+        if self.in_flight:
+            requests, results = self._next_segments(step)
         elif self.max_staleness:
-            episodes = self.inference.ranks.once(partial(self._run_ahead, step))
+            requests, results = self.inference.ranks.once(partial(self._run_ahead, step))
         else:
-            share = partial(_play_share, self._batch_of(step, name), self.inference)
-            episodes = _from_all_ranks(self.inference, share)
+            requests = self._requests(step, name)
+            share = partial(_play_share, requests, self.envs, self.inference, step)
+            results = _from_all_ranks(self.inference, share)
+        episodes = _episodes_of(results)
         if self.tasks.sampler:
-            self.tasks.record(step, self._tasks_of(step), unaided(episodes))
-            self._chosen.pop(step - 1, None)
+            role, *others = self.inference.digests or [""]  # in a game, the role that begins counts
+            counted = [e for e in unaided(episodes) if e.role == role or not others]
+            ended = {r.group: r.task for r in requests if r.group not in self.open_groups}
+            self.tasks.record(step, ended, counted)
         return unless_all_failed(episodes)
 
-    def play(self, batch: Batch) -> list[Episode]:
-        """Another batch, such as held-out tasks, between the steps."""
-        wait(self._ahead.values())
-        return unless_all_failed(play(batch, self.inference))
+    def play(
+        self, requests: Sequence[GroupRequest], envs: EnvPool, on_finished: OnFinished
+    ) -> list[Episode]:
+        """Other groups, such as held-out tasks, between the steps."""
+        self._wait_for_batches_ahead()
+        return unless_all_failed(play(requests, envs, self.inference, on_finished=on_finished))
 
     @property
     def open_groups(self) -> set[int]:
         """Those that go on in a later step."""
-        return {slot.group for slot in self.slots if slot.segments_emitted is not None}
+        return {place.group for place in self.in_flight if place.segments_emitted is not None}
 
     def still_needs(self, journal: str, steps: int) -> bool:
         """Whether a run that resumes after so many steps would read that journal."""
         kind, number, *_ = journal.split("-")
-        if kind == "group" and self.slots:
+        if kind == "group" and self.in_flight:
             return int(number) in self.open_groups or int(number) > self._newest_group
         return kind == "step" and int(number) >= steps
 
     def close(self) -> None:
         """The inference must have been closed first, which ends the batches that ran ahead."""
-        wait(self._ahead.values())
-        if self._segments:
-            self._segments.close()
+        self._wait_for_batches_ahead()
+        if self._worker:
+            self._worker.close()
 
     @property
     def _newest_group(self) -> int:
-        return max(slot.group for slot in self.slots)
+        return max(place.group for place in self.in_flight)
 
-    def _tasks_of(self, step: int) -> list[int]:
-        """A batch that runs ahead cannot know how those just before it went."""
-        count = self._config.tasks_per_step
-        if not self.tasks.sampler:
-            return self.tasks.take(step * count, count)
-        if step not in self._chosen:
-            self._chosen[step] = self.tasks.take(step * count, count, step - self.max_staleness)
-        return self._chosen[step]
-
-    def _batch_of(self, step: int, name: str = "") -> Batch:
-        config, stem = self._config, f"step-{step}-{name}".rstrip("-")
-        return Batch(
-            self.envs,
-            self._tasks_of(step),
+    def _request(self, group: int, task: int, seed: list[int], journal: str) -> GroupRequest:
+        config = self._config
+        return GroupRequest(
+            group,
+            task,
             config.group_size,
-            [config.seed, Stream.ROLLOUTS, step],
+            [config.seed, Stream.ROLLOUTS, *seed],
             replace(
                 self.limits, random_budgets=config.random_budgets, segment=config.segment_turns
             ),
             config.temperature,
             config.branching,
-            step,
-            self.journals and self.journals / stem,
-            asks_the_expert=self.asks_the_expert,
-            solved_prefixes=config.solved_prefixes,
+            config.solved_prefixes,
+            self._asks_the_expert,
+            self.journals and self.journals / journal,
         )
 
-    def _run_ahead(self, step: int) -> list[Episode]:
+    def _requests(self, step: int, name: str = "") -> list[GroupRequest]:
+        """A batch that runs ahead cannot know how those just before it went."""
+        count, journal = self._config.tasks_per_step, f"step-{step}-{name}".rstrip("-")
+        tasks = self.tasks.take(step * count, count, step - self.max_staleness)
+        return [self._request(group, task, [step], journal) for group, task in enumerate(tasks)]
+
+    def _run_ahead(self, step: int) -> tuple[list[GroupRequest], list[GroupResult]]:
         """Batches play one at a time, each on the latest weights, while the trainer learns."""
 
-        def after(earlier: list[Future[list[Episode]]], batch: Batch) -> list[Episode]:
+        def play_after(
+            earlier: list[Future[list[GroupResult]]], requests: list[GroupRequest], number: int
+        ) -> list[GroupResult]:
             wait(earlier)
-            lower_rewards_that_raised(episodes := _play_share(batch, self.inference, ALONE))
-            return episodes
+            return _play_share(requests, self.envs, self.inference, number, ALONE)
 
         reach = step + self.max_staleness + 1
         for number in range(step, min(reach, self._config.step_limit or reach)):
             if number not in self._ahead:
-                earlier = list(self._ahead.values())
-                self._ahead[number] = in_background(after, earlier, self._batch_of(number))
-        episodes = self._ahead[step].result()
+                earlier, requests = [f for _, f in self._ahead.values()], self._requests(number)
+                self._ahead[number] = requests, in_background(play_after, earlier, requests, number)
+        requests, future = self._ahead[step]
+        results = future.result()
         del self._ahead[step]
-        return episodes
+        return requests, results
 
-    def _next_segments(self, step: int) -> list[Episode]:
-        """Every rank refills the slots alike, and then learns how far the others' have come."""
-        for slot in self.slots:
-            if slot.segments_emitted is None:
-                slot.group, slot.segments_emitted = (
-                    self._newest_group + 1,
-                    [0] * self._config.group_size,
-                )
-        episodes = _from_all_ranks(self.inference, partial(self._advance_share, step))
-        own = {n: None if g.has_ended else g.segments_emitted for n, g in self._own_groups.items()}
-        for number, segments_emitted in chain(*self.inference.ranks.gather(list(own.items()))):
-            self.slots[number].segments_emitted = segments_emitted
-        places = {slot.group: number for number, slot in enumerate(self.slots)}
-        return sorted(episodes, key=lambda episode: places[episode.group])
+    def _wait_for_batches_ahead(self) -> None:
+        wait(future for _, future in self._ahead.values())
 
-    def _advance_share(self, step: int, ranks: Ranks) -> list[Episode]:
-        patience, journals = self._config.straggler_seconds, self.journals
-        seed = [self._config.seed, Stream.ROLLOUTS]
-        batch = replace(self._batch_of(step), seed=seed, journals=journals and journals / "group")
-        groups = self._segments = self._segments or Groups(batch, self.inference, ranks, patience)
-        for number, slot in list(enumerate(self.slots))[ranks.share]:
-            if number not in self._own_groups or self._own_groups[number].has_ended:
-                [task] = self.tasks.take(slot.group, 1)
-                pairs = zip(
-                    batch.starts(task, slot.group), slot.segments_emitted or (), strict=True
-                )
-                self._own_groups[number] = groups.add(
-                    [replace(s, segments_emitted=n) for s, n in pairs]
-                )
-        return groups.advance(step)
+    def _next_segments(self, step: int) -> tuple[list[GroupRequest], list[GroupResult]]:
+        """Every rank refills the places alike, and then learns how far the others' have come."""
+        free = [place for place in self.in_flight if place.segments_emitted is None]
+        first = self._newest_group + 1
+        for n, task in enumerate(self.tasks.take(first, len(free), step)):
+            free[n].group, free[n].task = first + n, task
+        requests = [
+            replace(
+                self._request(p.group, p.task, [], "group"), segments_emitted=p.segments_emitted
+            )
+            for p in self.in_flight
+        ]
+
+        def advance(ranks: Ranks) -> list[GroupResult]:
+            patience = self._config.straggler_seconds
+            self._worker = self._worker or RolloutWorker(self.envs, self.inference, ranks, patience)
+            for request in requests[ranks.share]:
+                self._worker.submit(request)
+            return self._worker.advance(step)
+
+        results = {result.group: result for result in _from_all_ranks(self.inference, advance)}
+        for place in self.in_flight:
+            place.segments_emitted = results[place.group].segments_emitted
+        return requests, [results[place.group] for place in self.in_flight]
 
 
-def _play_share(batch: Batch, inference: Inference, ranks: Ranks) -> list[Episode]:
-    """A share of the tasks is played just as it would be among the rest."""
-    with closing(Groups(batch, inference, ranks)) as groups:
-        for group, task in list(enumerate(batch.tasks))[ranks.share]:
-            groups.add(batch.starts(task, group))
-        return groups.advance(batch.step)
+def _play_share(
+    requests: Sequence[GroupRequest],
+    envs: EnvPool,
+    inference: Inference,
+    step: int | None,
+    ranks: Ranks,
+    on_finished: OnFinished | None = None,
+) -> list[GroupResult]:
+    """A share of the groups is played just as it would be among the rest."""
+    with closing(RolloutWorker(envs, inference, ranks, on_finished=on_finished)) as worker:
+        for request in requests[ranks.share]:
+            worker.submit(request)
+        return worker.advance(step)
 
 
 def _from_all_ranks(
-    inference: Inference, play_share: Callable[[Ranks], list[Episode]]
-) -> list[Episode]:
+    inference: Inference, play_share: Callable[[Ranks], list[GroupResult]]
+) -> list[GroupResult]:
     ranks = inference.ranks
     if inference.is_remote:
-        shares = [ranks.once(partial(play_share, ALONE))]
-    else:
-        shares = ranks.gather(play_share(ranks))
-    episodes = sorted(chain(*shares), key=lambda episode: episode.group)
+        return ranks.once(partial(play_share, ALONE))
+    return sorted(chain(*ranks.gather(play_share(ranks))), key=lambda result: result.group)
+
+
+def _episodes_of(results: Iterable[GroupResult]) -> list[Episode]:
+    episodes = [episode for result in results for episode in result.episodes]
     lower_rewards_that_raised(episodes)
     return episodes

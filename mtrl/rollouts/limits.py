@@ -88,11 +88,11 @@ class Limits:
             call_price=config.call_price,
         )
 
-    def with_own(self, own: Mapping[str, Any]) -> "Limits":
+    def with_own(self, keys: Mapping[str, Any]) -> "Limits":
         """With the settings of one environment of a mixture. The context can only shrink."""
-        limits = {name: own[key] for key, name in _FIELDS.items() if key in own}
-        contexts = filter(None, (self.context, own.get("max_context_tokens")))
-        return replace(self, **limits, context=min(contexts, default=None)) if own else self
+        limits = {name: keys[key] for key, name in _FIELDS.items() if key in keys}
+        contexts = filter(None, (self.context, keys.get("max_context_tokens")))
+        return replace(self, **limits, context=min(contexts, default=None)) if keys else self
 
     @property
     def budgeted(self) -> bool:

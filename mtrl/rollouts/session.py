@@ -79,6 +79,7 @@ class EpisodeRequest:
     member: int
     env_seed: int
     seed: np.random.SeedSequence
+    temperature: float = 1.0
     journal: Path | None = None
     snapshot: Snapshot | None = None
     """Where it branches off; None for the task's beginning."""
@@ -344,7 +345,7 @@ class Session:
             episode.question = "" if task.messages else shorten(task.question, _QUESTION_CHARS)
             episode.trunk = start.snapshot.member if start.snapshot else None
             episode.expert_turns = len(start.prefix)
-            self._chats[role] = Chat(episode, start.seed)
+            self._chats[role] = Chat(episode, start.seed, start.temperature)
         return self._chats[role]
 
     async def _write(self, chat: Chat, turn: Turn, room: TokenBudget) -> Reply:

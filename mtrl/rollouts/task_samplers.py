@@ -35,7 +35,7 @@ def disagreement(
     seldom been tried, drawn in proportion to how often recent groups of their kind disagreed.
     """
     disagrees = {attempt.task: attempt.reward_std > _ROUNDING for attempt in history}
-    contested = np.array([task for task, own in disagrees.items() if own], dtype=int)
+    contested = np.array([task for task, did in disagrees.items() if did], dtype=int)
     again = rng.permutation(contested)[: (count + rng.integers(2)) // 2]
 
     if len(again) == count:

@@ -2,14 +2,14 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 from heapq import merge
 from itertools import count as count_up
-from itertools import groupby, islice
+from itertools import islice
 from statistics import fmean, pstdev
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -33,6 +33,14 @@ class Stream(IntEnum):
     PARTNERS = auto()
     TASK_SAMPLER = auto()
     FIRST_LOOK = auto()
+
+
+class SegmentScore(NamedTuple):
+    group: int
+    member: int
+    reward: float
+    success: bool
+    failed: bool
 
 
 class Order:
@@ -85,7 +93,7 @@ class Interleaving:
         def places(source: int, share: float) -> Iterator[tuple[float, int, int]]:
             return (((index + 0.5) / share, source, index) for index in count_up())
 
-        self._coming = merge(*(places(*own) for own in enumerate(shares)))
+        self._coming = merge(*(places(source, share) for source, share in enumerate(shares)))
         self._known: list[tuple[int, int]] = []
 
     def take(self, start: int, count: int) -> list[tuple[int, int]]:
@@ -118,24 +126,35 @@ class TaskSource:
         ]
         self.sampler = sampler_of(sampler)
         self.history: list[Attempt] = []
-        """It is kept only for a sampler, and is the only state."""
+        self.segments: list[SegmentScore] = []
+        """Those of the groups that go on. Both lists are kept only for a sampler."""
 
     def take(self, start: int, count: int, before_step: int = 0) -> list[int]:
         """A sampler learns of the attempts `before_step`."""
         places, chosen = self._interleaving.take(start, count), {}
         for source, order in enumerate(self._orders):
-            if own := [index for other, index in places if other == source]:
-                sampled = self.sampler and self._sample(source, own[0], len(own), before_step)
-                chosen[source] = iter(sampled or order.take(own[0], len(own)))
+            if indices := [index for other, index in places if other == source]:
+                first, size = indices[0], len(indices)
+                sampled = self.sampler and self._sample(source, first, size, before_step)
+                chosen[source] = iter(sampled or order.take(first, size))
         return [self._envs.members[source].numbers[next(chosen[source])] for source, _ in places]
 
-    def record(self, step: int, tasks: Sequence[int], episodes: Sequence[Episode]) -> None:
-        """In a game, the role that begins counts."""
-        scored = (e for e in episodes if not e.failure and e.role == episodes[0].role)
-        for number, members in groupby(scored if self.sampler else (), lambda e: e.group):
-            group = list(members)
-            success, spread = fmean(e.success for e in group), pstdev(e.reward for e in group)
-            self.history.append(Attempt(tasks[number], step, success, spread))
+    def record(self, step: int, ended: Mapping[int, int], episodes: Sequence[Episode]) -> None:
+        """`ended` are the groups that these episodes complete, each with its task."""
+        self.segments += (
+            SegmentScore(e.group, e.member, e.reward, e.success, bool(e.failure)) for e in episodes
+        )
+        for group, task in ended.items():
+            scores = [score for score in self.segments if score.group == group]
+            failed = {score.member for score in scores if score.failed}
+            rewards, solved = defaultdict[int, float](float), dict[int, bool]()
+            for score in (score for score in scores if score.member not in failed):
+                rewards[score.member] += score.reward
+                solved[score.member] = score.success
+            if rewards:
+                success, spread = fmean(solved.values()), pstdev(rewards.values())
+                self.history.append(Attempt(task, step, success, spread))
+        self.segments = [score for score in self.segments if score.group not in ended]
 
     def _sample(self, source: int, start: int, count: int, before_step: int) -> list[int]:
         """The sampler sees one environment's tasks, without those that are set aside."""

@@ -9,14 +9,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mtrl import registry
-from mtrl.config.commands import (
-    TINY,
-    ModelConfig,
-    SamplerKeys,
-    TrainConfig,
-    merge_keys,
-    with_defaults,
-)
+from mtrl.config.commands import TINY, ModelConfig, TrainConfig, merge_keys, with_defaults
+from mtrl.config.groups import SamplerKeys
 from mtrl.config.objects import require_objects, storable
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.cache import is_the_same_copy

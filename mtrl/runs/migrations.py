@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from mtrl import registry
-from mtrl.config.commands import EnvConfig
+from mtrl.config.groups import EnvConfig
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.documents import read_yaml
 from mtrl.rewards.dialogue import SENT

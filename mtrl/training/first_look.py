@@ -15,7 +15,7 @@ from mtrl.evaluation.scores import held_out_in
 from mtrl.models.inference import LocalInference
 from mtrl.rollouts.collector import play, unless_all_failed
 from mtrl.rollouts.demonstrations import Demos
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream
@@ -90,8 +90,9 @@ def _trial(
     tasks, seed = held_out_in(envs, _TASKS), [config.start_seed, Stream.FIRST_LOOK]
     limits = replace(Limits.of(config, *inference.contexts), turn=limit)
     with progress.bar("first look", len(tasks), at_once=len(tasks)) as advance:
-        batch = Batch(envs, tasks, 1, seed, limits, config.temperature, on_finished=advance)
-        return [e for e in unless_all_failed(play(batch, inference)) if not e.failure]
+        requests = requests_for(tasks, 1, seed, limits, temperature=config.temperature)
+        episodes = play(requests, envs, inference, on_finished=advance)
+    return [episode for episode in unless_all_failed(episodes) if not episode.failure]
 
 
 def _is_noise(turn: Turn) -> bool:

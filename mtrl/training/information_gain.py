@@ -26,9 +26,9 @@ def reward_information_gain(episodes: Sequence[Episode], algorithm: Algorithm) -
     """
     scored = [episode for episode in episodes if episode.turns and not episode.failure]
     rows = [_rows(episode, episode.answers[0], algorithm) for episode in scored]
-    measured = iter(algorithm.learner.measure([row for own in rows for row in own]))
-    for episode, own in zip(scored, rows, strict=True):
-        beliefs = [exp(fmean(next(measured))) for _ in own]
+    measured = iter(algorithm.learner.measure([row for states in rows for row in states]))
+    for episode, states in zip(scored, rows, strict=True):
+        beliefs = [exp(fmean(next(measured))) for _ in states]
         for turn, (before, after) in zip(episode.turns, pairwise(beliefs), strict=False):
             gain = algorithm.config.information_gain * (after - before)
             turn.rewards = turn.rewards | {REWARD: gain}  # a branch shares its trunk's dict
@@ -37,7 +37,8 @@ def reward_information_gain(episodes: Sequence[Episode], algorithm: Algorithm) -
 def _rows(episode: Episode, answer: str, algorithm: Algorithm) -> list[Row]:
     """One for each state in which the policy took a turn, while the answer fits the context."""
     rows, limit = [], algorithm.policy.max_positions
-    for k, turn in enumerate(episode.turns):
+    goes_on = [episode.next_turn] if episode.next_turn and episode.ending == "segment" else []
+    for k, turn in enumerate([*episode.turns, *goes_on]):
         context = context_ids(episode.turns[:k], turn)
         opening, ids = _answer_ids(algorithm.policy.renderer, turn.prompt_ids, answer)
         whole = context + opening + ids

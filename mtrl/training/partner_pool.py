@@ -41,9 +41,9 @@ class PartnerPool:
     def state(self) -> dict[str, Tensor]:
         tensors = {}
         for number, past in enumerate(self._past):
-            for (role, name), own in past.items():
+            for (role, name), weights in past.items():
                 policy = self._learners[role]
-                whole = policy.placement.whole(name, own.to(policy.device))
+                whole = policy.placement.whole(name, weights.to(policy.device))
                 tensors[f"{number}/{role}/{name}"] = whole.cpu()
         return tensors
 

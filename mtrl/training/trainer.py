@@ -1,18 +1,15 @@
-"""A run's policies with their algorithms, and one step of training them."""
+"""A run's policies with their algorithms, and the parts of a step: collect, credit, update."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
-from statistics import fmean, pstdev
-from time import perf_counter
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from mtrl.config.commands import TrainConfig
-from mtrl.evaluation.scores import by_env, by_name, judge_usage, leading, measures
 from mtrl.models.inference import LocalInference
 from mtrl.models.loading import load_tensors
 from mtrl.models.policy import Policy
@@ -20,10 +17,11 @@ from mtrl.rollouts.collector import Collector, InFlightGroup
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.rollouts.groups import FAILED
 from mtrl.rollouts.task_samplers import Attempt
-from mtrl.rollouts.tasks import Stream
+from mtrl.rollouts.tasks import SegmentScore, Stream
 from mtrl.runs.checkpoints import ATTEMPTS, AVERAGE, OPEN_EPISODES, POOL, SEGMENTS, WEIGHTS
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import RunFolder
+from mtrl.runs.migrations import migrated_slots
 from mtrl.trainers.algorithms.base import Algorithm, Files, Metrics, OnPolicy
 from mtrl.trainers.algorithms.sft import SFT
 from mtrl.trainers.credit.branches import weigh_turns
@@ -32,17 +30,24 @@ from mtrl.trainers.credit.segments import credit_segments, place_late_rewards
 from mtrl.trainers.learner import WeightAverage
 from mtrl.training.information_gain import reward_information_gain
 from mtrl.training.partner_pool import PartnerPool
-from mtrl.types import Episode, unaided
-
-Inspect = Callable[[list[Episode]], None]
+from mtrl.types import Episode
 
 
-@dataclass
-class StepResult:
-    metrics: Metrics
-    tokens: int
-    """What it spent of `token_budget`: tokens sampled, or tokens imitated."""
-    episodes: list[Episode] = field(default_factory=list)
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    episodes: list[Episode]
+    by_role: dict[str, list[Episode]]
+
+
+@dataclass(frozen=True)
+class Credited:
+    """What one policy trains on. With segments, that may include those of earlier steps."""
+
+    algorithm: OnPolicy
+    roles: list[str]
+    episodes: list[Episode]
+    metrics: Metrics = field(default_factory=dict)
 
 
 class TrainState:
@@ -60,23 +65,28 @@ class TrainState:
         if self.warmup.learner is not self.algorithm.learner:
             self.warmup.learner.optimizer.state.clear()
 
+    def weights(self) -> dict[str, torch.Tensor]:
+        return self.policy.placement.all_whole(self.policy.trainable)
+
+    def load_weights(self, checkpoint: Path) -> None:
+        self.policy.placement.load_into(self.policy.trainable, checkpoint / self.folder / WEIGHTS)
+
     def state(self, steps: int) -> Files:
-        files = {WEIGHTS: self.policy.placement.all_whole(self.policy.trainable)}
-        files |= (self.algorithm if steps else self.warmup).state()
+        files = {WEIGHTS: self.weights(), **(self.algorithm if steps else self.warmup).state()}
         if average := self.average.state():
             files[AVERAGE] = average
         return {str(Path(self.folder, name)): tensors for name, tensors in files.items()}
 
     def load(self, checkpoint: Path, steps: int) -> None:
         folder = checkpoint / self.folder
-        self.policy.placement.load_into(self.policy.trainable, folder / WEIGHTS)
+        self.load_weights(checkpoint)
         (self.algorithm if steps else self.warmup).load(folder)
         if steps and self.algorithm.config.average_weights:
             self.average.load(folder / AVERAGE)
 
 
 class Trainer:
-    """This one learns from demonstrations. In self-play, every role has the same trainee."""
+    """It learns from demonstrations. In self-play, every role has the same policy."""
 
     def __init__(
         self,
@@ -87,14 +97,14 @@ class Trainer:
         demos: Demos,
     ):
         self.config, self.collector, self._demos = config, collector, demos
-        made: dict[Policy, TrainState] = {}
+        states: dict[Policy, TrainState] = {}
         for role, policy in policies.items():
-            if policy not in made:
+            if policy not in states:
                 algorithm = kind(config, policy, collector.envs.max_turns)
                 algorithm.is_in_a_game = len(policies) > 1
-                made[policy] = TrainState(role if made else "", algorithm)
-        self.trainees = list(made.values())
-        self._by_role = {role: made[policy] for role, policy in policies.items()}
+                states[policy] = TrainState(role if states else "", algorithm)
+        self.states, self.policy = list(states.values()), next(iter(states))
+        self._by_role = {role: states[policy] for role, policy in policies.items()}
         self._learners = config.learners or list(policies)
         self._warmup_chats = (
             config.warmup if config.max_demos else min(config.warmup, demos.distinct)
@@ -112,41 +122,37 @@ class Trainer:
             return ceil(left / config.sft_batch_size)
         return config.step_limit
 
-    def warm_up(self, number: int) -> StepResult:
+    def warm_up(self, step: int) -> Metrics:
         """A model that was named for a role that does not learn stays as it is."""
-        start = number * self.config.sft_batch_size
+        start = step * self.config.sft_batch_size
         count = min(self.config.sft_batch_size, self._warmup_chats - start)
         roles = [r for r in self._by_role if r in self._learners or r not in self.config.models]
-        results = [own.warmup.imitate(self._demos, start, count) for own in self._playing(roles)]
-        return StepResult(*results[0])
+        results = [state.warmup.imitate(self._demos, start, count) for state in self._of(roles)]
+        return results[0][0]
 
-    def step(self, number: int, inspect: Inspect = lambda _: None) -> StepResult:
-        """Take step `number`, counted from 0. `inspect` sees its episodes before the update."""
+    def imitate(self, step: int) -> tuple[Metrics, int]:
+        """A step of `sft`, counted from 0. With its metrics come the tokens that it imitated."""
         count = self.config.sft_batch_size
-        start, trainees = self._warmup_chats + number * count, self._playing(self._learning(number))
-        results = [cast(SFT, own.algorithm).imitate(self._demos, start, count) for own in trainees]
-        return StepResult(*results[0])
-
-    def take_credited(self) -> list[tuple[int, Episode]]:
-        """Those of `unlogged` whose advantages no later step will change."""
-        taken, self.unlogged = self.unlogged, []
-        return taken
+        start, states = self._warmup_chats + step * count, self._of(self._learning(step))
+        results = [cast(SFT, s.algorithm).imitate(self._demos, start, count) for s in states]
+        return results[0]
 
     def state(self, steps: int) -> Files:
         """Every rank calls it, and the first one's result goes into the checkpoint."""
-        return {name: own for one in self.trainees for name, own in one.state(steps).items()}
+        return {name: file for state in self.states for name, file in state.state(steps).items()}
 
     def load(self, checkpoint: Path, steps: int) -> None:
-        for trainee in self.trainees:
-            trainee.load(checkpoint, steps)
+        for state in self.states:
+            state.load(checkpoint, steps)
 
     def _learning(self, step: int) -> list[str]:
         roles, every = self._learners, self.config.alternate
         return [roles[step // every % len(roles)]] if every else roles
 
-    def _playing(self, roles: list[str]) -> dict[TrainState, list[str]]:
-        trainees = (self._by_role[role] for role in roles)
-        return {own: [role for role in roles if self._by_role[role] is own] for own in trainees}
+    def _of(self, roles: list[str]) -> dict[TrainState, list[str]]:
+        """The policies that play those roles, each with its own among them."""
+        states = (self._by_role[role] for role in roles)
+        return {state: [r for r in roles if self._by_role[r] is state] for state in states}
 
 
 class RLTrainer(Trainer):
@@ -158,101 +164,110 @@ class RLTrainer(Trainer):
     def steps(self) -> int | None:
         return self.config.step_limit
 
-    def step(self, number: int, inspect: Inspect = lambda _: None) -> StepResult:
-        """Collect, give credit, update."""
-        started, learners = perf_counter(), self._learning(number)
-        batches = self._collect(number, learners)
+    def collect(self, step: int) -> Batch:
+        """The learners share one batch, unless one of them meets a past partner."""
+        if self.pool and step % self.config.pool_every == 0:
+            self.pool.add()
+        inference, batches, shared = cast(LocalInference, self.collector.inference), {}, None
+        rng = np.random.default_rng([self.config.seed, Stream.PARTNERS, step])
+        for role in self._learning(step):
+            if partners := self.pool and self.pool.partners_of(role, rng):
+                present, inference.policies = inference.policies, {**inference.policies, **partners}
+                batches[role] = self.collector.batch(step, name=role)
+                inference.policies = present
+            else:
+                batches[role] = shared = shared or self.collector.batch(step)
         played = list({id(e): e for batch in batches.values() for e in batch}.values())
         if self.config.segment_turns:
             place_late_rewards(played, (episode for _, episode in self.unlogged))
-        inspect(played)
-        sampled, is_remote = perf_counter(), self.collector.inference.is_remote
-        by_role = {role: self._of_role(role, batches.get(role, played)) for role in self._by_role}
-        figures = {role: self._drift(role, own) for role, own in by_role.items()}
-        for trainee, roles in self._playing(learners).items():
-            algorithm = cast(OnPolicy, trainee.algorithm)
-            if self.config.information_gain:
-                reward_information_gain(played, algorithm)
-            episodes, own = self._give_credit(algorithm, {role: by_role[role] for role in roles})
-            lag = max((number - (t.version or 0) for e in episodes for t in e.turns), default=0)
-            own |= algorithm.update(episodes, off_policy=is_remote or lag > 0)
-            own |= {"staleness": lag} if is_remote or self.config.segment_turns else {}
-            figures |= {role: figures[role] | own for role in roles}
-        self.unlogged += [(number + 1, episode) for episode in played]
-        timing = {"rollout_seconds": sampled - started, "update_seconds": perf_counter() - sampled}
-        tokens = sum(episode.sampled_tokens for episode in played)
-        return StepResult({**_step_metrics(played, by_role, figures), **timing}, tokens, played)
+        by_role = {role: self._played_by(role, batches.get(role, played)) for role in self._by_role}
+        return Batch(step, played, by_role)
+
+    def give_credit(self, batch: Batch) -> list[Credited]:
+        learners = self._of(self._learning(batch.step)).items()
+        credited = [
+            self._credit(batch, cast(OnPolicy, s.algorithm), roles) for s, roles in learners
+        ]
+        self.unlogged += [(batch.step + 1, episode) for episode in batch.episodes]
+        return credited
+
+    def update(self, batch: Batch, credited: list[Credited]) -> dict[str, Metrics]:
+        """It returns each role's metrics."""
+        by_role = {role: self._drift(role, episodes) for role, episodes in batch.by_role.items()}
+        is_remote = self.collector.inference.is_remote
+        for part in credited:
+            versions = (turn.version or 0 for episode in part.episodes for turn in episode.turns)
+            lag = batch.step - min(versions, default=batch.step)
+            metrics = part.metrics | part.algorithm.update(part.episodes, is_remote or lag > 0)
+            metrics |= {"staleness": lag} if is_remote or self.config.segment_turns else {}
+            by_role |= {role: by_role[role] | metrics for role in part.roles}
+        return by_role
 
     def take_credited(self) -> list[tuple[int, Episode]]:
-        is_final = cast(OnPolicy, self.trainees[0].algorithm).bootstraps
-        waiting = set() if is_final else self.collector.open_groups
-        every = super().take_credited()
+        """Those of `unlogged` whose advantages no later step will change."""
+        is_final = cast(OnPolicy, self.states[0].algorithm).bootstraps
+        every, waiting = self.unlogged, set() if is_final else self.collector.open_groups
         self.unlogged = [entry for entry in every if entry[1].group in waiting]
         return [entry for entry in every if entry[1].group not in waiting]
 
     def state(self, steps: int) -> Files:
-        files = super().state(steps)
+        files, tasks, places = super().state(steps), self.collector.tasks, self.collector.in_flight
         if steps and self.pool:
             files[POOL] = self.pool.state()
-        if steps and self.collector.tasks.sampler:
-            attempts = torch.tensor(self.collector.tasks.history, dtype=torch.float64)
-            files[ATTEMPTS] = {"attempts": attempts}
-        if steps and (slots := self.collector.slots):
+        if steps and tasks.sampler:
+            tables = {"attempts": tasks.history, "segments": tasks.segments}
+            files[ATTEMPTS] = {k: torch.tensor(v, dtype=torch.float64) for k, v in tables.items()}
+        if steps and places:
             ended = [FAILED] * self.config.group_size
-            table = [
-                [s.group, s.segments_emitted is not None, *(s.segments_emitted or ended)]
-                for s in slots
+            rows = [
+                [p.group, bool(p.segments_emitted), *(p.segments_emitted or ended)] for p in places
             ]
-            files[SEGMENTS] = {"slots": torch.tensor(table)}
+            files[SEGMENTS] = {
+                "slots": torch.tensor(rows),
+                "tasks": torch.tensor([p.task for p in places]),
+            }
         return files
 
     def load(self, checkpoint: Path, steps: int) -> None:
         super().load(checkpoint, steps)
+        tasks = self.collector.tasks
         if steps and self.pool:
             self.pool.load(checkpoint / POOL)
-        if steps and self.collector.tasks.sampler:
-            rows = load_tensors(checkpoint / ATTEMPTS)["attempts"].tolist()
-            self.collector.tasks.history = [Attempt(int(t), int(n), *rest) for t, n, *rest in rows]
-        if steps and self.collector.slots:
-            self.collector.slots = _read_slots(checkpoint / SEGMENTS)
+        if steps and tasks.sampler:
+            tables = _read_tables(checkpoint / ATTEMPTS)
+            tasks.history = [Attempt(int(t), int(n), *rest) for t, n, *rest in tables["attempts"]]
+            tasks.segments = [SegmentScore(*row) for row in tables.get("segments", ())]
+        if steps and self.collector.in_flight:
+            tables = _read_tables(checkpoint / SEGMENTS)
+            rows = migrated_slots(tables)
+            chosen = tables.get("tasks") or [tasks.take(group, 1)[0] for group, *_ in rows]
+            self.collector.in_flight = [
+                InFlightGroup(group, task, emitted if is_open else None)
+                for task, (group, is_open, *emitted) in zip(chosen, rows, strict=True)
+            ]
             stored = placed_episodes(RunFolder(checkpoint), "train", OPEN_EPISODES)
             self.unlogged = [(step, episode) for _, step, episode in stored]
 
-    def _collect(self, number: int, learners: list[str]) -> dict[str, list[Episode]]:
-        """For each learner, its batch. They share one, unless one of them meets a past partner."""
-        if self.pool and number % self.config.pool_every == 0:
-            self.pool.add()
-        inference, batches, shared = cast(LocalInference, self.collector.inference), {}, None
-        rng = np.random.default_rng([self.config.seed, Stream.PARTNERS, number])
-        for role in learners:
-            if partners := self.pool and self.pool.partners_of(role, rng):
-                present, inference.policies = inference.policies, {**inference.policies, **partners}
-                batches[role] = self.collector.batch(number, name=role)
-                inference.policies = present
-            else:
-                batches[role] = shared = shared or self.collector.batch(number)
-        return batches
-
-    def _give_credit(
-        self, algorithm: OnPolicy, by_role: Mapping[str, list[Episode]]
-    ) -> tuple[list[Episode], Metrics]:
-        """It returns what to train on, which with segments may include earlier ones."""
+    def _credit(self, batch: Batch, algorithm: OnPolicy, roles: list[str]) -> Credited:
         config = self.config
 
-        def credit(own: list[Episode]) -> Metrics:
-            groups = scored_groups(own, config.skip_invalid_episodes)
+        def credit(episodes: list[Episode]) -> Metrics:
+            groups = scored_groups(episodes, config.skip_invalid_episodes)
             for group in groups if config.branching else ():
                 weigh_turns(group, config.group_size)
             return algorithm.give_credit(groups) if groups else {}
 
-        episodes = [episode for own in by_role.values() for episode in own]
+        episodes = [episode for role in roles for episode in batch.by_role[role]]
+        if config.information_gain:
+            reward_information_gain(episodes, algorithm)
         if algorithm.bootstraps or not config.segment_turns:
-            return episodes, credit(episodes)
+            return Credited(algorithm, roles, episodes, credit(episodes))
         waiting = [episode for _, episode in self.unlogged]
-        earlier = (episode for role in by_role for episode in self._of_role(role, waiting))
-        return credit_segments(episodes, earlier, self.collector.open_groups, credit), {}
+        earlier = (episode for role in roles for episode in self._played_by(role, waiting))
+        segments = credit_segments(episodes, earlier, self.collector.open_groups, credit)
+        return Credited(algorithm, roles, segments)
 
-    def _of_role(self, role: str, episodes: list[Episode]) -> list[Episode]:
+    def _played_by(self, role: str, episodes: Iterable[Episode]) -> list[Episode]:
         return [e for e in episodes if e.role == role or len(self._by_role) == 1]
 
     def _drift(self, role: str, episodes: list[Episode]) -> Metrics:
@@ -260,69 +275,5 @@ class RLTrainer(Trainer):
         return {"drift": algorithm.drift(episodes)} if algorithm.is_in_a_game else {}
 
 
-def _read_slots(path: Path) -> list[InFlightGroup]:
-    tables = load_tensors(path)
-    if "groups" in tables:  # version 1: each group's segments, and which of its episodes go on
-        rows = tables["groups"].tolist()
-        slots = [(g, any(live), [n if own else FAILED for own in live]) for g, n, *live in rows]
-    else:
-        slots = [
-            (group, is_open, segments_emitted)
-            for group, is_open, *segments_emitted in tables["slots"].tolist()
-        ]
-    return [
-        InFlightGroup(group, segments_emitted if is_open else None)
-        for group, is_open, segments_emitted in slots
-    ]
-
-
-def _step_metrics(
-    played: list[Episode], by_role: Mapping[str, list[Episode]], figures: Mapping[str, Metrics]
-) -> Metrics:
-    """A game's are those of the role that begins, and then each role's under its name."""
-    metrics = batch_metrics(leading(played)) | judge_usage(played).figures()
-    for env, episodes in by_env(played).items():
-        metrics |= {f"{env}/{name}": value for name, value in batch_metrics(episodes).items()}
-    if len(by_role) == 1:
-        return metrics | figures[next(iter(by_role))]
-    for role, episodes in by_role.items():
-        own = batch_metrics(episodes) | figures[role]
-        metrics |= {f"{role}/{name}": value for name, value in own.items()}
-    return metrics
-
-
-def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """What a batch says about the health of a run, once it has its credit."""
-    aided = [episode.success for episode in episodes if episode.expert_turns]
-    prefixed = {"prefixed_episodes": len(aided), "prefixed_success": _mean(aided)} if aided else {}
-    episodes = unaided(episodes)
-    scored = [episode for episode in episodes if not episode.failure]
-    turns = [turn for episode in scored for turn in episode.turns if not turn.copied]
-    groups = scored_groups(scored)
-    ended = [episode.success for episode in episodes if episode.ending != "segment"]
-    distinct = {(e.group, *(tuple(turn.ids) for turn in e.turns)) for e in scored}
-    return {
-        **{name: fmean(values) for name, values in by_name(map(measures, scored)).items()},
-        **({"success": fmean(ended)} if ended else {}),
-        **judge_usage(episodes).figures(),
-        **prefixed,
-        "failed_episodes": len(episodes) - len(scored),
-        "invalid_episodes": _mean(any(turn.invalid for turn in e.turns) for e in scored),
-        "invalid_turns": _mean(turn.invalid for turn in turns),
-        "malformed_turns": _mean(turn.malformed for turn in turns),
-        "truncated_turns": _mean(turn.stop == "token_limit" for turn in turns),
-        "distinct_episodes": len(distinct) / max(1, len(scored)),
-        "reward_std": _mean(pstdev(episode.reward for episode in group) for group in groups),
-        "groups_without_signal": _mean(
-            not any(turn.advantage for episode in group for turn in episode.turns)
-            for group in groups
-            if any(turn.advantage is not None for episode in group for turn in episode.turns)
-        ),
-        # The mean surprise of sampled tokens estimates entropy without bias, and costs nothing.
-        "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs),
-    }
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return fmean(listed) if listed else None
+def _read_tables(path: Path) -> dict[str, list[Any]]:
+    return {name: table.tolist() for name, table in load_tensors(path).items()}

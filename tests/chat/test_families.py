@@ -116,7 +116,7 @@ def test_a_random_model_trains_with_a_ratio_of_one_however_its_turns_end(name, t
     with policy.sampler() as sampler:
         forced(sampler, other)
     other.outcome = {}
-    figures = learn(trainer.trainees[0].algorithm, [episode, other])
+    figures = learn(trainer.states[0].algorithm, [episode, other])
     assert figures["ratio_gap"] < 1e-4 and figures["grad_norm"] > 0
 
 

@@ -15,8 +15,9 @@ from mtrl import registry
 from mtrl.chat.actions import answer_text, call_text
 from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.rollouts import collector
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.pool import EnvPool
+from mtrl.trainers.credit.returns import look_ahead
 from mtrl.types import Episode, Turn
 
 answer = answer_text
@@ -67,6 +68,10 @@ def scored(turn_rewards, outcome, group=0, **fields):
     return Episode("task", group, turns=turns, outcome={"o": outcome}, **fields)
 
 
+def look_ahead_alone(group, options):
+    return look_ahead([group], options)[0]
+
+
 class ScriptedSampler(WholeTurns):
     """Gives one scripted turn for each request, and keeps the contexts that it was asked about."""
 
@@ -80,10 +85,13 @@ class ScriptedSampler(WholeTurns):
         return [[(token, -1.0) for token in self.turns.pop(0)]]
 
 
-def roll_out(make_env, sampler, renderer, limits, tasks=(0,), group_size=1, parallel=1, **batch):
+def roll_out(
+    make_env, sampler, renderer, limits, tasks=(0,), group_size=1, parallel=1, step=None, **fields
+):
     inference = OneSampler(renderer, sampler, getattr(sampler, "repeatable", True))
     with closing(EnvPool(make_env, parallel)) as envs:
-        episodes = collector.play(Batch(envs, tasks, group_size, [0], limits, **batch), inference)
+        requests = requests_for(tasks, group_size, [0], limits, **fields)
+        episodes = collector.play(requests, envs, inference, step)
     return collector.unless_all_failed(episodes)
 
 

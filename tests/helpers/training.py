@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import torch
@@ -15,6 +16,7 @@ from mtrl.runs.folder import RunFolder
 from mtrl.runs.launch import resolve_config
 from mtrl.trainers.catalog import config_class, trainer_class
 from mtrl.trainers.credit.groups import scored_groups
+from mtrl.training.health import step_metrics
 from mtrl.training.trainer import RLTrainer
 from mtrl.types import Episode, Row, Turn
 
@@ -45,6 +47,14 @@ def trainer_for(policy, env, options=None, **keys):
     collector = Collector(config, envs, LocalInference(policies))
     demos = Demonstrations(envs.wrapped, (), None, 0)
     return RLTrainer(config, trainer_class(config.trainer), policies, collector, demos)
+
+
+def take_step(trainer, number):
+    """Its episodes and metrics."""
+    batch = trainer.collect(number)
+    by_role = trainer.update(batch, trainer.give_credit(batch))
+    metrics = step_metrics(batch.episodes, batch.by_role, by_role)
+    return SimpleNamespace(episodes=batch.episodes, metrics=metrics)
 
 
 def learn(algorithm, episodes, off_policy=False):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 from scripted import roll_out
 from tiny_models import load, save_model
 from trees import policy_of
@@ -17,7 +18,7 @@ from mtrl.models.merging import _dithered
 from mtrl.models.tree import node_pool
 from mtrl.models.tree.node_pool import NodePool
 from mtrl.rollouts.limits import Limits
-from mtrl.sampling.sampler import SamplingParams
+from mtrl.sampling.sampler import SamplingParams, StopRules
 from mtrl.sampling.scheduler import run_together
 
 
@@ -40,20 +41,21 @@ def test_turns_sampled_together_equal_those_sampled_alone(policy):
         [alone], (prompt, params) = turns(policy, [request]), request
         ids = torch.tensor([prompt + both.ids])
         logprobs = (policy.model(ids).logits[0, 2:-1] / (params.temperature or 1)).log_softmax(1)
-        assert (both.ids, both.stop_reason, both.version) == (alone.ids, "max_tokens", 3)
+        assert (both.ids, both.version) == (alone.ids, 3)
         assert len(both.ids) == params.max_tokens
         assert both.logprobs == pytest.approx(logprobs[:, both.ids].diag().tolist(), abs=1e-4)
 
 
-def test_a_turn_ends_at_a_stop_id_or_where_its_caller_says(policy):
-    [whole] = turns(policy, [([5, 6], SamplingParams(9))])
-    by_id = SamplingParams(9, stop_ids={whole.ids[2]})
-    by_caller = SamplingParams(9, stop=lambda token: token == whole.ids[4])
-    ended = turns(policy, [([5, 6], by_id), ([5, 6], by_caller)])
-    assert [(turn.ids, turn.stop_reason) for turn in ended] == [
-        (whole.ids[:3], "stop"),
-        (whole.ids[:5], "stop"),
-    ]
+def test_a_turn_ends_at_a_stop_id_or_by_stop_rules_that_were_sent_as_json(policy):
+    [whole] = turns(policy, [([5, 6], SamplingParams(9, seed=[1, 2], stream=(3,)))])
+    by_id = SamplingParams(9, stop_ids=frozenset({whole.ids[2]}), seed=[1, 2], stream=(3,))
+    rules = StopRules({"turn_tokens": 9}, texts=[policy.renderer.decode(whole.ids[3:5])])
+    by_text = SamplingParams(9, stop_rules=rules, seed=[1, 2], stream=(3,), cache_key="a chat")
+    wire = TypeAdapter(list[SamplingParams])
+    sent = wire.validate_json(wire.dump_json([by_id, by_text]))
+    assert sent == [by_id, by_text]
+    ended = turns(policy, [([5, 6], params) for params in sent])
+    assert [turn.ids for turn in ended] == [whole.ids[:3], whole.ids[:5]]
 
 
 def test_the_next_turn_finds_its_past_in_the_cache(tiny):

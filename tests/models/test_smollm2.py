@@ -54,4 +54,4 @@ def test_first_update_ratios_are_one_through_several_turns(policy, monkeypatch):
     longest = max(episodes, key=lambda episode: len(episode.turns))
     assert len(longest.turns) == 3
     longest.outcome = {"prize": 1}  # untrained, the model earns the same in every episode
-    assert learn(trainer.trainees[0].algorithm, episodes)["ratio_gap"] < 1e-3
+    assert learn(trainer.states[0].algorithm, episodes)["ratio_gap"] < 1e-3

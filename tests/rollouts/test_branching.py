@@ -6,11 +6,10 @@ from functools import partial
 from itertools import count
 
 import gymnasium as gym
-import numpy as np
 import pytest
 from scripted import answer, roll_out, search
 from tiny_models import load, make_tokenizer
-from training import trainer_for
+from training import take_step, trainer_for
 
 import mtrl
 from benchmarks.scripted_inference import WholeTurns
@@ -102,7 +101,7 @@ def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(turns
     chat = TagRenderer(tokenizer, None, 200)
 
     def roll(requests):
-        rngs = (np.random.default_rng(params.seed) for _, params in requests)
+        rngs = (params.rng() for _, params in requests)
         texts = (f"{rng.integers(10**8, 10**9)}{ROLL}<|im_end|>" for rng in rngs)
         return [[(token, -1.0) for token in tokenizer.encode(text)] for text in texts]
 
@@ -130,7 +129,7 @@ def test_branches_share_a_trunks_past_and_cost_no_more_than_whole_episodes(turns
 
 def test_a_copied_turn_is_trained_once_and_a_branch_in_the_context_it_saw(warmed, coin):
     trainer = trainer_for(load(f"{warmed}/model"), coin, branching=True, kl_coef=0.1)
-    result = trainer.step(0)
+    result = take_step(trainer, 0)
     assert any(turn.copied for episode in result.episodes for turn in episode.turns)
     assert result.metrics["ratio_gap"] < 1e-4
     assert sum(len(row.positions) for row in rows_of(result.episodes, True)) == result.tokens

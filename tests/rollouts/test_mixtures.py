@@ -105,7 +105,6 @@ def test_a_mixture_on_the_command_line_takes_options_for_one_environment(mtrl_, 
         (MIXTURE, {"options": {"mix/bb": {}}}, "did you mean 'mix/b'"),
         (MIXTURE, {"options": {"mix/b": {"max_turn": 1}}}, "mix/b: .*did you mean 'max_turns'"),
         ("mix/b", {"task_sampler": "disagree"}, "did you mean 'disagreement'"),
-        ("mix/b", {"task_sampler": "disagreement", "segment_turns": 1}, "cannot be combined"),
         ("mix/b", {"task_sampler": lambda *_: [99] * 4}, "must return 4 numbers from 0 to 15"),
     ],
 )

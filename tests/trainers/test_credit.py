@@ -7,7 +7,7 @@ from mtrl.evaluation.scores import paired_gain
 from mtrl.evaluation.stats import bootstrap_interval, wilson_interval
 from mtrl.rollouts.tasks import Order
 from mtrl.trainers.credit.groups import Options, scored_groups, standardise, two_turn_rule
-from mtrl.training.trainer import batch_metrics
+from mtrl.training.health import batch_metrics
 
 CENTRED = Options(scale=False)
 PAPER = [scored([0.7, 0], 1.9), scored([0.2, 0], 0.4), scored([0.7, 0], 0.4), scored([0], 0.9)]

@@ -5,7 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tiny_models import load, save_model
-from training import algorithm_for, episode_of, learn, logprobs_of, trainer_for, weights_of
+from training import (
+    algorithm_for,
+    episode_of,
+    learn,
+    logprobs_of,
+    take_step,
+    trainer_for,
+    weights_of,
+)
 
 import mtrl
 from mtrl.config.commands import TrainConfig
@@ -121,7 +129,7 @@ def test_sampler_and_trainer_agree_through_turns_and_updates(warmed, coin, lora_
     policy = load(f"{warmed}/model", lora_rank)
     trainer = trainer_for(policy, coin, temperature=0.8, learning_rate=1e-3, tasks_per_step=3)
     for number in range(3):
-        result = trainer.step(number)
+        result = take_step(trainer, number)
         assert result.metrics["turns"] >= 1.5
         assert result.metrics["ratio_gap"] < 1e-4
 
@@ -155,4 +163,4 @@ def test_sft_teaches_the_format(warmed, coin):
 def test_training_on_cuda(warmed, coin, precision, gap, name):
     policy = load(f"{warmed}/model", 4, device="cuda", precision=precision)
     trainer = trainer_for(policy, coin, trainer=name)
-    assert all(trainer.step(number).metrics["ratio_gap"] < gap for number in range(2))
+    assert all(take_step(trainer, number).metrics["ratio_gap"] < gap for number in range(2))

@@ -6,12 +6,11 @@ from math import prod
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scripted import scored
+from scripted import look_ahead_alone, scored
 from tiny_models import load
 from training import algorithm_for
 
 from mtrl.trainers.credit.groups import Options
-from mtrl.trainers.credit.returns import look_ahead
 
 PLAIN = Options(scale=False)
 
@@ -33,7 +32,7 @@ def policy(tiny):
 def test_a_turn_is_compared_with_those_of_episodes_that_were_paid_as_often():
     group = [scored(r, 0) for r in ([0.1, 0, 0], [0, 1, 0], [0, 1, 0.5], [0.1, 0])]
     expected = [[-0.7667, 0, -0.25], [0.4333, -0.5, -0.25], [1.1, 0.5, 0.5], [-0.7667, 0]]
-    assert look_ahead(group, PLAIN) == near(expected)
+    assert look_ahead_alone(group, PLAIN) == near(expected)
 
 
 def test_a_turn_with_no_peer_in_its_group_finds_one_in_the_batch(policy):
@@ -72,13 +71,13 @@ def test_the_papers_rule_is_there_by_name(policy):
 def test_a_discount_and_a_turn_coefficient_weigh_what_follows():
     group = [scored([0.2, 0.4, 0], 1), scored([0], 0)]
     options = Options(scale=False, turn_coef=2, discount=0.5)
-    assert look_ahead(group, options)[0] == pytest.approx([0.4 + 0.5 * 1.3, 0.8 + 0.5, 1])
+    assert look_ahead_alone(group, options)[0] == pytest.approx([0.4 + 0.5 * 1.3, 0.8 + 0.5, 1])
 
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_equal_episodes_get_exact_zeros(size):
     for options in (PLAIN, Options()):
-        assert look_ahead([scored([0.1, 0.2], 0.3)] * size, options) == [[0, 0]] * size
+        assert look_ahead_alone([scored([0.1, 0.2], 0.3)] * size, options) == [[0, 0]] * size
 
 
 @given(st.lists(st.sampled_from([0, 0.1, 1]), min_size=6, max_size=6), st.floats(0.1, 0.9))
@@ -91,7 +90,7 @@ def test_the_expected_gradient_of_every_state_is_the_true_one(rewards, p):
     for path, k in product(paths, (0, 1)):
         exact[path[:k]] += chance[path] * sum(paid[path]) * (path[k] - p)
     for group in product(paths, repeat=3):
-        advantages = look_ahead([scored(paid[path], 0) for path in group], PLAIN)[0]
+        advantages = look_ahead_alone([scored(paid[path], 0) for path in group], PLAIN)[0]
         for k, advantage in enumerate(advantages):
             estimate[group[0][:k]] += prod(map(chance.get, group)) * advantage * (group[0][k] - p)
     assert estimate == pytest.approx(exact, abs=1e-7)

@@ -10,9 +10,9 @@ import gymnasium as gym
 import pytest
 import torch
 from coin_env import Coin
-from scripted import answer
+from scripted import HELPERS, answer
 from tiny_models import load, make_tokenizer, save_model
-from training import algorithm_for, log_of, trainer_for
+from training import algorithm_for, log_of, take_step, trainer_for
 from vllm_server import stand_in
 
 import mtrl
@@ -145,12 +145,16 @@ def test_a_missing_expert_is_named_before_anything_runs(keys, tmp_path):
         mtrl.train(mtrl.envs.ChatEnv, data=rows, model="tiny", out=tmp_path, **keys)
 
 
-def test_a_group_that_all_fails_learns_from_a_solved_prefix(warmed, tmp_path):
+@pytest.mark.parametrize("branching", [False, True])
+def test_a_group_that_all_fails_learns_from_a_solved_prefix(warmed, tmp_path, branching):
     keys = QUICK | {"steps": 1, "tasks_per_step": 3, "group_size": 6, "solved_prefixes": True}
-    result = mtrl.train(UnluckyCoin, model=warmed, out=tmp_path, journal=True, **keys)
+    result = mtrl.train(
+        UnluckyCoin, model=warmed, out=tmp_path, journal=True, branching=branching, **keys
+    )
     episodes = list(read_episodes(RunFolder(tmp_path), "train"))
     plain, helped = ([e for e in episodes if e.expert_turns == n] for n in (0, 1))
-    assert len(plain) == len(helped) == 18
+    assert len(helped) == 18 >= len(plain)
+    assert any(episode.trunk is not None for episode in plain) == branching
     assert not any(turn.advantage for episode in plain for turn in episode.turns)
     assert {(e.turns[0].text, e.turns[0].advantage) for e in helped} == {(" " + PICK_HEADS, None)}
     assert any(e.turns[1].advantage > 0 for e in helped if e.success)
@@ -187,14 +191,14 @@ def test_an_expert_that_hangs_is_given_up_on(hangs_at_once, warmed, tmp_path, mo
 def test_a_group_with_a_success_gets_no_prefix(warmed, coin):
     policy = load(f"{warmed}/model")
     trainer = trainer_for(policy, coin, solved_prefixes=True, group_size=12, tasks_per_step=1)
-    episodes = trainer.step(0).episodes
+    episodes = take_step(trainer, 0).episodes
     assert len(episodes) == 12 and any(episode.success for episode in episodes)
 
 
 def test_information_gain_is_the_rise_in_the_answers_probability(warmed, coin):
     policy, before = load(f"{warmed}/model"), load(f"{warmed}/model")
     trainer = trainer_for(policy, coin, information_gain=2, tasks_per_step=1, max_turn_tokens=32)
-    episode = next(e for e in trainer.step(0).episodes if len(e.turns) == 2)
+    episode = next(e for e in take_step(trainer, 0).episodes if len(e.turns) == 2)
     whole = before.renderer.encode(answer("heads"))
     spans = ((a, b) for a in range(len(whole)) for b in range(a + 1, len(whole) + 1))
     start, end = next(s for s in spans if before.renderer.decode(whole[slice(*s)]) == "heads")
@@ -206,6 +210,29 @@ def test_information_gain_is_the_rise_in_the_answers_probability(warmed, coin):
 
     gains = [turn.rewards.get("information_gain") for turn in episode.turns]
     assert gains == [pytest.approx(2 * (belief(1) - belief(0)), abs=1e-4), None]
+
+
+@pytest.mark.parametrize("keys", [{"segment_turns": 1}, {"trainer": "trl-mt-grpo"}], ids=str)
+def test_information_gain_is_the_same_in_segments_and_with_trl(warmed, coin, keys):
+    def gains(**keys):
+        keys |= {"information_gain": 2, "tasks_per_step": 1, "max_turn_tokens": 32}
+        trainer = trainer_for(load(f"{warmed}/model"), coin, **keys)
+        trainer.give_credit(batch := trainer.collect(0))
+        firsts = (episode.turns[0] for episode in batch.episodes)
+        return {tuple(turn.ids): turn.rewards.get("information_gain") for turn in firsts}
+
+    whole, other = gains(group_size=12), gains(**keys)
+    assert any(other.values())
+    assert other == pytest.approx({ids: whole[ids] for ids in other}, abs=1e-4)
+
+
+def test_in_a_game_each_role_gains_information_in_its_own_chat(tiny, tmp_path):
+    keys = QUICK | {"steps": 1, "tasks_per_step": 1, "max_turn_tokens": 2, "information_gain": 1}
+    mtrl.register(HELPERS / "signals.yaml")
+    mtrl.train("test/relay", model=tiny, out=tmp_path, **keys)
+    for episode in read_episodes(RunFolder(tmp_path), "train"):
+        *earlier, last = ("information_gain" in turn.rewards for turn in episode.turns)
+        assert earlier and all(earlier) and not last
 
 
 def test_few_demonstrations_are_repeated_and_no_others_are_seen():

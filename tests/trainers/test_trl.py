@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from tiny_models import load
-from training import algorithm_for, gradient_of, learn, trainer_for, weights_of
+from training import algorithm_for, gradient_of, learn, take_step, trainer_for, weights_of
 from trl import GRPOConfig, GRPOTrainer
 
 import mtrl
@@ -74,7 +74,9 @@ def test_trl_sends_nothing_and_leaves_the_model_as_our_sampler_needs_it(warmed, 
     policy = load(f"{warmed}/model", 4)
     trainer = trainer_for(policy, coin, trainer="trl-mt-grpo", learning_rate=1e-2, **KEYS)
     before = weights_of(policy)
-    assert [trainer.step(number).metrics["ratio_gap"] < 1e-4 for number in range(2)] == [True] * 2
+    assert [take_step(trainer, number).metrics["ratio_gap"] < 1e-4 for number in range(2)] == [
+        True
+    ] * 2
     assert not weights_of(policy).equal(before)
     assert not policy.model.training
 

@@ -38,10 +38,12 @@ SETTINGS = {
     "ppo": {"trainer": "mt-ppo"},
     "all weights": {"lora_rank": 0},
     "fsdp": {"fsdp": True, "lora_rank": 0},
+    "task sampler": {"task_sampler": "disagreement"},
     "partner pool": {"partner_pool": 2, "pool_every": 1},
 }
 COMBINATIONS = [
     *combinations(FEATURES, 2),
+    ("game", "segments", "task sampler"),
     tuple(FEATURES),
     ("game", "segments", "branching", "ppo"),
     ("game", "server", "all weights", "partner pool"),
@@ -122,7 +124,6 @@ def test_features_combine(runs, tiny, tmp_path, combination):
         ({"trainer": "trl-mt-grpo", "branching": True}, "cannot be combined with branching"),
         ({"segment_turns": 2, "journal": False}, "cannot be combined with journal: false"),
         ({"models": {}, "segment_turns": 2, "partner_pool": 1}, "combined with partner_pool"),
-        ({"alternate": 2}, "a single role cannot be combined with alternate"),
         ({"models": {"second": "other"}, "self_play": True}, "self_play cannot be combined"),
         ({"branching": True, "group_size": 2}, "group_size of at least 3"),
     ],

@@ -13,7 +13,7 @@ from mtrl.config.commands import TrainConfig
 from mtrl.envs import ChatEnv
 from mtrl.runs.folder import read_config
 from mtrl.training.first_look import can_act, limit_for
-from mtrl.training.outlook import Stall
+from mtrl.training.health import Stall
 
 ROWS = [{"question": f"Toss {n}?", "answer": "edge"} for n in range(40)]
 

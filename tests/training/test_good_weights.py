@@ -19,6 +19,7 @@ from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 KEYS = {"warmup": 0, "lora_rank": 0, "learning_rate": 1e-3, "tasks_per_step": 4}
 KEYS |= {"max_turn_tokens": 32, "checkpoint_seconds": 1e6, "updates_per_step": 1}
 GOOD = 0.6
+pytestmark = pytest.mark.usefixtures("with_a_full_check")
 
 
 @pytest.fixture(scope="module")

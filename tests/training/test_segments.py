@@ -3,17 +3,17 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, pstdev
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scripted import HELPERS, scored
-from training import log_of
+from scripted import HELPERS, look_ahead_alone, scored
+from tiny_models import load
+from training import log_of, trainer_for
 
 import mtrl
 from mtrl.trainers.credit.groups import Options, merged, outcome_only, standardise, two_turn_rule
-from mtrl.trainers.credit.returns import look_ahead
 from mtrl.trainers.credit.segments import credit_segments
 from mtrl.types import Turn
 
@@ -41,7 +41,7 @@ def give_credit(rule, group):
 @given(
     st.lists(st.tuples(st.lists(rewards, min_size=1, max_size=6), rewards), min_size=2, max_size=4),
     st.integers(1, 3),
-    st.sampled_from([outcome_only, merged, two_turn_rule, look_ahead]),
+    st.sampled_from([outcome_only, merged, two_turn_rule, look_ahead_alone]),
 )
 def test_over_its_steps_a_turn_is_trained_on_the_credit_of_the_whole_episode(played, size, rule):
     group = [scored(*own, member=member) for member, own in enumerate(played)]
@@ -107,3 +107,18 @@ def test_a_games_groups_have_signal_where_their_turns_have_advantages(train):
     [step], _ = train(steps=1, group_size=8)
     names = (f"{role}groups_without_signal" for role in ("", "first/", "second/"))
     assert [step[name] for name in names] == [0, 0, 0]
+
+
+def test_a_task_sampler_learns_of_whole_episodes(warmed, coin):
+    keys = {"segment_turns": 1, "task_sampler": "disagreement", "tasks_per_step": 2}
+    trainer = trainer_for(load(f"{warmed}/model"), coin, max_turn_tokens=32, **keys)
+    collector, segments = trainer.collector, []
+    while not collector.tasks.history:
+        segments += collector.batch(len(segments))
+    place = next(place for place in collector.in_flight if place.segments_emitted is None)
+    episodes = [[s for s in segments if (s.group, s.member) == (place.group, n)] for n in range(4)]
+    attempt = collector.tasks.history[0]
+    assert max(map(len, episodes)) > 1 and attempt.task == place.task
+    assert attempt.success == fmean(parts[-1].success for parts in episodes)
+    rewards = [sum(segment.reward for segment in parts) for parts in episodes]
+    assert attempt.reward_std == pytest.approx(pstdev(rewards))

@@ -71,8 +71,17 @@ def test_a_frozen_role_keeps_its_weights_through_warm_up_and_training(train, sta
     assert not weights(tmp_path / "model").equal(weights(start))
 
 
+def test_the_settings_of_games_get_a_notice_where_one_role_has_a_model(train, tmp_path):
+    result = train(steps=1, self_play=True, partner_pool=2, models={"judge": "scripted"})
+    assert [note for note in result["warnings"] if "only one role" in note] == [
+        f"Note: {name} has no effect, because only one role has a local model."
+        for name in ("self_play", "partner_pool")
+    ]
+    assert not list(tmp_path.rglob("partner-pool.safetensors"))
+
+
 def test_learners_can_take_turns(train, tmp_path):
-    train(steps=5, alternate=2)
+    train(steps=5, alternate=2, tasks_per_step=1)
     steps = log_of(tmp_path, "metrics.jsonl", "train")
     learning = [[role for role in ROLES if f"{role}/trained_tokens" in step] for step in steps]
     assert learning == [["caller"]] * 2 + [["judge"]] * 2 + [["caller"]]
@@ -88,6 +97,7 @@ def test_two_loras_share_one_base_and_are_exported_apart(train, start, tmp_path)
 
 def test_past_partners_are_met_and_a_resumed_run_equals_an_unbroken_one(train, tmp_path):
     keys = {"partner_pool": 2, "pool_every": 2, "checkpoint_seconds": 0, "average_weights": True}
+    keys |= {"tasks_per_step": 2, "eval_episodes": 1}
     train(steps=6, out=tmp_path / "a", **keys)
     train(steps=3, out=tmp_path / "b", **keys)
     train(steps=6, out=tmp_path / "b", resume=True, **keys)
@@ -96,7 +106,7 @@ def test_past_partners_are_met_and_a_resumed_run_equals_an_unbroken_one(train, t
     )
     assert weights(tmp_path / "a/model/judge").equal(weights(tmp_path / "b/model/judge"))
     episodes = log_of(tmp_path / "a", "episodes.jsonl", "train")
-    assert 6 * 24 < sum(episode["role"] == "caller" for episode in episodes) <= 12 * 24
+    assert 6 * 8 < sum(episode["role"] == "caller" for episode in episodes) <= 12 * 8
     assert (
         max(step.get("judge/ratio_gap") or 0 for step in log_of(tmp_path / "a", "metrics.jsonl"))
         < 1e-3
@@ -136,7 +146,6 @@ def test_the_built_in_games_train_and_their_runs_can_be_audited(tiny, tmp_path, 
         ({"models": {"jugde": "scripted"}}, "did you mean 'judge'"),
         ({"summarise_every": 2}, "one role only"),
         ({"trainer": "trl-grpo"}, "several roles"),
-        ({"self_play": True, "models": {"judge": "scripted"}}, "two or more roles"),
     ],
 )
 def test_senseless_teams_are_refused(tmp_path, keys, message):

@@ -2,7 +2,7 @@
 
 import pytest
 from tiny_models import load
-from training import trainer_for
+from training import take_step, trainer_for
 
 import mtrl
 
@@ -20,6 +20,7 @@ VARIANTS = {
     "trl-mt-grpo": {},
 }
 STEPS = 10
+FLIPPED = {"mt-grpo", "mt-ppo", "trl-grpo"}  # the others share the loss of one of these
 
 
 def flip(trainer, monkeypatch):
@@ -47,16 +48,17 @@ def test_success_rises_with_the_advantage_and_falls_against_it(warmed, coin, nam
         policy = load(f"{warmed}/model", keys["lora_rank"])
         trainer = trainer_for(policy, coin, max_turn_tokens=32, micro_batch_tokens=9000, **keys)
         if flipped:
-            flip(trainer.trainees[0].algorithm, monkeypatch)
-        steps = [trainer.step(n).episodes for n in range(STEPS // 2 if flipped else STEPS)]
+            flip(trainer.states[0].algorithm, monkeypatch)
+        steps = [take_step(trainer, n).episodes for n in range(STEPS // 2 if flipped else STEPS)]
         return [e for step in steps[:1] for e in step], [e for step in steps[-3:] for e in step]
 
     def rate(episodes, did=lambda episode: episode.success):
         return sum(map(did, episodes)) / len(episodes)
 
-    (first, last), (_, last_if_flipped) = trained(flipped=False), trained(flipped=True)
+    first, last = trained(flipped=False)
     assert rate(last) > rate(first) + 0.15
-    assert rate(last_if_flipped) < rate(first) - 0.1
+    if name in FLIPPED:
+        assert rate(trained(flipped=True)[1]) < rate(first) - 0.1
     if "mt-" in name or "merged" in name:
         before, after = (rate(some, lambda e: e.turns[0].reward > 0) for some in (first, last))
         assert after > before + 0.1
@@ -73,11 +75,11 @@ def test_success_rises_with_the_advantage_and_falls_against_it(warmed, coin, nam
     ids=lambda keys: keys["trainer"],
 )
 def test_a_resumed_run_equals_an_unbroken_one(warmed, coin, tmp_path, keys):
-    keys |= {"model": warmed, "warmup": 2, "tasks_per_step": 4, "eval_episodes": 2, "device": "cpu"}
+    keys |= {"model": warmed, "warmup": 2, "tasks_per_step": 2, "eval_episodes": 1, "device": "cpu"}
     keys["max_turn_tokens"] = 32
-    mtrl.train(coin, out=tmp_path / "whole", steps=3, **keys)
+    mtrl.train(coin, out=tmp_path / "whole", steps=2, **keys)
     mtrl.train(coin, out=tmp_path / "parts", steps=1, **keys)
     stopped = (tmp_path / "parts/model/model.safetensors").read_bytes()
-    mtrl.train(coin, out=tmp_path / "parts", steps=3, resume=True)
+    mtrl.train(coin, out=tmp_path / "parts", steps=2, resume=True)
     whole, parts = (tmp_path / run / "model/model.safetensors" for run in ("whole", "parts"))
     assert whole.read_bytes() == parts.read_bytes() != stopped

@@ -15,7 +15,7 @@ class DAgger(OnPolicy):
     asks_the_expert = bootstraps = True
 
     def update(self, episodes: list[Episode], off_policy: bool = False) -> Metrics:
-        minibatches = [self._rows(own) for own in self._minibatches(scored_groups(episodes))]
+        minibatches = [self._rows(part) for part in self._minibatches(scored_groups(episodes))]
         updates = [
             self.learner.update(
                 rows,

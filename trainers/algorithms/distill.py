@@ -30,7 +30,7 @@ class Distill(PolicyGradient):
         for turns, logprobs in zip(contexts, graded, strict=True):
             remaining = iter(logprobs)
             for turn in (turn for turn in turns if not turn.copied):
-                turn.token_advantages = [next(remaining) - own for own in turn.logprobs]
+                turn.token_advantages = [next(remaining) - logprob for logprob in turn.logprobs]
                 turn.advantage = fmean(turn.token_advantages)
                 gaps += turn.token_advantages
         return {"kl_to_teacher": -fmean(gaps) if gaps else None}

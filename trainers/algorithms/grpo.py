@@ -11,8 +11,8 @@ from mtrl.trainers.algorithms.base import Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.credit.anchors import gigpo
 from mtrl.trainers.credit.branches import against_siblings
-from mtrl.trainers.credit.groups import Options, merged, outcome_only, two_turn_rule
-from mtrl.trainers.credit.returns import ReturnsByState, look_ahead, returns_by_state
+from mtrl.trainers.credit.groups import Advantages, Options, merged, outcome_only, two_turn_rule
+from mtrl.trainers.credit.returns import look_ahead
 from mtrl.types import Episode
 
 CreditRule = Callable[[Sequence[Episode]], Sequence[Sequence[float]]]
@@ -29,12 +29,14 @@ class GRPO(PolicyGradient):
         return outcome_only(group, self._options)
 
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
-        for group in groups:
-            advantages = _checked(self.credit(group), group, self.config.trainer)
+        for group, advantages in zip(groups, self._credit_of_batch(groups), strict=True):
             for episode, by_turn in zip(group, advantages, strict=True):
                 for turn, advantage in zip(episode.turns, by_turn, strict=True):
                     turn.advantage = None if turn.copied else advantage
         return {}
+
+    def _credit_of_batch(self, groups: list[list[Episode]]) -> list[Advantages]:
+        return [_checked(self.credit(group), group, self.config.trainer) for group in groups]
 
     @property
     def _options(self) -> Options:
@@ -52,16 +54,11 @@ class MTGRPO(GRPO):
     Settings = MTGRPOSettings
     # Where no episode is solved, scaling would make a small charge count as much as a success.
     scales_by_default = False
-    _of_batch: ReturnsByState | None = None
 
-    def give_credit(self, groups: list[list[Episode]]) -> Metrics:
-        self._of_batch = returns_by_state((e for group in groups for e in group), self._options)
-        return super().give_credit(groups)
-
-    def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
+    def _credit_of_batch(self, groups: list[list[Episode]]) -> list[Advantages]:
         if self.config.branching:
-            return against_siblings(group, self._options)
-        return look_ahead(group, self._options, self._of_batch)
+            return [against_siblings(group, self._options) for group in groups]
+        return look_ahead(groups, self._options)
 
 
 class PaperMTGRPO(GRPO):
@@ -89,7 +86,7 @@ def with_credit(rule: CreditRule) -> type[GRPO]:
     return WithCredit
 
 
-def _checked(given: Any, group: Sequence[Episode], trainer: str) -> list[list[float]]:
+def _checked(given: Any, group: Sequence[Episode], trainer: str) -> Advantages:
     """A user's rule may return anything."""
     turns = [len(episode.turns) for episode in group]
     try:

@@ -49,7 +49,7 @@ class PolicyGradient(OnPolicy, ABC):
             return {"ratio_gap": None, "trained_tokens": 0}
         groups = [with_syntax_spared(group, self.policy.renderer.decode) for group in groups]
         parts = self._minibatches(self._by_prompt(groups))
-        minibatches = [(self._rows(own), self._divisor(own)) for own in parts]
+        minibatches = [(self._rows(part), self._divisor(part)) for part in parts]
         every_row = [row for rows, _ in minibatches for row in rows]
         metrics: Metrics = {}
         if config.kl_coef:
@@ -70,8 +70,8 @@ class PolicyGradient(OnPolicy, ABC):
                 loss, rate = partial(self._loss, seen, off_policy), self.learning_rate
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
                 self._trust_region.after_an_update()
-                own = [token for tokens in seen.values() for token in tokens.tolist()]
-                ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(own)))))
+                of_rank = [token for tokens in seen.values() for token in tokens.tolist()]
+                ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(of_rank)))))
         metrics |= self._trust_region.end()
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
@@ -101,7 +101,7 @@ class PolicyGradient(OnPolicy, ABC):
 
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
-        if (checkpoint / TRUST_REGION).exists():  # the checkpoints of earlier releases have none
+        if (checkpoint / TRUST_REGION).exists():  # without one, the next step finds its size anew
             self._trust_region.load(checkpoint / TRUST_REGION)
         if self.config.kl_coef or self.is_in_a_game:
             self.policy.placement.load_into(self._reference, checkpoint / REFERENCE)
@@ -129,7 +129,7 @@ class PolicyGradient(OnPolicy, ABC):
         def logprobs() -> Tensor:
             return torch.tensor(list(chain(*self.learner.measure(rows, temperature))))
 
-        sampled = torch.tensor([own for row in rows for own in row.sampled_logprobs])
+        sampled = torch.tensor([logprob for row in rows for logprob in row.sampled_logprobs])
         old = logprobs() if off_policy else sampled
         return lambda: k2(logprobs(), old).mean().item()
 

@@ -38,7 +38,7 @@ class PPO(PolicyGradient):
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
         episodes = [episode for group in groups for episode in group]
         rows = {id(episode): self._value_rows(episode) for episode in episodes}
-        every_row = [row for own in rows.values() for row in own]
+        every_row = [row for of_episode in rows.values() for row in of_episode]
         for row, values in zip(every_row, self._critic_learner.measure(every_row), strict=True):
             row.old_values = values
         advantages = [self._advantages(episode, rows[id(episode)]) for episode in episodes]
@@ -107,13 +107,17 @@ class PPO(PolicyGradient):
         """A copied turn has had its credit in the episode that sampled it."""
         remaining = chain.from_iterable(advantages)
         by_turn = [(t, list(islice(remaining, len(t.ids)))) for e in episodes for t in e.turns]
-        by_turn = [(turn, own) for turn, own in by_turn if not turn.copied]
-        every = np.array([value for _, own in by_turn for value in own] or [0.0])
+        by_turn = [(turn, values) for turn, values in by_turn if not turn.copied]
+        every = np.array([value for _, values in by_turn for value in values] or [0.0])
         mean, spread = every.mean(), every.std()
-        for turn, own in by_turn:
-            own = ((own - mean) / spread).tolist() if spread > _LEAST_SPREAD else [0.0] * len(own)
-            turn.advantage = fmean(own)
-            turn.token_advantages = own if self.config.gae == "token" else None
+        for turn, values in by_turn:
+            values = (
+                ((values - mean) / spread).tolist()
+                if spread > _LEAST_SPREAD
+                else [0.0] * len(values)
+            )
+            turn.advantage = fmean(values)
+            turn.token_advantages = values if self.config.gae == "token" else None
 
     def _train_critic(self, by_group: list[list[_ValueRow]]) -> Metrics:
         def loss(rows: list[_ValueRow], values: Tensor) -> Tensor:
@@ -121,8 +125,8 @@ class PPO(PolicyGradient):
             targets = joined((row.targets for row in rows), values)
             return clipped_value_loss(values, old, targets, self.config.value_clip)
 
-        own = self.config.critic_learning_rate
-        rate = own * self.learning_rate_factor if own else self.learning_rate
+        given = self.config.critic_learning_rate
+        rate = given * self.learning_rate_factor if given else self.learning_rate
         updates = [
             self._critic_learner.update(rows, loss, sum(len(row.positions) for row in rows), rate)
             for rows in list(self._minibatches(by_group)) * self.config.passes

@@ -17,7 +17,7 @@ def gigpo(group: Sequence[Episode], scale: bool, coef: float, discount: float) -
     That observation is the turn's *anchor*. One that no other turn saw adds nothing.
     """
     by_episode = standardise([episode.reward for episode in group], scale)
-    advantages = [[own] * len(e.turns) for own, e in zip(by_episode, group, strict=True)]
+    advantages = [[z] * len(e.turns) for z, e in zip(by_episode, group, strict=True)]
     returns: dict[Hashable, dict[tuple[int, int], float]] = defaultdict(dict)
     for i, episode in enumerate(group):
         to_go, anchors = episode.outcome_reward, anchors_of(episode)
@@ -27,8 +27,8 @@ def gigpo(group: Sequence[Episode], scale: bool, coef: float, discount: float) -
                 returns[anchors[k]][i, k] = to_go
             to_go *= discount
     for visits in returns.values():
-        for (i, k), own in zip(visits, standardise(list(visits.values()), scale), strict=True):
-            advantages[i][k] += coef * own
+        for (i, k), z in zip(visits, standardise(list(visits.values()), scale), strict=True):
+            advantages[i][k] += coef * z
     return advantages
 
 

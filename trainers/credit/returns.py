@@ -1,56 +1,63 @@
 """Credit that looks ahead: a turn is credited with the rewards that follow it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import fsum, sqrt
 from statistics import fmean
 
 from mtrl.trainers.credit.groups import STD_EPSILON, Advantages, Options
 from mtrl.types import AGENT, ENVIRONMENT, Episode
 
-ReturnsByState = Mapping[Hashable, Sequence[float]]
+_Visits = list[tuple[Hashable, float]]
+"""For each turn of an episode, the state that it began in and its return."""
+_ReturnsByState = dict[Hashable, list[float]]
 _DIGITS = 9  # beyond which lies rounding noise
 
 
-def look_ahead(
-    group: Sequence[Episode], options: Options, of_batch: ReturnsByState | None = None
-) -> Advantages:
+def look_ahead(groups: Sequence[Sequence[Episode]], options: Options) -> list[Advantages]:
     """Turn k gets G minus the mean G of its peers, where
 
         G is its own reward and all later ones, the outcome included,
         its peers are the turns k of the group's other episodes that began in the same state.
 
-    So a turn is not credited with an earlier one's work. If the group holds no peer, those
-    `of_batch` count. Failing that, all of the group's other episodes stand in, with a G of 0 for
+    So a turn is not credited with an earlier one's work. If the group holds no peer, those of the
+    other groups count. Failing that, all of the group's other episodes stand in, with a G of 0 for
     those that have ended. No baseline depends on the turn's action, so the gradient is unbiased.
     """
-    returns, of_group = [_returns(e, options) for e in group], returns_by_state(group, options)
-    advantages: Advantages = [[] for _ in group]
-    for episode, to_go, by_turn in zip(group, returns, advantages, strict=True):
-        for k, (state, own) in enumerate(zip(_states(episode), to_go, strict=True)):
-            pool = of_group[state]
-            if len(pool) < 2 and of_batch:
-                pool = of_batch[state]
-            if len(pool) < 2:
-                pool = [other[k] if k < len(other) else 0.0 for other in returns]
-            baseline = (fsum(pool) - own) / (len(pool) - 1) if len(pool) > 1 else own
-            by_turn.append(round(own - baseline, _DIGITS) + 0.0)
+    visits = [[list(zip(_states(e), _returns(e, options), strict=True)) for e in g] for g in groups]
+    of_batch = _by_state([of_episode for of_group in visits for of_episode in of_group])
+    pairs = zip(groups, visits, strict=True)
+    return [_against_peers(group, of_group, of_batch, options.scale) for group, of_group in pairs]
+
+
+def _against_peers(
+    group: Sequence[Episode], visits: list[_Visits], of_batch: _ReturnsByState, scale: bool
+) -> Advantages:
+    of_group = _by_state(visits)
+
+    def advantage(k: int, state: Hashable, to_go: float) -> float:
+        pool = of_group[state] if len(of_group[state]) > 1 else of_batch[state]
+        if len(pool) < 2:
+            pool = [other[k][1] if k < len(other) else 0.0 for other in visits]
+        baseline = (fsum(pool) - to_go) / (len(pool) - 1) if len(pool) > 1 else to_go
+        return round(to_go - baseline, _DIGITS) + 0.0
+
+    advantages = [[advantage(k, *visit) for k, visit in enumerate(turns)] for turns in visits]
     # Later turns are compared only among survivors, which would spare the turn that crashed.
     lowest = min((by_turn[-1] for by_turn in advantages if by_turn), default=0.0)
     for episode, by_turn in zip(group, advantages, strict=True):
         if by_turn and episode.errors.keys() & {AGENT, ENVIRONMENT}:
             by_turn[-1] = lowest
-    if not options.scale:
+    if not scale:
         return advantages
-    spread = sqrt(fmean(value**2 for own in advantages for value in own)) + STD_EPSILON
-    return [[value / spread for value in own] for own in advantages]
+    spread = sqrt(fmean(value**2 for by_turn in advantages for value in by_turn)) + STD_EPSILON
+    return [[value / spread for value in by_turn] for by_turn in advantages]
 
 
-def returns_by_state(episodes: Iterable[Episode], options: Options) -> ReturnsByState:
-    pools = defaultdict[Hashable, list[float]](list)
-    for episode in episodes:
-        for state, to_go in zip(_states(episode), _returns(episode, options), strict=True):
-            pools[state].append(to_go)
+def _by_state(visits: list[_Visits]) -> _ReturnsByState:
+    pools = defaultdict(list)
+    for state, to_go in (visit for of_episode in visits for visit in of_episode):
+        pools[state].append(to_go)
     return pools
 
 

@@ -26,8 +26,10 @@ def credit_segments(
     for segment in (*earlier, *new):
         if segment.group in groups or segment.group not in open_groups:
             by_episode[segment.group, segment.member, segment.role].append(segment)
-    episodes = [own for _, own in sorted(by_episode.items())]
-    wholes = [_joined(own, hide_outcome=own[0].group in open_groups) for own in episodes]
+    episodes = [segments for _, segments in sorted(by_episode.items())]
+    wholes = [
+        _joined(segments, hide_outcome=segments[0].group in open_groups) for segments in episodes
+    ]
     give_credit(wholes)
 
     owed, current = [], []
@@ -76,10 +78,10 @@ def _joined(segments: Sequence[Episode], hide_outcome: bool) -> Episode:
     """The episode so far, as it would have been recorded in one piece."""
     turns, messages, before = [], segments[0].messages, None
     for segment in segments:
-        own = [replace(turn, advantage=None, weight=1.0) for turn in segment.turns]
-        if before and own:
-            own[0].prompt_ids, own[0].new_context = before.prompt_ids, before.new_context
-        turns += own
+        added = [replace(turn, advantage=None, weight=1.0) for turn in segment.turns]
+        if before and added:
+            added[0].prompt_ids, added[0].new_context = before.prompt_ids, before.new_context
+        turns += added
         is_whole = sum(m["role"] == "assistant" for m in segment.messages) >= len(turns)
         messages = segment.messages if is_whole or not before else messages + segment.messages[2:]
         before = segment.next_turn

@@ -36,8 +36,8 @@ def with_syntax_spared(group: Sequence[Episode], decode: Decode) -> list[Episode
             return turn
         if turn.malformed or not (syntax := syntax_tokens(turn, decode)):
             return turn
-        own = [0.0 if n in syntax else advantage for n in range(len(turn.ids))]
-        return replace(turn, token_advantages=own)
+        by_token = [0.0 if n in syntax else advantage for n in range(len(turn.ids))]
+        return replace(turn, token_advantages=by_token)
 
     return [replace(episode, turns=list(map(spared, episode.turns))) for episode in group]
 
@@ -58,19 +58,21 @@ def syntax_tokens(turn: Turn, decode: Decode) -> set[int]:
         words = _WORD.findall(value) if value.isascii() else []
         if not (words and (places := list(re.finditer(_BETWEEN_WORDS.join(words), text)))):
             return set()
-        before, after = (len(value) - len(own(_NOT_A_WORD)) for own in (value.lstrip, value.rstrip))
+        before, after = (
+            len(value) - len(strip(_NOT_A_WORD)) for strip in (value.lstrip, value.rstrip)
+        )
         for place in places:  # a sign may take three more characters, once it is escaped twice
             start = place.start() - before - 3 * sum(map(value[:before].count, _ESCAPED))
             end = place.end() + after + 3 * sum(map(value[len(value) - after :].count, _ESCAPED))
             chosen.update(range(bisect_right(ends, start), bisect_left(ends, end) + 2))
     names = re.finditer(rf"(?<![A-Za-z0-9]){re.escape(action.calls[-1].name)}\b", text)
-    name_ends = [n for own in names if (n := bisect_left(ends, own.end())) not in chosen]
+    name_ends = [n for name in names if (n := bisect_left(ends, name.end())) not in chosen]
     return set(range(max(name_ends, default=len(ends)) + 1, len(ends))) - chosen
 
 
 def _values(arguments: Any) -> Iterator[str]:
     if isinstance(arguments, dict | list):
-        for own in arguments.values() if isinstance(arguments, dict) else arguments:
-            yield from _values(own)
+        for value in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from _values(value)
     else:
         yield arguments if isinstance(arguments, str) else str(arguments).lower()

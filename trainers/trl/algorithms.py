@@ -96,7 +96,6 @@ class TRLGRPO(GRPO):
 
 class TRLMTGRPO(TRLGRPO, MTGRPO):
     Settings = MTGRPOSettings
-    credit = MTGRPO.credit
 
     def _trainer_of(self, episodes: list[Episode]) -> Any:
         advantages = [_token_advantages(e) if _has_credit(e) else [0.0] for e in episodes]

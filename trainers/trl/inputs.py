@@ -13,7 +13,7 @@ from mtrl.models.policy import Policy
 from mtrl.registry import members_of
 from mtrl.rollouts.collector import play, unless_all_failed
 from mtrl.rollouts.environments import pool_of
-from mtrl.rollouts.groups import Batch
+from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
 from mtrl.types import Episode
 
@@ -59,12 +59,12 @@ def columns_of(episodes: Sequence[Episode], filler: int, left_out: Collection[in
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
-def by_token(episode: Episode, own: Callable[[int], list[Any]], other: Any) -> list[Any]:
-    """A value for each token after the opening prompt: `own(k)` for turn k, `other` between."""
+def by_token(episode: Episode, of_turn: Callable[[int], list[Any]], other: Any) -> list[Any]:
+    """A value for each token after the opening prompt: `of_turn(k)` for turn k, `other` between."""
     values: list[Any] = []
     for k, turn in enumerate(episode.turns):
         values += [other] * len(turn.prompt_ids) if k else []
-        sampled = dict(zip(turn.positions(0), own(k), strict=True))
+        sampled = dict(zip(turn.positions(0), of_turn(k), strict=True))
         values += [sampled.get(position, other) for position in range(len(turn.spoken))]
     return values
 
@@ -124,10 +124,9 @@ class _LiveRollouts:
             tasks = [self.task_of[prompt] for prompt in prompts[::size]]
             limits = Limits.of(self._config, policy.max_positions)
             step = trainer.state.global_step if was_training else None
-            batch = Batch(
-                self._envs, tasks, size, seed, limits, trainer.args.temperature, step=step
-            )
-            episodes = unless_all_failed(play(batch, LocalInference({"": policy})))
+            requests = requests_for(tasks, size, seed, limits, temperature=trainer.args.temperature)
+            inference = LocalInference({"": policy})
+            episodes = unless_all_failed(play(requests, self._envs, inference, step))
         finally:
             model.train(was_training)
         return columns_of(episodes, policy.tokenizer.eos_token_id)

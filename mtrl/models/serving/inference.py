@@ -6,14 +6,13 @@ The first rank alone talks to the server, one batch at a time.
 import logging
 import os
 import shlex
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from mtrl.config.commands import EvalConfig, TrainConfig
@@ -74,12 +73,12 @@ class ServedInference(LocalInference):
             self.ranks.gather(None)  # the server wakes only once every rank has made room
 
     @contextmanager
-    def actors(self, temperature: float) -> Iterator[Mapping[str, Actor]]:
+    def actors(self) -> Iterator[Mapping[str, Actor]]:
         self._set_asleep(False)
         policies = self.policies.values()
         versions = self._surviving(lambda restarts: self._weights.serve_latest(policies, restarts))
         yield {
-            role: TokenActor(policy.renderer, _ServedSampler(self, versions[policy]), temperature)
+            role: TokenActor(policy.renderer, _ServedSampler(self, versions[policy]))
             for role, policy in self.policies.items()
         }
         self._set_asleep(True)
@@ -88,7 +87,7 @@ class ServedInference(LocalInference):
         self, version: Version, ids: Sequence[int], params: SamplingParams
     ) -> list[Draw]:
         """Each turn is one request, and no request waits for another."""
-        seed = int(np.random.default_rng(params.seed).random(len(ids) + 1)[-1] * 2**53)
+        seed = int(params.rng().random(len(ids) + 1)[-1] * 2**53)
 
         def ask(restarts: int) -> list[Draw]:
             with self._weights.loaded(version, restarts):
@@ -134,7 +133,7 @@ class _ServedSampler:
         completion.extend(await self.inference.complete(self.version, ids, params), params)
         return completion
 
-    def release(self, cache_key: Hashable) -> None:
+    def release(self, cache_key: str) -> None:
         """The server keeps a cache of its own."""
 
 

@@ -66,8 +66,8 @@ class InferenceClient(ABC):
         address = address.copy_with(path=address.path.rstrip("/").removesuffix("/v1"))
         title, self._on_outage = f"the {self.title} server", on_outage
         self._server, self._admin = (
-            Server(title, address, _TIMEOUT_SECONDS, key or own, use_proxy=key is None)
-            for own in self._keys()
+            Server(title, address, _TIMEOUT_SECONDS, key or users_key, use_proxy=key is None)
+            for users_key in self._keys()
         )
         self.name, self.closed = self._server.name, self._server.closed
 

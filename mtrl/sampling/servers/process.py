@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import httpx
 
-from mtrl.config.commands import SamplerKeys
+from mtrl.config.groups import SamplerKeys
 from mtrl.errors import EnvFailure, SetupError, UsageError
 from mtrl.runtime import watchdog
 from mtrl.sampling.servers.client import InferenceClient, ServerSpec, ServerStopped
