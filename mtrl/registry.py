@@ -20,6 +20,7 @@ from mtrl.config.objects import with_rows
 from mtrl.errors import UsageError, unknown
 from mtrl.files.documents import read_yaml
 from mtrl.rewards.rubric import Parts, PartSettings, named_parts
+from mtrl.runs.migrations import migrated_options
 
 ENTRY_POINTS, VARIABLE = "mtrl.bundles", "MTRL_REGISTRY"
 _NAME = r"^([\w.-]+/)?[\w.-]+$"
@@ -98,7 +99,9 @@ def register_file(path: str | PathLike[str], was_asked_for: bool = True) -> None
     for bundle in bundles.values():
         if was_asked_for:
             _find_modules_in(folder, bundle)
-        bundle.options.update(_files_in(folder, bundle.options, _FILES))
+        options = migrated_options(bundle.options) | _files_in(folder, bundle.options, _FILES)
+        bundle.options.clear()
+        bundle.options.update(options)
         for name, part in bundle.rubric.items():
             if part.judge:
                 names = ("questions", "constitution", *["model"] * (not part.judge.base_url))

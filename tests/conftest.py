@@ -33,8 +33,11 @@ def frozen_heap():
 @pytest.fixture(scope="session", autouse=True)
 def short_endings():
     """The curve and the check of the last weights take longer than a small run does."""
-    with patch("mtrl.training.loop.draw_curve"), patch("mtrl.training.selection._FEWEST_TASKS", 1):
-        yield
+    from mtrl.training.selection import find_fallback
+
+    no_check = patch("mtrl.training.selection.find_fallback", lambda *_: None)
+    with patch("mtrl.training.loop.draw_curve", lambda *_: None), no_check:
+        yield find_fallback
 
 
 @pytest.fixture
@@ -45,8 +48,8 @@ def with_curves(monkeypatch):
 
 
 @pytest.fixture
-def with_a_full_check(monkeypatch):
-    monkeypatch.setattr("mtrl.training.selection._FEWEST_TASKS", 16)
+def with_a_full_check(monkeypatch, short_endings):
+    monkeypatch.setattr("mtrl.training.selection.find_fallback", short_endings)
 
 
 @pytest.fixture(scope="session")

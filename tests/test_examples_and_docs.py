@@ -7,7 +7,6 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import gymnasium as gym
 import pytest
@@ -25,13 +24,6 @@ from mtrl.cli.flags import app, keys_of
 from mtrl.envs.search.env import SearchOptions
 from mtrl.files.records import is_hub_name
 from mtrl.runs.folder import read_config
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_fallback():
-    """The check that ends a run plays more episodes than these runs do, and has its own tests."""
-    with patch("mtrl.training.fallback.find_fallback", return_value=None):
-        yield
 
 
 def output_of(example, *arguments, cwd):

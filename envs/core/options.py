@@ -94,15 +94,6 @@ class ChatOptions(Settings):
     plain_questions: bool = False
     """Take only a row's question as its task, and not its `messages` or its `kind`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_a_stored_config(cls, given: Any) -> Any:
-        if not (isinstance(given, dict) and "prompt_version" in given):
-            return given
-        first = {"tool_docs": "brief", "result_format": "str", "plain_questions": True}
-        given = dict(given)
-        return (first if given.pop("prompt_version") == 1 else {}) | given
-
     @classmethod
     def redefines(cls, name: str) -> bool:
         """Whether a subclass declares that option itself, for a default or a meaning of its own."""

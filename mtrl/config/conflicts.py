@@ -9,9 +9,8 @@ from mtrl.runtime import launcher
 TRL, SERVER, CHAT_API = "`trl-grpo` or `trl-mt-grpo`", "vLLM or SGLang", "a chat API"
 RANKS, ROLES, MODELS = "several ranks", "several roles", "a model for each role"
 BUDGETS, COMPARE = "thinking budgets", "`mtrl compare`"
-_FIX_A_ROLE = "make all roles but one scripted or served, as in --models.teller scripted"
 _SWITCHES = (
-    *("branching", "segment_turns", "solved_prefixes", "summarise_every", "kl_coef"),
+    *("branching", "segment_turns", "solved_prefixes", "kl_coef"),
     *("partner_pool", "self_play", "load_in_4bit", "fsdp"),
 )
 
@@ -34,7 +33,6 @@ CONFLICTS: list[tuple[str, Sequence[str], str]] = [
         ["`segment_turns`", ROLES, TRL],
         "it rolls out whole episodes of one role again, once their group has ended",
     ),
-    (ROLES, ["`summarise_every`", CHAT_API], f"that works for one role only, so {_FIX_A_ROLE}"),
     ("`self_play`", [MODELS], "one model plays every role, so give it as model"),
     (SERVER, [MODELS], "a server holds one model, with a LoRA for each role"),
     (

@@ -50,7 +50,6 @@ class ToolRecord(BaseModel):
 class RunState(BaseModel):
     """How far a run has come. Random streams derive from step numbers, so none is stored."""
 
-    tasks_digest: str = ""
     warmup_steps: int = 0
     steps: int = 0
     tokens: int = 0

@@ -10,8 +10,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
-from mtrl import registry
-from mtrl.config.groups import EnvConfig
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.documents import read_yaml
 from mtrl.rewards.dialogue import SENT
@@ -23,6 +21,7 @@ UNNUMBERED = -1
 _IN_EVERY_STORED_CONFIG = {"env", "corpus", "models", "prefix_tree", "max_observation_tokens"}
 _REWARDS_SINCE_B7A76ED = ("mtrl.rewards.sql:came_closer", "mtrl.rewards.form:repeated_failure")
 _MOVED_CLASSES = ("mtrl.envs.chat_env:ChatEnv",)
+_FIRST_PROMPTS = {"tool_docs": "brief", "result_format": "str", "plain_questions": True}
 _FAILED_EPISODE = -1  # in place of its count of segments
 
 
@@ -38,7 +37,18 @@ def migrated_config(keys: dict[str, Any], version: int) -> dict[str, Any]:
             keys["options"] = {"prompt_version": 1, **options}
     if version <= 2:
         keys.pop("unbiased_branching", None)  # every tree is unbiased now
+        if isinstance(keys.get("options"), dict):
+            keys["options"] = migrated_options(keys["options"])
     return keys
+
+
+def migrated_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """An environment's options, or a mixture's. Three of them say what `prompt_version` said."""
+    migrated = {
+        name: migrated_options(value) if isinstance(value, dict) else value
+        for name, value in options.items()
+    }
+    return (_FIRST_PROMPTS if migrated.pop("prompt_version", None) == 1 else {}) | migrated
 
 
 def resumed_config(keys: dict[str, Any], path: Path, settings: Container[str]) -> dict[str, Any]:
@@ -82,19 +92,6 @@ def require_the_same_tasks(checkpoint: Path, tasks: Iterable[Task]) -> None:
         text = "".join(json.dumps([task.question, task.answers]) for task in tasks)
         if hashlib.sha256(text.encode()).hexdigest() != stored:
             raise UsageError(f"{run}: its tasks have changed since the run began")
-
-
-def training_questions(config: Mapping[str, Any], run: Path) -> list[str]:
-    """For a run of 510e928, which kept no record of them: those that its config gives today."""
-    try:
-        keys = {key: config[key] for key in EnvConfig.model_fields if key in config}
-        options = EnvConfig.parse(keys, str(run)).env_options()
-        with registry.make(config.get("env", ""), **options, split="train") as env:
-            tasks = env.get_wrapper_attr("tasks")
-    except UsageError as error:
-        warn_once(f"Warning: it is not known which tasks {run} trained on: {error}")
-        return []
-    return [task.question for task in tasks]
 
 
 def unmarked_best(recent_success: Mapping[Path, Sequence[float]]) -> Path | None:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mtrl import registry
+from mtrl.config.groups import EnvConfig
+from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import is_hub_name
 from mtrl.runs.checkpoints import run_of
 from mtrl.runs.fingerprint import Fingerprint, keys_of
-from mtrl.runs.folder import TRAINED_ON, read_record
-from mtrl.runs.migrations import training_questions
+from mtrl.runs.folder import TRAINED_ON, RunFolder, read_record
 from mtrl.types import Task
 
 
@@ -19,11 +21,25 @@ def trained_on(models: Sequence[object]) -> set[str]:
         if stored := Fingerprint.read(run.path):
             keys.update(stored.trained_on)
         else:
-            keys |= keys_of(training_questions(run.read_config(), run.path))
+            keys |= keys_of(_training_questions(run))
     for model in filter(None, models):
         if (path := Path(str(model)).expanduser() / TRAINED_ON).is_file():
             keys.update(read_record(path).get("questions", ()))
     return keys
+
+
+def _training_questions(run: RunFolder) -> list[str]:
+    """For a run with no record of them: those that its config gives today."""
+    config = run.read_config()
+    try:
+        keys = {key: config[key] for key in EnvConfig.model_fields if key in config}
+        options = EnvConfig.parse(keys, str(run.path)).env_options()
+        with registry.make(config.get("env", ""), **options, split="train") as env:
+            tasks = env.get_wrapper_attr("tasks")
+    except UsageError as error:
+        warn_once(f"Warning: it is not known which tasks {run.path} trained on: {error}")
+        return []
+    return [task.question for task in tasks]
 
 
 def fetch_the_records(models: Sequence[object]) -> list[object]:

@@ -24,7 +24,7 @@ from mtrl.rollouts.demonstrations import Demos, demonstrations_of
 from mtrl.rollouts.environments import note_unshared_settings, pool_of
 from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.faults import with_warnings_logged
-from mtrl.runs.fingerprint import KEY_BYTES, Fingerprint, keys_of
+from mtrl.runs.fingerprint import Fingerprint, keys_of, stored_key
 from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
 from mtrl.runs.launch import base_models_beside, resolve_config, stored_keys
 from mtrl.runs.trackers import check_tracker
@@ -189,7 +189,7 @@ def _fingerprint(
             f"Warning: the model has been trained on {len(seen):,} of the {len(test.tasks):,} "
             "test tasks, so these scores are not held out. Use the data and the split of its run."
         )
-    imitated = {key[:KEY_BYTES].hex() for key in demos.questions}
+    imitated = set(map(stored_key, demos.questions))
     fingerprint.trained_on = sorted(earlier | imitated | keys_of(t.question for t in envs.tasks))
     return fingerprint
 

@@ -1,7 +1,5 @@
 """What a run keeps on disk as it goes: its state, its checkpoints and its logs."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +17,7 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.checkpoints import OPEN_EPISODES, WEIGHTS, Best, Checkpoints, RunState, read_state
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, JOURNALS, METRICS, RunFolder
+from mtrl.runs.migrations import require_the_same_tasks
 from mtrl.runs.trackers import tracking
 from mtrl.trainers.algorithms.base import Files
 from mtrl.training.trainer import Trainer
@@ -39,16 +38,15 @@ class RunRecord:
         """`warnings` is a list that grows with those given since the run was opened."""
         self.run, self.trainer, self.ranks = run, trainer, trainer.policy.ranks
         self.checkpoints, self._last_save = Checkpoints(run), perf_counter()
-        self._warnings, digest = warnings, _digest(trainer.collector.envs, held_out)
+        self._warnings = warnings
         self.track: Callable[[dict[str, Any]], None] = lambda metrics: None
         latest = self.checkpoints.latest()
         self.was_resumed = latest is not None
-        state = self.state = read_state(latest) if latest else RunState(tasks_digest=digest)
-        if state.tasks_digest != digest:
-            raise UsageError(f"{run.path}: its tasks have changed since the run began")
+        state = self.state = read_state(latest) if latest else RunState()
         if trainer.steps is not None and state.steps > trainer.steps:
             raise UsageError(f"{run.path} has taken {state.steps} steps; ask for no fewer")
         if latest:
+            require_the_same_tasks(latest, [*trainer.collector.envs.tasks, *held_out.tasks])
             trainer.load(latest, state.steps)
         if len(set(self.ranks.gather(state.model_dump_json()))) > 1:
             raise UsageError(f"{run.path}: the ranks must all see this folder, and the same tasks")
@@ -145,10 +143,3 @@ def _write(files: Files, folder: Path) -> None:
 
 def _records_of(played: Iterable[tuple[int, Episode]]) -> Iterable[dict[str, Any]]:
     return (episode_record(episode, "train", step) for step, episode in played)
-
-
-def _digest(*pools: EnvPool) -> str:
-    digest = hashlib.sha256()
-    for task in (task for pool in pools for task in pool.tasks):
-        digest.update(json.dumps([task.question, task.answers]).encode())
-    return digest.hexdigest()

@@ -5,7 +5,6 @@ from html.parser import HTMLParser
 import gymnasium as gym
 import pytest
 import yaml
-from quick_runs import no_fallback  # noqa: F401
 from scripted import answer, like_search_qa, needs_namespaces, search
 
 import mtrl

@@ -4,7 +4,6 @@ import re
 
 import gymnasium as gym
 import pytest
-from quick_runs import no_fallback  # noqa: F401
 from scripted import scored
 
 from mtrl.cli import display

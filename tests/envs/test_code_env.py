@@ -164,7 +164,7 @@ def test_a_folder_as_windows_saves_it_reads_like_a_clean_one(tmp_path, shop):
         ({"solution/shop.py": None}, "solution: no such folder"),
         ({"solution/shop.py": SHOP}, "changes no file"),
         ({"hidden/test_shop.py": None, "hidden/checks.py": HIDDEN}, "holds no test_"),
-        ({"repo/logo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"}, "logo.png: is not text"),
+        ({"repo/logo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"}, "logo.png, line 1: not UTF-8 text"),
     ],
 )
 def test_a_bad_task_folder_is_named(tmp_path, files, message):

@@ -261,7 +261,7 @@ def test_a_server_that_refuses_tools_is_asked_in_tags(status, said, caplog):
 
 
 @pytest.mark.parametrize("tool_format", ["native", "tags"])
-def test_a_served_model_plays_every_role_each_with_its_own_chat_and_tools(tool_format, monkeypatch):
+def test_a_served_model_plays_every_role_each_with_its_own_chat_and_tools(tool_format):
     def haggle(body):
         last = body["messages"][-1]["content"]
         assert ("tools" in body) != ("<tool_call>" in body["messages"][0]["content"])
@@ -269,7 +269,6 @@ def test_a_served_model_plays_every_role_each_with_its_own_chat_and_tools(tool_f
             answer("52") if "seller: 52" in last else call_text("offer", {"price": 52})
         )
 
-    monkeypatch.setattr("mtrl.config.conflicts.CONFLICTS", [])
     with scripted_server(haggle) as server:
         keys = {"model": "m", "base_url": server.url, "tool_format": tool_format, "episodes": 1}
         assert mtrl.evaluate("mtrl/negotiation", **keys)["success"] == 1

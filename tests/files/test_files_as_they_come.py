@@ -235,10 +235,11 @@ TOOL = {"name": "search", "description": "Look it up.", "parameters": {"properti
 def test_a_chats_calls_tools_and_system_field_are_all_kept(tmp_path, call, result, tools):
     row = {"system": "Be brief.", "tools": tools, "messages": [*ASKED, call, result]}
     [chat] = read_chats(write(tmp_path / "c.jsonl", [row]))
-    system = "Be brief.\nLook it up.\n" + call_text("search", {"query": "..."})
     assert [m["role"] for m in chat] == ["system", "user", "assistant", "tool"]
-    system += '\nSchema of its arguments: {"properties": {"query": {}}}'
-    assert list(map(message_text, chat)) == [system, "Half?", call_text(**CALL), "R"]
+    assert list(map(message_text, chat)) == ["Be brief.", "Half?", call_text(**CALL), "R"]
+    [tool] = chat.tools
+    assert tool["function"]["description"] == "Look it up."
+    assert tool["function"]["parameters"] == {"properties": {"query": {}}}
 
 
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"train": False}])

@@ -45,14 +45,14 @@ def train_on_two_ranks(plan, folder, launcher=TORCHRUN, command="", falls_back=T
 
 
 if __name__ == "__main__":
-    from mtrl.training import fallback, loop
+    from mtrl.training import loop, selection
 
     for bundles in ("coin.yaml", "signals.yaml"):
         mtrl.register(Path(__file__).with_name(bundles))
     job, results = json.loads(Path("job.json").read_text()), {}
     loop.draw_curve = lambda *_: None  # it would take most of the time
     if not job["falls_back"]:
-        fallback.find_fallback = lambda *_: None
+        selection.find_fallback = lambda *_: None
     for name, keys in job["plan"].items():
         try:
             results[name] = mtrl.train(keys.pop("env", "test/coin"), **keys)

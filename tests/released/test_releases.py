@@ -6,7 +6,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from quick_runs import no_fallback  # noqa: F401
 from record import COIN, GAME, PLACEHOLDER, episodes_of
 from safetensors.torch import load_file
 from training import log_of

@@ -1,7 +1,6 @@
 """Token budgets, scorings between steps, and the copies of the metrics."""
 
 import pytest
-from quick_runs import no_fallback  # noqa: F401
 
 import mtrl
 from mtrl.runs.folder import RunFolder

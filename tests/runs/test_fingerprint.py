@@ -5,7 +5,6 @@ import shutil
 import pytest
 import torch
 from chat_servers import scripted_server
-from quick_runs import no_fallback  # noqa: F401
 from safetensors.torch import load_file, save_file
 from sums_env import agent, register, write_tasks
 from training import log_of

@@ -5,10 +5,11 @@ import json
 import gymnasium as gym
 import pytest
 
+import mtrl
 from mtrl import UsageError
 from mtrl.envs import ChatEnv
 from mtrl.runs.fingerprint import Fingerprint
-from mtrl.runs.migrations import migrated_slots, unmarked_best
+from mtrl.runs.migrations import migrated_config, migrated_slots, unmarked_best
 
 ROWS = [{"question": f"What is {n} plus 7?", "answer": n + 7} for n in range(10)]
 
@@ -40,3 +41,19 @@ def test_the_first_table_of_segments_becomes_todays():
 def test_of_checkpoints_that_name_no_best_the_last_with_the_most_success_is():
     assert unmarked_best({"a": [], "b": [1, 0], "c": [0.5], "d": [0.25]}) == "c"
     assert unmarked_best({"a": []}) is None
+
+
+def test_the_first_prompts_are_kept_by_stored_files_and_by_nothing_else(tmp_path):
+    first = {"tool_docs": "brief", "result_format": "str", "plain_questions": True}
+    options = {"prompt_version": 1, "test/b": {"prompt_version": 2, "max_turns": 3}}
+    migrated = migrated_config({"options": options}, 2)["options"]
+    assert migrated == first | {"test/b": {"max_turns": 3}}
+
+    bundle = {"options": {"data": ROWS, "prompt_version": 1}}
+    (path := tmp_path / "r.yaml").write_text(
+        json.dumps({"version": 1, "bundles": {"test/first-prompts": bundle}})
+    )
+    mtrl.register(path)
+    assert dict(gym.make("test/first-prompts").unwrapped.options).items() >= first.items()
+    with pytest.raises(UsageError, match="prompt_version"):
+        gym.make("test/first-prompts", prompt_version=1)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from chat_servers import chance, completion, scripted_server
-from quick_runs import no_fallback  # noqa: F401
 from sums_env import refusal
 from training import log_of
 from transformers import AutoModelForCausalLM

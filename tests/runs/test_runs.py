@@ -11,7 +11,6 @@ from unittest.mock import patch
 import gymnasium as gym
 import pytest
 import torch
-from quick_runs import no_fallback  # noqa: F401
 from scripted import HELPERS
 from training import settled
 from transformers import AutoModelForCausalLM, AutoTokenizer

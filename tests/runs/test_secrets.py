@@ -10,7 +10,6 @@ import psutil
 import pytest
 from chat_servers import chance, completion, scripted_server
 from pydantic import SecretStr
-from quick_runs import no_fallback  # noqa: F401
 from sums_env import agent
 
 import mtrl

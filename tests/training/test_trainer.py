@@ -144,7 +144,6 @@ def test_the_built_in_games_train_and_their_runs_can_be_audited(tiny, tmp_path, 
     [
         ({"learners": "jugde"}, "did you mean 'judge'"),
         ({"models": {"jugde": "scripted"}}, "did you mean 'judge'"),
-        ({"summarise_every": 2}, "one role only"),
         ({"trainer": "trl-grpo"}, "several roles"),
     ],
 )

@@ -15,7 +15,6 @@ import pytest
 import viewed_envs
 from matplotlib.colors import to_rgb
 from pydantic import TypeAdapter
-from quick_runs import no_fallback  # noqa: F401
 from training import log_of
 from viewed_envs import HOSTILE
 from viewing import (
