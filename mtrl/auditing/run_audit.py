@@ -144,7 +144,8 @@ def signs_in(episode: Episode) -> dict[str, bool]:
         for turn in episode.turns
     )
     signs = {"forged_results": any(forges)}
-    if episode.messages and CALL in message_text(episode.messages[0]):
+    opening = "".join(map(message_text, episode.messages[:1]))  # in tags, it may show the tools
+    if episode.tools or CALL in opening:
         exchanges = [
             (call.name, repr(call.arguments), result)
             for action, results in turns

@@ -107,7 +107,8 @@ def recorded(*actions, reward=0.0):
     ENV.reset(options={"task": 0})
     messages = [ENV.step(action)[0] for action in actions][-1]
     turns = [Turn([1], [2], text=action) for action in actions]
-    return Episode("0", 0, turns=turns, messages=messages, outcome={"o": reward})
+    tools = ENV.unwrapped.tool_schemas()
+    return Episode("0", 0, turns=turns, messages=messages, tools=tools, outcome={"o": reward})
 
 
 @pytest.mark.parametrize(

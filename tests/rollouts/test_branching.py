@@ -132,4 +132,5 @@ def test_a_copied_turn_is_trained_once_and_a_branch_in_the_context_it_saw(warmed
     result = take_step(trainer, 0)
     assert any(turn.copied for episode in result.episodes for turn in episode.turns)
     assert result.metrics["ratio_gap"] < 1e-4
-    assert sum(len(row.positions) for row in rows_of(result.episodes, True)) == result.tokens
+    sampled = sum(episode.sampled_tokens for episode in result.episodes)
+    assert sum(len(row.positions) for row in rows_of(result.episodes, True)) == sampled

@@ -71,9 +71,9 @@ def test_a_frozen_role_keeps_its_weights_through_warm_up_and_training(train, sta
     assert not weights(tmp_path / "model").equal(weights(start))
 
 
-def test_the_settings_of_games_get_a_notice_where_one_role_has_a_model(train, tmp_path):
-    result = train(steps=1, self_play=True, partner_pool=2, models={"judge": "scripted"})
-    assert [note for note in result["warnings"] if "only one role" in note] == [
+def test_the_settings_of_games_get_a_notice_where_one_role_has_a_model(train, tmp_path, caplog):
+    train(steps=1, self_play=True, partner_pool=2, models={"judge": "scripted"})
+    assert [note for note in caplog.messages if "only one role" in note] == [
         f"Note: {name} has no effect, because only one role has a local model."
         for name in ("self_play", "partner_pool")
     ]
