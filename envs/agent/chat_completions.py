@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -21,8 +21,7 @@ _CHANGE_NOTHING = {
 }
 _NEUTRAL: Json = {
     **{"n": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "logprobs": False},
-    **{"tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"},
-    **{"response_format": {"type": "text"}, "text": {"format": {"type": "text"}}},
+    "truncation": "disabled",
 }
 
 
@@ -34,6 +33,12 @@ class Body(BaseModel):
 
     model: str = ""
     stream: bool | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+
+    def parameters(self) -> Json:
+        """What shapes the reply, in Chat Completions' form. None stands for one not sent."""
+        return {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
 
     def request(self, exchange: Exchange) -> Request:
         raise NotImplementedError
@@ -56,7 +61,9 @@ class Body(BaseModel):
             note_unhonoured("tools that are not functions")
         schemas = [_Function.model_validate(f.get("function", f)).schema_ for f in functions]
         plain = with_results_in_order(chain(*exchange.read_messages.of(messages, _read)))
-        return Request(self.id_prefix + secrets.token_hex(12), plain, schemas, **limits)
+        sent = {name: value for name, value in self.parameters().items() if value is not None}
+        name = self.id_prefix + secrets.token_hex(12)
+        return Request(name, plain, schemas, parameters=sent, **limits)
 
 
 class ChatBody(Body):
@@ -68,6 +75,10 @@ class ChatBody(Body):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stream_options: Json | None = None
+    response_format: Json | None = None
+
+    def parameters(self) -> Json:
+        return super().parameters() | {"response_format": self.response_format}
 
     def request(self, exchange: Exchange) -> Request:
         stop = list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
@@ -118,13 +129,15 @@ class _Function(BaseModel):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
     @property
     def schema_(self) -> Json:
         parameters = self.parameters or {"type": "object", "properties": {}}
         _Parameters.model_validate(parameters)
         about = {"name": encodable(self.name), "description": encodable(self.description or "")}
-        return {"type": "function", "function": about | {"parameters": parameters}}
+        strict = {} if self.strict is None else {"strict": self.strict}
+        return {"type": "function", "function": about | {"parameters": parameters} | strict}
 
 
 def _usage(answer: ModelReply) -> Json:

@@ -229,7 +229,7 @@ class ExchangeEnv(ChatEnv):
 
     def _about_the_request(self) -> Info:
         limits = {"stop": list(self._pending.stop), "max_tokens": self._pending.max_tokens}
-        return {"tools": self.tool_schemas(), "request": limits}
+        return {"tools": self.tool_schemas(), "request": copied(self._pending.parameters) | limits}
 
     def _take_rewards(self) -> float:
         taken = self._exchange.take_rewards()

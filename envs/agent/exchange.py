@@ -40,6 +40,8 @@ class Request:
     tools: list[dict[str, Any]] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
     max_tokens: int | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+    """The others that the agent sent, such as `response_format`, in Chat Completions' form."""
     has_instructions: bool = False
     """Its first message holds for it alone, and not for a response that names it as previous."""
     answer: Future[ModelReply] = field(default_factory=Future)

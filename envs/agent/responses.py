@@ -20,6 +20,16 @@ class ResponsesBody(Body):
     max_output_tokens: int | None = Field(None, ge=1)
     previous_response_id: str | None = None
     conversation: Any = None
+    text: Json | None = None
+
+    def parameters(self) -> Json:
+        choice, form = self.tool_choice, (self.text or {}).get("format")
+        if isinstance(choice, dict):
+            tools = {"tools": list(map(_nested, choice["tools"]))} if "tools" in choice else {}
+            choice = _nested(choice | tools)
+        if form and form["type"] == "json_schema":
+            form = _nested(form)
+        return super().parameters() | {"tool_choice": choice, "response_format": form}
 
     def request(self, exchange: Exchange) -> Request:
         if self.conversation:
@@ -61,6 +71,11 @@ class ResponsesBody(Body):
     def events(self, request: Request, answer: ModelReply) -> Iterator[Json | str]:
         for number, (kind, fields) in enumerate(_events(self.reply(request, answer))):
             yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+
+def _nested(flat: Json) -> Json:
+    """Chat Completions puts the fields of a typed object under the name of its type."""
+    return {"type": flat["type"], flat["type"]: {k: v for k, v in flat.items() if k != "type"}}
 
 
 def _is_a_reference(item: Json) -> bool:

@@ -125,6 +125,34 @@ def test_streams_of_both_apis_add_up_to_their_replies():
     assert last[-1]["success"]
 
 
+def test_both_apis_give_what_shapes_the_reply_in_one_form():
+    schema = {"name": "sum", "schema": {"type": "object"}, "strict": True}
+    function = FUNCTION | {"description": "", "strict": True}
+    shape = {
+        "response_format": {"type": "json_schema", "json_schema": schema},
+        "tool_choice": {"type": "function", "function": {"name": "add"}},
+        "parallel_tool_calls": False,
+    }
+
+    def agent(task, session):
+        ask(session, "?", tools=[{"type": "function", "function": function}], **shape)
+        client_of(session).responses.create(
+            model=session.model,
+            input="?",
+            tools=[{"type": "function", **function}],
+            text={"format": {"type": "json_schema", **schema}},
+            tool_choice={"type": "function", "name": "add"},
+            parallel_tool_calls=False,
+        )
+        ask(session, "?")
+
+    *shaped, plain = (step[-1] for step in play(agent, "a", "b"))
+    assert plain["request"] == {"stop": [], "max_tokens": None}
+    for info in shaped:
+        assert info["request"] == plain["request"] | shape
+        assert info["tools"][0]["function"] == function
+
+
 def contexts(episode):
     turns = [
         Turn(t["prompt_ids"], t["ids"], new_context=t["new_context"]) for t in episode["turns"]
