@@ -26,7 +26,7 @@ from starlette.routing import Route
 from mtrl.chat.reading import BadMessage
 from mtrl.config.base import describe
 from mtrl.envs.agent.chat_completions import Body, ChatBody
-from mtrl.envs.agent.exchange import Exchange, Refused, Request
+from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused, Request
 from mtrl.envs.agent.responses import ResponsesBody
 from mtrl.runtime.background import in_background
 from mtrl.text import encodable
@@ -37,6 +37,10 @@ _SURROGATE = re.compile(rb"\\u[dD]|\xed|\0")
 _starting = Lock()
 
 
+class _Named(BaseModel):
+    model: str = ""
+
+
 class _Reward(BaseModel, extra="forbid"):
     reward: float
     completion: str | None = None
@@ -44,7 +48,7 @@ class _Reward(BaseModel, extra="forbid"):
 
 @dataclass
 class _Call:
-    request: Request
+    requests: list[Request]
     http: Http
     was_delivered: bool = False
 
@@ -52,7 +56,7 @@ class _Call:
 @dataclass
 class _Line:
     exchange: Exchange
-    calls: dict[bytes, _Call] = field(default_factory=dict)
+    calls: dict[str, _Call] = field(default_factory=dict)
     """The latest with each body."""
 
 
@@ -142,26 +146,34 @@ async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Respon
         given = _Reward.model_validate_json(content)
         line.exchange.reward(given.reward, given.completion)
         return _json({})
-    if route not in _APIS:
-        known = ", ".join([*_APIS, "models", "rewards"])
+    if route not in (*_APIS, "embeddings"):
+        known = ", ".join([*_APIS, "embeddings", "models", "rewards"])
         raise Refused(f"There is no route {route!r:.80}, only {known}.", "unsupported", 404)
 
     plain = json.loads(content)
     if _SURROGATE.search(content):  # JSON can spell lone ones, which no tokenizer takes
         plain = json.loads(encodable(json.dumps(plain, ensure_ascii=False)))
-    body, digest = _APIS[route].model_validate(plain), hashlib.sha256(content).digest()
-    if http.path_params["line"] != "shared":
-        line.exchange.require_the_policy(body.model)
+    exchange, digest = line.exchange, hashlib.sha256(route.encode() + content).hexdigest()
+    model = "" if http.path_params["line"] == "shared" else _Named.model_validate(plain).model
+    if upstream := exchange.upstream_for(model, route in _APIS):
+        relayed = await upstream.relay(route, content, digest)
+        return Response(relayed.text, relayed.status, media_type=relayed.media_type)
+
+    body = _APIS[route].model_validate(plain)
     if (call := line.calls.get(digest)) and await _is_a_retry(http, call):
         call.http = http
     else:
-        call = line.calls[digest] = _Call(body.request(line.exchange), http)
-        line.exchange.ask(call.request)
-    answer = await asyncio.wrap_future(call.request.answer)
+        call = line.calls[digest] = _Call(body.requests(exchange), http)
+        exchange.ask(call.requests)
+    answers = [await asyncio.wrap_future(request.answer) for request in call.requests]
     call.was_delivered = call.was_delivered or not await http.is_disconnected()
+    return _reply(body, call.requests[0].id, answers)
+
+
+def _reply(body: Body, name: str, answers: list[ModelReply]) -> Response:
     if not body.stream:
-        return _json(body.reply(call.request, answer))
-    events = map(_event, body.events(call.request, answer))
+        return _json(body.reply(name, answers))
+    events = map(_event, body.events(name, answers))
     return Response("".join(events), media_type="text/event-stream")
 
 

@@ -17,6 +17,7 @@ from mtrl.config.base import Commas, Function, PathText, import_beside
 from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.exchange import AgentExit, AgentSession, Exchange, ModelReply, Request
 from mtrl.envs.agent.runners import AgentRunner, FunctionRunner, ProgramRunner
+from mtrl.envs.agent.upstream import Upstream
 from mtrl.envs.agent.variables import variables_for
 from mtrl.envs.core.chat_env import ChatEnv, GymStep, Info
 from mtrl.envs.core.options import ChatOptions, from_flag
@@ -24,6 +25,7 @@ from mtrl.envs.core.spaces import observation_of
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.redaction import scrubbed
 from mtrl.rewards.answers import gives_answer
+from mtrl.runtime.servers import chat_address
 from mtrl.text import printable
 from mtrl.types import Action, Message, Step, ToolResult, copied
 
@@ -54,7 +56,9 @@ class AgentOptions(ExchangeOptions):
     shows_answers: bool = False
     """Put the gold answers in the program's task. A policy with a shell can then read them."""
     policy_models: Annotated[tuple[str, ...], Commas] = ()
-    """The model names that mean the policy. By default, the first that an episode asks for."""
+    """Model names that mean the policy. Without `upstream`, the first that an episode asks for."""
+    upstream: str | None = None
+    """An OpenAI-compatible URL for embeddings and other models, with MTRL_UPSTREAM_API_KEY."""
     expert: Function | None = None
     """A function from the transcript so far to the next completion, for the warm-up."""
     lowest_outcome: float = 0.0
@@ -64,8 +68,8 @@ class AgentOptions(ExchangeOptions):
 class ExchangeEnv(ChatEnv):
     """Something else owns the episode's loop, and calls the model through an endpoint.
 
-    Beside what every environment gives, `info` holds the pending request's `tools`, its limits as
-    `request`, and as `turn_rewards` what the agent has given to each turn that it has rewarded.
+    Beside what every environment gives, `info` holds the pending request's `tools`, its other
+    parameters as `request`, and as `turn_rewards` what the agent has given to each turn so far.
     """
 
     Options = ExchangeOptions
@@ -73,6 +77,7 @@ class ExchangeEnv(ChatEnv):
     slow_tools = runs_its_own_calls = True
     lowest_outcome = 0.0
     policy_models: tuple[str, ...] = ()
+    upstream: str | None = None
     _request: Request | None = None
     _runner: AgentRunner | None = None
 
@@ -80,17 +85,22 @@ class ExchangeEnv(ChatEnv):
         raise NotImplementedError
 
     def on_reset(self) -> None:
-        self._exchange, self._given = Exchange(self.policy_models), defaultdict[int, float](float)
-        self._url = endpoint().open(self._exchange)
-        self._has_no_outcome, self._crash = False, ""
+        seconds = self.options.max_agent_seconds
+        upstream = Upstream(self.upstream, seconds) if self.upstream else None
+        exchange = self._exchange = Exchange(self.policy_models, upstream, self.policy_is_served)
+        self._url, self._given = endpoint().open(exchange), defaultdict[int, float](float)
+        self._has_no_outcome, self._has_hung, self._crash = False, False, ""
+
+        def start() -> None:
+            self._runner = self.start(AgentSession(self._url, exchange.key, exchange), exchange.end)
+
         try:
-            session = AgentSession(self._url, self._exchange.key, self._exchange)
-            self._runner = self.start(session, self._exchange.end)
-            if not self._wait_for_the_agent():
-                error = self._exchange.other_model or _show_once(
-                    self._exchange.ending or AgentExit()
-                )
-                raise EnvFailure(f"the agent ended before it called the model: {error}")
+            if not self._wait_for_the_agent(after=start):
+                cause = self._fault() or exchange.unsupported
+                cause = cause or _show_once(exchange.ending or AgentExit())
+                if upstream and exchange.other_model:
+                    cause += f". {exchange.about_the_other_model()}"
+                raise EnvFailure(f"the agent ended before it called the model: {cause}")
         except BaseException:
             self.on_end()
             raise
@@ -136,9 +146,9 @@ class ExchangeEnv(ChatEnv):
         said = self.completion_of(action, turn)
         finish: Any = "length" if reason == "length" else "tool_calls" if action.calls else "stop"
         tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-        self._exchange.reply(asked, ModelReply(said, finish, *tokens))
+        reply = ModelReply(said, finish, *tokens)
 
-        following = self._wait_for_the_agent()
+        following = self._wait_for_the_agent(after=lambda: self._exchange.reply(asked, reply))
         self._changed, self._given_at_the_end = {turn}, 0.0
         step = Step(replace(action, answer=None), reward=self._take_rewards())
         if following is None:
@@ -174,16 +184,16 @@ class ExchangeEnv(ChatEnv):
 
     def reply_with_nothing(self) -> bool:
         """Outside any turn. It returns whether the agent asks again."""
-        self._pending.answer.set_result(ModelReply({"role": "assistant", "content": ""}, "stop"))
-        return self._wait_for_the_agent() is not None
+        nothing = ModelReply({"role": "assistant", "content": ""}, "stop")
+        return bool(self._wait_for_the_agent(lambda: self._pending.answer.set_result(nothing)))
 
     def own_score(self) -> float:
         if was_cut := self._exchange.ending is None:
             self.wind_down()
         self._changed, self._given_at_the_end = set(), self._take_rewards()
         ending = self._exchange.ending or AgentExit(error="it did not end")
-        if self._exchange.other_model:
-            raise EnvFailure(self._exchange.other_model)
+        if fault := self._fault():
+            raise EnvFailure(fault)
         if ending.answer is not None:
             task = self.transcript.task
             if not task.answers:
@@ -221,11 +231,29 @@ class ExchangeEnv(ChatEnv):
     def _pending(self) -> Request:
         return cast(Request, self._request)
 
-    def _wait_for_the_agent(self) -> Request | None:
-        self._request = self._exchange.next_request(seconds := self.options.max_agent_seconds)
+    def _wait_for_the_agent(self, after: Callable[[], None]) -> Request | None:
+        """`after` lets the agent go on."""
+        exchange, seconds = self._exchange, self.options.max_agent_seconds
+
+        def wait() -> None:
+            after()
+            self._request = exchange.next_request(seconds)
+
+        if exchange.upstream:
+            exchange.upstream.during(wait, self.remember)
+        else:
+            wait()
         if self._request is None:
-            self._exchange.end(AgentExit(error=f"it hung: nothing came for {seconds:g} seconds"))
+            self._has_hung = exchange.ending is None
+            exchange.end(AgentExit(error=f"it hung: nothing came for {seconds:g} seconds"))
         return self._request
+
+    def _fault(self) -> str:
+        """Why the outcome says nothing of the policy, even if the agent has given one."""
+        exchange = self._exchange
+        if not exchange.upstream:
+            return exchange.other_model and exchange.about_the_other_model()
+        return exchange.upstream.fault(self._has_hung or exchange.ending is None)
 
     def _about_the_request(self) -> Info:
         limits = {"stop": list(self._pending.stop), "max_tokens": self._pending.max_tokens}
@@ -262,6 +290,7 @@ class Agent(ExchangeEnv):
             function and import_beside(function) for function in (chosen.agent, chosen.expert)
         )
         self.lowest_outcome, self.policy_models = chosen.lowest_outcome, chosen.policy_models
+        self.upstream = chosen.upstream and str(chat_address(chosen.upstream, "upstream"))
 
     def start(self, session: AgentSession, on_end: Callable[[AgentExit], None]) -> AgentRunner:
         if self._agent:

@@ -11,7 +11,10 @@ from threading import Lock
 from typing import Any, Literal
 
 from mtrl.chat.growing import GrowingMap
+from mtrl.envs.agent.upstream import Upstream
 from mtrl.types import Message
+
+_POLICY = "policy"
 
 
 class Refused(Exception):
@@ -35,7 +38,7 @@ class Request:
     """One call to the model, whichever API it came through."""
 
     id: str
-    """That of its completion."""
+    """That of its completion, which several choices may share."""
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
@@ -60,40 +63,48 @@ class AgentExit:
 
 
 class Exchange:
-    def __init__(self, policy_models: Collection[str] = ()) -> None:
-        self._policy_models = set(policy_models)
+    def __init__(self, policy_models: Collection[str], upstream: Upstream | None, is_served: bool):
+        self._policy_models = {*policy_models, _POLICY} if policy_models or upstream else set()
+        self.upstream, self.is_served = upstream, is_served
         self.other_model = ""
-        """Why a request for another model than the policy was refused."""
+        """The latest that the agent has asked for, other than the policy."""
         self.read_messages = GrowingMap[list[Message]]()
         self.key = f"mtrl-{secrets.token_urlsafe(24)}"
         self.answered: list[Request] = []
         """One for each turn."""
         self.ending: AgentExit | None = None
         self.unsupported = ""
-        """Why a request was refused, where no output of the model's can be the cause."""
+        """Why a request was not met, where no output of the model's can be the cause."""
         self._events = SimpleQueue[Request | None]()
         self._requests: list[Request] = []
         self._rewards: list[tuple[int, float]] = []
         self._lock, self._is_closed = Lock(), False
 
-    def require_the_policy(self, model: str) -> None:
-        """Unless the user has named the policy, it is the first model that the agent asks for."""
-        self._policy_models = self._policy_models or set(filter(None, [model]))
-        if model and model not in self._policy_models:
-            names = " or ".join(f"{name!r:.80}" for name in sorted(self._policy_models))
-            self.other_model = (
-                f"The agent asked for the model {model!r:.80}, but this endpoint serves only the "
-                f"policy, {names}. Give other models a client with its own URL, or list the "
-                "policy's names in the option policy_models."
-            )
-            raise Refused(self.other_model, "model_not_found", 404)
+    def upstream_for(self, model: str, is_a_chat: bool = True) -> Upstream | None:
+        """None for the policy. With no names and no upstream, that is the first model asked for."""
+        if is_a_chat:
+            self._policy_models = self._policy_models or set(filter(None, [model]))
+            if not model or model in self._policy_models:
+                return None
+        self.other_model = model or "?"
+        if not self.upstream:
+            raise Refused(self.about_the_other_model(), "model_not_found", 404)
+        return self.upstream
 
-    def ask(self, request: Request) -> None:
+    def about_the_other_model(self) -> str:
+        remedy = "" if self.upstream else " Give the server of other models as the option upstream."
+        return (
+            f"The agent asked for the model {self.other_model!r:.80}, which is not the policy."
+            f"{remedy} If that name means the policy, list it in the option policy_models."
+        )
+
+    def ask(self, requests: list[Request]) -> None:
         with self._lock:
             if self._is_closed:
                 raise _over()
-            self._requests.append(request)
-        self._events.put(request)
+            self._requests += requests
+        for request in requests:
+            self._events.put(request)
 
     def next_request(self, seconds: float) -> Request | None:
         """None once the agent has ended, or has let `seconds` pass."""
@@ -120,7 +131,8 @@ class Exchange:
                 request.answer.set_exception(_over())
 
     def turn_of(self, completion: object) -> int:
-        for turn, request in enumerate(self.answered):
+        """Of several choices it is the last, since a turn is credited with what follows it."""
+        for turn, request in reversed(list(enumerate(self.answered))):
             if request.id == completion:
                 return turn
         raise LookupError(f"this episode has no completion with the id {completion!r:.80}")
@@ -148,8 +160,8 @@ class AgentSession:
     base_url: str
     api_key: str = field(repr=False)
     _exchange: Exchange = field(repr=False)
-    model: str = "policy"
-    """The agent may use one other name in its place."""
+    model: str = _POLICY
+    """Without `upstream`, the agent may use one other name in its place."""
 
     def reward(self, value: float, completion: str | None = None) -> None:
         """Add to a turn's reward. `completion` is the `id` of its reply; by default the latest."""

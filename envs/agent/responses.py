@@ -1,12 +1,13 @@
 """OpenAI's Responses API, which its Agents SDK uses. Its items become chat messages, and back."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import Field
 
-from mtrl.envs.agent.chat_completions import Body, Json, note_unhonoured
+from mtrl.chat.apis import Json, add_item, nested
+from mtrl.envs.agent.chat_completions import Body, ChatBody, note_unhonoured
 from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused, Request
 from mtrl.types import Message
 
@@ -17,21 +18,65 @@ class ResponsesBody(Body):
     input: str | list[Json] = Field(default_factory=list)
     instructions: str | None = None
     tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     previous_response_id: str | None = None
     conversation: Any = None
     text: Json | None = None
+    reasoning: Json | None = None
+    truncation: str | None = None
+    include: Any = None
 
-    def parameters(self) -> Json:
-        choice, form = self.tool_choice, (self.text or {}).get("format")
+    def as_chat(self, exchange: Exchange) -> ChatBody:
+        if self.truncation == "auto":
+            note_unhonoured("parameter truncation")
+        choice, text = self.tool_choice, self.text or {}
         if isinstance(choice, dict):
-            tools = {"tools": list(map(_nested, choice["tools"]))} if "tools" in choice else {}
-            choice = _nested(choice | tools)
-        if form and form["type"] == "json_schema":
-            form = _nested(form)
-        return super().parameters() | {"tool_choice": choice, "response_format": form}
+            tools = {"tools": list(map(nested, choice["tools"]))} if "tools" in choice else {}
+            choice = nested(choice | tools)
+        form = text.get("format")
+        fields = {
+            "messages": self._messages(exchange),
+            "tools": self.tools,
+            "tool_choice": choice,
+            "max_tokens": self.max_output_tokens,
+            "response_format": nested(form) if form and form["type"] == "json_schema" else form,
+            "verbosity": text.get("verbosity"),
+            "reasoning_effort": (self.reasoning or {}).get("effort"),
+            "n": None,
+        }
+        return ChatBody.model_validate((self.model_extra or {}) | fields)
 
-    def request(self, exchange: Exchange) -> Request:
+    def requests(self, exchange: Exchange) -> list[Request]:
+        [request] = super().requests(exchange)
+        request.has_instructions = bool(self.instructions)
+        return [request]
+
+    def reply(self, name: str, answers: Sequence[ModelReply]) -> Json:
+        [answer] = answers
+        is_cut = answer.finish_reason == "length"
+        read, written = answer.prompt_tokens, answer.completion_tokens
+        return {
+            "id": name,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.model,
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": list(_items(name, answer.message)),
+            **{"tools": self.tools or [], "tool_choice": "auto", "parallel_tool_calls": True},
+            "usage": {
+                **{"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": 0},
+            },
+        }
+
+    def events(self, name: str, answers: Sequence[ModelReply]) -> Iterator[Json | str]:
+        for number, (kind, fields) in enumerate(_events(self.reply(name, answers))):
+            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+
+    def _messages(self, exchange: Exchange) -> list[Message]:
         if self.conversation:
             raise Refused("Conversations are not stored; use previous_response_id.", "unsupported")
         chat = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -42,40 +87,11 @@ class ResponsesBody(Body):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
         for item in items:
-            _add(chat, _referred_to(item, exchange) if _is_a_reference(item) else item)
+            given = _referred_to(item, exchange) if _is_a_reference(item) else item
+            add_item(chat, given, lambda kind: note_unhonoured(f"items of the type {kind!r:.40}"))
         if not chat:
             raise Refused("The input is empty.")
-        request = self._request(exchange, chat, self.tools or [], max_tokens=self.max_output_tokens)
-        request.has_instructions = bool(self.instructions)
-        return request
-
-    def reply(self, request: Request, answer: ModelReply) -> Json:
-        is_cut = answer.finish_reason == "length"
-        read, written = answer.prompt_tokens, answer.completion_tokens
-        return {
-            "id": request.id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": self.model,
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(_items(request.id, answer.message)),
-            **{"tools": self.tools or [], "tool_choice": "auto", "parallel_tool_calls": True},
-            "usage": {
-                **{"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
-                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-                "output_tokens_details": {"reasoning_tokens": 0},
-            },
-        }
-
-    def events(self, request: Request, answer: ModelReply) -> Iterator[Json | str]:
-        for number, (kind, fields) in enumerate(_events(self.reply(request, answer))):
-            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
-
-
-def _nested(flat: Json) -> Json:
-    """Chat Completions puts the fields of a typed object under the name of its type."""
-    return {"type": flat["type"], flat["type"]: {k: v for k, v in flat.items() if k != "type"}}
+        return chat
 
 
 def _is_a_reference(item: Json) -> bool:
@@ -88,34 +104,6 @@ def _referred_to(reference: Json, exchange: Exchange) -> Json:
             if item["id"] == reference["id"]:
                 return item
     raise Refused(f"This episode has no item with the id {reference['id']!r:.80}.", status=404)
-
-
-def _add(chat: list[Message], item: Json) -> None:
-    """A turn's thought, text and calls are items of their own, and become one message."""
-    kind, turn = item.get("type", "message"), Message()
-    if kind == "function_call_output":
-        chat.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
-    elif kind == "message" and item["role"] != "assistant":
-        chat.append({"role": item["role"], "content": item["content"]})
-    elif kind == "message":
-        turn = {"content": item["content"]}
-    elif kind == "reasoning":
-        parts = item.get("content") or item.get("summary") or ()
-        turn = {"reasoning_content": "".join(part["text"] for part in parts)}
-    elif kind == "function_call":
-        function = {"name": item["name"], "arguments": item["arguments"]}
-        turn = {"tool_calls": [{"id": item["call_id"], "type": "function", "function": function}]}
-    else:
-        note_unhonoured(f"input items of the type {kind!r:.40}")
-    if not turn:
-        return
-    last = chat[-1] if chat and chat[-1]["role"] == "assistant" else None
-    if last is None or (kind != "function_call" and last.keys() & {"content", "tool_calls"}):
-        chat.append({"role": "assistant", **turn})
-    elif kind == "function_call":
-        chat[-1] = last | {"tool_calls": [*last.get("tool_calls", ()), *turn["tool_calls"]]}
-    else:
-        chat[-1] = last | turn
 
 
 def _items(response: str, message: Message) -> Iterator[Json]:

@@ -49,6 +49,8 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     """True if nothing in an episode acts on the outside world, so that all of it may run again."""
     max_parallel: int | None = None
     """The most episodes that may run at once, where a service sets a limit."""
+    policy_is_served: bool = False
+    """Set by the rollout. A model behind a chat API can be sent images, and any parameter."""
     _running = _needs_on_end = _is_truncated = False
 
     def __init__(self, rubric: Parts | None = None, render_mode: str | None = None, **options: Any):

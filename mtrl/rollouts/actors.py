@@ -95,6 +95,8 @@ class Reply:
 
 
 class Actor(ABC):
+    is_a_chat_api: ClassVar[bool] = False
+
     @abstractmethod
     def prompt(self, chat: Chat, messages: list[Message]) -> Turn:
         """The turn that would answer `messages`, with nothing sampled yet."""

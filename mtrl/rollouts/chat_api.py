@@ -50,6 +50,7 @@ _TAKES_NO_TOOLS = re.compile(
     re.I,
 )
 _BAD_NAME = re.compile(r"name.*(pattern|match|invalid)|invalid.*name", re.I | re.S)
+_LIMITS, _NEED_TOOLS = ("stop", "max_tokens"), ("tool_choice", "parallel_tool_calls")
 _LEAST_TOKENS = 16
 _CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _CHARS_PER_TOKEN = 4  # the server's tokenizer is not at hand
@@ -59,7 +60,7 @@ _CHARS_OF_THE_NOTE = 32  # which says that a result was shortened
 class ChatAPI(Inference, Actor):
     """It plays every role. Its turns have no token ids, and so are for scoring only."""
 
-    is_remote = always_threads = True
+    is_remote = always_threads = is_a_chat_api = True
 
     def __init__(self, config: EvalConfig, role: str, ranks: Ranks):
         for name, model in config.models.items():
@@ -121,6 +122,7 @@ class ChatAPI(Inference, Actor):
             "temperature": chat.temperature,
             "as_sent": chat.as_sent.of(messages, partial(_for_the_server, chat.sent_back)),
             "stop": (chat.request or {}).get("stop"),
+            "parameters": {k: v for k, v in (chat.request or {}).items() if k not in _LIMITS},
         }
 
     def _body(self, request: dict[str, Any], in_tags: bool) -> dict[str, Any]:
@@ -129,19 +131,18 @@ class ChatAPI(Inference, Actor):
         chat = [both[in_tags] for both in request["as_sent"]]
         for message in tags.in_tags(chat, tools) if in_tags else chat:
             if in_tags and message["role"] in ("tool", "user"):
-                text = message_text(message)
-                add_message(
-                    messages, "user", as_user_text(text) if message["role"] == "tool" else text
-                )
+                _add_as_the_users(messages, message)
             else:
-                messages.append(message)
+                messages.append(_with_all_its_parts(message))
         optional = {
             "tools": not in_tags and standard_schemas(tools),
             "chat_template_kwargs": config.chat_template_kwargs,
             "stop": self._sends_stops and request["stop"],
         }
         body = {"model": config.model, "messages": messages, "seed": request["seed"]}
-        return body | {name: value for name, value in optional.items() if value}
+        body |= {name: value for name, value in optional.items() if value}
+        left_out = () if "tools" in body else _NEED_TOOLS
+        return body | {k: v for k, v in request["parameters"].items() if k not in left_out}
 
     def _ask(self, request: dict[str, Any], max_tokens: int) -> dict[str, Any]:
         """The reply is empty if the chat is too long for the server."""
@@ -204,6 +205,21 @@ class ChatAPI(Inference, Actor):
         if is_too_long and (len(request["messages"]) > 2 or not _ASKS_TOO_MUCH.search(said)):
             return {}
         raise EnvFailure(str(refusal)) from None
+
+
+def _with_all_its_parts(message: Message) -> Message:
+    """An agent's message as it was sent, with the images that mtrl keeps beside its text."""
+    rest = {key: value for key, value in message.items() if key != "content_parts"}
+    return rest | {"content": message["content_parts"]} if "content_parts" in message else message
+
+
+def _add_as_the_users(messages: list[Message], message: Message) -> None:
+    text, parts = message_text(message), message.get("content_parts")
+    text = as_user_text(text) if message["role"] == "tool" else text
+    if parts or (messages and isinstance(messages[-1].get("content"), list)):
+        messages.append({"role": "user", "content": parts or text})
+    else:
+        add_message(messages, "user", text)
 
 
 def _spellings(body: Mapping[str, Any]) -> dict[str, str]:

@@ -43,7 +43,7 @@ class Observation:
     tools: list[dict[str, Any]] | None = None
     """None if they are as before."""
     request: dict[str, Any] | None = None
-    """An outside agent's `stop` and `max_tokens` for this turn."""
+    """An outside agent's `stop`, `max_tokens` and other parameters for this turn."""
     steps: tuple[Step, ...] = ()
     """What the transcript has gained: the policy's turn, unless it was a summary, and partners'."""
 
@@ -104,7 +104,9 @@ class EnvHost:
         training_step: int | None = None,
         seconds: float | None = None,
         journal: Journal | None = None,
+        policy_is_served: bool = False,
     ) -> Observation:
+        self.core.policy_is_served = policy_is_served
         if journal and journal.next_kind and acts_by_itself(self.core):
             raise NotReplayable("its turns would have to run again")
         self._runner.journal, self._rubric.errors = journal, {}

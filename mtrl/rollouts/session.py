@@ -157,7 +157,8 @@ class Session:
         self.training_step = self._step.number
         """The one whose reward weights score the latest turn."""
         terms = self.training_step, self.seconds_for_a_call, self._journal
-        observation = await host.reset(start.task, start.env_seed, *terms)
+        is_served = any(actor.is_a_chat_api for actor in self._step.actors.values())
+        observation = await host.reset(start.task, start.env_seed, *terms, is_served)
         self._opening = max(2, len(observation.new))
         if snapshot := start.snapshot:
             await host.restore(snapshot.env)

@@ -279,7 +279,7 @@ def wrapped_outage(session):
         (lambda task, session: 1 / 0, "before it called the model: ZeroDivisionError"),
         (lambda task, session: 1, "before it called the model: it returned 1"),
         (after_a_call(wrapped_outage), "no fault of the model: RuntimeError"),
-        (after_a_call(lambda s: client_of(s).embeddings.create(model="m", input="?")), "no route"),
+        (after_a_call(lambda s: client_of(s).moderations.create(input="?")), "no route"),
     ],
 )
 def test_a_failure_that_is_not_the_models_leaves_the_episode_out(agent, message):

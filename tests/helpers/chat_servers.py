@@ -35,7 +35,7 @@ def prompt_of(body):
 
 
 @contextmanager
-def scripted_server(reply):
+def scripted_server(reply, routes=("/v1/chat/completions",)):
     """`reply(body)` gives JSON, bytes, an iterator of bytes, or (status, headers, bytes)."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -43,7 +43,7 @@ def scripted_server(reply):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(body)
             server.headers, server.times = self.headers, [*server.times, time.monotonic()]
-            given = reply(body) if self.path == "/v1/chat/completions" else (404, {}, b"")
+            given = reply(body) if self.path in routes else (404, {}, b"")
             status, headers, content = given if isinstance(given, tuple) else (200, {}, given)
             content = json.dumps(content).encode() if isinstance(content, dict) else content
             with suppress(OSError):
