@@ -117,8 +117,16 @@ class ChatBody(Body):
 
 
 def note_unhonoured(what: str) -> None:
-    reason = ", because the run's own setting holds" * (what == "parameter temperature")
+    is_the_runs = what in ("parameter temperature", "parameter budget_tokens")
+    reason = ", because the run's own setting holds" * is_the_runs
     warn_once(f"Warning: mtrl cannot honour the agent's {what}{reason}.")
+
+
+def answer_in(completion: Json) -> ModelReply:
+    choice, usage = completion["choices"][0], completion.get("usage") or {}
+    reason = "tool_calls" if choice["message"].get("tool_calls") else choice.get("finish_reason")
+    tokens = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+    return ModelReply(choice["message"], reason or "stop", *tokens)
 
 
 def function_tools(tools: list[Json] | None) -> list[Json]:

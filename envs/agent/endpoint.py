@@ -1,4 +1,4 @@
-"""One OpenAI-compatible server on loopback, on which each episode has an address and a key.
+"""One server on loopback for all the chat APIs, on which each episode has an address and a key.
 
 A request waits in a coroutine for its turn to be sampled, so any number of agents can wait at once.
 """
@@ -25,14 +25,22 @@ from starlette.routing import Route
 
 from mtrl.chat.reading import BadMessage
 from mtrl.config.base import describe
-from mtrl.envs.agent.chat_completions import Body, ChatBody
+from mtrl.envs.agent.anthropic_messages import MessagesBody
+from mtrl.envs.agent.chat_completions import Body, ChatBody, answer_in
 from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused, Request
 from mtrl.envs.agent.responses import ResponsesBody
+from mtrl.envs.agent.upstream import Relayed, Upstream
 from mtrl.runtime.background import in_background
 from mtrl.text import encodable
 
 MAX_REQUEST_BYTES = 16_000_000
-_APIS: dict[str, type[Body]] = {"chat/completions": ChatBody, "responses": ResponsesBody}
+_APIS: dict[str, type[Body]] = {
+    "chat/completions": ChatBody,
+    "responses": ResponsesBody,
+    "messages": MessagesBody,
+}
+_OTHER_ROUTES = ("messages/count_tokens", "embeddings", "models", "rewards")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SURROGATE = re.compile(rb"\\u[dD]|\xed|\0")
 _starting = Lock()
 
@@ -91,7 +99,8 @@ class Endpoint:
                 body = await _body_of(http)
                 line = self._line_with(str(json.loads(body)["model"]), *list(self._lines.values()))
             else:
-                key = http.headers.get("authorization", "").removeprefix("Bearer ")
+                bearer = http.headers.get("authorization", "").removeprefix("Bearer ")
+                key = http.headers.get("x-api-key") or bearer
                 line = self._line_with(key, self._lines.get(http.path_params["line"]))
                 body = await _body_of(http)
             return _without_idling(http, await _answer(line, http, route, body))
@@ -103,12 +112,12 @@ class Endpoint:
             refusal = Refused(f"messages: {error}")
         except ValidationError as error:
             refusal = Refused(describe(error)[:500])
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except _MALFORMED as error:
             refusal = Refused(f"The request cannot be used: {error!r:.200}")
         if line and refusal.code == "unsupported":
             line.exchange.unsupported = str(refusal)
         said = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.code}
-        return _without_idling(http, _json({"error": said}, refusal.status))
+        return _without_idling(http, _json({"type": "error", "error": said}, refusal.status))
 
     def _line_with(self, key: str, *lines: _Line | None) -> _Line:
         for line in filter(None, lines):
@@ -146,18 +155,21 @@ async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Respon
         given = _Reward.model_validate_json(content)
         line.exchange.reward(given.reward, given.completion)
         return _json({})
-    if route not in (*_APIS, "embeddings"):
-        known = ", ".join([*_APIS, "embeddings", "models", "rewards"])
+    if route not in (*_APIS, *_OTHER_ROUTES):
+        known = ", ".join([*_APIS, *_OTHER_ROUTES])
         raise Refused(f"There is no route {route!r:.80}, only {known}.", "unsupported", 404)
 
     plain = json.loads(content)
     if _SURROGATE.search(content):  # JSON can spell lone ones, which no tokenizer takes
         plain = json.loads(encodable(json.dumps(plain, ensure_ascii=False)))
     exchange, digest = line.exchange, hashlib.sha256(route.encode() + content).hexdigest()
+    if route == "messages/count_tokens":
+        return _json({"input_tokens": MessagesBody.model_validate(plain).count_tokens(exchange)})
     model = "" if http.path_params["line"] == "shared" else _Named.model_validate(plain).model
     if upstream := exchange.upstream_for(model, route in _APIS):
-        relayed = await upstream.relay(route, content, digest)
-        return Response(relayed.text, relayed.status, media_type=relayed.media_type)
+        if route == "messages":
+            return await _translated(MessagesBody.model_validate(plain), exchange, upstream, digest)
+        return _as_it_came(await upstream.relay(route, content, digest))
 
     body = _APIS[route].model_validate(plain)
     if (call := line.calls.get(digest)) and await _is_a_retry(http, call):
@@ -168,6 +180,22 @@ async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Respon
     answers = [await asyncio.wrap_future(request.answer) for request in call.requests]
     call.was_delivered = call.was_delivered or not await http.is_disconnected()
     return _reply(body, call.requests[0].id, answers)
+
+
+async def _translated(body: Body, exchange: Exchange, upstream: Upstream, digest: str) -> Response:
+    """The upstream server speaks only OpenAI's APIs."""
+    content = body.as_chat(exchange).model_dump_json(exclude_none=True).encode()
+    relayed = await upstream.relay("chat/completions", content, digest)
+    if relayed.status >= 300:
+        return _as_it_came(relayed)
+    try:
+        return _reply(body, body.id_prefix + digest[:24], [answer_in(json.loads(relayed.text))])
+    except _MALFORMED as error:
+        raise Refused(f"The upstream reply is malformed: {error!r:.200}", "unsupported") from None
+
+
+def _as_it_came(relayed: Relayed) -> Response:
+    return Response(relayed.text, relayed.status, media_type=relayed.media_type)
 
 
 def _reply(body: Body, name: str, answers: list[ModelReply]) -> Response:

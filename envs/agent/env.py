@@ -138,15 +138,17 @@ class ExchangeEnv(ChatEnv):
         asked = self._pending
         reason = self._completion.get("finish_reason")
         start = thought.end() if (thought := _THOUGHT.match(action.text)) else 0
-        if places := [n for stop in asked.stop if (n := action.text.find(stop, start)) >= 0]:
-            action, reason = actions.parse_action(action.text[: min(places)]), "stop"
+        places = [(n, stop) for stop in asked.stop if (n := action.text.find(stop, start)) >= 0]
+        place, stop_text = min(places, default=(0, ""))
+        if stop_text:
+            action, reason = actions.parse_action(action.text[:place]), "stop"
         if not (action.calls and asked.tools):
             action = Action(action.text, answer=action.answer, tidy=action.tidy)
         turn, usage = len(self.transcript.steps), self._completion.get("usage", {})
         said = self.completion_of(action, turn)
         finish: Any = "length" if reason == "length" else "tool_calls" if action.calls else "stop"
-        tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-        reply = ModelReply(said, finish, *tokens)
+        read, written = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+        reply = ModelReply(said, finish, read, written, stop_text)
 
         following = self._wait_for_the_agent(after=lambda: self._exchange.reply(asked, reply))
         self._changed, self._given_at_the_end = {turn}, 0.0

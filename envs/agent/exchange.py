@@ -31,6 +31,8 @@ class ModelReply:
     finish_reason: Literal["stop", "tool_calls", "length"]
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    stop_text: str = ""
+    """The one that ended it, if that is known."""
 
 
 @dataclass
@@ -162,6 +164,11 @@ class AgentSession:
     _exchange: Exchange = field(repr=False)
     model: str = _POLICY
     """Without `upstream`, the agent may use one other name in its place."""
+
+    @property
+    def anthropic_base_url(self) -> str:
+        """For Anthropic's clients, which take the same key."""
+        return self.base_url.removesuffix("/v1")
 
     def reward(self, value: float, completion: str | None = None) -> None:
         """Add to a turn's reward. `completion` is the `id` of its reply; by default the latest."""

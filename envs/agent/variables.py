@@ -42,6 +42,8 @@ def variables_for(
     return variables | {
         "OPENAI_BASE_URL": session.base_url,
         "OPENAI_API_KEY": session.api_key,
+        "ANTHROPIC_BASE_URL": session.anthropic_base_url,
+        "ANTHROPIC_API_KEY": session.api_key,
         "MTRL_TASK": json.dumps(as_json(told)),
     }
 
