@@ -168,7 +168,7 @@ bundles:
       solved: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
 
   mtrl/agent:
-    description: Your own agent, written for the OpenAI API. Name it as the option agent or command.
+    description: Your own agent, for the OpenAI or Anthropic API. Name it as the option agent or command.
     env: mtrl.envs.agent.env:Agent
     options:
       max_turns: 32

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import Field
 
 from mtrl.chat.actions import message_text
-from mtrl.chat.apis import Json, from_anthropic, nested
-from mtrl.envs.agent.chat_completions import Body, ChatBody, function_tools, note_unhonoured
+from mtrl.chat.apis import Json, from_anthropic, function_tools, nested
+from mtrl.envs.agent.chat_completions import Body, ChatBody, note_unhonoured
 from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused
 from mtrl.types import Message
 

@@ -2,18 +2,17 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mtrl.chat.apis import Json, function_in
+from mtrl.chat.apis import Json, function_tools
 from mtrl.chat.reading import read_message, with_results_in_order
 from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused, Request
 from mtrl.errors import warn_once
-from mtrl.text import encodable
 from mtrl.types import Message
 
 _SHAPE_THE_REPLY = {"response_format", "tool_choice", "parallel_tool_calls"}
@@ -129,14 +128,6 @@ def answer_in(completion: Json) -> ModelReply:
     return ModelReply(choice["message"], reason or "stop", *tokens)
 
 
-def function_tools(tools: list[Json] | None) -> list[Json]:
-    """Those of any API, checked and in this one's form."""
-    functions = list(map(function_in, tools or ()))
-    if None in functions:
-        note_unhonoured("tools that are not functions")
-    return [_Function.model_validate(given).schema_ for given in functions if given is not None]
-
-
 def _read(is_served: bool, given: Json) -> list[Message]:
     """`content` is the text. If there is more, such as an image, `content_parts` has it all."""
     others: list[str] = []
@@ -152,28 +143,6 @@ def _read(is_served: bool, given: Json) -> list[Message]:
             "unsupported",
         )
     return [*results, message]
-
-
-class _Parameters(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    properties: Mapping[str, Json | bool] = {}
-    required: list[str] = []
-
-
-class _Function(BaseModel):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    @property
-    def schema_(self) -> Json:
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        _Parameters.model_validate(parameters)
-        about = {"name": encodable(self.name), "description": encodable(self.description or "")}
-        strict = {} if self.strict is None else {"strict": self.strict}
-        return {"type": "function", "function": about | {"parameters": parameters} | strict}
 
 
 def _usage(answers: Sequence[ModelReply]) -> Json:

@@ -23,6 +23,7 @@ from starlette.requests import Request as Http
 from starlette.responses import Response
 from starlette.routing import Route
 
+from mtrl.chat.apis import MALFORMED
 from mtrl.chat.reading import BadMessage
 from mtrl.config.base import describe
 from mtrl.envs.agent.anthropic_messages import MessagesBody
@@ -40,7 +41,6 @@ _APIS: dict[str, type[Body]] = {
     "messages": MessagesBody,
 }
 _OTHER_ROUTES = ("messages/count_tokens", "embeddings", "models", "rewards")
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SURROGATE = re.compile(rb"\\u[dD]|\xed|\0")
 _starting = Lock()
 
@@ -112,7 +112,7 @@ class Endpoint:
             refusal = Refused(f"messages: {error}")
         except ValidationError as error:
             refusal = Refused(describe(error)[:500])
-        except _MALFORMED as error:
+        except MALFORMED as error:
             refusal = Refused(f"The request cannot be used: {error!r:.200}")
         if line and refusal.code == "unsupported":
             line.exchange.unsupported = str(refusal)
@@ -190,7 +190,7 @@ async def _translated(body: Body, exchange: Exchange, upstream: Upstream, digest
         return _as_it_came(relayed)
     try:
         return _reply(body, body.id_prefix + digest[:24], [answer_in(json.loads(relayed.text))])
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise Refused(f"The upstream reply is malformed: {error!r:.200}", "unsupported") from None
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
+from mtrl.chat.call_logs import tasks_in
 from mtrl.chat.reading import BadMessage, read_message
 from mtrl.config.objects import Source
 from mtrl.errors import BadRow, UsageError, cached_with_warnings, warn_once
@@ -86,6 +87,7 @@ def read_questions(source: Source, reading: Reading = Reading()) -> Questions:
 
     columns = "question and answer columns" if reading.needs_answers else "a question column"
     records = flattened(read_records(source, partial(_is_header, reading.needs_answers), columns))
+    records = tasks_in(source, records, reading.needs_answers, reading.opening_chats)
     for task in usable(source, records, task_of, reading.unused):
         tasks += [task] if task else []
         unanswerable += not task

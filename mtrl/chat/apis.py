@@ -4,19 +4,53 @@ The agents' endpoint and the reader of logs share it, so both show a model the s
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict
+
+from mtrl.errors import warn_once
+from mtrl.text import encodable
 from mtrl.types import Message
 
 Json = dict[str, Any]
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+"""What these functions raise for JSON of another shape."""
 
 
-def function_in(tool: Json) -> Json | None:
-    """None for a tool that its provider defines, such as a web search."""
-    if "input_schema" in tool:
-        return tool | {"parameters": tool["input_schema"]}
-    return tool.get("function", tool) if tool.get("type", "function") == "function" else None
+class _Parameters(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    properties: Mapping[str, Json | bool] = {}
+    required: list[str] = []
+
+
+class _Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    @property
+    def schema_(self) -> Json:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        _Parameters.model_validate(parameters)
+        about = {"name": encodable(self.name), "description": encodable(self.description or "")}
+        strict = {} if self.strict is None else {"strict": self.strict}
+        return {"type": "function", "function": about | {"parameters": parameters} | strict}
+
+
+def function_tools(tools: list[Json] | None) -> list[Json]:
+    """Those of any API, checked. One that its provider defines, such as a search, is left out."""
+    functions = []
+    for tool in tools or ():
+        if "input_schema" in tool:
+            functions.append(tool | {"parameters": tool["input_schema"]})
+        elif tool.get("type", "function") == "function":
+            functions.append(tool.get("function", tool))
+        else:
+            warn_once("Warning: mtrl cannot honour the agent's tools that are not functions.")
+    return [_Function.model_validate(function).schema_ for function in functions]
 
 
 def nested(flat: Json) -> Json:

@@ -1,10 +1,11 @@
-"""Chats to imitate, in the layouts of OpenAI, ShareGPT and TRL."""
+"""Chats to imitate, in the layouts of OpenAI, ShareGPT and TRL, or as a log of calls."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 from mtrl.chat.actions import BAD_CALL, CALL_FORM, parse_action
+from mtrl.chat.call_logs import demonstrations_in
 from mtrl.chat.reading import BadMessage, arranged, listed, read_message, without_nulls
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import Record, json_records, usable
@@ -20,7 +21,8 @@ _UNUSED = ("image", "images", "documents", "chat_template_kwargs", "weight", "ch
 def read_chats(path: Path, usual_tools: Tools = ()) -> Iterator[Conversation]:
     """The calls of a chat that names no tools are taken to be of `usual_tools`."""
     kept = rejected = 0
-    for chat in usable(path, json_records(path), partial(_chat, usual_tools), _UNUSED):
+    records = demonstrations_in(path, json_records(path))
+    for chat in usable(path, records, partial(_chat, usual_tools), _UNUSED):
         kept, rejected = kept + bool(chat), rejected + (not chat)
         yield from [chat] if chat else []
     if not kept:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from agent_runs import ROWS, SMALL, play, user
+from agent_runs import HTTP, ROWS, SMALL, play, user
 from chat_servers import completion, scripted_server
 from scripted import ROOT
 from training import log_of
@@ -108,3 +108,33 @@ def test_an_example_solves_its_task_given_a_good_model_and_trains(
         keys = {"model": "m", "base_url": server.url, "episodes": 2, "data": names["ROWS"]}
         scores = mtrl.evaluate("mtrl/agent", options=names["options"], **keys)
     assert (scores["success"], scores["reward"], scores["continued_rate"]) == (1, reward, 1)
+
+
+def test_an_agent_on_langgraph_solves_its_task_given_a_good_model_and_trains(tiny, monkeypatch):
+    from langchain_openai import ChatOpenAI
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode, tools_condition
+
+    def count(item: str) -> str:
+        """Count an item's stock."""
+        return "7"
+
+    def agent(task, session):
+        keys = {"base_url": session.base_url, "api_key": session.api_key, "model": session.model}
+        model = ChatOpenAI(**keys, http_client=HTTP).bind_tools([count])
+        graph = StateGraph(MessagesState)
+        graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+        graph.add_node("tools", ToolNode([count]))
+        graph.add_edge(START, "model").add_edge("tools", "model")
+        clerk = graph.add_conditional_edges("model", tools_condition).compile()
+        chat = clerk.invoke({"messages": [user(task.question)]})["messages"]
+        return len(clerk.invoke({"messages": [*chat, user("Sure?")]})["messages"][-1].content)
+
+    for name in ("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.setenv(name, "false")
+    _, called, _, last = play(agent, call_text("count", {"item": "A1"}), "It is 7.", "Yes.")
+    assert (called[0][-1]["role"], called[0][-1]["content"], last[1]) == ("tool", "7", 4)
+    mtrl.train("mtrl/agent", options={"agent": agent}, data=ROWS, model=tiny, out="run", **SMALL)
+    [step] = log_of("run", "metrics.jsonl", "train")
+    assert (step["failed_episodes"], step["crash_rate"], step["continued_rate"]) == (0, 0, 1)
+    assert step["ratio_gap"] < 1e-3 and step["grad_norm"] > 0
