@@ -123,7 +123,8 @@ def note_unhonoured(what: str) -> None:
 
 def answer_in(completion: Json) -> ModelReply:
     choice, usage = completion["choices"][0], completion.get("usage") or {}
-    reason = "tool_calls" if choice["message"].get("tool_calls") else choice.get("finish_reason")
+    has_calls = bool(choice["message"].get("tool_calls"))
+    reason: Any = "tool_calls" if has_calls else choice.get("finish_reason")
     tokens = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
     return ModelReply(choice["message"], reason or "stop", *tokens)
 

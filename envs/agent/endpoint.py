@@ -149,8 +149,8 @@ async def _body_of(http: Http) -> bytes:
 
 async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Response:
     if route == "models":
-        model = {"id": "policy", "object": "model", "created": 0, "owned_by": "mtrl"}
-        return _json({"object": "list", "data": [model]})
+        policy = {"id": "policy", "object": "model", "created": 0, "owned_by": "mtrl"}
+        return _json({"object": "list", "data": [policy]})
     if route == "rewards":
         given = _Reward.model_validate_json(content)
         line.exchange.reward(given.reward, given.completion)

@@ -44,10 +44,10 @@ def function_tools(tools: list[Json] | None) -> list[Json]:
     """Those of any API, checked. One that its provider defines, such as a search, is left out."""
     functions = []
     for tool in tools or ():
-        if "input_schema" in tool:
+        if tool.get("input_schema") is not None:
             functions.append(tool | {"parameters": tool["input_schema"]})
-        elif tool.get("type", "function") == "function":
-            functions.append(tool.get("function", tool))
+        elif tool.get("type") in (None, "function"):
+            functions.append(tool.get("function") or tool)
         else:
             warn_once("Warning: mtrl cannot honour the agent's tools that are not functions.")
     return [_Function.model_validate(function).schema_ for function in functions]
@@ -67,7 +67,7 @@ def from_anthropic(system: str | list[Json] | None, messages: list[Json]) -> lis
 
 def add_item(chat: list[Message], item: Json, on_other: Callable[[str], None]) -> None:
     """In the Responses API a turn's thought, text and calls are items of their own."""
-    kind, turn = item.get("type", "message"), Message()
+    kind, turn = item.get("type") or "message", Message()
     if kind == "function_call_output":
         chat.append(_result(item["call_id"], item["output"]))
     elif kind == "message" and item["role"] != "assistant":

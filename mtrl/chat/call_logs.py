@@ -41,7 +41,7 @@ def demonstrations_in(source: object, records: Iterable[Record]) -> Iterator[Rec
     log, taught = _Log(), set[bytes]()
     yield from log.read(source, records)
     for chat in log.chats.values():
-        messages, tools = [], {}
+        messages, tools = list[Message](), Json()
         for message, digest in zip(chat.messages, chat.digests, strict=True):
             if reply := log.replies.get(digest):
                 tools |= {tool["function"]["name"]: tool for tool in json.loads(reply.tools)}
@@ -93,8 +93,8 @@ class _Log:
             try:
                 was_taken = isinstance(record.value, Mapping) and self._take(record)
             except MALFORMED as error:
-                problem = str(error) if isinstance(error, BadMessage) else f"{error!r:.200}"
-                problem = f"the logged call cannot be read: {problem}"
+                cause = f"it lacks the field {error}" if isinstance(error, KeyError) else str(error)
+                problem = f"the logged call cannot be read: {' '.join(cause.split()):.200}"
                 record, was_taken = Record(record.where, record.error(problem)), False
             is_a_log, has_other_records = is_a_log or was_taken, has_other_records or not was_taken
             yield from [] if was_taken else [record]
@@ -127,7 +127,7 @@ class _Log:
     def _add(self, where: str, request: Json, response: Any, fields: Json) -> None:
         if not isinstance(response, Mapping):
             raise BadMessage("its response is not one object. Log the whole reply of a stream")
-        if "data" in response:  # embeddings
+        if response.get("data"):  # embeddings
             return
         prompt, replies = self._messages_of(request, dict(response))
         prompt = with_results_in_order(m for given in prompt for m in read_message(given))

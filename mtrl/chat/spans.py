@@ -56,7 +56,8 @@ def _pairs(pairs: list[Json]) -> Json:
 
 def _unwrapped(value: Json) -> Any:
     """OTLP names the type of every value."""
-    kind, inner = next(iter(value.items()), ("", None))
+    kind = next(iter(value), "")
+    inner: Any = value.get(kind)
     if kind.startswith("array"):
         return list(map(_unwrapped, _field(inner, "values")))
     if kind.startswith("kvlist"):
