@@ -39,11 +39,15 @@ def variables_for(
         told |= {"answers": task.answers, "info": task.info}
     else:
         told["info"] = _without_answers(as_json(task.info), set(task.answers))
+    anthropic = {
+        "ANTHROPIC_BASE_URL": session.anthropic_base_url,
+        "ANTHROPIC_API_KEY": session.api_key,
+    }
+    if anthropic.keys().isdisjoint(named):  # otherwise the program means to reach Anthropic itself
+        variables |= anthropic
     return variables | {
         "OPENAI_BASE_URL": session.base_url,
         "OPENAI_API_KEY": session.api_key,
-        "ANTHROPIC_BASE_URL": session.anthropic_base_url,
-        "ANTHROPIC_API_KEY": session.api_key,
         "MTRL_TASK": json.dumps(as_json(told)),
     }
 

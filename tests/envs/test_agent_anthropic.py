@@ -107,6 +107,13 @@ def test_a_program_finds_the_endpoint_in_its_variables():
     assert play(None, "0.75", command=[sys.executable, "-c", code])[-1][1] == 0.75
 
 
+def test_a_program_that_is_given_the_users_key_keeps_it(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "mine")
+    command = ["sh", "-c", 'echo "$ANTHROPIC_API_KEY,$ANTHROPIC_BASE_URL." >&2; exit 1']
+    with pytest.raises(mtrl.EnvFailure, match=r"mine,\."):
+        play(None, command=command, variables="ANTHROPIC_API_KEY")
+
+
 def test_tool_choice_and_the_output_format_take_the_form_of_chat_completions():
     class Sum(BaseModel):
         a: int
