@@ -1,7 +1,9 @@
 """Default RL steps of this checkout beside those of another, such as an earlier release.
 
-    git worktree add ../mtrl-before 510e928
+    git worktree add ../mtrl-before b7a76ed
     python benchmarks/versus_checkout.py ../mtrl-before
+
+Given `.` and `--own-keys`, it shows what a setting costs.
 
 A shared machine's speed drifts by a third within seconds. So both run at once, and take turns on
 the processor four times a second; each is charged for its own turns. It needs POSIX signals.
@@ -26,16 +28,13 @@ from benchmarks.speed.jobs import SMOLLM2, warmed_up  # noqa: E402
 _TURN_SECONDS = 0.25
 _RUN = """
 import json, sys, time
-from pathlib import Path
-from mtrl.runtime.progress import Progress
-from mtrl.training.api import run_training
+import mtrl
 
-class Clock(Progress):
-    def step(self, metrics, episodes):
-        print(json.dumps({**metrics, "ended": time.monotonic()}), flush=True)
+def clock(metrics):
+    print(json.dumps({**metrics, "ended": time.monotonic()}), flush=True)
 
-keys, out = json.loads(sys.argv[1]), Path(sys.argv[2])
-print(json.dumps(run_training("mtrl/search-qa", keys, out, False, Clock())))
+keys = json.loads(sys.argv[1]) | {"out": sys.argv[2], "callbacks": [clock], "progress": False}
+print(json.dumps(mtrl.train(keys.pop("env"), **keys)))
 """
 
 
@@ -70,6 +69,7 @@ class Side:
             "rollout_seconds": rollouts / len(steps),
             "update_seconds": updates / len(steps),
             "sampled_tokens": result["tokens"],
+            "malformed_turns": [step.get("malformed_turns") for step in steps],
             "ratio_gap": max(step["ratio_gap"] for step in steps),
             "peak_memory_mb": result["peak_memory_mb"],
         }
@@ -82,13 +82,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--keys", type=json.loads, default={}, help="more settings, as JSON")
+    parser.add_argument("--keys", type=json.loads, default={}, help="env and settings, as JSON")
     parser.add_argument("--own-keys", type=json.loads, default={}, help="for this checkout alone")
     arguments = parser.parse_args()
     if not (arguments.checkout / "mtrl" / "__init__.py").is_file():
         parser.error(f"{arguments.checkout} is not a checkout of mtrl")
-    keys = {"model": warmed_up(SMOLLM2), "warmup": 0, "eval_episodes": 1}
-    keys |= {"steps": arguments.steps, **arguments.keys}
+    keys = {"env": "mtrl/search-qa", "warmup": 0, "eval_episodes": 1, "steps": arguments.steps}
+    keys |= {"model": arguments.keys.get("model") or warmed_up(SMOLLM2), **arguments.keys}
 
     with TemporaryDirectory() as scratch:
         sides = {

@@ -162,6 +162,8 @@ class Usage:
 AGENT, ENVIRONMENT = "the agent", "the environment"
 Verdicts = dict[str, dict[str, float]]
 """For each judged part, its probability of yes to each question."""
+Mask = bytes | int | None
+"""What a grammar allows: a bit for each token, or the only token, or anything."""
 TurnStop = Literal["end_of_turn", "action_closed", "token_limit"]
 Ending = Literal[
     "terminated",
@@ -224,6 +226,8 @@ class Turn:
     """With a `request`: the turn that it goes on from; None if it holds a whole new chat."""
     tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)
     """An outside agent's, where they are not those of the turn before."""
+    grammar: str | None = field(default=None, kw_only=True)
+    """What it was sampled under, in Lark. The trainer rebuilds the sampler's masks from it."""
 
     @property
     def spoken(self) -> list[int]:
@@ -354,11 +358,17 @@ class Row:
     reference_logprobs: list[float] = field(default_factory=list)
     weight: float = 1.0
     """Of each of its tokens' losses."""
+    bound_turns: list[Turn] = field(default_factory=list, kw_only=True)
+    """Its trained turns, if any of them was sampled under a grammar."""
+    masks: list[Mask] = field(default_factory=list, kw_only=True)
+    """The policy fills them in from `bound_turns`."""
 
 
 def row_of(turns: Sequence[Turn], trained: Callable[[Turn], bool] = lambda t: not t.copied) -> Row:
     """The tokens of turns that share a context, up to the last trained one. Others are context."""
     row = Row([], [])
+    if any(turn.grammar for turn in turns):
+        row.bound_turns = list(filter(trained, turns))
     for turn in turns:
         row.ids += turn.prompt_ids
         if trained(turn):

@@ -96,9 +96,8 @@ def test_the_search_agent_solves_its_task(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_multiply_example_trains(tmp_path, tiny, run_here, monkeypatch):
+def test_the_multiply_example_trains(tmp_path, tiny, run_here):
     """A random model gives RL no signal, but it must be learning the expert's turns."""
-    train_instead(monkeypatch, warmup=16)
     with pytest.raises(mtrl.UsageError, match="nothing can be learned"):
         run_here("multiply.py", tiny)
     run = tmp_path / "runs/multiply-mt-grpo-1"

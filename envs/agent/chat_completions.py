@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from mtrl.chat.apis import Json, function_tools
+from mtrl.chat.grammars.demands import BadSchema, demands_of
 from mtrl.chat.reading import read_message, with_results_in_order
 from mtrl.envs.agent.exchange import Exchange, ModelReply, Refused, Request
 from mtrl.errors import warn_once
@@ -51,6 +52,11 @@ class Body(BaseModel):
         messages, tools = with_results_in_order(chain(*read)), function_tools(body.tools)
         stop = list(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop or ()))
         most, parameters = body.max_completion_tokens or body.max_tokens, body.honoured(exchange)
+        if not exchange.is_served:  # a server judges for itself what it can enforce
+            try:
+                demands_of(parameters, tools)
+            except BadSchema as error:
+                raise Refused(f"{error}.", "unsupported") from None
         requests = [
             Request(name, messages, tools, stop, most, dict(parameters)) for _ in range(body.n or 1)
         ]

@@ -89,6 +89,8 @@ class ChatOptions(Settings):
     """New settings for all of the rubric's judges, such as model and base_url."""
     tool_docs: Literal["full", "brief"] = "full"
     """With brief, a model gets a docstring's first paragraph, and in tags no schema."""
+    strict_tools: bool = False
+    """Mark every tool as strict, so that a model can only write calls that fit their schemas."""
     result_format: Literal["json", "str"] = "json"
     """How a tool's dicts, lists and dataclasses are shown: as JSON, or through `str`."""
     plain_questions: bool = False

@@ -191,7 +191,10 @@ class Toolbox:
     @property
     def schemas(self) -> list[dict[str, Any]]:
         is_brief = self._options.tool_docs == "brief"
-        return [tool.brief_schema if is_brief else tool.schema for tool in self.tools.values()]
+        schemas = [tool.brief_schema if is_brief else tool.schema for tool in self.tools.values()]
+        if not self._options.strict_tools:
+            return schemas
+        return [tool | {"function": tool["function"] | {"strict": True}} for tool in schemas]
 
     def run(self, call: ToolCall, runner: Runner = in_place) -> ToolResult:
         """Run a call. An error that is the policy's doing becomes its result."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.types import Row
+from mtrl.types import Mask, Row
 
 Batch = tuple[list[Row], Tensor, int]
 Outputs = Iterator[Batch]
@@ -17,6 +17,8 @@ Outputs = Iterator[Batch]
 Call backward on each before taking the next. The gradient is whole only after the last.
 """
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has the last two
+_BITS = [1 << n for n in range(8)]
+_FORBIDDEN = -1e30  # not -inf, since a running softmax may meet a slice with nothing allowed
 
 
 @dataclass(eq=False)
@@ -69,8 +71,31 @@ def scaled(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits / temperature
 
 
-def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
-    return scaled(logits, temperature).log_softmax(-1)
+def log_probabilities(logits: Tensor, temperature: float, allowed: Tensor | None = None) -> Tensor:
+    return masked(scaled(logits, temperature), allowed).log_softmax(-1)
+
+
+def packed(masks: Sequence[Mask], vocabulary: int, device: torch.device) -> Tensor | None:
+    """[masks, bytes], with a bit for each token that is allowed. None if all of them are."""
+    if all(mask is None for mask in masks):
+        return None
+    bits = np.zeros((len(masks), -(-vocabulary // 8)), np.uint8)
+    for row, mask in zip(bits, masks, strict=True):
+        if isinstance(mask, bytes):  # a head may be wider than its tokenizer, or the other way
+            row[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(row)]
+        elif mask is None:
+            row[:] = 255
+        else:
+            row[mask // 8] = 1 << mask % 8
+    return torch.from_numpy(bits).to(device)
+
+
+def masked(logits: Tensor, allowed: Tensor | None) -> Tensor:
+    """The logits of the tokens that are not `allowed` become so low that their odds are 0."""
+    if allowed is None:
+        return logits
+    bits = allowed[:, : -(-logits.shape[1] // 8), None] & allowed.new_tensor(_BITS)
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, _FORBIDDEN)
 
 
 class FlatEngine:
@@ -96,8 +121,9 @@ class FlatEngine:
             logits = output.logits[0]
             if len(logits) == len(ids):  # the model ignores logits_to_keep
                 logits = logits[positions - 1]
-            logprobs = log_probabilities(logits, temperature).gather(1, ids[positions, None])
-            yield [row], logprobs[:, 0], len(ids)
+            allowed = packed(row.masks, logits.shape[1], ids.device)
+            logprobs = log_probabilities(logits, temperature, allowed)
+            yield [row], logprobs.gather(1, ids[positions, None])[:, 0], len(ids)
 
     def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
         for row in rows:

@@ -27,6 +27,11 @@ CARD = "README.md"
 Trained = Mapping[str, tuple[Policy, dict[str, Tensor]]]
 """Each policy with its whole trainable weights, by subfolder. The first role has none."""
 _STAGES = {"base": "Before the warm-up", "warmup": "After the warm-up", "final": "At the end"}
+_UNDER_A_GRAMMAR = (
+    "**Serve it under a grammar.** It was trained with its schemas enforced, and so it has not "
+    "learned to keep them by itself. Use a server that enforces `strict`, `tool_choice` and "
+    "`response_format`, which `transformers serve` does not."
+)
 
 
 def write_models(
@@ -86,8 +91,8 @@ def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
 
 def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], when: str) -> str:
     env, config = config_of(run)
-    played = (e for e in read_episodes(run, "base") if e.messages and role in ("", e.role))
-    episode, in_tags = next(played, None), policy.renderer.tool_format == "tags"
+    played = [e for e in read_episodes(run, "base") if e.messages and role in ("", e.role)]
+    episode, in_tags = next(iter(played), None), policy.renderer.tool_format == "tags"
     hub_name = "" if Path(policy.source).exists() else f"base_model: {policy.source}\n"
     model, trainer = (_without_folders(name) for name in (config.model, config.trainer))
     commands = ['transformers serve "$PWD"']
@@ -107,6 +112,8 @@ def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], 
         )
         + " Give it this system prompt and these tools.",
     ]
+    if any(turn.grammar for episode in played for turn in episode.turns):
+        sections.append(_UNDER_A_GRAMMAR)
     if episode and episode.messages[0]["role"] == "system":
         sections += ["## System prompt", _fenced(message_text(episode.messages[0]), "text")]
     if episode and episode.tools:

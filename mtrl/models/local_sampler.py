@@ -1,6 +1,6 @@
 """The built-in sampler. Temperature is its only setting; no generation config is read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from itertools import chain, compress
 from typing import NamedTuple
@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtrl.chat.grammars.masks import Matcher
 from mtrl.chat.renderers.base import Renderer
 from mtrl.models.drafting import NGramDrafter
-from mtrl.models.engine import Context, Decoder, scaled
+from mtrl.models.engine import Context, Decoder, masked, packed, scaled
 from mtrl.models.tree.attention import upload
 from mtrl.models.tree.nodes import Ints
 from mtrl.sampling.sampler import Completion, Draw, SamplingParams, TurnWriter
 from mtrl.sampling.scheduler import Pending
+from mtrl.types import Mask
 
 _LOGITS_ON_A_CPU, _LOGITS_ELSEWHERE = 1_600_000, 80_000_000  # at a time
 _TOKENS_PER_BIN = 256
@@ -45,12 +47,13 @@ class LocalSampler:
         version: int | None = None,
         renderer: Renderer | None = None,
     ):
-        """It needs the `renderer` to follow stop rules."""
+        """It needs the `renderer` to follow stop rules and grammars."""
         self.decoder, self._guesses, self._version = decoder, guesses, version
         self._renderer = renderer
         self._drafter: NGramDrafter | None = None
         self._cached: dict[str, Context] = {}
         self._running: dict[Context, _Request] = {}
+        self._matchers: dict[Context, Matcher] = {}
 
     async def sample(self, ids: Sequence[int], params: SamplingParams) -> Completion:
         if not ids or params.max_tokens < 1:
@@ -61,9 +64,13 @@ class LocalSampler:
         context, completion = self._cached[key], Completion(self._version)
         context.ids += ids[len(context.ids) :]
         context.temperature, ended = params.temperature, Pending[None](decoded=self._step)
+        if params.grammar and self._renderer:
+            begun = ids[len(ids) - params.begun :]
+            self._matchers[context] = Matcher(params.grammar, self._renderer, begun)
         stops_at = TurnWriter(rules, self._renderer).take if rules and self._renderer else None
         self._running[context] = _Request(params, stops_at, completion, ended.future)
-        await ended
+        if not self._extend(context, []):
+            await ended
         if not params.cache_key:
             self.release(key)
         return completion
@@ -78,17 +85,21 @@ class LocalSampler:
             logits, rows = self.decoder.next_logits(contexts, [[]] * len(contexts))
             served = contexts if all(rows) else list(compress(contexts, rows))
             uniforms = [context.uniform(len(context.ids)) for context in served]
-            picked = iter(self._pick(logits, served, rows, uniforms))
+            masks = [self._masks(context, [])[0] for context in served] if self._matchers else []
+            picked = iter(self._pick(logits, served, rows, uniforms, masks))
             return [[next(picked)] if row else [] for row in rows]
 
         drafter = self._drafter = self._drafter or NGramDrafter(
             [context.ids for context in contexts]
         )
         guesses = drafter.guess([context.ids for context in contexts])
+        along = list(map(self._masks, contexts, guesses))
+        guesses = [guess[: len(masks) - 1] for guess, masks in zip(guesses, along, strict=True)]
         logits, rows = self.decoder.next_logits(contexts, guesses)
+        masks = [mask for each, at in zip(along, rows, strict=True) for mask in each[: len(at)]]
         pairs = [(c, n) for c, at in zip(contexts, rows, strict=True) for n in range(len(at))]
         uniforms = [context.uniform(len(context.ids) + ahead) for context, ahead in pairs]
-        picks = self._pick(logits, [context for context, _ in pairs], rows, uniforms)
+        picks = self._pick(logits, [context for context, _ in pairs], rows, uniforms, masks)
         drawn, start = [], 0
         for guess, its_rows in zip(guesses, rows, strict=True):
             draws, start = picks[start : start + len(its_rows)], start + len(its_rows)
@@ -97,17 +108,30 @@ class LocalSampler:
         drafter.learn([[token for token, _ in draws] for draws in drawn])
         return drawn
 
+    def _masks(self, context: Context, guess: list[int]) -> list[Mask]:
+        """For the next token, and after each token of the guess that the grammar allows."""
+        matcher = self._matchers.get(context)
+        return matcher.masks_along(guess) if matcher else [None] * (len(guess) + 1)
+
     def _step(self) -> bool:
-        running = list(self._running.items())
-        drawn = self.draw(list(self._running))
-        for (context, request), draws in zip(running, drawn, strict=True):
-            completion, known = request.completion, len(request.completion.ids)
-            has_ended = completion.extend(draws, request.params, request.stops_at)
-            context.ids += completion.ids[known:]
-            if has_ended:
-                del self._running[context]
-                request.ended.set_result(None)
+        running = list(self._running)
+        for context, draws in zip(running, self.draw(running), strict=True):
+            self._extend(context, draws)
         return bool(self._running)
+
+    def _extend(self, context: Context, draws: Iterable[Draw]) -> bool:
+        """Take the draws, and any tokens that are forced after them. Did that end the turn?"""
+        request = self._running[context]
+        if matcher := self._matchers.get(context):
+            draws = _with_forced_tokens(draws, matcher)
+        completion, known = request.completion, len(request.completion.ids)
+        has_ended = completion.extend(draws, request.params, request.stops_at)
+        context.ids += completion.ids[known:]
+        if has_ended:
+            del self._running[context]
+            self._matchers.pop(context, None)
+            request.ended.set_result(None)
+        return has_ended
 
     def _pick(
         self,
@@ -115,6 +139,7 @@ class LocalSampler:
         takers: Sequence[Context],
         rows: list[list[int]],
         uniforms: list[float],
+        masks: Sequence[Mask],
     ) -> list[Draw]:
         """A draw for each number in `rows`. Fetching them is a step's only wait for a GPU."""
         temperatures = [context.temperature for context in takers]
@@ -122,6 +147,9 @@ class LocalSampler:
         share, temperature = np.array(uniforms, float), np.array(temperatures, float)
 
         logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
+        if (allowed := packed(masks, logits.shape[1], logits.device)) is not None:
+            # Contexts that share a row of logits may be under different grammars.
+            logits, row = masked(scaled(logits[row], 1), allowed), np.arange(len(row))
         size = max(1, (_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_ELSEWHERE) // logits.shape[1])
         results, places = [], []
         for heat in set(temperatures):
@@ -135,6 +163,16 @@ class LocalSampler:
         if not np.isfinite(logprobs).all():
             raise FloatingPointError("the model's logits are not finite: its weights have diverged")
         return list(zip(tokens.astype(int).tolist(), logprobs.tolist(), strict=True))
+
+
+def _with_forced_tokens(draws: Iterable[Draw], matcher: Matcher) -> Iterator[Draw]:
+    """A token that is the only one allowed needs no logits, and so no decoding step."""
+    for draw in draws:
+        yield draw
+        matcher.take(draw[0])
+    while isinstance(token := matcher.mask, int):
+        yield token, 0.0
+        matcher.take(token)
 
 
 def _draws(logits: Tensor, temperature: float, rows: Ints, shares: np.ndarray) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mtrl.chat.grammars.masks import masks_of
 from mtrl.chat.renderers.choice import renderer_for
 from mtrl.config.commands import ModelConfig, RunKeys, TrainConfig
 from mtrl.errors import UsageError, warn_once
@@ -160,7 +161,9 @@ class Policy:
             yield LocalSampler(engine.decoder(), self.device.type != "cuda", version, self.renderer)
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
-        """The trained tokens' log-probs."""
+        """The trained tokens' log-probs, each among the tokens that its grammar allowed."""
+        for row in (row for row in rows if row.bound_turns and not row.masks):
+            row.masks = [mask for turn in row.bound_turns for mask in masks_of(turn, self.renderer)]
         return self.autocasting(self.engine.score(rows, temperature, max_tokens))
 
     def autocasting(self, batches: Outputs) -> Outputs:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mtrl.models.engine import log_probabilities, scaled
+from mtrl.models.engine import log_probabilities, masked, scaled
 
 _log = logging.getLogger("mtrl")
 _LEAST_FOR_ONEDNN = 1 << 16  # a smaller weight is not worth the kernel that oneDNN builds for it
@@ -199,22 +199,31 @@ def logit_scale(model: Any) -> float:
     return _SCALES[model]
 
 
-def target_logprobs(head: Any, temperature: float, hidden: Tensor, targets: Tensor) -> Tensor:
+def target_logprobs(
+    head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None = None
+) -> Tensor:
+    """`allowed` is a grammar's masks, as `packed` gives them."""
     is_frozen = type(head) is nn.Linear and not any(p.requires_grad for p in head.parameters())
     if is_frozen and hidden.requires_grad:
-        return _with_slope(head, temperature, hidden, targets)
+        return _with_slope(head, temperature, hidden, targets, allowed)
     chunk = partial(checkpoint, _plain, use_reentrant=False) if hidden.requires_grad else _plain
     logits = LOGITS_PER_CHUNK * (1 if hidden.is_cpu else _ON_AN_ACCELERATOR)
     count = max(1, -(-len(hidden) * head.out_features // logits))
-    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
-    return torch.cat([chunk(head, temperature, *pair) for pair in chunks])
+    masks = [None] * count if allowed is None else allowed.tensor_split(count)
+    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), masks, strict=True)
+    return torch.cat([chunk(head, temperature, *parts) for parts in chunks])
 
 
-def _plain(head: Any, temperature: float, hidden: Tensor, targets: Tensor) -> Tensor:
-    return log_probabilities(logits_of(head, hidden), temperature).gather(1, targets[:, None])[:, 0]
+def _plain(
+    head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None
+) -> Tensor:
+    logprobs = log_probabilities(logits_of(head, hidden), temperature, allowed)
+    return logprobs.gather(1, targets[:, None])[:, 0]
 
 
-def _with_slope(head: Any, temperature: float, hidden: Tensor, targets: Tensor) -> Tensor:
+def _with_slope(
+    head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None
+) -> Tensor:
     """For a frozen head: take the gradient now, and backward needs no logits at all.
 
     That of a log-prob, with respect to its hidden state, is (one-hot - probabilities) W / T. The
@@ -232,6 +241,7 @@ def _with_slope(head: Any, temperature: float, hidden: Tensor, targets: Tensor) 
             if head.bias is not None:
                 logits += head.bias[start : start + width]
             logits = scaled(logits, temperature)
+            logits = logits if allowed is None else masked(logits, allowed[:, start // 8 :])
             column = (targets[:, None] - start).clamp(0, len(weight) - 1)
             is_here = column == targets[:, None] - start
             chosen = torch.where(is_here, logits.gather(1, column), chosen)

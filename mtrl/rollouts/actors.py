@@ -19,6 +19,8 @@ from mtrl.chat.actions import (
     message_text,
     parse_action,
 )
+from mtrl.chat.grammars.demands import demands_of
+from mtrl.chat.grammars.lark import grammar_for
 from mtrl.chat.growing import GrowingMap
 from mtrl.chat.renderers.base import TAIL_TOKENS, Renderer
 from mtrl.errors import UsageError
@@ -187,11 +189,13 @@ class TokenActor(Actor):
         recalled = journal and journal.recall("turn")
         turn.prompt_ids = (recalled or {}).get("prompt_ids", turn.prompt_ids)
         context = context_ids(chat.episode.turns, turn)
+        turn.grammar = self._grammar(chat, context)
         while not writer.has_ended:
             if journal and recalled:
                 completion = _replayed(recalled, turn, journal)
             else:
                 params = self._params(chat, writer.max_tokens, replace(rules, sampled=[*turn.ids]))
+                params = replace(params, grammar=turn.grammar, begun=len(turn.spoken))
                 completion = await self.sampler.sample(context + turn.spoken, params)
             for token, logprob in zip(completion.ids, completion.logprobs, strict=True):
                 turn.logprobs.append(logprob)
@@ -210,6 +214,13 @@ class TokenActor(Actor):
 
     def release(self, chat: Chat) -> None:
         self.sampler.release(chat.cache_key)
+
+    def _grammar(self, chat: Chat, context: list[int]) -> str | None:
+        if not (demands := demands_of(chat.request or {}, chat.tools)):
+            return None
+        after_results = bool(chat.messages) and chat.messages[-1]["role"] == "tool"
+        is_open = self.renderer.opens_thinking(context)
+        return grammar_for(demands, self.renderer, is_open, after_results)
 
     def _params(self, chat: Chat, max_tokens: int, rules: StopRules) -> SamplingParams:
         seed, stream = cast(list[int], chat.seed.entropy), tuple(chat.seed.spawn_key)

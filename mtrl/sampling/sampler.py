@@ -42,6 +42,10 @@ class SamplingParams:
     """Which of the seed's random streams, as NumPy's `spawn_key`."""
     cache_key: str | None = None
     """Prompts with one key each extend the last. Their KV cache is kept until `release`."""
+    grammar: str | None = None
+    """Of the whole turn, in Lark. Log-probs are those among the tokens that it allows."""
+    begun: int = 0
+    """After a pause, how many of the prompt's last tokens belong to the turn."""
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=self.stream))

@@ -7,6 +7,7 @@ from stand_ins import Engine, Refusal
 _CONTEXT = 512
 _OPEN_ROUTES = ("/generate", "/server_info")
 _SAMPLING_PARAMS = {
+    "ebnf",
     *("max_new_tokens", "stop_token_ids", "temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "ignore_eos", "sampling_seed"),
 }

@@ -5,14 +5,17 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl
 
 import torch
+from llguidance import LLMatcher, grammar_from
+from llguidance.hf import from_tokenizer
 from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 _QUERY_KEYS = ("level", "timeout", "reset_running_requests")  # the real ones ignore unknown keys
 
@@ -43,6 +46,11 @@ class Engine:
             raise Refusal(404, "Not Found")
         with self._one_at_a_time:
             return routes[route](**body)
+
+    @cached_property
+    def vocabulary(self):
+        tokenizer = AutoTokenizer.from_pretrained(self.name)
+        return from_tokenizer(tokenizer, self.models[self.name].config.vocab_size)
 
     def require_awake(self):
         """The real ones would hang or crash, which a test could not tell from slowness."""
@@ -85,10 +93,18 @@ class Engine:
         stops = set(asked.get("stop_token_ids", ()))
         stops |= set() if asked.get("ignore_eos") else {defaults.eos_token_id}
 
+        matcher = None
+        if grammar := asked.get("ebnf") or asked.get("structured_outputs", {}).get("grammar"):
+            matcher = LLMatcher(self.vocabulary, grammar_from("ebnf", grammar))
+
         tokens, logprobs, cache = [], [], None
         while len(tokens) < max_tokens and not stops.intersection(tokens[-1:]):
             output = network(input_ids=torch.tensor([tokens[-1:] or prompt]), cache=cache)
             cache, raw = output.cache, output.logits[0, -1]
+            if matcher:
+                matcher.consume_tokens(tokens[-1:])
+                allowed = torch.tensor(list(matcher.compute_logit_bias()))
+                raw = raw.masked_fill(allowed[: len(raw)] == 0, -torch.inf)
             filtered = tempered = raw / (temperature or 1)
             if top_k > 0:
                 filtered = tempered.masked_fill(raw < raw.topk(top_k).values[-1], -torch.inf)

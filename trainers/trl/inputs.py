@@ -75,6 +75,8 @@ def _row(episode: Episode) -> dict[str, Any]:
         raise UsageError(
             "TRL takes an episode as one sequence, but this environment rewrites its chat"
         )
+    if any(turn.grammar for turn in turns):
+        raise UsageError("TRL cannot train on turns that were sampled under a grammar; use grpo")
     return {
         "prompt_ids": first.prompt_ids,
         "completion_ids": first.spoken

@@ -116,6 +116,10 @@ class Renderer(ABC):
     def serving_template(self) -> str:
         """A chat template with which any server gives the tokens that this renderer gives."""
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         """An environment's chat in the words that the model is given."""
         return messages

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from mtrl.chat.grammars.lark import after_the_thought
 from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.models.inference import LocalInference
@@ -88,6 +89,9 @@ class ServedInference(LocalInference):
     ) -> list[Draw]:
         """Each turn is one request, and no request waits for another."""
         seed = int(params.rng().random(len(ids) + 1)[-1] * 2**53)
+        grammar = params.grammar
+        if grammar and params.begun:  # only the closing of a thought makes a turn pause
+            grammar = after_the_thought(grammar)
 
         def ask(restarts: int) -> list[Draw]:
             with self._weights.loaded(version, restarts):
@@ -98,6 +102,7 @@ class ServedInference(LocalInference):
                     max_tokens=params.max_tokens,
                     temperature=params.temperature,
                     seed=seed,
+                    **(self._server.under(grammar) if grammar else {}),
                 )
 
         if self._server.closed.is_set():

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mtrl.models.engine import Outputs
+from mtrl.models.engine import Outputs, packed
 from mtrl.models.products import logit_scale, target_logprobs
 from mtrl.models.tree.attention import (
     BlockAttention,
@@ -20,10 +21,10 @@ from mtrl.models.tree.attention import (
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
-from mtrl.types import Row
+from mtrl.types import Mask, Row
 
-_Readout = Callable[[Tensor, Tensor], Tensor]
-"""From hidden states, and the token that follows each, to an output for each."""
+_Readout = Callable[[Tensor, Tensor, list[Mask]], Tensor]
+"""From hidden states, and the token that follows each and its mask, to an output for each."""
 
 
 @dataclass
@@ -33,8 +34,8 @@ class _Computed:
     nodes: int = 0
     states: dict[Slot, Tensor] = field(default_factory=dict)
     outputs: Tensor | None = None
-    output_of: dict[tuple[int, int], int] = field(default_factory=dict)
-    """From a node and the token after it, to its row of `outputs`."""
+    output_of: dict[tuple[int, int, Mask], int] = field(default_factory=dict)
+    """From a node, the token after it and that token's mask, to its row of `outputs`."""
 
     def tensors(self) -> list[Tensor]:
         return [*self.states.values(), *([] if self.outputs is None else [self.outputs])]
@@ -58,10 +59,11 @@ class TreeEngine:
 
     def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         head, divisor = self._model.get_output_embeddings(), temperature / logit_scale(self._model)
-        return self._outputs(rows, partial(target_logprobs, head, divisor), max_tokens)
+        readout = partial(target_logprobs, head, divisor)
+        return self._outputs(rows, partial(_under_masks, readout, head.out_features), max_tokens)
 
     def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
-        return self._outputs(rows, lambda hidden, _: hidden, max_tokens)
+        return self._outputs(rows, lambda hidden, *_: hidden, max_tokens)
 
     def _outputs(self, rows: Sequence[Row], readout: _Readout, max_tokens: int) -> Outputs:
         with taking_trees(self._model.base_model):  # checkpointed layers run in backward too
@@ -108,9 +110,9 @@ class TreeEngine:
         # A last token predicts nothing.
         spans = [tree.insert(row.ids[: length or -1], known) for row in rows]
         wanted = [
-            output_of.setdefault((int(span.path[at - 1]), row.ids[at]), len(output_of))
+            output_of.setdefault((int(span.path[at - 1]), row.ids[at], mask), len(output_of))
             for row, span in zip(rows, spans, strict=True)
-            for at in row.positions
+            for at, mask in zip_longest(row.positions, row.masks)
             if at <= len(span.path)
         ]
         computed = _Computed(len(tree), {}, past.outputs, output_of)
@@ -124,18 +126,30 @@ class TreeEngine:
             return whole
 
         new = list(output_of)[len(past.output_of) :]
-        parents, targets = self._indices(new).view(-1, 2).T
+        parents, targets = self._indices([key[:2] for key in new]).view(-1, 2).T
         inputs = tokens_and_depths(tree, spans, self._model.device)
         kernel = (FlexAttention if self.flex else BlockAttention)(spans, self._model.device)
         tree_pass = TreePass(kernel, with_past)
         hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
         if new:
-            added = readout(hidden, targets)
+            added = readout(hidden, targets, [mask for *_, mask in new])
             computed.outputs = added if past.outputs is None else torch.cat([past.outputs, added])
         return computed, wanted
 
     def _indices(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.device)
+
+
+def _under_masks(
+    logprobs: Callable[..., Tensor], width: int, hidden: Tensor, targets: Tensor, masks: list[Mask]
+) -> Tensor:
+    """A forced token has a log-prob of 0, whatever the weights, and so it needs no logits."""
+    if all(mask is None for mask in masks):
+        return logprobs(hidden, targets)
+    free = [n for n, mask in enumerate(masks) if not isinstance(mask, int)] or [0]
+    allowed = packed([masks[n] for n in free], width, hidden.device)
+    found = logprobs(hidden[free], targets[free], allowed)
+    return found.new_zeros(len(masks)).index_put((targets.new_tensor(free),), found)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -85,6 +85,11 @@ class InferenceClient(ABC):
     def context_limit(self) -> int | None:
         """The most tokens that a prompt and its completion may have together."""
 
+    @staticmethod
+    @abstractmethod
+    def under(grammar: str) -> dict[str, Any]:
+        """The keywords with which `complete` samples under a grammar."""
+
     @abstractmethod
     def complete(
         self,

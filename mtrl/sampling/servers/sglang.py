@@ -32,6 +32,7 @@ class SGLang(InferenceClient):
         arguments = [
             f"--dtype={spec.dtype}",
             f"--tp-size={len(spec.gpus) or 1}",
+            "--grammar-backend=llguidance",  # the masks that the trainer rebuilds
             "--log-level-http=warning",
         ]
         if spec.lora_rank:
@@ -59,6 +60,10 @@ class SGLang(InferenceClient):
             "/server_info", None, lambda reply: int(reply["max_req_input_len"]) + 1, method="GET"
         )
         return limit
+
+    @staticmethod
+    def under(grammar: str) -> dict[str, Any]:
+        return {"ebnf": grammar}  # llguidance takes Lark under this name
 
     def complete(
         self,

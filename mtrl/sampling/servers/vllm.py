@@ -38,6 +38,7 @@ class VLLM(InferenceClient):
             f"--tensor-parallel-size={len(spec.gpus) or 1}",
             "--logprobs-mode=processed_logprobs",
             "--generation-config=vllm",  # a model's own may cap the tokens of a turn
+            "--structured-outputs-config.backend=guidance",  # the masks that the trainer rebuilds
             "--disable-uvicorn-access-log",
             "--middleware=mtrl_key_check.OnEveryRoute",
         ]
@@ -74,6 +75,10 @@ class VLLM(InferenceClient):
 
     def context_limit(self) -> int | None:
         return self._base_model[1]
+
+    @staticmethod
+    def under(grammar: str) -> dict[str, Any]:
+        return {"structured_outputs": {"grammar": grammar}}
 
     def complete(
         self, adapter: str | None, ids: Sequence[int], stop_ids: Collection[int], **sampling: Any
