@@ -98,6 +98,16 @@ bundles:
       answered: {score: mtrl.rewards.form:answered, per: outcome, weight: 0.1}
       hidden_tests: {score: mtrl.rewards.answers:solved, per: outcome, weight: 1.0}
 
+  mtrl/terminal:
+    description: Work in a lasting shell until a task's tests pass. It reads Harbor tasks.
+    env: mtrl.envs.terminal.env:Terminal
+    options:
+      max_turns: 16
+    rubric:
+      format: {score: mtrl.rewards.form:turn_format, per: turn, weight: 0.1}
+      earlier_steps: {score: mtrl.rewards.answers:step_reward, per: turn, weight: 1.0}
+      verifier: {score: mtrl.rewards.answers:own_score, per: outcome, weight: 1.0}
+
   mtrl/long-quest:
     description: Note what signs say, for gates that come much later. 10 to 1,000 turns.
     env: mtrl.envs.quest.env:LongQuest

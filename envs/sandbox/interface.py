@@ -46,6 +46,22 @@ class SandboxOptions(Settings):
         return SandboxOptions(**self.model_dump(include=set(SandboxOptions.model_fields)))
 
 
+class ShellOptions(SandboxOptions):
+    sandbox: Literal["local"] = "local"
+    """Where commands run. A shell has only the embedded sandbox."""
+    max_seconds: float = Field(30, gt=0, le=3600)
+    """The time limit of one command, in seconds."""
+    max_processes: int = Field(64, ge=2)
+    """The most processes and threads in a sandbox."""
+    max_disk_mb: int = Field(64, ge=1)
+    """How much an episode may add to a task's files, which are held in memory."""
+    network: bool = False
+    """Share this machine's network, and so also the services that listen on it."""
+
+    def of_the_sandbox(self) -> "ShellOptions":
+        return ShellOptions(**self.model_dump(include=set(ShellOptions.model_fields)))
+
+
 @dataclass(frozen=True)
 class Execution:
     """It holds whatever the code did wrong. A broken back end raises `EnvFailure` instead."""
@@ -54,6 +70,13 @@ class Execution:
     error: str | None = None
     fatal: bool = False
     """The sandbox is of no more use, and must be closed."""
+    status: int = 0
+    """A shell command's exit status."""
+
+    @property
+    def last_words(self) -> str:
+        """For a message about why it failed."""
+        return self.error or self.output.strip().rpartition("\n")[2][-200:]
 
     @classmethod
     def stopped(cls, output: str, reason: str, options: SandboxOptions) -> Self:

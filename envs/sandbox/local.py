@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
@@ -33,39 +34,51 @@ _VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
 }
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64")
-_START_SECONDS = 60
+START_SECONDS = 60
 _WEIGH_EVERY_SECONDS = 0.05
 _MAX_REPLY_BYTES = 1 << 16
-_REMEDY = (
+NEEDS_NAMESPACES = (
     "It needs Linux with unprivileged user namespaces: on Ubuntu, set the sysctl "
     "kernel.apparmor_restrict_unprivileged_userns=0, and in Docker, run with --security-opt "
-    "seccomp=unconfined --security-opt apparmor=unconfined. Or give the option sandbox=e2b; or, "
+    "seccomp=unconfined --security-opt apparmor=unconfined."
+)
+_REMEDY = (
+    f"{NEEDS_NAMESPACES} Or give the option sandbox=e2b; or, "
     "to let the model's code do all that you can, sandbox=unconfined."
 )
 
 
-class LocalBackend:
-    def __init__(self, options: SandboxOptions):
-        if sys.platform != "linux" and (options.sandbox == "local" or sys.platform == "win32"):
-            raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
-        self._options, self._lock = options, Lock()
+class ForkServer:
+    """The process that forks sandboxes. `settings` takes the names of the packages to hide."""
+
+    def __init__(self, settings: Callable[[list[str]], dict[str, object]], remedy: str):
+        self._settings, self._remedy, self._lock = settings, remedy, Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._hidden: list[str] = []
 
-    def start(self) -> "LocalSandbox":
-        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+    def fork(self, channels: int) -> tuple[int, tuple[socket.socket, ...]]:
+        """The keeper's process id; and its lifeline, followed by so many other sockets."""
+        ours, theirs = zip(*(socket.socketpair() for _ in range(1 + channels)), strict=True)
         try:
             with self._lock:
                 socket.send_fds(self._requests(), [b"."], [end.fileno() for end in theirs])
             for end in theirs:
                 end.close()
-            return LocalSandbox(self._options, ours)
+            ours[0].settimeout(START_SECONDS)
+            if not (greeting := ours[0].recv(1000).decode()):
+                raise OSError("its process has gone")
+            if not greeting.isdigit():
+                raise self.refusal(greeting)
+            return int(greeting), ours
         except BaseException as error:
             for end in (*theirs, *ours):
                 end.close()
             if isinstance(error, OSError):
                 raise EnvFailure(f"a local sandbox did not start: {error}") from error
             raise
+
+    def refusal(self, cause: str) -> SetupError:
+        return SetupError(f"The local sandbox cannot start here ({cause}). {self._remedy}")
 
     def close(self) -> None:
         if self._server:
@@ -81,7 +94,7 @@ class LocalBackend:
             self._hidden = hidden
             ours, theirs = socket.socketpair()
             python = os.path.realpath(sys.executable)  # not through a venv, which is not shown
-            settings = json.dumps(self._settings())
+            settings = json.dumps(self._settings(hidden))
             command = [python, "-S", "-s", "-P", "-c", _START, settings, str(Path(__file__).parent)]
             with theirs:
                 process = subprocess.Popen(
@@ -94,19 +107,32 @@ class LocalBackend:
             self._server = process, ours
         return self._server[1]
 
-    def _settings(self) -> dict[str, object]:
+
+class LocalBackend:
+    def __init__(self, options: SandboxOptions):
+        if sys.platform != "linux" and (options.sandbox == "local" or sys.platform == "win32"):
+            raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
+        self._options, self._server = options, ForkServer(self._settings, _REMEDY)
+
+    def start(self) -> "LocalSandbox":
+        return LocalSandbox(self._options, *self._server.fork(channels=2))
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _settings(self, hidden: list[str]) -> dict[str, object]:
         packages = sorted({sysconfig.get_path(kind) for kind in ("purelib", "platlib")})
         python = f"{sys.base_prefix}/{sys.platlibdir}", os.path.realpath(sys.executable)
         wanted = sorted({Path(path) for path in (*_SYSTEM, "/etc/ld.so.cache", *python, *packages)})
         shown = [p for p in wanted if p.exists() and not set(p.parents).intersection(wanted)]
         folders = [*packages, *(path for path in sys.path if set(Path(path).parents) & set(shown))]
-        files = {n: [file for at in folders for file in files_of(n, at)] for n in self._hidden}
+        files = {n: [file for at in folders for file in files_of(n, at)] for n in hidden}
         return {
             **self._options.model_dump(),
             "confined": self._options.sandbox == "local",
             "packages": packages,
             "shown": list(map(str, shown)),
-            "hidden_packages": [name for name in self._hidden if files[name]],
+            "hidden_packages": [name for name in hidden if files[name]],
             "hidden": sorted({file for found in files.values() for file in found}),
         }
 
@@ -114,18 +140,10 @@ class LocalBackend:
 class LocalSandbox:
     """Nothing that comes back is trusted: the code can write to both of its sockets."""
 
-    def __init__(self, options: SandboxOptions, sockets: tuple[socket.socket, ...]):
-        """It returns once the sandbox is ready."""
-        self._options = options
+    def __init__(self, options: SandboxOptions, keeper: int, sockets: tuple[socket.socket, ...]):
+        self._options, self._keeper = options, keeper
         self._lifeline, self._commands, self._output = sockets
-        self._lifeline.settimeout(_START_SECONDS)
         self._output.setblocking(False)
-        greeting = self._lifeline.recv(1000).decode()
-        if not greeting:
-            raise OSError("its process has gone")
-        if not greeting.isdigit():
-            raise SetupError(f"The local sandbox cannot start here ({greeting}). {_REMEDY}")
-        self._keeper = int(greeting)
 
     def run(self, code: str) -> Execution:
         printed, reply = bytearray(), bytearray()

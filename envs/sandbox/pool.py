@@ -2,32 +2,33 @@
 
 import atexit
 from collections import defaultdict
+from collections.abc import Callable
 from threading import Lock
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from mtrl.envs.sandbox.e2b import E2BBackend, E2BSandbox
 from mtrl.envs.sandbox.interface import Execution, SandboxOptions
 from mtrl.envs.sandbox.local import LocalBackend, LocalSandbox
 
-# Sessions with the same options share a back end, which the last of them closes.
-_backends: dict[SandboxOptions, E2BBackend | LocalBackend] = {}
-_users: defaultdict[SandboxOptions, set["Session"]] = defaultdict(set)
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Backend = TypeVar("_Backend", bound=_Closable)
+_Sandbox = TypeVar("_Sandbox", bound=_Closable)
+# Leases with the same options share a back end, which the last of them closes.
+_backends: dict[SandboxOptions, _Closable] = {}
+_users: defaultdict[SandboxOptions, set["Lease[Any, Any]"]] = defaultdict(set)
 _lock = Lock()
 
 
-class Session:
-    """One environment's sandbox: taken when code first runs, and replaced if the code ends it."""
+class Lease(Generic[_Backend, _Sandbox]):
+    """A share in a back end, and at most one of its sandboxes."""
 
-    def __init__(self, options: SandboxOptions):
-        self._options = options.of_the_sandbox()
-        self._sandbox: E2BSandbox | LocalSandbox | None = None
-
-    def run(self, code: str) -> Execution:
-        if self._sandbox is None:
-            self._sandbox = self._backend().start()
-        execution = self._sandbox.run(code)
-        if execution.fatal:
-            self.clear()
-        return execution
+    def __init__(self, options: SandboxOptions, kind: Callable[[Any], _Backend]):
+        self._options, self._kind = options.of_the_sandbox(), kind
+        self._sandbox: _Sandbox | None = None
 
     def clear(self) -> None:
         """The next code runs in a new sandbox."""
@@ -42,16 +43,30 @@ class Session:
             if self._options in _backends and not _users[self._options]:
                 _backends.pop(self._options).close()
 
-    def _backend(self) -> E2BBackend | LocalBackend:
+    def _backend(self) -> _Backend:
         with _lock:
             if (options := self._options) not in _backends:
-                kind = E2BBackend if options.sandbox == "e2b" else LocalBackend
-                _backends[options] = kind(options)
+                _backends[options] = self._kind(options)
             _users[options].add(self)
-            return _backends[options]
+            return cast(_Backend, _backends[options])
+
+
+class Session(Lease[E2BBackend | LocalBackend, E2BSandbox | LocalSandbox]):
+    """One environment's Python: started when code first runs, and replaced if the code ends it."""
+
+    def __init__(self, options: SandboxOptions):
+        super().__init__(options, E2BBackend if options.sandbox == "e2b" else LocalBackend)
+
+    def run(self, code: str) -> Execution:
+        if self._sandbox is None:
+            self._sandbox = self._backend().start()
+        execution = self._sandbox.run(code)
+        if execution.fatal:
+            self.clear()
+        return execution
 
 
 @atexit.register
 def _close_all() -> None:
-    for session in [session for sessions in _users.values() for session in sessions]:
-        session.close()
+    for lease in [lease for leases in _users.values() for lease in leases]:
+        lease.close()

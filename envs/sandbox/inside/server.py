@@ -2,7 +2,7 @@
 
 A sandbox is a *keeper* and a *worker*. The worker runs the code. The keeper runs none, and waits
 for its lifeline to close, as it does when the owner closes the sandbox or dies in any way. It then
-ends every process of the sandbox.
+ends every process of the sandbox. A shell has a keeper of its own kind, in `keeper.py`.
 """
 
 import json
@@ -19,17 +19,19 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
-from . import interpreter, isolation
+from . import interpreter, isolation, keeper
 
 _MAX_OPEN_FILES = 128
 _NO_MODULE: Any = None
 
 
 def serve(settings: dict[str, Any]) -> None:
-    """Each request on stdin carries a lifeline, a command socket and an output pipe."""
+    """Each request on stdin carries a lifeline, a command socket and perhaps an output pipe."""
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
+    if settings["confined"]:
+        isolation.adopt_orphans()
     while descriptors := socket.recv_fds(requests, 1, 3)[1]:
         ours, theirs = socket.socketpair()
         if (pid := os.fork()) == 0:
@@ -39,7 +41,7 @@ def serve(settings: dict[str, Any]) -> None:
         theirs.close()
         with ours, suppress(OSError):  # the child then reports that it has no users
             if ours.recv(1):
-                isolation.map_users(pid)
+                (isolation.map_root if "bash" in settings else isolation.map_users)(pid)
                 ours.send(b".")
         for descriptor in descriptors:
             os.close(descriptor)
@@ -51,13 +53,15 @@ def _start(settings: dict[str, Any], parent: socket.socket, lifeline: int, *chan
     try:
         with parent:
             if settings["confined"]:
-                isolation.unshare()
+                isolation.unshare(settings.get("network", False))
                 parent.send(b".")
                 if not parent.recv(1):
                     raise OSError("users cannot be mapped into a namespace")
         if settings["confined"]:
             if os.fork():
                 return
+            if "bash" in settings:
+                _and_exit(keeper.keep, settings, lifeline, *channels)
             settings["keeper"] = os.readlink("/proc/self")  # noqa: PTH115 (its number outside)
             shown, hidden = settings["shown"], settings["hidden"]
             isolation.enter_empty_root(shown, hidden, settings["max_disk_mb"])
@@ -129,9 +133,7 @@ def _limit(settings: dict[str, Any]) -> None:
     }
     if settings["confined"]:  # outside a namespace it would count all of the user's processes
         limits[resource.RLIMIT_NPROC] = settings["max_processes"] + 1  # and the keeper
-    for kind, limit in limits.items():
-        with suppress(ValueError):  # the user's own limit is lower
-            resource.setrlimit(kind, (limit, limit))
+    isolation.set_limits(limits)
 
 
 def _and_exit(function: Callable[..., None], *arguments: Any) -> NoReturn:

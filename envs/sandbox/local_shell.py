@@ -1,0 +1,128 @@
+"""Shells on this machine, whose programs stand in for those of an image."""
+
+import os
+import shutil
+import socket
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mtrl.envs.sandbox.hidden import files_of
+from mtrl.envs.sandbox.inside import files
+from mtrl.envs.sandbox.inside.files import Entry, Snapshot
+from mtrl.envs.sandbox.interface import ShellOptions
+from mtrl.envs.sandbox.local import NEEDS_NAMESPACES, START_SECONDS, ForkServer
+from mtrl.errors import EnvFailure, SetupError
+
+_PROGRAMS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
+SYSTEM = tuple(f"{above}/{name}" for above in ("", "/usr", "/usr/local") for name in _PROGRAMS)
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The rest of /etc may hold passwords, as pip.conf does.
+_OF_ETC = (
+    *("alternatives", "ld.so.cache", "os-release", "debian_version", "mime.types", "protocols"),
+    *("services", "ssl/certs", "ssl/openssl.cnf", "pki/ca-trust", "python3.*", "java-*"),
+)
+_TEXTS = {
+    "/etc/passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
+    "/etc/group": "root:x:0:\nnogroup:x:65534:\n",
+    "/etc/hostname": "sandbox\n",
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n",
+}
+_FIRST_STATE = f"/\0export PATH={PATH} HOME=/root LANG=C.UTF-8 TERM=dumb; shopt -s expand_aliases"
+_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/ptmx": "pts/ptmx",
+    **{f"/dev/std{name}": f"fd/{number}" for number, name in enumerate(("in", "out", "err"))},
+}
+_REMEDY = (
+    f"{NEEDS_NAMESPACES} A shell also needs Linux 5.14 or later with overlayfs, and in Docker "
+    "--security-opt systempaths=unconfined. It never runs unconfined."
+)
+
+
+def bare_system() -> Snapshot:
+    """The files of a shell before any image is built on them."""
+    snapshot = {files.SHELL: Entry(stat.S_IFREG, _FIRST_STATE.encode())}
+    for path in ("/root", "/home", "/opt", "/run", "/var/log", "/usr/local/bin"):
+        files.put(snapshot, path, files.FOLDER)
+    for path in ("/tmp", "/var/tmp", "/dev/shm"):
+        files.put(snapshot, path, Entry(stat.S_IFDIR | 0o1777))
+    for path, text in _TEXTS.items():
+        files.put(snapshot, path, Entry(stat.S_IFREG | 0o644, text.encode()))
+    links = {path: str(Path(path).readlink()) for path in SYSTEM if Path(path).is_symlink()}
+    for path, target in (_LINKS | links).items():
+        files.put(snapshot, path, Entry(stat.S_IFLNK | 0o777, os.fsencode(target)))
+    return snapshot
+
+
+class ShellBackend:
+    def __init__(self, options: ShellOptions):
+        if sys.platform != "linux":
+            raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
+        self._options, self._server = options, ForkServer(self._settings, _REMEDY)
+
+    def start(
+        self, snapshot: Snapshot, disk_bytes: int, inodes: int, hidden: Iterable[Path]
+    ) -> "ShellSandbox":
+        """`hidden` are folders of the host, which matter only where they lie among its programs."""
+        real = [path.resolve() for path in (*hidden, Path.home(), Path.cwd())]
+        shown = [str(path) for path in real if set(map(str, path.parents)).intersection(SYSTEM)]
+        request = {"disk_bytes": disk_bytes, "inodes": inodes, "hidden": shown}
+        sandbox = ShellSandbox(*self._server.fork(channels=1))
+        try:
+            reply, _ = files.unpack(sandbox.ask(files.pack(request, snapshot), 0))
+            if "refusal" in reply:
+                raise self._server.refusal(reply["refusal"])
+        except BaseException as error:
+            sandbox.close()
+            if isinstance(error, OSError):
+                raise EnvFailure(f"a local sandbox did not start: {error}") from error
+            raise
+        return sandbox
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _settings(self, packages: list[str]) -> dict[str, Any]:
+        if not (bash := shutil.which("bash", path="/usr/bin:/bin")):
+            raise SetupError("A shell needs bash, in /usr/bin or /bin")
+        folders = [path for path in SYSTEM if Path(path).is_dir() and not Path(path).is_symlink()]
+        mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True)]
+        # Linux refuses an overlay on a folder with mounts inside, such as a GPU's drivers.
+        crossed = [path for path in folders if any(m.startswith(f"{path}/") for m in mounts)]
+        names = (*_OF_ETC, *["resolv.conf"] * self._options.network)
+        of_etc = [str(path) for name in names for path in Path("/etc").glob(name) if path.exists()]
+        places = [os.path.realpath(path) for path in sys.path]
+        places = [path for path in places if path.startswith(tuple(f"{f}/" for f in folders))]
+        return self._options.model_dump() | {
+            "confined": True,
+            "bash": os.path.realpath(bash),
+            "overlaid": [path for path in folders if path not in crossed],
+            "read_only": [*crossed, *of_etc],
+            "hidden": [file for name in packages for at in places for file in files_of(name, at)],
+        }
+
+
+class ShellSandbox:
+    def __init__(self, keeper: int, sockets: tuple[socket.socket, ...]):
+        self._keeper, (self._lifeline, self._commands) = psutil.Process(keeper), sockets
+
+    def ask(self, request: bytes, seconds: float) -> bytes:
+        from mtrl.envs.sandbox.inside import keeper  # it imports what only Linux has
+
+        self._commands.settimeout(seconds + START_SECONDS)
+        keeper.send(self._commands, request)
+        return keeper.receive(self._commands)
+
+    def close(self) -> None:
+        """It returns once the sandbox's last process has ended."""
+        with suppress(psutil.Error):
+            self._keeper.kill()
+            self._keeper.wait(START_SECONDS)
+        self._lifeline.close()
+        self._commands.close()

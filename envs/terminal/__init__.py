@@ -1,0 +1,1 @@
+"""`mtrl/terminal`: Harbor tasks, their images, and the verifier that judges them."""

@@ -1,0 +1,71 @@
+"""Which tasks can be scored here: those that their solution solves, and doing nothing does not."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from tqdm import tqdm
+
+from mtrl.envs.sandbox.interface import ShellOptions
+from mtrl.envs.sandbox.local_shell import SYSTEM
+from mtrl.envs.terminal.attempt import Attempt
+from mtrl.envs.terminal.harbor import HarborTask, Unusable, read_task, task_folders
+from mtrl.envs.terminal.images import cached
+from mtrl.errors import SetupError, UsageError, cached_with_warnings, log_once, warn_once
+from mtrl.files.atomic import write_atomically
+from mtrl.text import printable
+
+
+@cached_with_warnings
+def sound_tasks(root: Path, options: ShellOptions, version: str) -> tuple[HarborTask, ...]:
+    """The others are named in a warning. `version` changes when any file does."""
+    if not (folders := task_folders(root)):
+        raise UsageError(f"{root}: holds no Harbor task, which is a folder with a task.toml")
+    log_once("Note: this machine's programs stand in for the base image of each terminal task.")
+    tasks, causes = [], {}
+    with closing(Attempt(options, root)) as attempt:
+        for folder in tqdm(folders, "Trying the solutions", leave=False, delay=2, disable=None):
+            name = root.name if folder == root else str(folder.relative_to(root))
+            try:
+                task = read_task(folder, name)
+                if cause := _remembered_fault(attempt, task, options):
+                    raise Unusable(cause)
+                tasks.append(task)
+            except SetupError:
+                raise
+            except (UsageError, OSError) as error:
+                causes[name] = printable(str(error))
+    listed = "".join(f"\n  {name}: {cause}" for name, cause in causes.items())
+    if not tasks:
+        raise UsageError(f"{root}: no task can be used here:{listed}")
+    if causes:
+        warn_once(f"Warning: {len(causes):,} of {len(folders):,} tasks are left out:{listed}")
+    return tuple(tasks)
+
+
+def _remembered_fault(attempt: Attempt, task: HarborTask, options: ShellOptions) -> str:
+    """Installing a program changes the time of its folder, and the task is then tried again."""
+    host = [Path(folder).stat().st_mtime_ns for folder in SYSTEM if Path(folder).exists()]
+    if not (path := cached("verdicts", task.version, options, host)).exists():
+        try:
+            fault = _fault_of(attempt, task)
+        except Unusable as error:
+            fault = str(error)
+        write_atomically(path, json.dumps(fault).encode())
+    return str(json.loads(path.read_bytes()))
+
+
+def _fault_of(attempt: Attempt, task: HarborTask) -> str:
+    attempt.begin(task)
+    while not attempt.is_over:
+        attempt.hand_in()
+    if attempt.is_solved:
+        return "doing nothing solves it"
+    attempt.begin(task)
+    while not attempt.is_over and (solution := attempt.solution()) is not None:
+        weight, ran = attempt.step.weight, attempt.shell.run(solution)
+        attempt.hand_in()
+        if (attempt.rewards[-1] < 1 and weight) or (attempt.is_over and not attempt.is_solved):
+            words = (ran.status and ran.last_words) or attempt.verifiers_words
+            return f"its solution earns {attempt.rewards[-1]:g}" + f": {words}" * bool(words)
+    return ""
