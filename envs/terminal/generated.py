@@ -14,7 +14,6 @@ from filelock import FileLock
 from mtrl.envs.tasks.made_up import words
 from mtrl.envs.terminal.harbor import HarborTask, read_task, task_folders
 from mtrl.envs.terminal.images import cached
-from mtrl.files.atomic import atomic_folder
 
 _EACH = 12
 _TEST = "#!/bin/bash\nif {}; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
@@ -34,8 +33,8 @@ def generated_tasks(seed: int) -> tuple[HarborTask, ...]:
     folder = cached("generated", seed, inspect.getsource(sys.modules[__name__]))
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            with atomic_folder(folder) as draft:
-                _write_all(draft, random.Random(seed))
+            _write_all(draft := folder.with_suffix(".draft"), random.Random(seed))
+            draft.rename(folder)
     return _read(folder)
 
 
