@@ -55,6 +55,8 @@ class ShellOptions(SandboxOptions):
     """The most processes and threads in a sandbox."""
     max_disk_mb: int = Field(64, ge=1)
     """How much an episode may add to a task's files, which are held in memory."""
+    images: Literal["host", "docker"] = "host"
+    """Whether this machine's programs stand in for an image, or Docker or Podman builds it."""
     network: bool = False
     """Share this machine's network, and so also the services that listen on it."""
 

@@ -1,7 +1,6 @@
-"""Shells on this machine, whose programs stand in for those of an image."""
+"""Shells on this machine, with the programs of an image or else with its own."""
 
 import os
-import shutil
 import socket
 import stat
 import sys
@@ -27,12 +26,11 @@ _OF_ETC = (
     *("alternatives", "ld.so.cache", "os-release", "debian_version", "mime.types", "protocols"),
     *("services", "ssl/certs", "ssl/openssl.cnf", "pki/ca-trust", "python3.*", "java-*"),
 )
-_TEXTS = {
+_USERS = {
     "/etc/passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
     "/etc/group": "root:x:0:\nnogroup:x:65534:\n",
-    "/etc/hostname": "sandbox\n",
-    "/etc/hosts": "127.0.0.1 localhost sandbox\n",
 }
+_NAMES = {"/etc/hostname": "sandbox\n", "/etc/hosts": "127.0.0.1 localhost sandbox\n"}
 _FIRST_STATE = f"/\0export PATH={PATH} HOME=/root LANG=C.UTF-8 TERM=dumb; shopt -s expand_aliases"
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -45,16 +43,18 @@ _REMEDY = (
 )
 
 
-def bare_system() -> Snapshot:
-    """The files of a shell before any image is built on them."""
+def bare_system(image: Path | None = None) -> Snapshot:
+    """The files of a new shell. `image` is a root folder to use in place of the host's programs."""
     snapshot = {files.SHELL: Entry(stat.S_IFREG, _FIRST_STATE.encode())}
     for path in ("/root", "/home", "/opt", "/run", "/var/log", "/usr/local/bin"):
         files.put(snapshot, path, files.FOLDER)
     for path in ("/tmp", "/var/tmp", "/dev/shm"):
         files.put(snapshot, path, Entry(stat.S_IFDIR | 0o1777))
-    for path, text in _TEXTS.items():
+    for path, text in (_NAMES if image else _NAMES | _USERS).items():
         files.put(snapshot, path, Entry(stat.S_IFREG | 0o644, text.encode()))
     links = {path: str(Path(path).readlink()) for path in SYSTEM if Path(path).is_symlink()}
+    if image:
+        snapshot[files.IMAGE], links = Entry(stat.S_IFREG, bytes(image)), {}
     for path, target in (_LINKS | links).items():
         files.put(snapshot, path, Entry(stat.S_IFLNK | 0o777, os.fsencode(target)))
     return snapshot
@@ -65,6 +65,7 @@ class ShellBackend:
         if sys.platform != "linux":
             raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
         self._options, self._server = options, ForkServer(self._settings, _REMEDY)
+        self._has_started = False
 
     def start(
         self, snapshot: Snapshot, disk_bytes: int, inodes: int, hidden: Iterable[Path]
@@ -76,8 +77,9 @@ class ShellBackend:
         sandbox = ShellSandbox(*self._server.fork(channels=1))
         try:
             reply, _ = files.unpack(sandbox.ask(files.pack(request, snapshot), 0))
-            if "refusal" in reply:
-                raise self._server.refusal(reply["refusal"])
+            if cause := reply.get("refusal"):  # after one success, the kernel is not to blame
+                raise OSError(cause) if self._has_started else self._server.refusal(cause)
+            self._has_started = True
         except BaseException as error:
             sandbox.close()
             if isinstance(error, OSError):
@@ -89,19 +91,17 @@ class ShellBackend:
         self._server.close()
 
     def _settings(self, packages: list[str]) -> dict[str, Any]:
-        if not (bash := shutil.which("bash", path="/usr/bin:/bin")):
-            raise SetupError("A shell needs bash, in /usr/bin or /bin")
         folders = [path for path in SYSTEM if Path(path).is_dir() and not Path(path).is_symlink()]
         mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True)]
         # Linux refuses an overlay on a folder with mounts inside, such as a GPU's drivers.
         crossed = [path for path in folders if any(m.startswith(f"{path}/") for m in mounts)]
-        names = (*_OF_ETC, *["resolv.conf"] * self._options.network)
-        of_etc = [str(path) for name in names for path in Path("/etc").glob(name) if path.exists()]
+        of_etc = [
+            str(path) for name in _OF_ETC for path in Path("/etc").glob(name) if path.exists()
+        ]
         places = [os.path.realpath(path) for path in sys.path]
         places = [path for path in places if path.startswith(tuple(f"{f}/" for f in folders))]
         return self._options.model_dump() | {
             "confined": True,
-            "bash": os.path.realpath(bash),
             "overlaid": [path for path in folders if path not in crossed],
             "read_only": [*crossed, *of_etc],
             "hidden": [file for name in packages for at in places for file in files_of(name, at)],

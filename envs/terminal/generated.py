@@ -112,7 +112,9 @@ def _add_up(rng: random.Random, names: Iterator[str]) -> tuple[Files, list[_Job]
         "xargs < sum.txt",
         str(sum(row[chosen] for row in rows)),
     )
-    return {file: "".join(",".join(map(str, row)) + "\n" for row in (columns, *rows))}, [job]
+    return {file: "{},{},{}\n".format(*columns) + "".join(f"{a},{b},{c}\n" for a, b, c in rows)}, [
+        job
+    ]
 
 
 def _sort_and_move(rng: random.Random, names: Iterator[str]) -> tuple[Files, list[_Job]]:

@@ -32,6 +32,7 @@ class _Section(BaseModel):
 
     timeout_sec: float = Field(600, gt=0, le=1e6)
     build_timeout_sec: float = Field(600, gt=0, le=1e6)
+    docker_image: str | None = None
     workdir: str | None = None
     env: dict[str, str] = {}
     os: Literal["linux"] = "linux"

@@ -3,11 +3,12 @@
 import hashlib
 import shlex
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
+from stat import S_IFREG
 
 from filelock import FileLock
 
@@ -16,6 +17,7 @@ from mtrl.envs.sandbox.inside.files import Entry, Snapshot
 from mtrl.envs.sandbox.interface import ShellOptions
 from mtrl.envs.sandbox.local_shell import bare_system
 from mtrl.envs.sandbox.shell import VERSION, Shell
+from mtrl.envs.terminal import engine
 from mtrl.envs.terminal.dockerfile import CONTEXT, commands_of
 from mtrl.envs.terminal.harbor import HarborTask, Unusable, files_in, text_of, with_files
 from mtrl.files.atomic import write_atomically
@@ -30,19 +32,26 @@ def cached(kind: str, *key: object) -> Path:
     return folder / hashlib.sha256(ascii((VERSION, key)).encode()).hexdigest()[:32]
 
 
-def exporting(variables: Mapping[str, str]) -> str:
-    return "".join(f"export {shlex.quote(f'{k}={v}')}\n" for k, v in variables.items())
+def exporting(variables: Mapping[str, str], folder: str | None = None) -> str:
+    """Lines that set the variables, and perhaps the working folder."""
+    lines = [f"export {shlex.quote(f'{name}={value}')}\n" for name, value in variables.items()]
+    if folder:
+        lines.append("mkdir -p -- {0} && cd -- {0}\n".format(shlex.quote(folder)))
+    return "".join(lines)
 
 
 @lru_cache(maxsize=64)
 def image_of(task: HarborTask, options: ShellOptions) -> Snapshot:
     """Tasks with the same environment share one."""
-    context, commands = _context_of(task.folder / "environment"), list(_commands_of(task))
+    context, environment = _context_of(task.folder / "environment"), task.config.environment
+    if environment.docker_image and (options.images == "docker" or "Dockerfile" not in context):
+        context = {"Dockerfile": Entry(S_IFREG, f"FROM {environment.docker_image}".encode())}
     contents = [(path, e.mode, hashlib.sha256(e.data).digest()) for path, e in context.items()]
-    path = cached("images", commands, contents, options.network, sorted(bare_system().items()))
+    settings = environment, options.network, options.images, cache_folder().absolute()
+    path = cached("images", contents, settings, sorted(bare_system().items())).absolute()
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            image = _built(task, options, context, commands)
+            image = _built(task, options, context, path.with_suffix(".root"))
             write_atomically(path, zlib.compress(files.pack({"version": VERSION}, image), 1))
     return _stored(path)
 
@@ -50,15 +59,6 @@ def image_of(task: HarborTask, options: ShellOptions) -> Snapshot:
 @lru_cache(maxsize=16)
 def _stored(path: Path) -> Snapshot:
     return files.apply({}, files.unpack(zlib.decompress(path.read_bytes()))[1])
-
-
-def _commands_of(task: HarborTask) -> Iterator[tuple[str, str]]:
-    if (dockerfile := task.folder / "environment/Dockerfile").exists():
-        yield from commands_of(text_of(dockerfile))
-    environment = task.config.environment
-    if folder := shlex.quote(environment.workdir) if environment.workdir else None:
-        yield "workdir", f"mkdir -p -- {folder} && cd -- {folder}"
-    yield "env", f"{exporting(environment.variables)}mkdir -p /logs/agent; rm -r {CONTEXT}"
 
 
 def _context_of(folder: Path) -> dict[str, Entry]:
@@ -72,7 +72,8 @@ def _context_of(folder: Path) -> dict[str, Entry]:
         )
         return next(matching, "!").startswith("!")
 
-    return {path: entry for path, entry in files_in(folder).items() if is_kept(PurePosixPath(path))}
+    entries = files_in(folder).items()
+    return {path: e for path, e in entries if path == "Dockerfile" or is_kept(PurePosixPath(path))}
 
 
 def _matches(path: PurePosixPath, rule: str) -> bool:
@@ -83,15 +84,21 @@ def _matches(path: PurePosixPath, rule: str) -> bool:
 
 
 def _built(
-    task: HarborTask,
-    options: ShellOptions,
-    context: dict[str, Entry],
-    commands: list[tuple[str, str]],
+    task: HarborTask, options: ShellOptions, context: dict[str, Entry], root: Path
 ) -> Snapshot:
-    seconds = task.config.environment.build_timeout_sec
+    environment, dockerfile = task.config.environment, task.folder / "environment/Dockerfile"
+    seconds = environment.build_timeout_sec
+    if options.images == "docker":
+        workdir, variables = engine.export(context, root, seconds)
+        start, commands = bare_system(root), [("its image", exporting(variables, workdir))]
+    else:
+        start = with_files(bare_system() | {CONTEXT: files.FOLDER}, CONTEXT, context)
+        text = text_of(dockerfile) if dockerfile.exists() else f"FROM {environment.docker_image}"
+        commands = [*commands_of(text), ("its end", f"rm -r {CONTEXT}")]
+    last = exporting(environment.variables, environment.workdir) + "mkdir -p /logs/agent"
     with closing(Shell(options, [task.folder.parent, cache_folder()])) as shell:
-        shell.restore(with_files(bare_system() | {CONTEXT: files.FOLDER}, CONTEXT, context))
-        for line, command in commands:
+        shell.restore(start)
+        for line, command in (*commands, ("task.toml", last)):
             ran = shell.run(command, max_seconds=seconds, max_output_bytes=MUCH_OUTPUT)
             if ran.status:
                 raise Unusable(f"its build fails at {line[:60]!r}: {ran.last_words}")

@@ -4,12 +4,14 @@ import json
 import math
 import os
 import re
+import stat
 import sys
 from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 
 from mtrl.envs.sandbox.inside import files
-from mtrl.envs.sandbox.inside.files import Snapshot
+from mtrl.envs.sandbox.inside.files import Entry, Snapshot
 from mtrl.envs.sandbox.local_shell import PATH, SYSTEM
 from mtrl.envs.sandbox.shell import Shell, working_folder
 from mtrl.envs.terminal.harbor import HarborTask, TaskStep, files_in, with_files
@@ -18,11 +20,11 @@ from mtrl.envs.terminal.images import MUCH_OUTPUT, exporting
 _LOGS = "/logs/verifier"
 _MAX_REWARD_BYTES = 100_000
 _OF_THE_IMAGE = re.compile(
-    r"/dev/(?!shm/)|/etc/(ld\.so|nsswitch|perl|python)|/root/\.local/lib/"
+    r"/dev/(?!shm/)|/etc/(alternatives|ld\.so|nsswitch|perl|python)"
     r"|/(conftest\.py|\.?pytest\.\w+|pyproject\.toml|tox\.ini|setup\.cfg)$"  # pytest looks above
-    rf"|({'|'.join(('/tests', '/solution', _LOGS, *SYSTEM))})(/|$)"
+    rf"|({'|'.join(('/tests', '/solution', _LOGS, '/root/.local/lib', *SYSTEM))})(/|$)"
 )
-_MODULE = re.compile(r"/(\w+)(/__init__)?(\.[\w-]+)?\.(py|pyc|so)$")
+_MODULE = re.compile(r"/(\w+)((/__init__)?(\.[\w-]+)?\.(py|pyc|so))?")
 _OF_THE_TESTS = {*sys.stdlib_module_names, "pytest", "_pytest", "pluggy", "sitecustomize"}
 
 
@@ -49,24 +51,31 @@ def verify(
 def _made_safe(image: Snapshot, work: Snapshot) -> Snapshot:
     """The policy's files, except for those that would change the programs of the tests."""
     workdir = working_folder(image).rstrip("/")
+    root = os.fsdecode(image[files.IMAGE].data) if files.IMAGE in image else ""
 
-    def is_of_the_image(path: str) -> bool:
+    def was_there(path: str) -> bool:
+        return path in image or (
+            bool(root or path.startswith(SYSTEM)) and os.path.lexists(root + path)
+        )
+
+    def is_of_the_image(path: str, entry: Entry) -> bool:
         folder, _, name = path.rpartition("/")
         if folder == "/usr/local/bin":
-            return _is_a_program(name, image)
-        module = path.startswith(f"{workdir}/") and _MODULE.match(path, len(workdir))
-        shadows = module and module[1] in _OF_THE_TESTS and path not in image
-        return bool(shadows or _OF_THE_IMAGE.match(path))
+            return any(was_there(f"{programs}/{name}") for programs in PATH.split(":"))
+        module = path.startswith(f"{workdir}/") and _MODULE.fullmatch(path, len(workdir))
+        if module and module[1] in _OF_THE_TESTS and (module[2] or stat.S_ISLNK(entry.mode)):
+            return not was_there(path)
+        return bool(_OF_THE_IMAGE.match(path))
 
-    safe = {path: entry for path, entry in work.items() if not is_of_the_image(path)}
-    for path in filter(is_of_the_image, image):
-        files.put(safe, path, image[path])
+    safe = {path: entry for path, entry in work.items() if not is_of_the_image(path, entry)}
+    for path, entry in image.items():
+        if is_of_the_image(path, entry):
+            files.put(safe, path, entry)
+    # A link in place of one of these would lead around the rules above.
+    for path in map(str, (Path(workdir), *Path(workdir).parents, "/etc", "/root", "/root/.local")):
+        if path in safe and not stat.S_ISDIR(safe[path].mode):
+            safe[path] = image.get(path, files.FOLDER)
     return safe | {files.SHELL: image[files.SHELL]}
-
-
-def _is_a_program(name: str, image: Snapshot) -> bool:
-    paths = (f"{folder}/{name}" for folder in PATH.split(":"))
-    return any(path in image or os.path.lexists(path) for path in paths)
 
 
 def _rewards_in(snapshot: Snapshot) -> dict[str, float]:

@@ -21,7 +21,8 @@ def sound_tasks(root: Path, options: ShellOptions, version: str) -> tuple[Harbor
     """The others are named in a warning. `version` changes when any file does."""
     if not (folders := task_folders(root)):
         raise UsageError(f"{root}: holds no Harbor task, which is a folder with a task.toml")
-    log_once("Note: this machine's programs stand in for the base image of each terminal task.")
+    if options.images == "host":
+        log_once("Note: this machine's programs stand in for the base image of each terminal task.")
     tasks, causes = [], {}
     with closing(Attempt(options, root)) as attempt:
         for folder in tqdm(folders, "Trying the solutions", leave=False, delay=2, disable=None):
@@ -47,11 +48,7 @@ def _remembered_fault(attempt: Attempt, task: HarborTask, options: ShellOptions)
     """Installing a program changes the time of its folder, and the task is then tried again."""
     host = [Path(folder).stat().st_mtime_ns for folder in SYSTEM if Path(folder).exists()]
     if not (path := cached("verdicts", task.version, options, host)).exists():
-        try:
-            fault = _fault_of(attempt, task)
-        except Unusable as error:
-            fault = str(error)
-        write_atomically(path, json.dumps(fault).encode())
+        write_atomically(path, json.dumps(_fault_of(attempt, task)).encode())
     return str(json.loads(path.read_bytes()))
 
 

@@ -138,7 +138,10 @@ def test_the_policy_may_install_a_program_but_not_shadow_a_module_of_the_tests(m
     solve = "printf '#!/bin/sh\\necho 7' | install /dev/stdin /usr/local/bin/greet"
     env = make({"tests/test.sh": passes_if(check), "solution/solve.sh": solve})
     assert reward_of(env, solve) == 1
-    assert reward_of(env, "echo 'load = lambda file: 7' > json.py") == 0
+    fake = "echo 'load = lambda file: 7' >"
+    assert reward_of(env, f"{fake} json.py") == 0
+    assert reward_of(env, f"{fake} /tmp/__init__.py; ln -s /tmp json") == 0
+    assert reward_of(env, f"{fake} /tmp/json.py; rmdir /app; ln -s /tmp /app") == 0
 
 
 def test_rewards_are_read_as_harbor_writes_them_and_a_broken_test_run_earns_nothing(make):

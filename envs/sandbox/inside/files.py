@@ -5,12 +5,16 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 SHELL = "shell"
-"""The one key that is no path. It holds the working folder, a NUL, and a script of variables."""
+"""A key that is no path. It holds the working folder, a NUL, and a script of variables."""
+IMAGE = "image"
+"""Another, if the files are changes to an image. It holds the path of that image's root folder."""
 MAX_PATH_BYTES = 1000
+_OPAQUE = "user.overlay.opaque"
 _PAGE = 4096
 
 
@@ -21,6 +25,8 @@ class Entry(NamedTuple):
     mtime_ns: int = 0
     same_as: str = ""
     """For a hard link, the path that holds the content."""
+    is_opaque: bool = False
+    """For a folder: it was made anew, and hides what the image has there."""
 
 
 Snapshot = dict[str, Entry]
@@ -50,27 +56,32 @@ def scan(max_bytes: int) -> Snapshot:
         if len(os.fsencode(path)) > MAX_PATH_BYTES:
             raise OSError(f"a path is longer than {MAX_PATH_BYTES:,} bytes")
         status, data = file.lstat(), b""
-        first = first_paths.setdefault(status.st_ino, path)
-        has_content = stat.S_ISREG(status.st_mode) and first == path
-        if (max_bytes := max_bytes - size_of(path, status.st_size * has_content)) < 0:
+        is_regular, is_opaque = stat.S_ISREG(status.st_mode), False
+        first = first_paths.setdefault(status.st_ino, path) if is_regular else path
+        has_content = is_regular and first == path
+        size = status.st_size if has_content or stat.S_ISLNK(status.st_mode) else 0
+        if (max_bytes := max_bytes - size_of(path, size)) < 0:
             raise OSError("they are larger than the disk")
         if stat.S_ISDIR(status.st_mode):
             names = [child.name for child in file.iterdir()]
             waiting += (f"{path.rstrip('/')}/{name}" for name in names)
             data = os.fsencode("/".join(names))
+            with suppress(OSError):
+                is_opaque = os.getxattr(file, _OPAQUE, follow_symlinks=False) == b"y"
         elif stat.S_ISLNK(status.st_mode):
             data = os.readlink(bytes(file))  # noqa: PTH115 (a Path would tidy it)
         elif has_content:
             with os.fdopen(os.open(file, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as stream:
                 data = stream.read(status.st_size) or b""
-        snapshot[path] = Entry(status.st_mode, data, status.st_mtime_ns, first * (first != path))
+        same_as = "" if first == path else first
+        snapshot[path] = Entry(status.st_mode, data, status.st_mtime_ns, same_as, is_opaque)
     return snapshot
 
 
 def plant(snapshot: Snapshot) -> None:
     """Into the empty working folder. It descends only into folders that it has made itself."""
     children, made = defaultdict[str, list[str]](list), dict[str, Path]()
-    for path in sorted(snapshot.keys() - {"/", SHELL}):
+    for path in sorted(snapshot.keys() - {"/", SHELL, IMAGE}):
         if path.rpartition("/")[2] not in ("", ".", ".."):
             children[_parent(path)].append(path)
     folders, newest_first = ["/"], _lists_the_newest_first()
@@ -92,7 +103,7 @@ def plant(snapshot: Snapshot) -> None:
 
 def pack(fields: Mapping[str, Any], changes: Changes) -> bytes:
     """A line of JSON, and then each entry's data."""
-    listed = {p: e and (e.mode, len(e.data), e.mtime_ns, e.same_as) for p, e in changes.items()}
+    listed = {p: e and (e.mode, len(e.data), *e[2:]) for p, e in changes.items()}
     header = json.dumps([fields, listed]).encode()
     return b"".join([header, b"\n", *(entry.data for entry in changes.values() if entry)])
 
@@ -125,6 +136,8 @@ def _create(file: Path, entry: Entry) -> None:
 
 
 def _set_attributes(file: Path, entry: Entry) -> None:
+    if entry.is_opaque:
+        os.setxattr(file, _OPAQUE, b"y")
     if not stat.S_ISLNK(entry.mode):
         file.chmod(stat.S_IMODE(entry.mode))
     os.utime(file, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)

@@ -83,7 +83,7 @@ class _Keeper:
     ):
         self._settings, self._channel, self._disk_bytes = settings, channel, disk
         self._state = snapshot[files.SHELL].data
-        self._reported = {path: hash(entry) for path, entry in snapshot.items()}
+        self._reported = {p: hash(entry) for p, entry in snapshot.items() if p != files.IMAGE}
         self._output, self._output_end = os.pipe()
         os.set_blocking(self._output, False)
 
@@ -189,7 +189,8 @@ class _Keeper:
                     resource.RLIMIT_DATA: self._settings["max_memory_mb"] << 20,
                 }
             )
-            os.execve(self._settings["bash"], ["bash", "--norc", "-c", _SCRIPT], {})
+            bash = "/usr/bin/bash" if os.access("/usr/bin/bash", os.X_OK) else "/bin/bash"
+            os.execve(bash, ["bash", "--norc", "-c", _SCRIPT], {})
         except OSError as error:
             os.write(self._output_end, f"bash did not start: {error.strerror}".encode())
         finally:

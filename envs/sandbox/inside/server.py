@@ -41,7 +41,7 @@ def serve(settings: dict[str, Any]) -> None:
         theirs.close()
         with ours, suppress(OSError):  # the child then reports that it has no users
             if ours.recv(1):
-                (isolation.map_root if "bash" in settings else isolation.map_users)(pid)
+                (isolation.map_root if "overlaid" in settings else isolation.map_users)(pid)
                 ours.send(b".")
         for descriptor in descriptors:
             os.close(descriptor)
@@ -60,7 +60,7 @@ def _start(settings: dict[str, Any], parent: socket.socket, lifeline: int, *chan
         if settings["confined"]:
             if os.fork():
                 return
-            if "bash" in settings:
+            if "overlaid" in settings:
                 _and_exit(keeper.keep, settings, lifeline, *channels)
             settings["keeper"] = os.readlink("/proc/self")  # noqa: PTH115 (its number outside)
             shown, hidden = settings["shown"], settings["hidden"]

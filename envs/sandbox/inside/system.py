@@ -1,7 +1,7 @@
-"""The root folder of a shell: its own files in memory, with overlays on the host's programs.
+"""The root folder of a shell: its files in memory, laid over an image or the host's programs.
 
 The keeper ends up in a folder that holds `files`, which is all that the shell has written, and
-`root`, which is the same with the host's folders mounted on it. Commands see only `root`.
+`root`, which is the same with those programs mounted on it. Commands see only `root`.
 """
 
 import fcntl
@@ -36,6 +36,10 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def enter(settings: dict[str, Any], request: dict[str, Any], snapshot: files.Snapshot) -> None:
+    image = snapshot.get(files.IMAGE)
+    # It is opened first, since it may lie where nobody, whom root becomes, cannot go.
+    lower = image and os.open(image.data, os.O_PATH | os.O_DIRECTORY)
+    overlaid = [] if image else settings["overlaid"]
     with suppress(PermissionError):  # only root may, and only root's groups give it any rights here
         os.setgroups([])
     os.setgid(0)
@@ -47,8 +51,9 @@ def enter(settings: dict[str, Any], request: dict[str, Any], snapshot: files.Sna
     written.mkdir()
     root.mkdir()
 
-    bound = [*settings["read_only"], *_DEVICES]
-    targets = [*settings["overlaid"], *bound, "/proc", "/dev/pts"]
+    bound = [*_DEVICES, *(() if image else settings["read_only"])]
+    bound += ["/etc/resolv.conf"] * (settings["network"] and Path("/etc/resolv.conf").exists())
+    targets = [*overlaid, *bound, "/proc", "/dev/pts"]
     for path in targets:
         entry = files.FOLDER if Path(path).is_dir() else files.Entry(stat.S_IFREG | 0o644)
         if path not in snapshot or stat.S_IFMT(snapshot[path].mode) != stat.S_IFMT(entry.mode):
@@ -57,20 +62,22 @@ def enter(settings: dict[str, Any], request: dict[str, Any], snapshot: files.Sna
     os.chdir(written)
     files.plant(snapshot)
 
-    mount(str(written), str(root), None, BIND)
+    if image:
+        _overlay(f"/proc/self/fd/{lower}", str(written), str(root))
+    else:
+        mount(str(written), str(root), None, BIND)
     # A mount point cannot be renamed, and so nothing moves away from under a later mount.
     for folder in sorted({above for path in targets for above in Path(path).parents[:-1]}):
         mount(f"{root}{folder}", f"{root}{folder}", None, BIND)
-    for number, path in enumerate(settings["overlaid"]):
-        (work := Path(NEW_ROOT, f"work{number}")).mkdir()
-        layers = f"lowerdir={path},upperdir={written}{path},workdir={work},userxattr"
-        mount("overlay", f"{root}{path}", "overlay", NO_SUID | NO_DEVICES, layers)
+    for path in overlaid:
+        _overlay(path, f"{written}{path}", f"{root}{path}")
     for path in bound:
         mount(path, f"{root}{path}", None, BIND | RECURSIVE)
         _make_read_only(f"{root}{path}")
     mount("devpts", f"{root}/dev/pts", "devpts", NO_SUID, "newinstance,ptmxmode=666,max=16")
     mount("proc", f"{root}/proc", "proc", READ_ONLY | NO_SUID | NO_DEVICES, "hidepid=ptraceable")
-    for path in (*settings["hidden"], *request["hidden"], "/proc/cmdline", "/proc/keys"):
+    of_the_host = () if image else (*settings["hidden"], *request["hidden"])
+    for path in (*of_the_host, "/proc/cmdline", "/proc/keys"):
         hide(f"{root}{path}")
 
     limits = f"size={request['disk_bytes']},nr_inodes={request['inodes'] + _MORE_FILES}"
@@ -82,6 +89,12 @@ def enter(settings: dict[str, Any], request: dict[str, Any], snapshot: files.Sna
             fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     os.chroot(NEW_ROOT)
     os.chdir("/files")
+
+
+def _overlay(lower: str, upper: str, target: str) -> None:
+    (work := Path(NEW_ROOT, f"work{upper.replace('/', '-')}")).mkdir()
+    layers = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
+    mount("overlay", target, "overlay", NO_SUID | NO_DEVICES, layers)
 
 
 def _make_read_only(path: str) -> None:
