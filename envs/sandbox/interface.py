@@ -1,7 +1,7 @@
 """The options that choose and limit a sandbox, and what running code in one gives."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -13,7 +13,7 @@ TOO_LARGE = "the code's processes took more than {max_memory_mb:,} MB of memory"
 CRASHED = "the code ended its interpreter"
 
 
-class SandboxOptions(Settings):
+class SandboxLimits(Settings):
     sandbox: Literal["local", "e2b", "unconfined"] = "local"
     """Where code runs. Unconfined, it can do whatever you can."""
     max_seconds: float = Field(5, gt=0, le=3600)
@@ -26,6 +26,14 @@ class SandboxOptions(Settings):
     """The total size of a sandbox's files, which are held in memory."""
     max_output_bytes: int = Field(100_000, ge=100)
     """A call that prints more is stopped."""
+
+    def of_the_sandbox(self) -> Any:
+        """Without the options that an environment adds."""
+        kind = ShellOptions if isinstance(self, ShellOptions) else SandboxOptions
+        return kind(**self.model_dump(include=set(kind.model_fields)))
+
+
+class SandboxOptions(SandboxLimits):
     max_sandboxes: int = Field(20, ge=1)
     """How many sandboxes your E2B plan allows at once. The free plan allows 20."""
     starts_per_second: float = Field(1, gt=0)
@@ -41,12 +49,8 @@ class SandboxOptions(Settings):
         """How many E2B sandboxes are started ahead of their use."""
         return min(4, self.max_sandboxes // 10)
 
-    def of_the_sandbox(self) -> "SandboxOptions":
-        """Without the options that a subclass adds."""
-        return SandboxOptions(**self.model_dump(include=set(SandboxOptions.model_fields)))
 
-
-class ShellOptions(SandboxOptions):
+class ShellOptions(SandboxLimits):
     sandbox: Literal["local"] = "local"
     """Where commands run. A shell has only the embedded sandbox."""
     max_seconds: float = Field(30, gt=0, le=3600)
@@ -59,9 +63,6 @@ class ShellOptions(SandboxOptions):
     """Whether this machine's programs stand in for an image, or Docker or Podman builds it."""
     network: bool = False
     """Share this machine's network, and so also the services that listen on it."""
-
-    def of_the_sandbox(self) -> "ShellOptions":
-        return ShellOptions(**self.model_dump(include=set(ShellOptions.model_fields)))
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Execution:
         return self.error or self.output.strip().rpartition("\n")[2][-200:]
 
     @classmethod
-    def stopped(cls, output: str, reason: str, options: SandboxOptions) -> Self:
+    def stopped(cls, output: str, reason: str, options: SandboxLimits) -> Self:
         """`reason` is one of the messages above."""
         shown = output[:200] if reason == FLOODED else output
         return cls(shown, reason.format(**dict(options)), fatal=True)
