@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
-from mtrl.models.tree.attention import TreePass
+from mtrl.models.tree.attention import Scoring, TreePass
 
 ADAPTER = "default"
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
@@ -249,7 +249,7 @@ class FusedLayer(nn.Module):
         window = getattr(attention, "sliding_window", None)
         if config.model_type == "mistral":
             window = config.sliding_window
-        return tree_pass.attend(attention, q, k, v, attention.scaling, window).flatten(1)
+        return tree_pass.attend(attention, q, k, v, Scoring(attention.scaling, window)).flatten(1)
 
 
 def fuse_layers(model: Any) -> list[FusedLayer]:

@@ -270,7 +270,7 @@ class Policy:
             engine.decoding = Decoding(cache_bytes=config.kv_cache_gb and 1e9 * config.kv_cache_gb)
             if training and training.flex_attention and self.device.type == "cuda":
                 dtype = torch.bfloat16 if self.bf16 else torch.float32
-                engine.flex = flex_fits(self.model.config.get_text_config(), self.device, dtype)
+                engine.flex = flex_fits(self.model, self.device, dtype)
         elif config.kv_cache_gb:
             _log.warning("kv_cache_gb has no effect without the prefix tree.")
         return engine

@@ -140,11 +140,8 @@ def test_temperature_shapes_both_the_draws_and_their_logprobs():
     assert np.mean([token == 0 for token, _ in draws]) == pytest.approx(0.731, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"), [("gemma2", {}), ("mamba", {"state_size": 4, "head_dim": None})]
-)
-def test_a_model_that_cannot_take_a_tree_still_samples_and_scores(tmp_path, caplog, kind, settings):
-    policy = load(save_model(tmp_path, kind, **settings))
+def test_a_model_that_cannot_take_a_tree_still_samples_and_scores(tmp_path, caplog):
+    policy = load(save_model(tmp_path, "mamba", state_size=4, head_dim=None))
     assert isinstance(policy.engine, FlatEngine)
     assert "cannot run as a prefix tree" in caplog.text
     with policy.sampler() as sampler:

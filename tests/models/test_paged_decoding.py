@@ -18,6 +18,7 @@ from mtrl.models.engine import Context
 from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.tree import decoder as tree_decoder
 from mtrl.models.tree import node_pool, paged_attention, probe
+from mtrl.models.tree.attention import Scoring
 from mtrl.models.tree.decoder import BUCKETS, CudaCapture, Decoding, TreeDecoder
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
 
@@ -56,13 +57,18 @@ class Recording(TorchDispatchMode):
         return self.output
 
 
-def plain_attention(q, k, v, table, places, scale, window):
+def plain_attention(q, k, v, table, places, scoring):
     """Each query has a place: its row of the table, and its depth."""
     outputs, group = [], q.shape[1] // k.shape[1]
     for query, (row, depth) in zip(q.float(), places, strict=True):
-        nodes = table[row, : depth + 1][-(window or 0) :].long()
+        nodes = table[row, : depth + 1][-(scoring.window or 0) :].long()
         keys, values = (states[nodes].float().repeat_interleave(group, 1) for states in (k, v))
-        odds = (scale * torch.einsum("hd,nhd->hn", query, keys)).softmax(1)
+        scores = scoring.scale * torch.einsum("hd,nhd->hn", query, keys)
+        if scoring.cap:
+            scores = scoring.cap * (scores / scoring.cap).tanh()
+        if scoring.sinks is not None:
+            scores = torch.cat([scores, scoring.sinks[:, None]], 1)
+        odds = scores.softmax(1)[:, : len(nodes)]
         outputs.append(torch.einsum("hn,nhd->hd", odds, values))
     return torch.stack(outputs)
 
@@ -73,10 +79,10 @@ def capture(monkeypatch):
     if DEVICE == "cuda":
         return CudaCapture
 
-    def attend(self, q, k, v, scale, window):
+    def attend(self, q, k, v, scoring):
         tiles = self._tiles.T.tolist()
         at = {first + n: (row, depth + n) for row, depth, size, first in tiles for n in range(size)}
-        return plain_attention(q, k, v, self._table, [at[n] for n in range(len(q))], scale, window)
+        return plain_attention(q, k, v, self._table, [at[n] for n in range(len(q))], scoring)
 
     def as_one_operation(*args):
         if Recording.current is None:
@@ -89,18 +95,21 @@ def capture(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("spans", "heads", "kv_heads", "dim", "window", "dtype"),
+    ("spans", "heads", "kv_heads", "dim", "window", "dtype", "cap", "has_sinks"),
     [
-        ([(1, 199, 200), (2, 0, 1), (3, 64, 65)], 14, 2, 64, None, torch.float32),
-        ([(1, 150, 170), (3, 0, 7), (2, 90, 91)], 6, 2, 24, 70, torch.float32),
-        ([(2, 130, 133)], 20, 1, 8, 5, torch.float32),
-        ([(1, 99, 100), (2, 30, 39)], 4, 4, 32, None, torch.float16),
-        ([(1, 0, 200), (2, 0, 190), (3, 10, 150)], 2, 1, 16, 100, torch.float32),
+        ([(1, 199, 200), (2, 0, 1), (3, 64, 65)], 14, 2, 64, None, torch.float32, None, False),
+        ([(1, 150, 170), (3, 0, 7), (2, 90, 91)], 6, 2, 24, 70, torch.float32, None, False),
+        ([(2, 130, 133)], 20, 1, 8, 5, torch.float32, None, False),
+        ([(1, 99, 100), (2, 30, 39)], 4, 4, 32, None, torch.float16, None, False),
+        ([(1, 0, 200), (2, 0, 190), (3, 10, 150)], 2, 1, 16, 100, torch.float32, None, False),
+        ([(1, 199, 200), (2, 0, 1)], 6, 2, 16, None, torch.float32, 2.0, True),
+        ([(1, 60, 70), (2, 0, 3)], 6, 2, 16, 9, torch.float32, None, True),
+        ([(1, 60, 70)], 2, 2, 16, None, torch.float32, 2.0, False),
     ],
-    ids=["decoding", "mixed", "wide-group", "half", "prefill"],
+    ids=["decoding", "mixed", "wide-group", "half", "prefill", "split-sinks", "sinks", "cap"],
 )
 def test_the_kernel_attends_to_a_querys_own_path(
-    spans, heads, kv_heads, dim, window, dtype, monkeypatch
+    spans, heads, kv_heads, dim, window, dtype, cap, has_sinks, monkeypatch
 ):
     monkeypatch.setattr(paged_attention, "_programs", lambda _: 20)  # so that few queries split
     torch.manual_seed(0)
@@ -108,11 +117,13 @@ def test_the_kernel_attends_to_a_querys_own_path(
     k, v = torch.randn(2, 800, kv_heads, dim).to(dtype)
     places = [(row, depth) for row, start, end in spans for depth in range(start, end)]
     q = torch.randn(len(places), heads + 1, dim).to(dtype)[:, :heads]
-    expected = plain_attention(q, k, v, table, places, 0.3, window)
+    sinks = 3 * torch.randn(heads) if has_sinks else None
+    expected = plain_attention(q, k, v, table, places, Scoring(0.3, window, cap, sinks))
 
     tiles = np.pad(tiles_of(np.array(spans), len(q), heads // kv_heads), ((0, 0), (0, 2)))
     table, tiles, q, k, v = tree_map(lambda t: t.to(DEVICE), (table, torch.tensor(tiles), q, k, v))
-    actual = PagedAttention(table, tiles).attend(q, k, v, 0.3, window).float().cpu()
+    scoring = Scoring(0.3, window, cap, sinks.to(DEVICE) if has_sinks else None)
+    actual = PagedAttention(table, tiles).attend(q, k, v, scoring).float().cpu()
     tolerance = 1e-5 if dtype == torch.float32 else 5e-3
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
@@ -142,7 +153,8 @@ for queries, split, heads, kv_heads, dim, kind in [
     types = dict.fromkeys("qkv", kind) | {"table": "*i32", "tiles": "*i64", "scale": "fp32"}
     types |= dict.fromkeys(["out", "sums"], "*fp32" if split else kind)
     sizes = kernel_sizes(queries, heads, kv_heads, dim, 2 if kind == "*bf16" else 4)
-    build(attend_tiles, types, sizes | {"SPLIT": split})
+    sizes |= {"CAP": 50.0} if dim == 64 else {"CAP": None, "sinks": None}
+    build(attend_tiles, types | {"sinks": kind}, sizes | {"SPLIT": split})
 types = {"parts": "*fp32", "sums": "*fp32", "out": "*bf16"}
 build(combine_splits, types, {"DIM": 128, "BLOCK_D": 128, "BLOCK_S": 16})
 """

@@ -14,7 +14,7 @@ from trees import ARCHITECTURES, branching_rows, gradients, padded_batch, policy
 from mtrl.models import lora
 from mtrl.models.policy import Critic
 from mtrl.models.tree import attention, nodes
-from mtrl.models.tree.attention import BlockAttention, blocks_of
+from mtrl.models.tree.attention import BlockAttention, Scoring, blocks_of
 from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree, even_share, plain_batches
 from mtrl.models.tree.probe import flex_fits
@@ -154,9 +154,11 @@ def test_bf16_gradients_pass_through_trunks(tiny, monkeypatch, as_on_a_gpu):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize(
+    "scoring", [Scoring(0.3), Scoring(0.3, 7), Scoring(0.3, 7, 2.0, torch.arange(4.0))]
+)
 @pytest.mark.parametrize("past", [0, 150])
-def test_flex_attention_sees_what_the_blocks_see(past, window):
+def test_flex_attention_sees_what_the_blocks_see(past, scoring):
     """Forward only: on a CPU it has no backward."""
     (tree, spans), cpu = sorted_spans([r.ids for r in branching_rows()], past), torch.device("cpu")
     q, k, v = (
@@ -164,7 +166,7 @@ def test_flex_attention_sees_what_the_blocks_see(past, window):
         for n, heads in enumerate((4, 2, 2))
     )
     flex, blocks = (
-        kernel.attend(q[past:], k, v, 0.3, window)
+        kernel.attend(q[past:], k, v, scoring)
         for kernel in (FlexAttention(spans, cpu), BlockAttention(spans, cpu))
     )
     torch.testing.assert_close(flex, blocks, atol=1e-5, rtol=0)
@@ -201,7 +203,8 @@ def test_the_block_mask_skips_and_trusts_only_what_it_may(seed, window, past):
         assert set(needed) <= set(partial) if window else needed == partial
 
 
-def test_flex_attention_compiles_one_graph_for_every_pass(monkeypatch):
+@pytest.mark.parametrize("cap", [None, 50.0])
+def test_flex_attention_compiles_one_graph_for_every_pass(monkeypatch, cap):
     graphs = []
 
     def backend(graph, inputs):
@@ -215,13 +218,13 @@ def test_flex_attention_compiles_one_graph_for_every_pass(monkeypatch):
     for length, past, window in product((3, 100, 127, 300, 900), (0, 1, 128), (None, 7)):
         tree, spans = sorted_spans([[0] * 128 + [n] * length for n in (1, 2)], past)
         q, k, v = (torch.zeros(len(tree), heads, 16) for heads in (4, 2, 2))
-        FlexAttention(spans, torch.device("cpu")).attend(q[past:], k, v, 0.3, window)
+        FlexAttention(spans, torch.device("cpu")).attend(q[past:], k, v, Scoring(0.3, window, cap))
     assert len(graphs) == 1
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_where_flex_attention_cannot_train_that_is_said(tiny, caplog):
-    assert not flex_fits(load(tiny).model.config, torch.device("cpu"), torch.float32)
+    assert not flex_fits(load(tiny).model, torch.device("cpu"), torch.float32)
     assert "FlexAttention is not used" in caplog.text
 
 

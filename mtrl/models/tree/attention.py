@@ -32,8 +32,20 @@ WithPast = Callable[[Slot, Tensor], Tensor]
 """From the pass's keys or values [nodes, heads, dim] to the whole tree's, indexed by node."""
 
 
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """How a layer weighs its keys."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+    """A score s becomes cap tanh(s / cap), as in Gemma 2."""
+    sinks: Tensor | None = None
+    """For each head, the score of one more key, whose value is zero, as in gpt-oss."""
+
+
 class Kernel(Protocol):
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """All are [nodes, heads, dim]: q and the result for the pass, k and v for the tree."""
 
 
@@ -61,15 +73,13 @@ class TreePass:
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden if wanted is None or self.picked else hidden.index_select(0, wanted)
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> Tensor:
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """All are [nodes, heads, dim], of the pass's own nodes."""
-        self.windows.add(window)
+        self.windows.add(scoring.window)
         # Under autocast, rotary embeddings can leave q and k in float32.
         q, k = q.to(v.dtype), k.to(v.dtype)
         k, v = self._with_past((layer, "keys"), k), self._with_past((layer, "values"), v)
-        return self._kernel.attend(q, k, v, scale, window)
+        return self._kernel.attend(q, k, v, scoring)
 
 
 def tokens_and_depths(tree: PrefixTree, spans: Sequence[Span], device: torch.device) -> Tensor:
@@ -111,12 +121,13 @@ def _tree_attention(
     tree_pass: TreePass,
     scaling: float,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if any(kwargs.get(extra) is not None for extra in ("softcap", "s_aux")):
-        raise NotImplementedError("its attention has soft caps or sinks")
+    scoring = Scoring(scaling, sliding_window, softcap, s_aux)
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return tree_pass.attend(module, q, k, v, scaling, sliding_window)[None], None
+    return tree_pass.attend(module, q, k, v, scoring)[None], None
 
 
 AttentionInterface.register(_TREE_ATTENTION, _tree_attention)
@@ -178,14 +189,16 @@ class BlockAttention:
         self._keys = [self._index(block) for block in blocks]
         self._masks: dict[int | None, list[Tensor]] = {}
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        folds = _has_own_backward(k, v)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        window, sinks = scoring.window, scoring.sinks
+        # PyTorch's public attention has neither caps nor sinks.
+        folds = _has_own_backward(k, v) or bool(scoring.cap) or sinks is not None
         group = q.shape[1] // k.shape[1] if folds else 1
         if window not in self._masks:
             self._masks[window] = [self._mask(b, window, group, v.dtype) for b in self._blocks]
         blocks = list(zip(self._keys, self._masks[window], strict=True))
         if folds:
-            output: Tensor = _OnACpu.apply(q, k, v, blocks, scale)
+            output: Tensor = _Refetching.apply(q, k, v, sinks, blocks, scoring)
             return output
         outputs = [
             scaled_dot_product_attention(
@@ -193,7 +206,7 @@ class BlockAttention:
                 _fetch(k, keys),
                 _fetch(v, keys),
                 mask,
-                scale=scale,
+                scale=scoring.scale,
                 enable_gqa=True,
             )
             for queries, (keys, mask) in zip(q.split(_heights(blocks)), blocks, strict=True)
@@ -214,69 +227,97 @@ def _has_own_backward(k: Tensor, v: Tensor) -> bool:
     return k.is_cpu and k.shape == v.shape
 
 
-class _OnACpu(torch.autograd.Function):
-    """The query heads of one key-value head go as further rows, which makes for larger products."""
+class _Refetching(torch.autograd.Function):
+    """The query heads of one key-value head go as further rows, which makes for larger products.
+
+    A sink only adds to its softmax's sum. Given that sum, backward is the usual one.
+    """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: _Blocks, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, blocks: _Blocks, scoring: Scoring
+    ) -> Tensor:
         group, outputs, sums = q.shape[1] // k.shape[1], [], []
         for queries, (keys, mask) in zip(_fold(q, group, blocks), blocks, strict=True):
-            output, logsumexp = _attend(queries, _fetch(k, keys), _fetch(v, keys), mask, scale)
+            output, logsumexp = _attend(queries, _fetch(k, keys), _fetch(v, keys), mask, scoring)
+            if sinks is not None:
+                by_row = sinks.view(-1, group).repeat(1, len(mask) // group)
+                output = output.mul_((logsumexp - by_row).sigmoid()[..., None])
+                logsumexp = logsumexp.logaddexp(by_row)
             outputs.append(output)
             sums.append(logsumexp)
         result = _unfold(outputs, group)
-        ctx.save_for_backward(q, k, v, result, *sums)
-        ctx.blocks, ctx.scale = blocks, scale
+        ctx.save_for_backward(q, k, v, sinks, result, *sums)
+        ctx.blocks, ctx.scoring = blocks, scoring
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, result, *sums = ctx.saved_tensors
+        q, k, v, sinks, result, *sums = ctx.saved_tensors
         group, blocks, of_qs = q.shape[1] // k.shape[1], ctx.blocks, []
-        of_k, of_v = k.new_zeros(k.shape), v.new_zeros(v.shape)
+        of_k, of_v, of_sinks = k.new_zeros(k.shape), v.new_zeros(v.shape), None
         folded = (_fold(states, group, blocks) for states in (gradients[0], q, result))
         for of_output, queries, output, logsumexp, (keys, mask) in zip(
             *folded, sums, blocks, strict=True
         ):
             inputs = of_output, queries, _fetch(k, keys), _fetch(v, keys), output, logsumexp
-            of_q, *parts = _attend_backward(*inputs, mask, ctx.scale)
+            of_q, *parts = _attend_backward(*inputs, mask, ctx.scoring)
             of_qs.append(of_q)
             for total, part in zip((of_k, of_v), parts, strict=True):
                 if isinstance(keys, slice):
                     total[keys].add_(part[0].transpose(0, 1))
                 else:
                     total.index_add_(0, keys, part[0].transpose(0, 1))
-        return _unfold(of_qs, group), of_k, of_v, None, None
+        if ctx.needs_input_grad[3]:
+            shares = (sinks[:, None] - _unfold([s[..., None] for s in sums], group)).exp()
+            of_sinks = -(shares * gradients[0] * result).sum((0, 2))
+        return _unfold(of_qs, group), of_k, of_v, of_sinks, None, None
 
 
-def _suits_products(q: Tensor, k: Tensor) -> bool:
+def _takes_products(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
     """PyTorch's kernel multiplies through MKL, and on a Zen plain products overtake it."""
+    if scoring.cap or not _has_own_backward(k, v):
+        return True
     is_fast = q.dtype == torch.float32 and onednn_takes_any_float32()
     return is_fast and q.numel() * k.shape[2] in _WORK_FOR_PRODUCTS
 
 
-def _weights(q: Tensor, k: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return ((q * scale) @ k.mT).add_(mask).softmax(-1)
+def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
+    scores = (q * scoring.scale) @ k.mT
+    return scores.div_(scoring.cap).tanh_().mul_(scoring.cap) if scoring.cap else scores
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Any:
-    """The output, and the log of the softmax's sums if backward will need it."""
-    if not _suits_products(q, k):
-        return _FLASH(q, k, v, attn_mask=mask, scale=scale)
-    with through_onednn():
-        return _weights(q, k.contiguous(), mask, scale) @ v.contiguous(), None
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Any:
+    """The output, and the log of the softmax's sums if backward or the sinks will need it."""
+    if not _takes_products(q, k, v, scoring):
+        return _FLASH(q, k, v, attn_mask=mask, scale=scoring.scale)
+    with through_onednn(), torch.autocast(q.device.type, enabled=False):
+        scores = _scores(_wide(q), _wide(k), scoring).add_(mask)
+        sums = None if scoring.sinks is None else scores.logsumexp(-1)
+        return (scores.softmax(-1) @ _wide(v)).to(v.dtype), sums
 
 
 def _attend_backward(
-    of_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Any, mask: Any, scale: float
+    of_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Any, mask: Any, how: Scoring
 ) -> Any:
-    if sums is not None:
+    scale, dtype = how.scale, v.dtype
+    if not _takes_products(q, k, v, how):
         return _FLASH_BACKWARD(of_out, q, k, v, out, sums, 0.0, False, attn_mask=mask, scale=scale)
-    of_out, q, k, v = (states.contiguous() for states in (of_out, q, k, v))
+    of_out, q, k, v = map(_wide, (of_out, q, k, v))
     with through_onednn():
-        weights = _weights(q, k, mask, scale)
+        scores = _scores(q, k, how)
+        slope = 1 - (scores / how.cap).square_() if how.cap else None
+        scores += mask
+        weights = scores.softmax(-1) if sums is None else scores.sub_(sums[..., None]).exp_()
         of_scores = (of_out @ v.mT).sub_((of_out * out).sum(-1, keepdim=True)).mul_(weights)
-        return (of_scores @ k).mul_(scale), (of_scores.mT @ q).mul_(scale), weights.mT @ of_out
+        of_scores = of_scores if slope is None else of_scores.mul_(slope)
+        parts = (of_scores @ k).mul_(scale), (of_scores.mT @ q).mul_(scale), weights.mT @ of_out
+    return [part.to(dtype) for part in parts]
+
+
+def _wide(states: Tensor) -> Tensor:
+    """In bf16, a score of 40 would be off by up to an eighth."""
+    return states.to(torch.promote_types(states.dtype, torch.float32)).contiguous()
 
 
 def _heights(blocks: _Blocks) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mtrl.models.engine import Context
 from mtrl.models.memory import free_bytes
-from mtrl.models.products import logit_scale, logits_of
+from mtrl.models.products import logits_of
 from mtrl.models.tree.attention import (
     BlockAttention,
     Kernel,
@@ -21,6 +21,7 @@ from mtrl.models.tree.attention import (
     taking_trees,
     upload,
 )
+from mtrl.models.tree.logit_caps import finished, scale_and_cap
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
@@ -122,7 +123,8 @@ class KVCache:
 class TreeDecoder:
     def __init__(self, model: Any, decoding: Decoding):
         self._body, self._head = model.base_model, model.get_output_embeddings()
-        self._decoding, self._device, self._scale = decoding, model.device, logit_scale(model)
+        self._decoding, self._device = decoding, model.device
+        self._scale, self._cap = scale_and_cap(model)
         config = model.config.get_text_config()
         heads, kv_heads, dim = head_sizes(config)
         self._group = heads // kv_heads
@@ -145,9 +147,7 @@ class TreeDecoder:
             self.cache.grow(self.pool.capacity)
         if self._decoding.paged:
             self._update_table(step)
-        logits = logits_of(self._head, self._hidden(step))
-        if self._scale != 1:
-            logits *= self._scale
+        logits = finished(logits_of(self._head, self._hidden(step)), self._scale, self._cap)
         return logits, [step.rows.get(c, []) for c in contexts]
 
     def _hidden(self, step: Plan) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import Outputs, packed
-from mtrl.models.products import logit_scale, target_logprobs
+from mtrl.models.products import target_logprobs
 from mtrl.models.tree.attention import (
     BlockAttention,
     Slot,
@@ -20,6 +20,7 @@ from mtrl.models.tree.attention import (
 )
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.flex_attention import FlexAttention
+from mtrl.models.tree.logit_caps import capped_logprobs, scale_and_cap
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.types import Mask, Row
 
@@ -58,9 +59,12 @@ class TreeEngine:
         return plain_batches(rows, max_tokens)
 
     def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
-        head, divisor = self._model.get_output_embeddings(), temperature / logit_scale(self._model)
-        readout = partial(target_logprobs, head, divisor)
-        return self._outputs(rows, partial(_under_masks, readout, head.out_features), max_tokens)
+        head, (scale, cap) = self._model.get_output_embeddings(), scale_and_cap(self._model)
+        readout = partial(capped_logprobs, head, cap) if cap else partial(target_logprobs, head)
+        under_masks = partial(
+            _under_masks, partial(readout, temperature / scale), head.out_features
+        )
+        return self._outputs(rows, under_masks, max_tokens)
 
     def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:
         return self._outputs(rows, lambda hidden, *_: hidden, max_tokens)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from mtrl.models.tree.attention import upload
+from mtrl.models.tree.attention import Scoring, upload
 from mtrl.models.tree.nodes import Ints, Span
 
 _BLOCK = 128
@@ -39,7 +39,8 @@ class FlexAttention:
         self._masks: dict[int | None, BlockMask] = {}
         self._kernel: Any = _compiled() if device.type == "cuda" else flex_attention
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        window, sinks = scoring.window, scoring.sinks
         if window not in self._masks:
             self._masks[window] = self.mask(window)
         padded = _lay_out(q, self._queries), _lay_out(k, self._keys), _lay_out(v, self._keys)
@@ -48,8 +49,17 @@ class FlexAttention:
             torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS),
             torch.compiler.config.patch(dynamic_sources=".*seq_lengths.*"),  # type: ignore[attr-defined]
         ):
-            mask = self._masks[window]
-            output = self._kernel(*padded, block_mask=mask, scale=scale, enable_gqa=True)
+            output = self._kernel(
+                *padded,
+                score_mod=_capping(scoring.cap) if scoring.cap else None,
+                block_mask=self._masks[window],
+                scale=scoring.scale,
+                enable_gqa=True,
+                return_aux=None if sinks is None else AuxRequest(lse=True),
+            )
+        if sinks is not None:  # a sink takes its share of the softmax, and adds nothing
+            output, sums = output[0], output[1].lse
+            output = (output * (sums - sinks[:, None]).sigmoid()[..., None]).to(v.dtype)
         by_node: Tensor = output.squeeze(0).transpose(0, 1)[: len(q)]
         return by_node
 
@@ -85,6 +95,11 @@ class FlexAttention:
         counts, order = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
         sent = [upload(a.astype(np.int32)[None, None], self._device) for a in (counts, order)]
         return sent[0], sent[1]
+
+
+@cache
+def _capping(cap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: cap * torch.tanh(score / cap)
 
 
 def _padded(length: int) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtrl.models.tree.attention import Scoring
 from mtrl.models.tree.nodes import Ints
 
 _PROGRAMS_PER_PROCESSOR = 4
@@ -53,7 +54,7 @@ class PagedAttention:
     def __init__(self, table: Tensor, tiles: Tensor):
         self._table, self._tiles = table, tiles
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         # Not every build of torch comes with Triton.
         from mtrl.models.tree.triton_kernels import attend_tiles, combine_splits
 
@@ -69,10 +70,11 @@ class PagedAttention:
             sums = q.new_empty(queries, heads, splits, dtype=torch.float32)
         sizes = kernel_sizes(queries, heads, kv_heads, dim, q.element_size())
         attend_tiles[self._tiles.shape[1], kv_heads, splits](
-            *(q, k, v, self._table, self._tiles, parts, sums),
-            *(scale, window or _NO_WINDOW, q.stride(0), self._table.stride(0)),
+            *(q, k, v, self._table, self._tiles, parts, sums, scoring.sinks),
+            *(scoring.scale, scoring.window or _NO_WINDOW, q.stride(0), self._table.stride(0)),
             self._tiles.stride(0),
             SPLIT=splits > 1,
+            CAP=scoring.cap,
             **sizes,
         )
         if splits > 1:

@@ -14,9 +14,10 @@ from torch import Tensor
 from mtrl.models.batched_decoding import BatchedDecoder
 from mtrl.models.engine import Context, Decoder, Engine, FlatDecoder, FlatEngine
 from mtrl.models.fast_layers import fuse_layers
-from mtrl.models.products import logit_scale, logits_of
+from mtrl.models.products import logits_of
 from mtrl.models.tree.attention import (
     BlockAttention,
+    Scoring,
     TreePass,
     head_sizes,
     taking_trees,
@@ -25,6 +26,7 @@ from mtrl.models.tree.attention import (
 from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.flex_attention import FlexAttention
+from mtrl.models.tree.logit_caps import finished, scale_and_cap
 from mtrl.models.tree.nodes import PrefixTree
 
 _log = logging.getLogger("mtrl")
@@ -66,14 +68,14 @@ def _engine_without_a_tree(model: Any) -> FlatEngine:
     return FlatEngine(model)
 
 
-def flex_fits(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
+def flex_fits(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether FlexAttention compiles for this model and any length, and agrees with the blocks."""
 
     def try_lengths() -> None:
-        _try_flex(config, device, dtype, past=0, branch=130)
-        _try_flex(config, device, dtype, past=140, branch=250)
+        _try_flex(model, device, dtype, past=0, branch=130)
+        _try_flex(model, device, dtype, past=140, branch=250)
         with torch.compiler.set_stance("fail_on_recompile"):
-            _try_flex(config, device, dtype, past=140, branch=570)
+            _try_flex(model, device, dtype, past=140, branch=570)
 
     return _works(try_lengths, "FlexAttention is not used (%s), so attention runs block by block.")
 
@@ -178,7 +180,7 @@ def _try_tree(model: Any) -> None:
     tree_pass = TreePass(BlockAttention(spans, device))
     with taking_trees(model.base_model):
         hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
-    logits = logits_of(model.get_output_embeddings(), hidden) * logit_scale(model)
+    logits = finished(logits_of(model.get_output_embeddings(), hidden), *scale_and_cap(model))
     if not tree_pass.windows:
         raise NotImplementedError("it does not use the attention interface")
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
@@ -192,10 +194,11 @@ def _try_tree(model: Any) -> None:
     _compare(model, logits[[row for [row] in rows]].float(), expected[:, -1])
 
 
-def _try_flex(
-    config: Any, device: torch.device, dtype: torch.dtype, past: int, branch: int
-) -> None:
-    heads, kv_heads, dim = head_sizes(config)
+def _try_flex(model: Any, device: torch.device, dtype: torch.dtype, past: int, branch: int) -> None:
+    heads, kv_heads, dim = head_sizes(config := model.config.get_text_config())
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    sinks = torch.linspace(0, 6, heads, device=device) if has_sinks else None
+    scoring = Scoring(dim**-0.5, None, getattr(config, "attn_logit_softcapping", None), sinks)
     tree = PrefixTree()
     known = tree.insert([0] * past).path
     spans = [tree.insert([0] * 150 + [token] * branch, known) for token in (1, 2)]
@@ -207,7 +210,7 @@ def _try_flex(
 
     def output_and_gradients(kernel: FlexAttention | BlockAttention) -> Tensor:
         q, k, v = (tensor.requires_grad_() for tensor in states)
-        output = kernel.attend(q[past:], k, v, dim**-0.5, None)
+        output = kernel.attend(q[past:], k, v, scoring)
         gradients = torch.autograd.grad(output.square().sum(), states)
         return torch.cat([tensor.flatten().float() for tensor in (output, *gradients)])
 

@@ -13,9 +13,9 @@ import triton.language as tl
     do_not_specialize_on_alignment=["tiles"],
 )
 def attend_tiles(
-    q, k, v, table, tiles, out, sums, scale, window, q_stride, table_stride, tiles_stride,
-    SPLIT: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    q, k, v, table, tiles, out, sums, sinks, scale, window, q_stride, table_stride, tiles_stride,
+    SPLIT: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     tile, kv_head = tiles + tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -40,6 +40,9 @@ def attend_tiles(
     # A running softmax. Its maximum starts finite, so that a row which sees no key stays at zero.
     largest = tl.full([BLOCK_M], -1e30, tl.float32)
     total, mixed = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    if sinks is not None:  # a sink is a key with no value, which the first split takes
+        largest = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), largest)
+        total = tl.where(split == 0, 1.0, total)
     for start in range(begin, end, BLOCK_N):
         key_depth = start + tl.arange(0, BLOCK_N)
         is_key = key_depth < end
@@ -48,6 +51,8 @@ def attend_tiles(
         stored = is_key[:, None] & is_dim[None, :]
         keys, values = tl.load(k + places, stored, 0.0), tl.load(v + places, stored, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if CAP is not None:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # tanh, which Triton lacks
         distance = depth[:, None] - key_depth[None, :]
         sees = is_key[None, :] & (distance >= 0) & (distance < window)
         scores = tl.where(sees, scores, float("-inf"))
