@@ -1,8 +1,8 @@
 """Sampling as a batch from a model that cannot run as a prefix tree.
 
-It uses the model's own forward and cache, and so suits recurrent layers, attention sinks and soft
-caps alike. Episodes with the same tokens are read once. Their caches are then joined, padded on
-the left, and take each further token together.
+It uses the model's own forward and cache, and so suits any kind of layer. Episodes with the same
+tokens are read once. Their caches are then joined, padded on the left, and take each further token
+together.
 """
 
 from collections import defaultdict

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from inspect import signature
 from typing import Any, Protocol
 
 import numpy as np
@@ -137,6 +138,7 @@ class FlatDecoder:
         self._model = model
         self._caches: dict[Context, tuple[Any, int]] = {}
         self._cache_name = ""
+        self._takes_positions = "position_ids" in signature(model.forward).parameters
 
     def next_logits(
         self, contexts: Sequence[Context], guesses: Sequence[list[int]]
@@ -152,6 +154,8 @@ class FlatDecoder:
             cache, length = None, 0
         ids = torch.tensor([context.ids[length:]], device=self._model.device)
         given = {} if cache is None else {self._cache_name: cache}
+        if length and self._takes_positions:  # Bamba would count from zero again
+            given["position_ids"] = ids.new_tensor([[length]])
         output = self._model(ids, **given, use_cache=True, logits_to_keep=1)
         # The cache comes back under the name that the model takes it by.
         self._cache_name = next((name for name in CACHE_NAMES if name in output), "")

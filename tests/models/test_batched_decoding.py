@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from model_kinds import OFF_THE_TREE
 from tiny_models import load, save_model
 from training import log_of
 
@@ -10,41 +11,10 @@ import mtrl
 from mtrl.models.batched_decoding import BatchedDecoder
 from mtrl.models.engine import Context
 
-_LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
-_LINEAR |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
-_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-KINDS = {
-    "qwen3_5_text": _LINEAR,
-    "qwen3_next": _LINEAR | {"mlp_only_layers": [0, 1]},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "granitemoehybrid": {
-        "layer_types": ["mamba", "attention"],
-        "mamba_n_heads": 4,
-        "mamba_d_state": 4,
-        "mamba_chunk_size": 16,
-        "shared_intermediate_size": 32,
-        **_EXPERTS,
-    },
-    "nemotron_h": {
-        "layers_block_type": ["mamba", "attention"],
-        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1},
-        **{"ssm_state_size": 4, "chunk_size": 16},
-    },
-    "llama4_text": {"intermediate_size_mlp": 16, **_EXPERTS},
-    "gpt_oss": {"sliding_window": 5, **_EXPERTS},
-    "gemma2": {"sliding_window": 5},
-    "gemma4_text": {
-        "sliding_window": 5,
-        "layer_types": ["sliding_attention", "full_attention"],
-        "vocab_size_per_layer_input": 512,
-        "hidden_size_per_layer_input": 4,
-    },
-}
 
-
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=OFF_THE_TREE)
 def folder(request, tmp_path_factory):
-    settings = KINDS[request.param] | {"initializer_range": 0.2}
+    settings = OFF_THE_TREE[request.param] | {"initializer_range": 0.2}
     return save_model(tmp_path_factory.mktemp("model"), request.param, **settings)
 
 
@@ -52,7 +22,7 @@ def folder(request, tmp_path_factory):
 def test_episodes_that_come_pause_and_go_get_their_own_logits(folder):
     policy, rng = load(folder, None), np.random.default_rng(0)
     assert isinstance(policy.engine.decoder(), BatchedDecoder)
-    decoders = [BatchedDecoder(policy.model, continues) for continues in (True, False)]
+    decoders = [policy.engine.decoder(), BatchedDecoder(policy.model, continues=False)]
     contexts = [Context(list(range(3, length)), rng) for length in (20, 20, 20, 6, 12)]
     for _ in range(12):
         awake = [own for own in contexts if rng.random() < 0.8] or contexts

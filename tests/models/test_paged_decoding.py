@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from model_kinds import ON_THE_TREE
 from tiny_models import load, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -194,6 +195,18 @@ def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch
                 own = policy.model(torch.tensor([context.ids], device=DEVICE)).logits[0, -1]
                 torch.testing.assert_close(logits[row], own, atol=2e-4, rtol=0)
     assert 2 <= len(set(filter(None, replays))) <= 5
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss", "gemma2"])
+def test_other_families_take_the_kernel_and_hybrids_no_graphs(tmp_path, monkeypatch, capture, kind):
+    monkeypatch.setattr(
+        probe, "trial_logits", lambda m, d, *_, f=probe.trial_logits: f(m, d, STEPS)
+    )
+    folder = save_model(tmp_path, kind, initializer_range=0.1, **ON_THE_TREE[kind])
+    model = load(folder, device=DEVICE, precision="fp32").model
+    chosen = probe.fastest_decoding(model, Decoding(), capture)
+    assert chosen.paged
+    assert kind == "gpt_oss" or bool(chosen.capture) == (kind == "gemma2")  # experts may sync
 
 
 def test_a_step_waits_once_and_uploads_no_more_for_longer_episodes(tiny, monkeypatch):

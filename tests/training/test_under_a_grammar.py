@@ -109,8 +109,9 @@ def test_the_card_says_to_serve_the_model_under_a_grammar(run, warmed):
     assert "grammar" not in Path(warmed, "model", "README.md").read_text()
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_the_gradient_is_that_of_a_plain_masked_softmax(run, model, lora_rank):
+@pytest.mark.parametrize(("kind", "lora_rank"), [("llama", 0), ("llama", 4), ("gemma2", 4)])
+def test_the_gradient_is_that_of_a_plain_masked_softmax(run, tmp_path, kind, lora_rank):
+    model = save_model(tmp_path, kind, template_of("qwen2_5"), max_position_embeddings=4096)
     policy, episodes = load(model, lora_rank), run[1][:6]
     rows = rows_of(episodes, every_turn=True)
     vocabulary = from_tokenizer(policy.tokenizer, policy.model.config.vocab_size)

@@ -6,7 +6,7 @@ The kernel here suits any device: it calls PyTorch's attention once for each blo
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,11 @@ from transformers import AttentionInterface
 from mtrl.models.products import onednn_takes_any_float32, through_onednn
 from mtrl.models.tree.nodes import Ints, PrefixTree, Span
 
+if TYPE_CHECKING:
+    from mtrl.models.tree.recurrence import Recurrence
+
 _TREE_ATTENTION = "mtrl_tree"
+_BEYOND_THE_KERNELS = "position_bias", "sinks", "indices"
 _GATHER_COST = 10  # fetching a key costs about as much as scoring it against this many queries
 # What scaled_dot_product_attention calls on a CPU. Its own backward would keep every block's keys.
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -54,6 +58,7 @@ class TreePass:
 
     def __init__(self, kernel: Kernel, with_past: WithPast = lambda _, states: states):
         self._kernel, self._with_past = kernel, with_past
+        self.recurrence: Recurrence | None = None
         self.windows: set[int | None] = set()
         """The sliding windows that the model's layers asked for."""
         self.wanted: Tensor | None = None
@@ -125,6 +130,8 @@ def _tree_attention(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if extras := [name for name in _BEYOND_THE_KERNELS if kwargs.get(name) is not None]:
+        raise NotImplementedError(f"its attention takes {extras[0]}")
     scoring = Scoring(scaling, sliding_window, softcap, s_aux)
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return tree_pass.attend(module, q, k, v, scoring)[None], None

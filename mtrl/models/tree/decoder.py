@@ -25,6 +25,7 @@ from mtrl.models.tree.logit_caps import finished, scale_and_cap
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
+from mtrl.models.tree.recurrence import Recurrence, recurrent_layers
 
 BUCKETS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 """A pass is padded to one of these numbers of tokens. A longer one keeps a GPU busy as it is."""
@@ -130,10 +131,14 @@ class TreeDecoder:
         self._group = heads // kv_heads
         narrow = torch.is_autocast_enabled(self._device.type)
         item = 2 if narrow else model.get_input_embeddings().weight.element_size()
-        node_bytes = 2 * config.num_hidden_layers * kv_heads * dim * item
+        recurrent = len(recurrent_layers(model))
+        self._is_recurrent, self._kept = bool(recurrent), set[int]()
+        # In some hybrids every layer is of both kinds.
+        attending = config.num_hidden_layers - recurrent or recurrent
+        node_bytes = 2 * attending * kv_heads * dim * item
         ceiling = partial(_ceiling, decoding.cache_bytes, node_bytes, self._device)
         # A graph does not outlive a move of the cache, and so there it moves less often.
-        self.pool = NodePool(ceiling, growth=3 if decoding.capture else 1.5)
+        self.pool = NodePool(ceiling, 3 if decoding.capture else 1.5, self._is_recurrent)
         self.cache = KVCache()
         self._table = torch.zeros(0, 0, dtype=torch.int32, device=self._device)
         self._graphs: Graphs | None = None
@@ -141,13 +146,18 @@ class TreeDecoder:
     def next_logits(
         self, contexts: Sequence[Context], guesses: Sequence[list[int]]
     ) -> tuple[Tensor, list[list[int]]]:
-        step = self.pool.plan(contexts, guesses)
+        # A recurrent state cannot go back to before a wrong guess.
+        step = self.pool.plan(contexts, [[]] * len(contexts) if self._is_recurrent else guesses)
+        if self._is_recurrent:
+            self._kept = self.pool.resting_nodes()
         if self.cache.capacity < self.pool.capacity:
             self._graphs = None
             self.cache.grow(self.pool.capacity)
         if self._decoding.paged:
             self._update_table(step)
         logits = finished(logits_of(self._head, self._hidden(step)), self._scale, self._cap)
+        if self._is_recurrent:
+            self.pool.drop_passed_states(step)
         return logits, [step.rows.get(c, []) for c in contexts]
 
     def _hidden(self, step: Plan) -> Tensor:
@@ -160,6 +170,9 @@ class TreeDecoder:
         if len(nodes) <= limit:
             return run(stretches, nodes, wanted)
         size = -(-len(nodes) // -(-len(nodes) // limit))  # passes of one size
+        if self._is_recurrent:  # a later pass goes on from these
+            parents = (span.path[span.start - 1] for span in self._spans(stretches) if span.start)
+            self._kept |= {*map(int, parents), *nodes[size - 1 :: size].tolist()}
         states, places = [], []
         for start in range(0, len(nodes), size):
             places.append(np.flatnonzero(wanted // size == start // size))
@@ -167,9 +180,12 @@ class TreeDecoder:
             states.append(run(part, nodes[start : start + size], wanted[places[-1]] - start))
         return torch.cat(states)[upload(np.concatenate(places).argsort(), self._device)]
 
-    def _block_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
+    def _spans(self, stretches: Ints) -> list[Span]:
         paths = self.pool.paths_by_row()
-        spans = [Span(np.array(paths[row].nodes[:end]), at) for row, at, end in stretches.tolist()]
+        return [Span(np.array(paths[row].nodes[:end]), at) for row, at, end in stretches.tolist()]
+
+    def _block_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
+        spans = self._spans(stretches)
         # Relatives go side by side, so that one block fetches the keys that they share.
         order = sorted(range(len(spans)), key=lambda number: spans[number].path.tobytes())
         places = np.split(
@@ -180,10 +196,11 @@ class TreeDecoder:
         depths = np.concatenate([span.depths for span in spans])
         inputs = upload(np.stack([self.pool.tokens(nodes), depths, nodes]), self._device)
         kernel = BlockAttention(spans, self._device)
-        return self._forward(kernel, inputs, upload(wanted, self._device))
+        return self._forward(kernel, inputs, upload(wanted, self._device), spans)
 
     def _paged_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
         capture, count = self._decoding.capture, len(nodes)
+        spans = self._spans(stretches) if self._is_recurrent else ()
         size = bucket_of(count) if capture else None
         # Each token of padding attends to itself, in the root's slot.
         stretches = np.concatenate([stretches, _PADDING[: (size or count) - count]])
@@ -195,16 +212,24 @@ class TreeDecoder:
         if not (capture and size):
             sent = upload(inputs, self._device)
             kernel = PagedAttention(self._table, sent[3:, : tiles.shape[1]])
-            return self._forward(kernel, sent, rows)
+            return self._forward(kernel, sent, rows, spans)
         self._graphs = self._graphs or Graphs(capture(), self._device)
         hidden = self._graphs.run(
             lambda sent: self._forward(PagedAttention(self._table, sent[3:]), sent), inputs
         )
         return hidden.index_select(0, rows)
 
-    def _forward(self, kernel: Kernel, inputs: Tensor, wanted: Tensor | None = None) -> Tensor:
+    def _forward(
+        self,
+        kernel: Kernel,
+        inputs: Tensor,
+        wanted: Tensor | None = None,
+        spans: Sequence[Span] = (),
+    ) -> Tensor:
         """The first rows of `inputs` are the queries' tokens, depths and nodes."""
         tree_pass = TreePass(kernel, partial(self.cache.write, inputs[2]))
+        if self._is_recurrent:
+            tree_pass.recurrence = Recurrence(spans, self.pool.states, self._kept, self._device)
         with taking_trees(self._body):
             return tree_pass.run(self._body, inputs[0], inputs[1], wanted)
 

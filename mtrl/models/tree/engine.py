@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mtrl.models.engine import Outputs, packed
 from mtrl.models.products import target_logprobs
@@ -22,6 +22,7 @@ from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.logit_caps import capped_logprobs, scale_and_cap
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
+from mtrl.models.tree.recurrence import Recurrence, State, recurrent_layers
 from mtrl.types import Mask, Row
 
 _Readout = Callable[[Tensor, Tensor, list[Mask]], Tensor]
@@ -37,20 +38,28 @@ class _Computed:
     outputs: Tensor | None = None
     output_of: dict[tuple[int, int, Mask], int] = field(default_factory=dict)
     """From a node, the token after it and that token's mask, to its row of `outputs`."""
+    recurrent: dict[nn.Module, State] = field(default_factory=dict)
+    """The recurrent layers' states after a trunk's last node."""
 
     def tensors(self) -> list[Tensor]:
-        return [*self.states.values(), *([] if self.outputs is None else [self.outputs])]
+        carried = [tensor for state in self.recurrent.values() for tensor in state.values()]
+        return [*self.states.values(), *carried, *([] if self.outputs is None else [self.outputs])]
 
     def as_leaves(self) -> "_Computed":
         """Detached copies, at which the backward passes of a trunk's parts stop and accumulate."""
         states = {slot: _leaf(tensor) for slot, tensor in self.states.items()}
         outputs = None if self.outputs is None else _leaf(self.outputs)
-        return _Computed(self.nodes, states, outputs, self.output_of)
+        recurrent = {
+            layer: {name: _leaf(tensor) for name, tensor in state.items()}
+            for layer, state in self.recurrent.items()
+        }
+        return _Computed(self.nodes, states, outputs, self.output_of, recurrent)
 
 
 class TreeEngine:
     def __init__(self, model: Any):
         self._model, self.flex, self.decoding = model, False, Decoding()
+        self._is_recurrent = bool(recurrent_layers(model))
 
     def decoder(self) -> TreeDecoder:
         return TreeDecoder(self._model, self.decoding)
@@ -78,10 +87,13 @@ class TreeEngine:
     ) -> Outputs:
         """`uncounted` are the trunks' tokens, which are reported with the first rows after them."""
         for part in parts:
-            if isinstance(part, Trunk):
-                yield from self._through(part, past, readout, uncounted)
-            else:
+            if not isinstance(part, Trunk):
                 yield self._finish(part, past, readout, uncounted)
+            elif self._is_recurrent and part.length == past.nodes + 1:
+                # A recurrent layer's step by a single token has no backward.
+                yield from self._walk(part.parts, past, readout, uncounted)
+            else:
+                yield from self._through(part, past, readout, uncounted)
             uncounted = 0
 
     def _through(self, trunk: Trunk, past: _Computed, readout: _Readout, uncounted: int) -> Outputs:
@@ -134,7 +146,12 @@ class TreeEngine:
         inputs = tokens_and_depths(tree, spans, self._model.device)
         kernel = (FlexAttention if self.flex else BlockAttention)(spans, self._model.device)
         tree_pass = TreePass(kernel, with_past)
+        if self._is_recurrent:
+            states, kept = {past.nodes - 1: past.recurrent}, {length - 1} if length else set()
+            tree_pass.recurrence = Recurrence(spans, states, kept, self._model.device)
         hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
+        if self._is_recurrent and length:
+            computed.recurrent = states[length - 1]
         if new:
             added = readout(hidden, targets, [mask for *_, mask in new])
             computed.outputs = added if past.outputs is None else torch.cat([past.outputs, added])

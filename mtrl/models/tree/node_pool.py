@@ -5,6 +5,9 @@ that are new, and not the length of the episodes.
 
 The slots have a ceiling. There, idle episodes give theirs up first, and then the youngest. Those
 wait, and are computed again once there is room. The oldest is always served.
+
+Recurrent layers can go on only from a node whose state was kept: the tip of a path, or the fork at
+which its prompt left the others. Any cached nodes after that are computed again.
 """
 
 import logging
@@ -17,6 +20,7 @@ import numpy as np
 
 from mtrl.models.engine import Context
 from mtrl.models.tree.nodes import Ints
+from mtrl.models.tree.recurrence import States
 
 _log = logging.getLogger("mtrl")
 ROOT = 0
@@ -36,6 +40,8 @@ class Path:
     nodes: "array[int]" = field(default_factory=lambda: array("q"))
     known: int = 0
     """The nodes that are the context's own."""
+    fork: int = ROOT
+    """With recurrent layers: the last node of its prompt that was there before it."""
 
 
 @dataclass(slots=True)
@@ -74,8 +80,9 @@ class Plan:
 class NodePool:
     """`ceiling` takes the present number of slots, and gives the most that there may be."""
 
-    def __init__(self, ceiling: Callable[[int], int], growth: float):
-        self._ceiling, self._growth = ceiling, growth
+    def __init__(self, ceiling: Callable[[int], int], growth: float, is_recurrent: bool = False):
+        self._ceiling, self._growth, self._is_recurrent = ceiling, growth, is_recurrent
+        self.states: States = {}
         self._child: dict[int, int] = {}
         self._keys = array("q", [_FREE])  # for each node, its parent and token as one number
         self._free: list[int] = []
@@ -93,6 +100,17 @@ class NodePool:
 
     def paths_by_row(self) -> dict[int, Path]:
         return {path.row: path for path in self._paths.values()}
+
+    def resting_nodes(self) -> set[int]:
+        """Those whose recurrent states a later step may go on from."""
+        return {node for path in self._paths.values() for node in (path.nodes[-1], path.fork)}
+
+    def drop_passed_states(self, done: Plan) -> None:
+        """A state that outlasts a step gets its own memory, or it would hold on to its batch's."""
+        self.states = {node: self.states[node] for node in self.resting_nodes() - {ROOT}}
+        for node in self.states.keys() - done.query_of.keys():
+            for state in self.states[node].values():
+                state |= {name: t.clone() for name, t in state.items() if t._base is not None}
 
     def plan(self, contexts: Sequence[Context], guesses: Sequence[list[int]]) -> Plan:
         plan, asking = Plan(), dict(zip(contexts, guesses, strict=True))
@@ -158,6 +176,8 @@ class NodePool:
                 return False
         path.known = tip + 1
 
+        if self._is_recurrent:
+            self._catch_up(path, min(cached, tip), plan, newcomer)
         # The cache holds no logits, so a cached node runs again if its logits are wanted.
         for depth in range(tip, cached):
             if nodes[depth] not in query_of:
@@ -176,6 +196,17 @@ class NodePool:
         plan.changed += (path.row, known, end)
         plan.changed_nodes += nodes[known:]
         return True
+
+    def _catch_up(self, path: Path, end: int, plan: Plan, newcomer: bool) -> None:
+        """Bring the recurrent layers from the nearest state to the depth `end`."""
+        nodes, query_of, start = path.nodes, plan.query_of, end
+        while start and not (nodes[start - 1] in self.states or nodes[start - 1] in query_of):
+            start -= 1
+        if start < end:
+            plan.stretches += (path.row, start, end)
+            query_of.update(zip(nodes[start:end], count(len(query_of))))
+        if newcomer and end:
+            path.fork = nodes[end - 1]
 
     def _make_room(
         self,
@@ -219,6 +250,7 @@ class NodePool:
         for node in np.flatnonzero(unused)[::-1].tolist():
             del self._child[self._keys[node]]
             self._keys[node] = _FREE
+            self.states.pop(node, None)
             self._free.append(node)
 
     def _grow_to(self, capacity: int) -> None:

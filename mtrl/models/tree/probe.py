@@ -28,9 +28,18 @@ from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.logit_caps import finished, scale_and_cap
 from mtrl.models.tree.nodes import PrefixTree
+from mtrl.models.tree.recurrence import (
+    Recurrence,
+    RecurrentLayer,
+    States,
+    adopt_recurrent_layers,
+    recurrent_layers,
+)
 
 _log = logging.getLogger("mtrl")
 _LEAST_ROUNDING, _TIMES_THE_ROUNDING, _BF16_STEP = 5e-2, 3, 2**-9
+_ATTENDING = {"full_attention", "sliding_attention"}
+_IN_HYBRIDS = {"linear_attention", "conv", "hybrid", "mlp", "moe"}
 _SEQUENCES = ([5, 9, 7, 11, 6, 8], [5, 9, 12, 10, 13, 7])
 # Each is a step, with the tokens that each episode gains. Between them they need every version of
 # the kernel, and the last ones replay a graph on new inputs.
@@ -41,6 +50,7 @@ _SHORT_STEPS = ((9, 2, 5), (1, 1, 1), (1, 1, 1), (3, 1, 6), (1, 1, 1))
 def fastest_engine(model: Any) -> Engine:
     """The prefix tree, with fused layers, as far as that gives the model's own logits."""
     notice = f"{type(model).__name__} cannot run as a prefix tree (%s), so it is trained one "
+    adopt_recurrent_layers(model)
     if not _works(lambda: _try_tree(model), notice + "sequence at a time, more slowly."):
         return _engine_without_a_tree(model)
     layers = fuse_layers(model)
@@ -87,6 +97,8 @@ def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]
     notice = "The paged attention kernel is not used (%s), so sampling is many times slower."
     if not _works(lambda: _compare(model, trial_logits(model, paged), expected), notice):
         return plain
+    if recurrent_layers(model):  # a graph cannot follow their states, which move at every step
+        return replace(plain, paged=True)
 
     def try_graphs() -> None:
         if model.device.type == "cuda":
@@ -165,7 +177,8 @@ def _try_for_syncs(model: Any) -> None:
 def _try_tree(model: Any) -> None:
     config, device = model.config.get_text_config(), model.device
     kinds = set(getattr(config, "layer_types", None) or ())
-    if other := kinds - {"full_attention", "sliding_attention"}:
+    recurrent = recurrent_layers(model)
+    if other := kinds - _ATTENDING - (_IN_HYBRIDS if recurrent else set()):
         raise NotImplementedError(f"it has layers of type {min(other)}")
     if "dynamic" in (rope := str(getattr(config, "rope_parameters", ""))) or "longrope" in rope:
         raise NotImplementedError("its positions are scaled by the length of the sequence")
@@ -178,11 +191,15 @@ def _try_tree(model: Any) -> None:
     tree = PrefixTree()
     spans = [tree.insert(ids) for ids in _SEQUENCES]
     tree_pass = TreePass(BlockAttention(spans, device))
+    states: States = {}
+    tree_pass.recurrence = Recurrence(spans, states, {len(tree) - 1}, device)
     with taking_trees(model.base_model):
         hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
     logits = finished(logits_of(model.get_output_embeddings(), hidden), *scale_and_cap(model))
     if not tree_pass.windows:
         raise NotImplementedError("it does not use the attention interface")
+    if len(states.get(len(tree) - 1, ())) != len(recurrent):
+        raise NotImplementedError("it does not hand the tree to its recurrent layers")
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if windowed and tree_pass.windows == {None}:
         raise NotImplementedError("its sliding window exists only in its mask")
@@ -192,6 +209,27 @@ def _try_tree(model: Any) -> None:
     contexts = [Context(list(ids), np.random.default_rng(0)) for ids in _SEQUENCES]
     logits, rows = TreeDecoder(model, Decoding()).next_logits(contexts, [[]] * len(contexts))
     _compare(model, logits[[row for [row] in rows]].float(), expected[:, -1])
+    if recurrent:
+        for layer in {type(layer): layer for layer in recurrent}.values():
+            _try_carrying(model, layer, hidden)
+        decoders = TreeDecoder(model, Decoding()), FlatDecoder(model)
+        _compare(model, *(_logits_at_each_step(model, each, _SHORT_STEPS) for each in decoders))
+
+
+@torch.enable_grad()
+def _try_carrying(model: Any, layer: RecurrentLayer, hidden: Tensor) -> None:
+    """Whether outputs depend on earlier inputs through the state as they do within one call.
+
+    Some layers take up a state only for a single token, which logits in bf16 may not show. The
+    first inputs here lie beyond the convolution's reach, so their gradient shows nothing else.
+    """
+    inputs = hidden[None].detach().requires_grad_()
+    _, state = layer.advance(inputs[:, :-2], {})
+    outputs = layer.advance(inputs[:, -2:], state)[0], layer(inputs)[:, -2:]
+    carried, whole = (torch.autograd.grad(o.square().sum(), inputs)[0][0] for o in outputs)
+    for part in (slice(3), slice(3, -2)):
+        if not (carried[part] - whole[part]).norm() <= 0.2 * whole[part].norm():
+            raise NotImplementedError("its recurrent layers cannot go on from a state")
 
 
 def _try_flex(model: Any, device: torch.device, dtype: torch.dtype, past: int, branch: int) -> None:
