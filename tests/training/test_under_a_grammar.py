@@ -1,6 +1,7 @@
 """A random model obeys an agent's schemas, and is trained under the masks that it sampled with."""
 
 import json
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -18,7 +19,7 @@ from pydantic import BaseModel
 from sglang_server import SGLangStandIn
 from stand_ins import listening
 from tiny_models import load, save_model
-from training import log_of
+from training import algorithm_for, log_of
 from trees import gradients
 from vllm_server import VLLMStandIn
 
@@ -131,6 +132,18 @@ def test_the_gradient_is_that_of_a_plain_masked_softmax(run, tmp_path, kind, lor
     wanted = gradients(policy.model, map(plainly, rows, episodes), rows)
     found = gradients(policy.model, policy.outputs(rows, 0.8, 600), rows)
     assert (found - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_forced_tokens_do_not_hide_how_far_a_step_went(run, model):
+    policy = load(model, 4)
+    episodes = run[1][:1]
+    algorithm = algorithm_for(policy, temperature=0.8)
+    choices = sum(logprob != 0 for turn in episodes[0].turns for logprob in turn.logprobs)
+    moved = deepcopy(episodes)
+    for turn in moved[0].turns:
+        turn.logprobs = [logprob and logprob - 0.2 for logprob in turn.logprobs]
+    assert choices < episodes[0].sampled_tokens / 2
+    assert algorithm._gauge([moved], False)() == pytest.approx(0.2**2 / 2, rel=0.01)
 
 
 def test_forced_tokens_take_no_decoding_step(model, monkeypatch):

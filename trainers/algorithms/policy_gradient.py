@@ -131,7 +131,14 @@ class PolicyGradient(OnPolicy, ABC):
 
         sampled = torch.tensor([logprob for row in rows for logprob in row.sampled_logprobs])
         old = logprobs() if off_policy else sampled
-        return lambda: k2(logprobs(), old).mean().item()
+
+        def divergence() -> float:
+            # A token that a grammar forced cannot move, and would hide how far the choices have.
+            by_token = k2(logprobs(), old)
+            forced = sum(isinstance(mask, int) for row in rows for mask in row.masks)
+            return by_token.mean().item() * (len(by_token) / max(1, len(by_token) - forced))
+
+        return divergence
 
     def _divisor(self, episodes: list[Episode]) -> int:
         if self.config.normalise == "token":
