@@ -10,7 +10,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, ClassVar, Literal
 
 from mtrl.chat.actions import END_THINK, THINK
@@ -75,6 +75,7 @@ class Renderer(ABC):
             )
         self._tokenizer, self._max_observation_tokens = tokenizer, max_observation_tokens
         self._template_kwargs = dict(template_kwargs or {})
+        self._remembered = lru_cache(16 * REMEMBERED)(self._decode)
         self.template: str = tokenizer.get_chat_template()
         listed = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
         self.end_ids: set[int] = {*listed, tokenizer.eos_token_id} - {None}
@@ -164,12 +165,17 @@ class Renderer(ABC):
         return self.thought.opening * self.opens_thinking(turn.prompt_ids) + self.decode(spoken)
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return text
+        """Short runs are remembered, since stop rules read the same ones again and again."""
+        decode = self._remembered if len(ids) <= 2 * TAIL_TOKENS else self._decode
+        return decode(tuple(ids))
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
+
+    def _decode(self, ids: tuple[int, ...]) -> str:
+        text: str = self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return text
 
     def _closes_thinking(self, prompt_ids: Sequence[int]) -> bool:
         return self._tail(prompt_ids).endswith(self.thought.close_tag)
