@@ -1,6 +1,7 @@
 """Agents that are programs of their own, and the example agents."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -108,6 +109,32 @@ def test_an_example_solves_its_task_given_a_good_model_and_trains(
         keys = {"model": "m", "base_url": server.url, "episodes": 2, "data": names["ROWS"]}
         scores = mtrl.evaluate("mtrl/agent", options=names["options"], **keys)
     assert (scores["success"], scores["reward"], scores["continued_rate"]) == (1, reward, 1)
+
+
+def test_the_refund_desk_pays_for_the_right_decision_and_trains(tiny, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["refund_desk", tiny])
+    train = partial(mtrl.train, out="run")
+    monkeypatch.setattr(
+        mtrl, "train", lambda env, **keys: train(env, **keys | SMALL), raising=False
+    )
+    names = runpy.run_path(str(EXAMPLES / "refund_desk.py"), run_name="__main__")
+    [step] = log_of("run", "metrics.jsonl", "train")
+    assert (step["failed_episodes"], step["ratio_gap"] < 1e-3) == (0, True)
+
+    def clerk(body):
+        last = body["messages"][-1]
+        if last["role"] != "tool":
+            order = int(re.search(r"\d{4}", last["content"])[0])
+            return completion(call_text("look_up", {"order": order}))
+        [action] = (a for a, seen in names["CONDITIONS"].items() if last["content"] in seen)
+        return completion(
+            call_text("final_result", {"action": action.replace("refund", "decline")})
+        )
+
+    with scripted_server(clerk) as server:
+        keys = {"model": "m", "base_url": server.url, "data": names["tickets"](12), "split": "all"}
+        scores = mtrl.evaluate("mtrl/agent", options=names["options"], **keys)
+    assert scores["success"] == sum(row["answer"] != "refund" for row in keys["data"]) / 12 < 1
 
 
 def test_an_agent_on_langgraph_solves_its_task_given_a_good_model_and_trains(tiny, monkeypatch):
