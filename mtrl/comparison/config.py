@@ -30,6 +30,7 @@ from mtrl.trainers.catalog import config_class
 CONFIG = "compare.yaml"
 _MAY_CHANGE_ON_RESUME = MACHINE_KEYS | {"trainers", "seeds", "threshold", "workers"}
 _CREDIT_KEYS = {*TrainerSettings.model_fields, "average_weights"} - {*BatchSettings.model_fields}
+_CREDIT_KEYS -= {"scale_rewards"}  # whether scaling is safe depends on the rubric, not the trainer
 _SHARED_KEYS = {*TrainConfig.model_fields} - {*TrainerSettings.model_fields}
 _SHARED_KEYS -= {"average_weights", "max_grad_norm", "sft_batch_size"}
 """Those that no trainer of a comparison may set for itself."""
@@ -112,7 +113,7 @@ class Variant:
 def resolve_comparison(
     env: str, keys: Mapping[str, Any], out: Path | None, resume: bool
 ) -> tuple[Path, CompareConfig]:
-    """A bundle's credit keys were chosen with one trainer in mind, so none of them applies."""
+    """A bundle's credit keys were chosen with one trainer in mind, so they do not apply."""
     refuse_conflicts({COMPARE: "compare", RANKS: RANKS} if launcher.rank_count() > 1 else {})
     neutral_keys = RunKeys.model_fields.keys() - _CREDIT_KEYS
     neutral = {k: v for k, v in registry.require(env).train.items() if k in neutral_keys}

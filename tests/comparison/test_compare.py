@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import mtrl
-from mtrl.comparison.config import resolve_comparison
+from mtrl.comparison.config import Variant, resolve_comparison
 from mtrl.comparison.experiment import _best
 from mtrl.comparison.report import notes, table
 from mtrl.comparison.summary import Entrant, Trial, summarise
@@ -186,7 +186,14 @@ def test_a_warning_names_its_run_and_a_tried_rate_may_collapse_quietly(
 
 def test_no_trainer_gets_the_keys_that_a_bundle_chose_for_one(tmp_path):
     _, config = resolve_comparison("mtrl/search-qa", {"clip": 0.1}, tmp_path, resume=False)
-    assert (config.turn_coef, config.scale_rewards, config.clip) == (1, None, 0.1)
+    assert (config.entropy_bonus, config.average_weights, config.clip) == (0, False, 0.1)
+
+
+def test_every_trainer_gets_a_bundles_scale_rewards_unless_it_has_its_own(tmp_path):
+    keys = {"trainers": "grpo,grpo-merged,grpo+scale_rewards"}
+    _, config = resolve_comparison("mtrl/search-qa", keys, tmp_path, resume=False)
+    scales = [Variant.parse(name).config(config).scale_rewards for name in config.trainers]
+    assert scales == [False, False, True]
 
 
 def test_a_rate_that_diverged_loses():
