@@ -9,8 +9,8 @@ The protocol, which was fixed before any reported seed ran:
 - The score is that of the last three batches, whose tasks the model meets for the first time.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.
 - Ratios are geometric means over seeds, with Student's 95% interval on their logarithms.
-- `discount=0.9999` is `mt-grpo` without its horizon. The horizon is worth having if, over all the
-  quests together, the interval of the ratio to that lies under 1.
+- `Horizon` deserves to be the default if, over all the quests together, the interval of its ratio
+  to `mt-grpo` lies under 1.
 """
 
 import json
@@ -30,7 +30,7 @@ from mtrl.comparison.config import Variant
 from mtrl.config.commands import with_defaults
 
 WINDOW = 3
-TRAINERS = ("mt-grpo", "mt-grpo+discount=0.9999", "grpo", "grpo-merged")
+TRAINERS = ("benchmarks.credit_study.horizon:Horizon", "mt-grpo", "grpo", "grpo-merged")
 _KEYS = with_defaults(
     {}, {"model": "tiny", "learning_rate": 1e-3, "max_kl": 0.16, "eval_episodes": 1}
 )
@@ -96,13 +96,14 @@ def main(
     seeds: int = 5,
 ) -> None:
     """A run that `out` already holds is not taken again. A `+` marks one that fell short."""
-    print("task", "trainer", "seconds by seed", "median", f"{trainers[0]} over it", sep=" | ")
+    titles = {trainer: Variant.parse(trainer).folder_name for trainer in trainers}
+    print("task", "trainer", "seconds by seed", "median", "the first's over it", sep=" | ")
     for name in tasks:
         model = warm_start(TASKS[name], out / name)
         runs: dict[str, list[dict[str, Any]]] = {trainer: [] for trainer in trainers}
         for seed in range(seeds):  # seed by seed, so that a busy spell slows every trainer alike
             for trainer in trainers:
-                if not (path := out / f"{name}-{trainer}-{seed}.json").exists():
+                if not (path := out / f"{name}-{titles[trainer]}-{seed}.json").exists():
                     run = race(TASKS[name], model, trainer, seed)
                     path.write_text(json.dumps(run), encoding="utf-8")
                 runs[trainer].append(json.loads(path.read_text(encoding="utf-8")))
@@ -111,7 +112,7 @@ def main(
             cells = (f"{run['seconds']:.1f}{'+' * (not run['reached'])}" for run in runs[trainer])
             share = ratio(seconds[trainers[0]], seconds[trainer])
             middle = f"{median(seconds[trainer]):.1f}"
-            print(name, trainer, ", ".join(cells), middle, share, sep=" | ", flush=True)
+            print(name, titles[trainer], ", ".join(cells), middle, share, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

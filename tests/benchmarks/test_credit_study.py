@@ -1,9 +1,13 @@
 """The exact values behind the study of credit rules."""
 
+from itertools import product
+from math import prod
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
+from benchmarks.credit_study import long, roads
 from benchmarks.credit_study.world import SKILL, Truth, chances
 
 
@@ -34,3 +38,28 @@ def test_true_advantages_agree_with_sampled_returns():
     assert means[0] - means[1] == pytest.approx(
         (advantages[right] - advantages[wrong])[0], abs=0.08
     )
+
+
+@pytest.mark.parametrize("name", roads.worlds(8))
+def test_a_roads_true_gradient_is_the_sum_over_all_its_episodes(name):
+    world, rng = roads.worlds(8)[name], np.random.default_rng(0)
+    chance, summed = rng.uniform(0.2, 0.9, 8), np.zeros(8)
+    for acts in product((0, 1), repeat=8):
+        probability = prod(np.where(acts, chance, 1 - chance))
+        summed += probability * roads.play(world, acts, rng).reward * (acts - chance)
+    assert roads.true_gradient(world, chance.tolist()) == pytest.approx(summed)
+
+
+@pytest.mark.parametrize("name", ["key", "bait", "disguised bait", "bait, locks"])
+def test_the_horizon_is_nearer_the_truth_without_ignoring_what_comes_late(name):
+    trial = long.Trial(roads.worlds(16)[name], batches=60, seed=1)
+    (cosine, share), (plain, _), (_, hasty) = (
+        trial.measure(long.RULES[rule]) for rule in ("Horizon", "mt-grpo", "discount 0.7")
+    )
+    assert cosine > plain + 0.05
+    assert hasty < 0.2 < 0.7 < share < 1.3
+
+
+def test_the_long_study_prints_a_row_for_each_world(capsys):
+    long.main(turns=[8], batches=2)
+    assert len(capsys.readouterr().out.splitlines()) == 1 + len(roads.worlds(8))

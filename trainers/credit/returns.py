@@ -24,13 +24,27 @@ def look_ahead(groups: Sequence[Sequence[Episode]], options: Options) -> list[Ad
     other groups count. Failing that, all of the group's other episodes stand in, with a G of 0 for
     those that have ended. No baseline depends on the turn's action, so the gradient is unbiased.
     """
-    visits = [[list(zip(_states(e), _returns(e, options), strict=True)) for e in g] for g in groups]
-    of_batch = _by_state([of_episode for of_group in visits for of_episode in of_group])
+    returns = [[returns_of(episode, options) for episode in group] for group in groups]
+    return against_peers(groups, returns, options.scale)
+
+
+def against_peers(
+    groups: Sequence[Sequence[Episode]],
+    returns: list[Advantages],
+    scale: bool,
+    shared_turns: int | None = None,
+) -> list[Advantages]:
+    """With `shared_turns`, only so many of an episode's first turns have peers in other groups."""
+    visits = [
+        [list(zip(_states(e), to_go, strict=True)) for e, to_go in zip(*pair, strict=True)]
+        for pair in zip(groups, returns, strict=True)
+    ]
+    of_batch = _by_state([turns[:shared_turns] for of_group in visits for turns in of_group])
     pairs = zip(groups, visits, strict=True)
-    return [_against_peers(group, of_group, of_batch, options.scale) for group, of_group in pairs]
+    return [_of_group(group, of_group, of_batch, scale) for group, of_group in pairs]
 
 
-def _against_peers(
+def _of_group(
     group: Sequence[Episode], visits: list[_Visits], of_batch: _ReturnsByState, scale: bool
 ) -> Advantages:
     of_group = _by_state(visits)
@@ -73,7 +87,7 @@ def _states(episode: Episode) -> Iterator[Hashable]:
         has_failed = turn.invalid
 
 
-def _returns(episode: Episode, options: Options) -> list[float]:
+def returns_of(episode: Episode, options: Options) -> list[float]:
     """`turn_coef` weighs the reward of a turn that got a reply."""
     returns, later = [], episode.outcome_reward
     for turn in reversed(episode.turns):
