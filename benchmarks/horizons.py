@@ -110,7 +110,9 @@ def main(
         seconds = {trainer: [run["seconds"] for run in runs[trainer]] for trainer in trainers}
         for trainer in trainers:
             cells = (f"{run['seconds']:.1f}{'+' * (not run['reached'])}" for run in runs[trainer])
-            share = ratio(seconds[trainers[0]], seconds[trainer])
+            # A run that collapses is cheap, so its time would flatter the first trainer.
+            is_known = all(run["reached"] for run in runs[trainers[0]])
+            share = ratio(seconds[trainers[0]], seconds[trainer]) if is_known else "none"
             middle = f"{median(seconds[trainer]):.1f}"
             print(name, titles[trainer], ", ".join(cells), middle, share, sep=" | ", flush=True)
 
