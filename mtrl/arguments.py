@@ -16,7 +16,7 @@ from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.envs.factories import Factory, copier_of
 from mtrl.errors import UsageError
 from mtrl.rewards.rubric import named_parts
-from mtrl.rollouts.environments import CONTEXT_WRAPPERS
+from mtrl.rollouts.recipes import CONTEXT_WRAPPERS
 
 OneEnv = str | gym.Env[Any, Any] | Callable[..., gym.Env[Any, Any]]
 Env = OneEnv | Mapping[Any, float] | Sequence[OneEnv]

@@ -19,6 +19,7 @@ from mtrl.config.groups import (
     OptimizerSettings,
     SamplerKeys,
     WarmupSettings,
+    WorkerSettings,
 )
 from mtrl.config.trainers import TrainerSettings
 from mtrl.runtime.servers import chat_address
@@ -57,7 +58,7 @@ def with_defaults(bundle_keys: Mapping[str, Any], keys: Mapping[str, Any]) -> di
     return merge_keys({**bundle_keys, **(_TINY_KEYS if is_tiny else {})}, keys)
 
 
-class ModelConfig(LimitSettings, ModelSettings, EnvConfig):
+class ModelConfig(WorkerSettings, LimitSettings, ModelSettings, EnvConfig):
     """What every command takes that runs a model in an environment."""
 
 

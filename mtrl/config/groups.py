@@ -68,6 +68,15 @@ class EnvConfig(Settings):
         return options
 
 
+class WorkerSettings(Settings):
+    """Where environments run."""
+
+    env_workers: int = Field(0, ge=0, le=4096)
+    """How many Ray actors host the environments, for each rank. It needs the extra ray."""
+    ray_address: str | None = Field(None, pattern=r"^(auto|[^/\s]+:\d+)$")
+    """The cluster for env_workers, as HOST:PORT or auto. By default Ray runs on this machine."""
+
+
 class ModelSettings(Settings):
     """The model."""
 

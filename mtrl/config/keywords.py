@@ -43,6 +43,8 @@ class _ModelKeywords(TypedDict, total=False):
     input_price: float
     output_price: float
     call_price: float
+    env_workers: int
+    ray_address: str | None
     tokenizer: Any
     rubric: Any
 

@@ -10,8 +10,9 @@ from mtrl.config.commands import ModelConfig
 from mtrl.config.groups import EnvConfig
 from mtrl.config.objects import descriptions_in, storable
 from mtrl.errors import warn_once
-from mtrl.rollouts.environments import CONTEXT_WRAPPERS, is_fixed
+from mtrl.rollouts.environments import is_fixed
 from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.recipes import CONTEXT_WRAPPERS
 from mtrl.runs.checkpoints import run_of
 from mtrl.runs.fingerprint import Fingerprint
 from mtrl.runs.folder import RunFolder

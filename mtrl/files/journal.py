@@ -3,6 +3,7 @@
 import json
 import os
 from collections import deque
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ from mtrl.files.documents import parse_json
 from mtrl.redaction import scrubbed
 
 _VERSION = 1
+Entry = dict[str, Any]
 
 
 class Journal:
     """Recall each entry before making it. Only once none is left may new ones be written."""
 
     def __init__(self, path: Path):
-        self._path, self._earlier = path, deque[dict[str, Any]]()
+        self._path, self._earlier = path, deque[Entry]()
         if not path.exists():
             return
         *lines, torn = path.read_bytes().split(b"\n")
@@ -36,6 +38,11 @@ class Journal:
         return next(iter(self._earlier[0].keys() - {"version"}), None) if self._earlier else None
 
     @property
+    def ahead(self) -> Sequence[Entry]:
+        """The entries that are still to be recalled."""
+        return self._earlier
+
+    @property
     def ending(self) -> Any:
         """The whole result of an episode that has ended, which then needs no replay."""
         return self._earlier[-1].get("ended") if self._earlier else None
@@ -50,7 +57,33 @@ class Journal:
 
     def write(self, kind: str, value: Any) -> None:
         with self._path.open("ab") as file:
-            file.write(scrubbed(json.dumps({"version": _VERSION, kind: value})).encode() + b"\n")
+            file.write(_line_of(kind, value).encode() + b"\n")
+
+    def catch_up(self, recalled: int, written: Iterable[Entry]) -> None:
+        """Do what was done to an `Excerpt` of it."""
+        for _ in range(recalled):
+            self._earlier.popleft()
+        for entry in written:
+            for kind in entry.keys() - {"version"}:
+                self.write(kind, entry[kind])
 
     def mismatch(self) -> NotReplayable:
         return NotReplayable(f"the environment no longer replies as it did in {self._path.name}")
+
+
+class Excerpt(Journal):
+    """The part of a journal that one call needs, for a process that cannot reach the file."""
+
+    def __init__(self) -> None:
+        self._path = Path("its journal")
+        self.begin(())
+
+    def begin(self, entries: Iterable[Entry]) -> None:
+        self._earlier, self.written = deque(entries), list[Entry]()
+
+    def write(self, kind: str, value: Any) -> None:
+        self.written.append(json.loads(_line_of(kind, value)))
+
+
+def _line_of(kind: str, value: Any) -> str:
+    return scrubbed(json.dumps({"version": _VERSION, kind: value}))

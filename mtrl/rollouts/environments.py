@@ -2,30 +2,25 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack, closing
-from functools import partial
 from typing import Any
 
-import gymnasium as gym
-
 from mtrl import registry
-from mtrl.config.commands import CONTEXT_KEYS, OWN_LIMITS, ModelConfig, merge_keys
+from mtrl.config.base import require_extra
+from mtrl.config.commands import OWN_LIMITS, ModelConfig, merge_keys
 from mtrl.config.objects import with_rows
-from mtrl.envs.context import FoldResults, KeepLastTurns, Summarise
-from mtrl.envs.games.game import SCRIPTED, Game, roles_in
+from mtrl.envs.games.game import SCRIPTED, roles_in
 from mtrl.errors import UsageError, unknown, warn_once
 from mtrl.files.records import is_url
 from mtrl.rollouts.pool import EnvPool, Member
-
-CONTEXT_WRAPPERS = dict(zip(CONTEXT_KEYS, (Summarise, KeepLastTurns, FoldResults), strict=True))
-"""By their settings, from the inside out."""
+from mtrl.rollouts.recipes import CONTEXT_WRAPPERS, EnvRecipe
 
 
 def pool_of(env: str, config: ModelConfig, split: str) -> closing[EnvPool]:
     if "split" in config.options:
         raise UsageError("split is not an option here: train and eval split the tasks themselves")
     if not (shares := registry.members_of(env)):
-        make = partial(_make, env, config, config.env_options(), split)
-        return closing(EnvPool(make, config.parallel_episodes))
+        only = _placed(env, config, config.env_options(), split)
+        return closing(EnvPool(only, config.parallel_episodes))
     members = (_member(name, shares, config, split) for name in shares)
     with ExitStack() as unless_all_are_made:
         pool = EnvPool(next(members), config.parallel_episodes)
@@ -90,19 +85,25 @@ def _member(name: str, shares: dict[str, float], config: ModelConfig, split: str
     checked = ModelConfig.parse(prices | limits, f"options of {name}")
     limits = {key: getattr(checked, key) for key in limits}
     options = with_rows(merge_keys(shared, specific))
-    make = partial(_make, name, config.model_copy(update=limits), options, split)
+    config = config.model_copy(update=limits)
     try:
-        return Member(make, name, shares[name], limits)
+        return _placed(name, config, options, split, name, shares[name], limits)
     except UsageError as error:
         raise type(error)(f"{name}: {error}") from error
 
 
-def _make(name: str, config: ModelConfig, options: dict[str, Any], split: str) -> gym.Env[Any, Any]:
+def _placed(
+    name: str, config: ModelConfig, options: dict[str, Any], split: str, *fields: Any
+) -> Member:
+    """`fields` are those of a member of a mixture."""
     partners = {"partners": _partners(config)} if roles_of(name) else {}
-    env = registry.make(name, **options | partners | {"split": split})
-    if isinstance(core := env.unwrapped, Game) and len(core.players) > 1 and not partners:
-        raise UsageError(f"{name} makes a game with several players; give its class or its name")
-    for key, wrapper in CONTEXT_WRAPPERS.items():
-        if size := getattr(config, key):
-            env = wrapper(env, size)
-    return env
+    context = {key: size for key in CONTEXT_WRAPPERS if (size := getattr(config, key))}
+    recipe = EnvRecipe(name, options | partners | {"split": split}, context)
+    if not config.env_workers:
+        if config.ray_address:
+            warn_once("Note: ray_address has no effect without env_workers.")
+        return Member(recipe, *fields)
+    require_extra("ray", "env_workers")
+    from mtrl.rollouts.remote.member import RemoteMember
+
+    return RemoteMember(recipe, *fields, count=config.env_workers, address=config.ray_address)

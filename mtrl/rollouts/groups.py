@@ -198,7 +198,8 @@ class RolloutWorker:
         member = group.starts[0].env
         seconds = group.request.limits.with_own(member.limits).seconds
         async with self._a_place(group.request, 0):
-            with member.lend(self._inference.always_threads or seconds is not None) as env:
+            in_a_thread = self._inference.always_threads or seconds is not None
+            with member.lend(in_a_thread, self._inference.repeatable) as env:
                 return await from_a_solved_prefix(group.starts, env, seconds)
 
     async def _play_all(self, group: _Group, starts: Sequence[EpisodeRequest]) -> list[Session]:
@@ -213,7 +214,7 @@ class RolloutWorker:
         start = session.start
         async with self._a_place(request, start.member):
             in_a_thread = self._inference.always_threads or session.has_a_deadline
-            with start.env.lend(in_a_thread) as env:
+            with start.env.lend(in_a_thread, self._inference.repeatable) as env:
                 await rollout(session, env)
             if not start.keeps_snapshots:
                 session.release()

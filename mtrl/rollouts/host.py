@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from math import isclose, isfinite
 from threading import Timer
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 import gymnasium as gym
 
@@ -82,6 +82,35 @@ class Outcome:
     """Those that no observation has brought, because the environment failed first."""
 
 
+class WorkerLost(EnvFailure):
+    """The episode's state was lost with its worker, and so it starts again."""
+
+
+class EpisodeHost(Protocol):
+    """An `EnvHost`, in this process or in a worker."""
+
+    seconds_lost: float
+    """On the way to a worker, and to workers that died. They are not the episode's."""
+
+    async def reset(
+        self,
+        task: int,
+        seed: int,
+        training_step: int | None = None,
+        seconds: float | None = None,
+        journal: Journal | None = None,
+        policy_is_served: bool = False,
+    ) -> Observation: ...
+    async def step(
+        self, action: str | Message, training_step: int | None = None, seconds: float | None = None
+    ) -> EnvStep: ...
+    async def conclude(self) -> Outcome: ...
+    def after_a_failure(self) -> Outcome: ...
+    async def demonstrate(self) -> str: ...
+    async def snapshot(self) -> Any: ...
+    async def restore(self, snapshot: Any) -> None: ...
+
+
 class EnvHost:
     """Holds one copy of an environment, and plays one episode on it at a time.
 
@@ -93,7 +122,7 @@ class EnvHost:
         self._rubric, self._runner = self.core.rubric, self.core.call_runner
         self._rubric.defers_judges = True
         self.worker: Worker | None = None
-        self.is_in_a_call = False
+        self.is_in_a_call, self.seconds_lost, self._steps_told = False, 0.0, 0
         self.has_hung = False
         """A thread may still be at work in it, so no other episode gets it."""
 
@@ -162,6 +191,11 @@ class EnvHost:
             info.get("turn_rewards", {}),
             bool(info.get("scores_lowest")),
         )
+
+    @property
+    def knows_its_outcome(self) -> bool:
+        """Whether `conclude` has nothing left to ask of the environment."""
+        return "success" in self._last_info and not self.has_hung
 
     def after_a_failure(self) -> Outcome:
         """How far the episode had come."""

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import gymnasium as gym
 
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import warn_once
-from mtrl.rollouts.host import SECONDS_TO_CLEAN_UP, EnvHost
+from mtrl.rollouts.host import SECONDS_TO_CLEAN_UP, EnvHost, EpisodeHost
 from mtrl.runtime.background import Worker, in_background
 from mtrl.types import Task
 
@@ -41,8 +41,17 @@ class Member:
         """Those of the pool's tasks that are its own, as its environment numbers them."""
         return {task - self.numbers.start for task in tasks if task in self.numbers}
 
+    def lend(
+        self, in_a_thread: bool, repeatable: bool = False
+    ) -> AbstractContextManager[EpisodeHost]:
+        """If `repeatable`, episodes must reach the sampler in the same order wherever they run."""
+        return self.lend_here(in_a_thread)
+
+    def disconnect(self) -> None:
+        """From its workers, if it has any."""
+
     @contextmanager
-    def lend(self, in_a_thread: bool) -> Iterator[EnvHost]:
+    def lend_here(self, in_a_thread: bool) -> Iterator[EnvHost]:
         if not self._idle:
             self.made.append(EnvHost(self.make()))
             self._idle.append(self.made[-1])
@@ -97,6 +106,8 @@ class EnvPool:
 
     def close(self) -> None:
         """A copy that is stuck in a call must not keep the run from ending."""
+        for member in self.members:
+            member.disconnect()
         hosts = [host for member in self.members for host in member.made]
         stuck = [host for host in hosts if host.has_hung or host.is_in_a_call]
         closing = [in_background(host.wrapped.close) for host in stuck]

@@ -6,17 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from mtrl.errors import EnvFailure, warn_once
-from mtrl.rollouts.host import EnvHost
+from mtrl.rollouts.host import EpisodeHost, WorkerLost
 from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL, EpisodeRequest
 
 
 async def from_a_solved_prefix(
-    failed: Sequence[EpisodeRequest], host: EnvHost, seconds: float | None
+    failed: Sequence[EpisodeRequest], host: EpisodeHost, seconds: float | None
 ) -> list[EpisodeRequest]:
     """As many episodes again, in which the expert takes some of the turns, but never the last."""
     seconds = seconds and max(seconds, LEAST_SECONDS_FOR_A_CALL)
     try:
         actions = await _solution(host, failed[0], seconds)
+    except WorkerLost:
+        return await from_a_solved_prefix(failed, host, seconds)
     except EnvFailure as failure:
         warn_once(f"Warning: a group got no solved prefix, because {failure}.")
         return []
@@ -36,7 +38,7 @@ async def from_a_solved_prefix(
     ]
 
 
-async def _solution(host: EnvHost, start: EpisodeRequest, seconds: float | None) -> list[str]:
+async def _solution(host: EpisodeHost, start: EpisodeRequest, seconds: float | None) -> list[str]:
     """The expert's actions, or none if it fails too."""
     await host.reset(start.task, start.env_seed, seconds=seconds)
     actions, ending = list[str](), None

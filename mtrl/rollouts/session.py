@@ -14,7 +14,7 @@ from mtrl.errors import Crash, EnvFailure, NotReplayable, UsageError
 from mtrl.files.journal import Journal
 from mtrl.redaction import scrubbed
 from mtrl.rollouts.actors import Actor, Chat, Reply
-from mtrl.rollouts.host import EnvHost, EnvStep, Observation, Outcome, Rewards
+from mtrl.rollouts.host import EnvStep, EpisodeHost, Observation, Outcome, Rewards, WorkerLost
 from mtrl.rollouts.judging import Rollout
 from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
 from mtrl.rollouts.pool import Member
@@ -37,7 +37,7 @@ LEAST_SECONDS_FOR_A_CALL = 5.0
 _QUESTION_CHARS = 300
 
 
-async def rollout(session: "Session", host: EnvHost) -> None:
+async def rollout(session: "Session", host: EpisodeHost) -> None:
     """Sample, step, repeat. Every episode that mtrl plays goes through here."""
     try:
         if session.recall_its_ending():
@@ -52,7 +52,7 @@ async def rollout(session: "Session", host: EnvHost) -> None:
     except ServerStopped:
         raise
     except EnvFailure as failure:
-        if isinstance(failure, NotReplayable) and session.start_over():
+        if session.start_over(failure):
             await rollout(session, host)
         else:
             session.fail(failure)
@@ -142,18 +142,23 @@ class Session:
             raise NotReplayable("its journal is gone")
         return False
 
-    def start_over(self) -> bool:
-        """Drop the journal. That is refused once some of its segments have been trained on."""
-        if self.start.segments_emitted or not (self.start.journal and self.start.journal.exists()):
+    def start_over(self, failure: EnvFailure) -> bool:
+        """If its state is lost, drop the journal; but not once a segment has been trained on."""
+        journal = self.start.journal
+        is_stale = isinstance(failure, NotReplayable) and journal and journal.exists()
+        is_lost = isinstance(failure, WorkerLost) and not self.segments_emitted
+        if self.start.segments_emitted or not (is_stale or is_lost):
             return False
-        self.start.journal.unlink()
+        if journal:
+            journal.unlink(missing_ok=True)
         self.release()
         self.start = replace(self.start, seed=deepcopy(self._first_seed))
         self._clear()
         return True
 
-    async def begin(self, host: EnvHost) -> None:
-        start, self._host, self._clock = self.start, host, monotonic()
+    async def begin(self, host: EpisodeHost) -> None:
+        start, self._host = self.start, host
+        self._clock = self._now()
         self.training_step = self._step.number
         """The one whose reward weights score the latest turn."""
         terms = self.training_step, self.seconds_for_a_call, self._journal
@@ -306,7 +311,7 @@ class Session:
     def go_on(self) -> None:
         """Begin the next segment, if the caller has taken the last."""
         if self._resume and not self.played:
-            resume, self._resume, self._clock = self._resume, None, monotonic()
+            resume, self._resume, self._clock = self._resume, None, self._now()
             resume.future.set_result(None)
 
     def release(self) -> None:
@@ -429,9 +434,12 @@ class Session:
         self.last = played if self.has_ended else None
         self.segments_emitted += 1
 
+    def _now(self) -> float:
+        return monotonic() - self._host.seconds_lost
+
     def _seconds_of_the_turn(self) -> float:
         """Under a time limit they are journalled, so that a resume ends at the same turn."""
-        started, self._clock, journal = self._clock, monotonic(), self._journal
+        started, self._clock, journal = self._clock, self._now(), self._journal
         if journal and journal.next_kind == "seconds":
             return float(journal.recall("seconds"))
         if journal and not journal.next_kind and self._limits.seconds is not None:

@@ -34,6 +34,8 @@ MACHINE_KEYS = {
     "gradient_checkpointing",
     "flex_attention",
     "fsdp",
+    "env_workers",
+    "ray_address",
     *SamplerKeys.model_fields,
 }
 """They change how a result is computed, not what is trained, and so may differ on resuming."""

@@ -1,0 +1,1 @@
+"""Environments in Ray actors. It is imported only for `env_workers`."""

@@ -1,0 +1,130 @@
+"""An episode's side of a worker. It records every call, to make them again if the worker dies."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from time import monotonic
+from typing import Any, cast
+
+from mtrl.errors import EnvFailure, warn_once
+from mtrl.files.journal import Entry, Journal
+from mtrl.rollouts.host import EnvStep, Observation, Outcome, WorkerLost
+from mtrl.rollouts.remote.placement import Placement, Seat
+from mtrl.rollouts.remote.worker import HostCall, HostReply
+from mtrl.runtime.background import Worker
+from mtrl.sampling.scheduler import Pending
+from mtrl.types import Message
+
+MOST_DEATHS = 3
+"""At one point of an episode, whose own call may be what kills the worker."""
+_SESSIONS_KINDS = {"turn", "reply", "seconds", "ended"}
+_MORE_FOLLOWS: Entry = {"turn": None}  # so that a call that differs from its record cannot go on
+
+
+class RemoteHost:
+    """An `EpisodeHost`. It gives way to the scheduler once in a call, whether or not a worker dies.
+
+    So a death changes no batch. Unless it `overlaps`, it never gives way, like a quick `EnvHost`.
+    """
+
+    def __init__(self, placement: Placement, in_a_thread: bool, overlaps: bool):
+        self._placement, self._in_a_thread = placement, in_a_thread
+        self._thread = Worker() if overlaps else None
+        self._seat: Seat | None = placement.take_a_seat(in_a_thread)
+        self._past: list[tuple[HostCall, Any]] = []
+        self._latest, self._deaths, self._furthest = HostReply(), 0, 0
+        self._journal: Journal | None = None
+        self.seconds_lost = 0.0
+
+    async def reset(
+        self,
+        task: int,
+        seed: int,
+        training_step: int | None = None,
+        seconds: float | None = None,
+        journal: Journal | None = None,
+        policy_is_served: bool = False,
+    ) -> Observation:
+        self._journal, self._past = journal, []
+        terms = {"training_step": training_step, "seconds": seconds}
+        call = self._call("reset", task=task, seed=seed, policy_is_served=policy_is_served, **terms)
+        return cast(Observation, await call)
+
+    async def step(
+        self, action: str | Message, training_step: int | None = None, seconds: float | None = None
+    ) -> EnvStep:
+        call = self._call("step", action=action, training_step=training_step, seconds=seconds)
+        return cast(EnvStep, await call)
+
+    async def conclude(self) -> Outcome:
+        return self._latest.outcome or cast(Outcome, await self._call("conclude"))
+
+    def after_a_failure(self) -> Outcome:
+        return self._latest.so_far
+
+    async def demonstrate(self) -> str:
+        return cast(str, await self._call("demonstrate"))
+
+    async def snapshot(self) -> Any:
+        return await self._call("snapshot")
+
+    async def restore(self, snapshot: Any) -> None:
+        await self._call("restore", snapshot=snapshot)
+
+    def clean_up(self) -> None:
+        self._leave()
+        if self._thread:
+            self._thread.stop()
+
+    async def _call(self, method: str, **arguments: Any) -> Any:
+        journal, started = self._journal, monotonic()
+        ahead = journal.ahead if journal else ()
+        entries = list(takewhile(_SESSIONS_KINDS.isdisjoint, ahead))
+        call = HostCall(method, arguments, entries + [_MORE_FOLLOWS] * (len(ahead) > len(entries)))
+        if self._thread:
+            future = self._thread.submit(partial(self._reply_to, call))
+            reply = await Pending(future, outside="environment")
+        else:
+            reply = self._reply_to(call)
+        self._latest = reply
+        self.seconds_lost += monotonic() - started - reply.seconds
+        for notice in reply.notices:
+            warn_once(notice)
+        if journal:
+            journal.catch_up(reply.recalled, reply.written)
+        if reply.error:
+            raise reply.error
+        if method != "snapshot":
+            record = [*entries[: reply.recalled], *reply.written, _MORE_FOLLOWS]
+            self._past.append((replace(call, entries=record), reply.value))
+        if len(self._past) > self._furthest:
+            self._deaths, self._furthest = 0, len(self._past)
+        return reply.value
+
+    def _reply_to(self, call: HostCall) -> HostReply:
+        while not (reply := (self._seat or self._replayed()).ask(call)):
+            self._note_a_death()
+        return reply
+
+    def _replayed(self) -> Seat:
+        """A new seat, where the episode has come as far as it had. No recorded call runs again."""
+        seat = self._seat = self._placement.take_a_seat(self._in_a_thread)
+        for call, value in self._past:
+            if not (reply := seat.ask(call)):
+                self._note_a_death()
+                return self._replayed()
+            if reply.error or reply.value != value:
+                cause = reply.error or "the environment replied differently"
+                raise WorkerLost(f"its worker died, and it cannot be replayed, because {cause}")
+        return seat
+
+    def _note_a_death(self) -> None:
+        self._leave()
+        self._deaths += 1
+        if self._deaths >= MOST_DEATHS:
+            raise EnvFailure(f"its worker died {MOST_DEATHS} times in a row")
+
+    def _leave(self) -> None:
+        if seat := self._seat:
+            self._seat = None
+            seat.leave()

@@ -1,0 +1,154 @@
+"""What runs in an actor: an `EnvHost` for each of many episodes. It keeps nothing that matters.
+
+The trainer holds every episode's record, so an actor may die at any time.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
+from socket import gethostname
+from time import monotonic
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from mtrl import errors
+from mtrl.errors import EnvFailure, SetupError, UsageError, log_once, named
+from mtrl.files.journal import Entry, Excerpt
+from mtrl.rollouts.host import EnvHost, Outcome
+from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.remote.shipping import unpacked
+from mtrl.runtime.background import Worker
+from mtrl.types import Task
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class HostCall:
+    method: str
+    arguments: dict[str, Any]
+    entries: Sequence[Entry] = ()
+    """What the journal holds for this call, if the call was made before."""
+
+
+@dataclass
+class HostReply:
+    value: Any = None
+    error: Exception | None = None
+    recalled: int = 0
+    written: list[Entry] = field(default_factory=list)
+    outcome: Outcome | None = None
+    """Once the episode has ended, which saves a call."""
+    so_far: Outcome = field(default_factory=lambda: Outcome(False))
+    seconds: float = 0.0
+    notices: list[str] = field(default_factory=list)
+
+
+def digest_of(tasks: Sequence[Task]) -> str:
+    listing = [(task.id, task.question, task.answers) for task in tasks]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+
+
+class EnvWorker:
+    """Environments are made in one thread, and quick ones run there, as they do in the trainer."""
+
+    def __init__(self) -> None:
+        self._thread = Worker()
+        self._pools: dict[str, EnvPool] = {}
+        self._episodes: dict[str, tuple[EnvHost, Excerpt, ExitStack]] = {}
+        self._notices = SimpleQueue[logging.LogRecord]()
+        logging.getLogger("mtrl").addHandler(QueueHandler(self._notices))
+
+    async def load(self, env: str, package: bytes, digest: str) -> str | None:
+        """It returns what is wrong, if anything is."""
+        try:
+            await self._in_the_thread(self._load, env, package, digest)
+        except Exception as error:
+            cause = error if isinstance(error, UsageError) else named(error)
+            return f"the worker on {gethostname()} cannot make the environment: {cause}"
+        return None
+
+    async def call(
+        self, env: str, episode: str, in_a_thread: bool, call: HostCall
+    ) -> HostReply | None:
+        """None if this process does not know the episode, because it has taken another's place."""
+        if call.method == "reset" and env in self._pools and episode not in self._episodes:
+            try:
+                await self._in_the_thread(self._lend, env, episode, in_a_thread)
+            except Exception as error:
+                return HostReply(error=SetupError(f"on {gethostname()}: {named(error)}"))
+        if episode not in self._episodes:
+            return None
+        host, journal, _ = self._episodes[episode]
+        reply, started = HostReply(), monotonic()
+        journal.begin(call.entries)
+        try:
+            reply.value = await self._finished(_answer(host, journal, call), host)
+            if call.method == "step" and host.knows_its_outcome:
+                reply.outcome = await self._finished(host.conclude(), host)
+        except (EnvFailure, UsageError) as error:  # a user's own class may not survive a pickle
+            kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
+            reply.error = kind(str(error))
+        reply.recalled, reply.written = len(call.entries) - len(journal.ahead), journal.written
+        reply.so_far, reply.seconds = host.after_a_failure(), monotonic() - started
+        while not self._notices.empty():
+            reply.notices.append(self._notices.get().getMessage())
+        return reply
+
+    async def release(self, episode: str) -> None:
+        if episode in self._episodes:
+            await self._in_the_thread(self._episodes.pop(episode)[2].close)
+
+    async def unload(self, env: str) -> None:
+        if env in self._pools:
+            await self._in_the_thread(self._pools.pop(env).close)
+
+    def _load(self, env: str, package: bytes, digest: str) -> None:
+        if env not in self._pools:
+            log_once.cache_clear()  # what an earlier run was warned of bears on this one too
+            self._pools[env] = EnvPool(unpacked(package), 1)
+        if digest_of(self._pools[env].tasks) != digest:
+            raise UsageError("its tasks there are not those that the trainer has")
+
+    def _lend(self, env: str, episode: str, in_a_thread: bool) -> None:
+        lease = ExitStack()
+        host = lease.enter_context(self._pools[env].members[0].lend_here(in_a_thread))
+        self._episodes[episode] = host, Excerpt(), lease
+
+    async def _in_the_thread(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        return await asyncio.wrap_future(self._thread.submit(partial(function, *arguments)))
+
+    async def _finished(self, task: Coroutine[Any, None, Any], host: EnvHost) -> Any:
+        """A host awaits as mtrl's scheduler wants it, and only if it has a thread of its own."""
+        while True:
+            ended, value = _next(task) if host.worker else await self._in_the_thread(_next, task)
+            if ended:
+                return value
+            await asyncio.gather(asyncio.wrap_future(value.future), return_exceptions=True)
+
+
+def _next(task: Coroutine[Any, None, Any]) -> tuple[bool, Any]:
+    try:
+        return False, task.send(None)
+    except StopIteration as end:
+        return True, end.value
+
+
+async def _answer(host: EnvHost, journal: Excerpt, call: HostCall) -> Any:
+    """A snapshot travels as bytes, so that the trainer need not know what it holds."""
+    if call.method == "reset":
+        return await host.reset(**call.arguments, journal=journal)
+    if call.method == "restore":
+        return await host.restore(cloudpickle.loads(call.arguments["snapshot"]))
+    value = await getattr(host, call.method)(**call.arguments)
+    try:
+        return cloudpickle.dumps(value) if call.method == "snapshot" else value
+    except Exception as error:
+        raise UsageError(f"a snapshot cannot leave its worker: {named(error)}") from error
