@@ -26,7 +26,14 @@ from mtrl.runs.folder import (
     write_config,
 )
 from mtrl.runs.inputs import changes_between
-from mtrl.runs.launch import MACHINE_KEYS, note_a_new_start, parse_keys, resumed, stored_keys
+from mtrl.runs.launch import (
+    MACHINE_KEYS,
+    agree_on_resuming,
+    note_a_new_start,
+    parse_keys,
+    resumed,
+    stored_keys,
+)
 from mtrl.runtime import launcher
 from mtrl.runtime.progress import Progress
 
@@ -47,7 +54,8 @@ def resolve_config(env: str, keys: Mapping[str, Any], out: Path | None, resume: 
     keys = merge_keys(usual_keys(env, keys) | defaults, keys)
     if not out:
         return EvalConfig.parse(keys, "eval")
-    require_empty(out)
+    if launcher.is_first_rank():  # another machine's folder holds only journals
+        require_empty(out)
     note_a_new_start(out, resume)
     return parse_keys(EvalConfig, keys, "eval")
 
@@ -62,6 +70,7 @@ def claimed(
     for rival in rivals:
         digests |= {f"{role} against".strip(): d for role, d in rival.inference.digests.items()}
     fingerprint = Fingerprint.of({first.config.split: envs.by_name}, digests)
+    agree_on_resuming(out, (out / EVAL_CONFIG).is_file(), first.inference.ranks)
     fingerprint.require_as_in(out)
     with ExitStack() as stack:
         if launcher.is_first_rank():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -101,7 +102,13 @@ class Placement:
 
     @torch.no_grad()
     def load_into(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        saved = {name: self.own_part(name, t) for name, t in load_tensors(path).items()}
+        """The first rank reads the file for all, since other machines may not see it."""
+        read, once = cache(partial(load_tensors, path)), self.ranks.once
+
+        def whole(name: str) -> Tensor:  # a pickle would hold all of a storage that it shares
+            return once(lambda: read()[name].clone() if self.ranks.count > 1 else read()[name])
+
+        saved = {name: self.own_part(name, whole(name)) for name in once(lambda: list(read()))}
         if {n: t.shape for n, t in saved.items()} != {n: w.shape for n, w in weights.items()}:
             raise UsageError(f"{path} holds the weights of another model")
         for name, tensor in saved.items():

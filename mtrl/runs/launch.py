@@ -1,5 +1,6 @@
 """Deciding where a run goes and what its config is, before any model loads."""
 
+import shutil
 from collections.abc import Callable, Container, Mapping
 from importlib.util import find_spec
 from itertools import count
@@ -16,8 +17,9 @@ from mtrl.errors import UsageError, warn_once
 from mtrl.files.cache import is_the_same_copy
 from mtrl.files.records import is_url
 from mtrl.redaction import is_the_same, redacted
-from mtrl.runs.folder import CONFIG, RunFolder, read_config
+from mtrl.runs.folder import CONFIG, JOURNALS, RunFolder, read_config
 from mtrl.runs.migrations import resumed_config
+from mtrl.runtime.launcher import Ranks, is_first_rank
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
@@ -59,7 +61,8 @@ def resolve_config(
     run = RunFolder(out.expanduser() if out else default_folder(env, trainer, resume))
     if not (resume and run.is_run):
         config = parse_keys(config_class(trainer), given, "train")
-        run.require_unused()
+        if is_first_rank():  # another machine's folder holds only journals
+            run.require_unused()
         note_a_new_start(run.path, resume)
         return run, config
 
@@ -67,6 +70,15 @@ def resolve_config(
     return run, resumed(
         kind, run.path / CONFIG, env, keys, MACHINE_KEYS | {"steps", "token_budget"}
     )
+
+
+def agree_on_resuming(folder: Path, resumes: bool, ranks: Ranks) -> None:
+    """Each machine may have a folder of its own, with the journals of some earlier run."""
+    if len(set(ranks.gather(resumes))) > 1:
+        raise UsageError(f"{folder}: the ranks must all see this folder to resume")
+    if not (ranks.once((folder / JOURNALS).exists) or resumes):  # then they are not the first's
+        shutil.rmtree(folder / JOURNALS, ignore_errors=True)
+    ranks.gather(None)
 
 
 def note_a_new_start(folder: Path, resume: bool) -> None:

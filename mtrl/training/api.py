@@ -26,7 +26,7 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.faults import with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint, keys_of, stored_key
 from mtrl.runs.folder import JOURNALS, SERVED, RunFolder, locked
-from mtrl.runs.launch import base_models_beside, resolve_config, stored_keys
+from mtrl.runs.launch import agree_on_resuming, base_models_beside, resolve_config, stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.runs.trained_tasks import among, fetch_the_records, trained_on
 from mtrl.runs.watch import watcher
@@ -115,6 +115,7 @@ def open_run(
             config, ranks, is_alone and suits_a_server and issubclass(kind, OnPolicy)
         )
         run = RunFolder(ranks.gather(run.path)[0], read_only=not ranks.is_first)
+        agree_on_resuming(run.path, resume and run.is_run, ranks)
 
         envs = stack.enter_context(pool_of(env, config, "train"))
         test = stack.enter_context(pool_of(env, config, "test"))

@@ -41,6 +41,8 @@ class RunRecord:
         self._warnings = warnings
         self.track: Callable[[dict[str, Any]], None] = lambda metrics: None
         latest = self.checkpoints.latest()
+        if len(set(self.ranks.gather(latest and latest.name))) > 1:
+            raise UsageError(f"{run.path}: the ranks must all see its last checkpoint")
         self.was_resumed = latest is not None
         state = self.state = read_state(latest) if latest else RunState()
         if trainer.steps is not None and state.steps > trainer.steps:
@@ -76,9 +78,11 @@ class RunRecord:
         self.run.append(EPISODES, _records_of(played))
 
     def delete_journals(self, is_needed: Callable[[str], bool] = lambda name: False) -> None:
-        for journal in () if self.run.read_only else (self.run.path / JOURNALS).glob("*.jsonl"):
+        """Every rank calls it, since each machine may have a folder of its own."""
+        for journal in (self.run.path / JOURNALS).glob("*.jsonl"):
             if not is_needed(journal.name):
-                journal.unlink()
+                journal.unlink(missing_ok=True)
+        self.ranks.gather(None)  # no rank begins a journal while another is deleting
 
     def save_if_due(self, is_last: bool) -> None:
         seconds = self.trainer.config.checkpoint_seconds
@@ -94,14 +98,11 @@ class RunRecord:
             if trainer.unlogged:
                 RunFolder(folder).append(OPEN_EPISODES, _records_of(trainer.unlogged))
 
-        def write() -> None:
-            self.checkpoints.save(state, write_files)
-            self.delete_journals(lambda name: trainer.collector.still_needs(name, state.steps))
-
         state.warnings = self.ranks.gather(self.warnings)[0]
         peaks = self.ranks.gather(peak_mb(trainer.policy.device))
         state.peak_memory_mb = max(state.peak_memory_mb, *peaks)
-        self.ranks.once(write)
+        self.ranks.once(lambda: self.checkpoints.save(state, write_files))
+        self.delete_journals(lambda name: trainer.collector.still_needs(name, state.steps))
         self._last_save = perf_counter()
 
     def save_if_best(self, score: float) -> None:

@@ -53,7 +53,7 @@ class Scorer:
             f"Warning: after step {state.steps}, this changed: {changed}. The scores were taken "
             "anew, but the metrics of earlier steps are from before."
         )
-        record.ranks.once(record.delete_journals)
+        record.delete_journals()
         stages: list[WeightsName] = [stage for stage in ("base", "warmup") if stage in state.scores]
         state.scores, state.solved, state.tools, state.recent_success = {}, {}, {}, []
         state.best = state.chosen_steps = state.fallback = None

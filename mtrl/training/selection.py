@@ -58,7 +58,7 @@ def find_fallback(record: RunRecord, scorer: Scorer) -> Fallback | None:
     earlier: dict[WeightsName, list[bool]] = {}
     if state.steps and state.chosen_steps != 0:
         earlier["warmup"] = []
-    if state.warmup_steps and record.checkpoint_of("base").exists():
+    if state.warmup_steps and record.ranks.once(record.checkpoint_of("base").exists):
         earlier["base"] = []
     last: list[bool] = []
     while earlier and len(last) < len(tasks):

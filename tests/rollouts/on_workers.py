@@ -36,7 +36,9 @@ def one_ray():
         yield
 
 
-def played(folder, workers, turns=(ADD, POST), options=(), repeatable=True, count=2, **fields):
+def played(
+    folder, workers, turns=(ADD, POST), options=(), repeatable=True, count=2, address=None, **fields
+):
     """The episodes, and the sampler's batches. A turn is drawn from its seed and its context."""
     batches = []
 
@@ -47,7 +49,8 @@ def played(folder, workers, turns=(ADD, POST), options=(), repeatable=True, coun
 
     folder.mkdir(exist_ok=True)
     options = {"folder": str(folder), **dict(options)}
-    config = ModelConfig(env_workers=workers, options=options, parallel_episodes=5)
+    where = {"env_workers": workers, "ray_address": address}
+    config = ModelConfig(options=options, parallel_episodes=5, **where)
     requests = requests_for(range(count), fields.pop("size", 4), [0], Limits(200), **fields)
     with pool_of("test/tally", config, "all") as envs:
         return play(requests, envs, OneSampler(CHAT, WholeTurns(generate), repeatable)), batches

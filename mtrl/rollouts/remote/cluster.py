@@ -31,6 +31,7 @@ class Cluster:
                 num_cpus=1 if address else 0,
                 scheduling_strategy="SPREAD",
                 max_restarts=-1,
+                enable_task_events=False,
                 max_concurrency=_MOST_CALLS_AT_ONCE,
             )
             self.actors: list[Any] = [kind.remote() for _ in range(count)]
