@@ -27,7 +27,7 @@ ENV = "benchmark/waiting"
 
 def main(
     episodes: int = 512,
-    turns: int = 10,
+    turns: int = 30,
     seconds: float = 1.0,
     workers: tuple[int, ...] = (0, 2),
     repeats: int = 3,

@@ -205,11 +205,12 @@ def test_the_papers_config_validates(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="no bash")
-@pytest.mark.parametrize("script", ["one-gpu.sh", "eight-gpus.sh", "slurm.sbatch"])
+@pytest.mark.parametrize("script", ["one-gpu.sh", "eight-gpus.sh", "slurm.sbatch", "ray.sbatch"])
 def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, script):
     """Every program that it calls is a stub; those that would train write their arguments."""
     stubs = dict.fromkeys(["mtrl", "torchrun"], f'printf "%s\\n" "$@" > {tmp_path}/arguments')
-    stubs |= {"srun": 'shift; "$@"', "scontrol": "echo node"}
+    stubs |= {"srun": 'shift; "$@"', "scontrol": "echo node", "ray": ""}
+    stubs |= {"srun": ""} if "ray" in script else {}
     for name, body in stubs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
@@ -221,4 +222,5 @@ def test_a_launch_script_builds_a_command_that_validates(tmp_path, monkeypatch, 
     _, given, _ = app.parse_args(arguments[arguments.index("train") :], exit_on_error=False)
     keys = keys_of(*given.args, given.kwargs["job"].config, given.kwargs.get("flags"))
     _, config = settled(*given.args, keys, tmp_path / "run", resume=False)
-    assert (config.fsdp, config.sampler) == ("slurm" in script, "vllm")
+    expected = (False, "auto", 8) if "ray" in script else ("slurm" in script, "vllm", 0)
+    assert (config.fsdp, config.sampler, config.env_workers) == expected

@@ -64,7 +64,7 @@ class Member:
                 host.clean_up()
             if host.worker:
                 host.worker.stop()
-        self._idle += [] if host.has_hung else [host]
+        self._idle += [] if host.has_hung or host.is_in_a_call else [host]
 
 
 class EnvPool:

@@ -55,6 +55,7 @@ def alone(tiny, tmp_path_factory, short_endings):
     out = tmp_path_factory.mktemp("alone") / "run"
     with patch("mtrl.training.selection.find_fallback", short_endings):
         mtrl.train("test/coin", model=tiny, out=out, steps=2, **KEYS)
+    assert any(step.get("grad_norm") for step in log_of(out, "metrics.jsonl", "train"))
     return out
 
 

@@ -30,7 +30,7 @@ class RemoteHost:
     def __init__(self, placement: Placement, in_a_thread: bool, overlaps: bool):
         self._placement, self._in_a_thread = placement, in_a_thread
         self._thread = Worker() if overlaps else None
-        self._seat: Seat | None = placement.take_a_seat(in_a_thread)
+        self._seat: Seat | None = placement.take_a_seat()
         self._past: list[tuple[HostCall, Any]] = []
         self._latest, self._deaths, self._furthest = HostReply(), 0, 0
         self._journal: Journal | None = None
@@ -80,7 +80,8 @@ class RemoteHost:
         journal, started = self._journal, monotonic()
         ahead = journal.ahead if journal else ()
         entries = list(takewhile(_SESSIONS_KINDS.isdisjoint, ahead))
-        call = HostCall(method, arguments, entries + [_MORE_FOLLOWS] * (len(ahead) > len(entries)))
+        last = [_MORE_FOLLOWS] if len(ahead) > len(entries) else []
+        call = HostCall(method, arguments, entries + last, self._in_a_thread)
         if self._thread:
             future = self._thread.submit(partial(self._reply_to, call))
             reply = await Pending(future, outside="environment")
@@ -108,7 +109,7 @@ class RemoteHost:
 
     def _replayed(self) -> Seat:
         """A new seat, where the episode has come as far as it had. No recorded call runs again."""
-        seat = self._seat = self._placement.take_a_seat(self._in_a_thread)
+        seat = self._seat = self._placement.take_a_seat()
         for call, value in self._past:
             if not (reply := seat.ask(call)):
                 self._note_a_death()

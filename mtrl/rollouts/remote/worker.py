@@ -28,6 +28,7 @@ from mtrl.runtime.background import Worker
 from mtrl.types import Task
 
 _T = TypeVar("_T")
+SECONDS_TO_GATHER = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class HostCall:
     arguments: dict[str, Any]
     entries: Sequence[Entry] = ()
     """What the journal holds for this call, if the call was made before."""
+    in_a_thread: bool = False
 
 
 @dataclass
@@ -51,6 +53,12 @@ class HostReply:
     notices: list[str] = field(default_factory=list)
 
 
+Batch = dict[str, HostCall | None]
+"""By episodes. None asks again for the reply to a call that was still running."""
+Replies = dict[str, HostReply | None]
+"""None if this process does not know the episode, because it has taken a dead one's place."""
+
+
 def digest_of(tasks: Sequence[Task]) -> str:
     listing = [(task.id, task.question, task.answers) for task in tasks]
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
@@ -63,6 +71,7 @@ class EnvWorker:
         self._thread = Worker()
         self._pools: dict[str, EnvPool] = {}
         self._episodes: dict[str, tuple[EnvHost, Excerpt, ExitStack]] = {}
+        self._running: dict[str, asyncio.Task[HostReply | None]] = {}
         self._notices = SimpleQueue[logging.LogRecord]()
         logging.getLogger("mtrl").addHandler(QueueHandler(self._notices))
 
@@ -75,13 +84,31 @@ class EnvWorker:
             return f"the worker on {gethostname()} cannot make the environment: {cause}"
         return None
 
-    async def call(
-        self, env: str, episode: str, in_a_thread: bool, call: HostCall
-    ) -> HostReply | None:
-        """None if this process does not know the episode, because it has taken another's place."""
+    async def exchange(self, env: str, batch: Batch) -> Replies:
+        """Start the calls, and return soon after the first has ended, with all that have."""
+        running = self._running
+        for episode, call in batch.items():
+            if call:
+                running[episode] = asyncio.create_task(self._reply_to(env, episode, call))
+        if unknown := batch.keys() - running.keys():
+            return dict.fromkeys(unknown)
+        calls = {episode: running[episode] for episode in batch}
+        if (await asyncio.wait(calls.values(), return_when=asyncio.FIRST_COMPLETED))[1]:
+            await asyncio.wait(calls.values(), timeout=SECONDS_TO_GATHER)
+        return {e: running.pop(e).result() for e, call in calls.items() if call.done()}
+
+    async def release(self, episode: str) -> None:
+        if episode in self._episodes:
+            await self._in_the_thread(self._episodes.pop(episode)[2].close)
+
+    async def unload(self, env: str) -> None:
+        if env in self._pools:
+            await self._in_the_thread(self._pools.pop(env).close)
+
+    async def _reply_to(self, env: str, episode: str, call: HostCall) -> HostReply | None:
         if call.method == "reset" and env in self._pools and episode not in self._episodes:
             try:
-                await self._in_the_thread(self._lend, env, episode, in_a_thread)
+                await self._in_the_thread(self._lend, env, episode, call.in_a_thread)
             except Exception as error:
                 return HostReply(error=SetupError(f"on {gethostname()}: {named(error)}"))
         if episode not in self._episodes:
@@ -101,14 +128,6 @@ class EnvWorker:
         while not self._notices.empty():
             reply.notices.append(self._notices.get().getMessage())
         return reply
-
-    async def release(self, episode: str) -> None:
-        if episode in self._episodes:
-            await self._in_the_thread(self._episodes.pop(episode)[2].close)
-
-    async def unload(self, env: str) -> None:
-        if env in self._pools:
-            await self._in_the_thread(self._pools.pop(env).close)
 
     def _load(self, env: str, package: bytes, digest: str) -> None:
         if env not in self._pools:
