@@ -54,7 +54,7 @@ def resolve_config(env: str, keys: Mapping[str, Any], out: Path | None, resume: 
     keys = merge_keys(usual_keys(env, keys) | defaults, keys)
     if not out:
         return EvalConfig.parse(keys, "eval")
-    if launcher.is_first_rank():  # another machine's folder holds only journals
+    if launcher.rank_count() == 1:  # ranks must fail together, in agree_on_resuming
         require_empty(out)
     note_a_new_start(out, resume)
     return parse_keys(EvalConfig, keys, "eval")
@@ -70,7 +70,8 @@ def claimed(
     for rival in rivals:
         digests |= {f"{role} against".strip(): d for role, d in rival.inference.digests.items()}
     fingerprint = Fingerprint.of({first.config.split: envs.by_name}, digests)
-    agree_on_resuming(out, (out / EVAL_CONFIG).is_file(), first.inference.ranks)
+    resumes = (out / EVAL_CONFIG).is_file()
+    agree_on_resuming(out, resumes, first.inference.ranks, lambda: require_empty(out))
     fingerprint.require_as_in(out)
     with ExitStack() as stack:
         if launcher.is_first_rank():

@@ -19,7 +19,7 @@ from mtrl.files.records import is_url
 from mtrl.redaction import is_the_same, redacted
 from mtrl.runs.folder import CONFIG, JOURNALS, RunFolder, read_config
 from mtrl.runs.migrations import resumed_config
-from mtrl.runtime.launcher import Ranks, is_first_rank
+from mtrl.runtime.launcher import Ranks, rank_count
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
@@ -61,7 +61,7 @@ def resolve_config(
     run = RunFolder(out.expanduser() if out else default_folder(env, trainer, resume))
     if not (resume and run.is_run):
         config = parse_keys(config_class(trainer), given, "train")
-        if is_first_rank():  # another machine's folder holds only journals
+        if rank_count() == 1:  # ranks must fail together, in agree_on_resuming
             run.require_unused()
         note_a_new_start(run.path, resume)
         return run, config
@@ -72,13 +72,16 @@ def resolve_config(
     )
 
 
-def agree_on_resuming(folder: Path, resumes: bool, ranks: Ranks) -> None:
+def agree_on_resuming(
+    folder: Path, resumes: bool, ranks: Ranks, require_unused: Callable[[], None]
+) -> None:
     """Each machine may have a folder of its own, with the journals of some earlier run."""
     if len(set(ranks.gather(resumes))) > 1:
         raise UsageError(f"{folder}: the ranks must all see this folder to resume")
-    if not (ranks.once((folder / JOURNALS).exists) or resumes):  # then they are not the first's
-        shutil.rmtree(folder / JOURNALS, ignore_errors=True)
-    ranks.gather(None)
+    if not resumes and rank_count() > 1:
+        ranks.once(require_unused)
+        shutil.rmtree(folder / JOURNALS, ignore_errors=True)  # the first rank sees none
+        ranks.gather(None)
 
 
 def note_a_new_start(folder: Path, resume: bool) -> None:

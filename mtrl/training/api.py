@@ -115,7 +115,7 @@ def open_run(
             config, ranks, is_alone and suits_a_server and issubclass(kind, OnPolicy)
         )
         run = RunFolder(ranks.gather(run.path)[0], read_only=not ranks.is_first)
-        agree_on_resuming(run.path, resume and run.is_run, ranks)
+        agree_on_resuming(run.path, resume and run.is_run, ranks, run.require_unused)
 
         envs = stack.enter_context(pool_of(env, config, "train"))
         test = stack.enter_context(pool_of(env, config, "test"))
