@@ -26,8 +26,8 @@ from mtrl.rollouts.limits import Limits
 mtrl.register(HELPERS / "coin.yaml")
 PYTHON = ["unshare", "--map-user=1000", "--map-group=1000", sys.executable]  # an ordinary user's
 WITH_MTRL = {"PYTHONPATH": str(ROOT), "MTRL_REGISTRY": "coin.yaml"}
-KEYS = {"device": "cpu", "max_turn_tokens": 40, "warmup": 40, "eval_episodes": 4, "journal": True}
-KEYS |= {"tasks_per_step": 4, "group_size": 4, "lora_rank": 0, "sft_learning_rate": 1e-2}
+KEYS = {"device": "cpu", "max_turn_tokens": 40, "warmup": 2, "eval_episodes": 4, "journal": True}
+KEYS |= {"tasks_per_step": 4, "group_size": 4, "lora_rank": 0, "sft_learning_rate": 1e-4}
 # Ray is told each node's address, and its home holds a cluster's config. It then neither looks for
 # the way to a public address nor asks the clouds' metadata addresses where it is.
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -43,18 +43,18 @@ def flags(keys):
 
 
 @pytest.fixture(scope="module")
-def nodes(tiny):
+def nodes(warmed):
     with two_nodes() as nodes:
         for node in nodes:
-            shutil.copytree(tiny, node.home / "tiny-model")
+            shutil.copytree(f"{warmed}/model", node.home / "tiny-model")
         yield nodes
 
 
 @pytest.fixture(scope="module")
-def alone(tiny, tmp_path_factory, short_endings):
+def alone(warmed, tmp_path_factory, short_endings):
     out = tmp_path_factory.mktemp("alone") / "run"
     with patch("mtrl.training.selection.find_fallback", short_endings):
-        mtrl.train("test/coin", model=tiny, out=out, steps=2, **KEYS)
+        mtrl.train("test/coin", model=f"{warmed}/model", out=out, steps=2, **KEYS)
     assert any(step.get("grad_norm") for step in log_of(out, "metrics.jsonl", "train"))
     return out
 

@@ -123,14 +123,15 @@ def test_an_episode_that_always_kills_its_worker_is_left_unscored(tmp_path):
     assert (episode.ending, episode.failure) == ("failed", "its worker died 3 times in a row")
 
 
-def test_training_and_evaluation_equal_those_in_one_process(tiny, tmp_path):
-    keys = {"model": tiny, "device": "cpu", "max_turn_tokens": 6}
-    steps = {"steps": 2, "warmup": 0, "tasks_per_step": 2, "group_size": 2, "eval_episodes": 2}
+def test_training_and_evaluation_equal_those_in_one_process(warmed, tmp_path):
+    keys = {"model": f"{warmed}/model", "device": "cpu", "max_turn_tokens": 32}
+    steps = {"steps": 2, "warmup": 0, "tasks_per_step": 2, "group_size": 4, "eval_episodes": 2}
     logs = []
     for workers in (0, 2):
         run, scored = tmp_path / f"run-{workers}", tmp_path / f"scored-{workers}"
         mtrl.train("test/coin", out=run, env_workers=workers, **keys, **steps)
-        mtrl.evaluate("test/coin", out=scored, env_workers=workers, temperature=1, **keys)
+        mtrl.evaluate("test/coin", out=scored, env_workers=workers, episodes=4, **keys)
+        assert any(step.get("grad_norm") for step in log_of(run, "metrics.jsonl", "train"))
         logs.append([log_of(out, "episodes.jsonl") for out in (run, scored)])
     assert all(logs[0])
     assert logs[0] == logs[1]
