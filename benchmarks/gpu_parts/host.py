@@ -46,6 +46,9 @@ class _NoModel:
         hidden = torch.zeros(*input_ids.shape, 1)
         return SimpleNamespace(last_hidden_state=hidden, logits=tree_pass or self._head(hidden))
 
+    def modules(self) -> list[torch.nn.Module]:
+        return [self._head]
+
     def get_output_embeddings(self) -> torch.nn.Linear:
         return self._head
 

@@ -1,4 +1,3 @@
-import json
 import os
 import socket
 import subprocess
@@ -64,14 +63,14 @@ def test_the_action_is_a_tool_whose_whole_schema_is_shown(make):
         "left",
         "right",
     ]
-    assert system["content"].startswith("Walk environment\nWalk along the line.")
-    assert json.dumps(parameters) in system["content"]
+    assert system["content"] == "Walk environment"
+    assert tool["function"]["description"].startswith("Walk along the line.")
     assert opening["content"] == "position: 0\ngoal: 4"
 
 
 def test_options_change_what_the_policy_is_shown(make):
     system, opening = make("walk", instructions="Find it.", hide="goal").reset()[0]
-    assert system["content"].startswith("Find it.\n")
+    assert system["content"] == "Find it."
     assert opening["content"] == "position: 0"
 
 

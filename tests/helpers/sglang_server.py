@@ -36,6 +36,7 @@ class SGLangStandIn(Engine):
         add("model")
         add("--host", default="127.0.0.1")
         add("--port", type=int, default=30000)
+        add("--grammar-backend", choices=["xgrammar", "outlines", "llguidance", "none"])
         add("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
         add("--tp-size", "--tensor-parallel-size", type=int, default=1)
         add("--log-level-http")

@@ -38,6 +38,7 @@ class VLLMStandIn(Engine):
         add("model")
         add("--host")
         add("--middleware")
+        add("--structured-outputs-config.backend", choices=["auto", "xgrammar", "guidance"])
         add("--port", type=int, default=8000)
         add("--dtype", choices=["auto", "bfloat16", "float16", "float32"], default="auto")
         add("--max-model-len", default="auto")

@@ -58,7 +58,7 @@ def test_a_wide_model_reads_a_prompt_of_several_passes(wide, precision, monkeypa
 def test_large_blocks_of_attention_give_the_same_gradient_through_products(wide, monkeypatch):
     policy, rows, results = policy_of(wide, precision="fp32"), branching_rows(), []
     for by_products in (False, True):
-        monkeypatch.setattr(attention, "_suits_products", lambda *_, own=by_products: own)
+        monkeypatch.setattr(attention, "_takes_products", lambda *_, takes=by_products: takes)
         results.append(gradients(policy.model, policy.outputs(rows, 1, 230), rows))
     assert 0 < (results[0] - results[1]).norm() < 1e-5 * results[0].norm()
     assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
