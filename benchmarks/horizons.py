@@ -58,9 +58,8 @@ TASKS = {
 def warm_start(task: Task, out: Path) -> Path:
     """`tiny` as a folder, which spares each run the demonstrations that find it in the cache."""
     if not (out / "model").exists():
-        mtrl.train(
-            task.env, out=out, resume=True, progress=False, **_KEYS | task.keys | {"steps": 0}
-        )
+        keys: dict[str, Any] = _KEYS | task.keys | {"steps": 0}
+        mtrl.train(task.env, out=out, resume=True, progress=False, **keys)
     return out / "model"
 
 
@@ -72,7 +71,8 @@ def race(task: Task, model: Path, trainer: str, seed: int) -> dict[str, Any]:
         clock.append(process_time())
         return len(scores) < WINDOW or fmean(scores[-WINDOW:]) < task.threshold
 
-    keys = _KEYS | task.keys | Variant.parse(trainer).keys() | {"model": str(model), "seed": seed}
+    keys: dict[str, Any] = _KEYS | task.keys | Variant.parse(trainer).keys()
+    keys |= {"model": str(model), "seed": seed}
     with TemporaryDirectory() as out:
         mtrl.train(task.env, out=out, callbacks=[is_short_of_it], progress=False, **keys)
     # No callback marks the start of the first step, so it counts as an average one.

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
+from typing import cast
 
 import gymnasium as gym
 
 from mtrl.chat.actions import call_text
+from mtrl.envs import ChatEnv
 
 
 def main(rounds: int = 50, turns: int = 300) -> None:
@@ -20,7 +22,7 @@ def main(rounds: int = 50, turns: int = 300) -> None:
         seconds[name].append(perf_counter() - started)
 
     with gym.make("mtrl:mtrl/terminal", max_turns=turns + 9) as made:
-        env = made.unwrapped
+        env = cast(ChatEnv, made.unwrapped)
 
         def write() -> None:
             env.step(call_text("bash", {"command": "echo a line >> notes.txt"}))

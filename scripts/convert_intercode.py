@@ -83,12 +83,13 @@ def convert(source: Path, out: Path) -> dict[str, list[str]]:
             rows = _rows_of(file)
             # A second round, later, finds the golds that depend on the clock or on chance.
             rounds = [[_effect_of(gold, shell, image) for _, gold in rows] for _ in range(2)]
-            for index, (row, effect, again) in enumerate(zip(rows, *rounds, strict=True)):
+            for index, (query, gold) in enumerate(rows):
+                effect, again = (effects[index] for effects in rounds)
                 name = f"fs{number}-{index:02}"
                 if fault := effect.fault or "gives another result each time" * (effect != again):
                     outcomes[f"left out, because the gold {fault}"].append(name)
                 else:
-                    _write(out / name, common | _task(*row, effect))
+                    _write(out / name, common | _task(query, gold, effect))
                     outcomes["written"].append(name)
     return outcomes
 

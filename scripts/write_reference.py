@@ -112,7 +112,8 @@ def settings_page() -> Iterator[str]:
     in_groups: list[Model] = [
         group
         for group in vars(groups).values()
-        if inspect.isclass(group) and group.__module__ == groups.__name__
+        if inspect.isclass(group) and issubclass(group, BaseModel)
+        if group.__module__ == groups.__name__
     ]
     for group in in_groups:
         inherited = [other for other in in_groups if other in group.__bases__]
