@@ -92,7 +92,7 @@ def export_checkpoint(path: Path, which: str, out: Path) -> dict[str, Any]:
 def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], when: str) -> str:
     env, config = config_of(run)
     played = [e for e in read_episodes(run, "base") if e.messages and role in ("", e.role)]
-    episode, in_tags = next(iter(played), None), policy.renderer.tool_format == "tags"
+    episode, in_tags = played[0] if played else None, policy.renderer.tool_format == "tags"
     hub_name = "" if Path(policy.source).exists() else f"base_model: {policy.source}\n"
     model, trainer = (_without_folders(name) for name in (config.model, config.trainer))
     commands = ['transformers serve "$PWD"']
@@ -112,7 +112,7 @@ def _card(policy: Policy, run: RunFolder, role: str, scores: Mapping[str, Any], 
         )
         + " Give it this system prompt and these tools.",
     ]
-    if any(turn.grammar for episode in played for turn in episode.turns):
+    if any(turn.grammar for each in played for turn in each.turns):
         sections.append(_UNDER_A_GRAMMAR)
     if episode and episode.messages[0]["role"] == "system":
         sections += ["## System prompt", _fenced(message_text(episode.messages[0]), "text")]

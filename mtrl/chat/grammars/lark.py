@@ -145,7 +145,7 @@ class _Writer:
         }
         return self._rule(f"%json {json.dumps(whole)}")
 
-    def _prose(self, opener: str | None = None) -> str:
+    def _prose(self, opener: str) -> str:
         """Any text in which no call begins. Some of mtrl's tags may be control tokens."""
         without = f" & ~({_ANYTHING} {_quoted(opener)} {_ANYTHING})" if opener else ""
         text = self._rule(_ANYTHING + without, "TEXT")
