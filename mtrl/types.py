@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -292,6 +292,8 @@ class Episode:
     """The beginning of the task's question, which the first message may bury."""
     partner_turns: list[tuple[int, str, str]] = field(default_factory=list, kw_only=True)
     """In a game with a fixed partner: the policy's turns before each, its role, and its text."""
+    demonstration: list[Turn] = field(default_factory=list, kw_only=True)
+    """On one episode of a group in which all failed: the turns that the policy imitates."""
 
     def sampled_messages(self) -> Iterator[tuple[Message, bool]]:
         """Each message, and whether it is one of the policy's turns."""
@@ -331,6 +333,12 @@ def contexts_of(turns: Iterable[Turn]) -> Iterator[list[Turn]]:
         run.append(turn)
     if run:
         yield run
+
+
+def turns_within(turns: Sequence[Turn], tokens: int | None) -> list[Turn]:
+    """The first turns of one context, as far as they fit whole."""
+    ends = accumulate(len(turn.prompt_ids) + len(turn.ids) for turn in turns)
+    return [turn for turn, end in zip(turns, ends, strict=True) if not tokens or end <= tokens]
 
 
 def context_ids(earlier: Sequence[Turn], turn: Turn) -> list[int]:

@@ -14,7 +14,7 @@ from mtrl.config.base import DataSource, PathText
 from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.sql import datasets, world
 from mtrl.envs.sql.database import Database, QueryError, QueryResult
-from mtrl.envs.sql.replies import query_in, unfenced
+from mtrl.envs.sql.replies import query_in, tidied, unfenced
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, as_compared, execution_match
 from mtrl.text import shorten
@@ -135,9 +135,10 @@ class Sql(ChatEnv):
 
     def demonstrate(self) -> str:
         if not self.transcript.steps and self.options.max_turns > 1:
-            call = actions.call_text("query", {"sql": self.task.probe})
+            call = actions.call_text("query", {"sql": tidied(self.task.probe)})
             return self.with_thought("I will look at the data.", call)
-        return self.with_thought("I can answer now.", actions.answer_text(self.task.answers[0]))
+        answer = actions.answer_text(tidied(self.task.answers[0]))
+        return self.with_thought("I can answer now.", answer)
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
         def trying(sql: str) -> list[str]:

@@ -80,6 +80,12 @@ def show_training(result: Mapping[str, Any]) -> None:
         out.print(f"The model is that of step {result['chosen_step']}, the best on validation.")
     if gain := gain_text(result):
         out.print(gain)
+    if (imitated := result["imitated"])["groups"]:
+        share = imitated["tokens"] / (imitated["tokens"] + result["tokens"])
+        out.print(
+            f"In {imitated['groups']:,} groups that failed, the model also imitated a "
+            f"demonstration. Those were {share:.0%} of the tokens."
+        )
     _show_judging(result)
     folder = Path(result["out"])
     out.print(f"Model: {folder / MODEL}\nCurve: {folder / CURVE}", soft_wrap=True)

@@ -52,6 +52,8 @@ class RolloutSettings(BatchSettings):
 class RLSettings(RolloutSettings):
     """The loss, and the size of a step."""
 
+    imitation: float | None = Field(None, ge=0)
+    """Where a whole group fails, the weight of its task's demonstration: in mt-grpo 1, else 0."""
     information_gain: float = Field(0.0, ge=0)
     """The weight of a turn reward for making the right answer more likely. It needs no evidence."""
     max_kl: float = Field(0.04, gt=0)

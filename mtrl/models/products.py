@@ -203,9 +203,9 @@ def target_logprobs(
     head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None = None
 ) -> Tensor:
     """`allowed` is a grammar's masks, as `packed` gives them."""
-    is_frozen = type(head) is nn.Linear and not any(p.requires_grad for p in head.parameters())
-    if is_frozen and hidden.requires_grad:
-        return _with_slope(head, temperature, hidden, targets, allowed)
+    is_frozen = not any(p.requires_grad for p in head.parameters())
+    if type(head) is nn.Linear and (is_frozen or not torch.is_grad_enabled()):
+        return _by_slices(head, temperature, hidden, targets, allowed)
     chunk = partial(checkpoint, _plain, use_reentrant=False) if hidden.requires_grad else _plain
     logits = LOGITS_PER_CHUNK * (1 if hidden.is_cpu else _ON_AN_ACCELERATOR)
     count = max(1, -(-len(hidden) * head.out_features // logits))
@@ -221,7 +221,7 @@ def _plain(
     return logprobs.gather(1, targets[:, None])[:, 0]
 
 
-def _with_slope(
+def _by_slices(
     head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None
 ) -> Tensor:
     """For a frozen head: take the gradient now, and backward needs no logits at all.
@@ -251,9 +251,12 @@ def _with_slope(
             # Without the target's own share, a near-certain token keeps its small gradient exact.
             odds.scatter_(1, column, odds.gather(1, column) * ~is_here)
             others = others * shrink + odds.sum(1, keepdim=True)
-            add_product(mixed.mul_(shrink), odds, weight.T)
+            if hidden.requires_grad:
+                add_product(mixed.mul_(shrink), odds, weight.T)
         total = others + (chosen - largest).exp()
+        logprobs: Tensor = (chosen - largest - total.log())[:, 0]
+        if not hidden.requires_grad:
+            return logprobs
         slope = (others * head.weight[targets] - mixed) / (total * temperature)
     tangent = (hidden * slope).sum(1)
-    result: Tensor = (chosen - largest - total.log())[:, 0] + (tangent - tangent.detach())
-    return result
+    return logprobs + (tangent - tangent.detach())

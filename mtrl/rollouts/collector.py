@@ -12,8 +12,9 @@ from pathlib import Path
 from mtrl.config.commands import TrainConfig
 from mtrl.errors import EnvFailure
 from mtrl.rollouts.actors import Inference
-from mtrl.rollouts.crashes import lower_rewards_that_raised
 from mtrl.rollouts.groups import GroupRequest, GroupResult, OnFinished, RolloutWorker
+from mtrl.rollouts.imitation import Imitation
+from mtrl.rollouts.judging import lower_rewards_that_raised
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream, TaskSource
@@ -70,11 +71,13 @@ class Collector:
         set_aside: Collection[int] = (),
         asks_the_expert: bool = False,
         journals: Path | None = None,
+        imitation: Imitation | None = None,
     ):
         """The tasks that are `set_aside` are never trained on. `journals` is a folder."""
         self._config, self.envs, self.inference = config, envs, inference
         self.limits = Limits.of(config, *inference.contexts)
         self._asks_the_expert, self.set_aside = asks_the_expert, set_aside
+        self._imitation = imitation
         is_long = envs.max_turns > _SHORT_EPISODE or bool(config.segment_turns)
         self.journals = (
             journals if (is_long if config.journal is None else config.journal) else None
@@ -99,6 +102,9 @@ class Collector:
             share = partial(_play_share, requests, self.envs, self.inference, step)
             results = _from_all_ranks(self.inference, share)
         episodes = _episodes_of(results)
+        for request, result in zip(requests, results, strict=True):
+            if self._imitation:
+                self._imitation.add_a_stored_chat(result.episodes, request.task)
         if self.tasks.sampler:
             role, *others = self.inference.digests or [""]  # in a game, the role that begins counts
             counted = [e for e in unaided(episodes) if e.role == role or not others]
@@ -150,6 +156,7 @@ class Collector:
             config.solved_prefixes,
             self._asks_the_expert,
             self.journals and self.journals / journal,
+            imitates=bool(self._imitation and self._imitation.may_ask_the_expert(task)),
         )
 
     def _requests(self, step: int, name: str = "") -> list[GroupRequest]:

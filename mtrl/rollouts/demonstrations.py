@@ -67,6 +67,24 @@ class Demonstrations:
         self.distinct = min(len(self._order.items), most or len(kinds))
         self._few = self._order.take(0, self.distinct) if most else []
 
+    def may_ask_the_expert(self, task: int) -> bool:
+        return self._chats is None and (not self._few or task in self._few)
+
+    def stored_for(self, task: Task) -> Conversation | None:
+        """A chat of the file or the run that asks the task's question."""
+        found = [self._by_question[key] for key in _keys_of_a_task(task) & self._by_question.keys()]
+        if not (found and self._chats):
+            return None
+        chat = self._as_a_plain_chat(self._chats[min(found)])
+        return Conversation(in_tags(chat, chat.tools), chat.tools)
+
+    @cached_property
+    def _by_question(self) -> dict[bytes, int]:
+        if self._chats is None:
+            return {}
+        usable = self._few or range(len(self._chats))
+        return {key: index for index in usable for key in _keys_of_a_chat(self._chats[index])}
+
     def take(self, start: int, count: int) -> list[Conversation]:
         if self._few:
             places = (divmod(place, len(self._few)) for place in range(start, start + count))

@@ -14,10 +14,8 @@ import numpy as np
 
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
-from mtrl.rollouts.crashes import put_crashes_last
-from mtrl.rollouts.judging import ask_the_judges
+from mtrl.rollouts.judging import Rollout, ask_the_judges, put_crashes_last
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.played import Rollout
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.prefixes import from_a_solved_prefix
 from mtrl.rollouts.session import CurrentStep, EpisodeRequest, Session, rollout
@@ -48,6 +46,8 @@ class GroupRequest:
     """The beginning of the names of its journal files."""
     segments_emitted: list[int] | None = None
     """To resume a group: for each episode, the segments that are only replayed."""
+    imitates: bool = False
+    """Whether the expert demonstrates the task if no episode solves it."""
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,20 @@ class RolloutWorker:
             trunk.release()
         if group.request.solved_prefixes and not any(map(_was_solved, group.sessions)):
             await self._play_all(group, await self._from_a_solved_prefix(group))
+        if group.request.imitates and not any(map(_was_solved, group.sessions)):
+            await self._demonstrate(group)
         group.has_ended = True
+
+    async def _demonstrate(self, group: _Group) -> None:
+        """One that only states the answer is left out. It would teach the policy to guess."""
+        if not (scored := [s.played for s in group.sessions if s.played and not s.has_failed]):
+            return
+        start = replace(group.starts[0], journal=None, is_the_experts=True)
+        session = Session(start, group.request.limits, self._step)
+        await self._play(group.request, session)
+        if session.played and _was_solved(session):
+            turns = [replace(turn, copied=False) for turn in session.played.episodes[0].turns]
+            scored[0].episodes[0].demonstration = turns if len(turns) > 1 else []
 
     async def _from_a_solved_prefix(self, group: _Group) -> list[EpisodeRequest]:
         member = group.starts[0].env

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mtrl.errors import Crash, EnvFailure, NotReplayable, UsageError
+from mtrl.errors import Crash, EnvFailure, NoDemonstrator, NotReplayable, UsageError
 from mtrl.files.journal import Journal
 from mtrl.redaction import scrubbed
 from mtrl.rollouts.actors import Actor, Chat, Reply
@@ -51,6 +51,9 @@ async def rollout(session: "Session", host: EpisodeHost) -> None:
         session.finish(await host.conclude())
     except ServerStopped:
         raise
+    except NoDemonstrator:
+        if not session.start.is_the_experts:  # which may lack a solution for some tasks
+            raise
     except EnvFailure as failure:
         if session.start_over(failure):
             await rollout(session, host)
@@ -90,6 +93,8 @@ class EpisodeRequest:
     """Whether each turn also records what the expert would have done."""
     prefix: Sequence[str] = ()
     """The expert's actions, which stand in for the first turns."""
+    is_the_experts: bool = False
+    """Whether the expert takes every turn, as a demonstration."""
 
 
 @dataclass
@@ -358,6 +363,8 @@ class Session:
         actor, number = self._step.actor(self._role), len(chat.episode.turns)
         if number < len(self.start.prefix):
             return actor.take_over(chat, turn, self.start.prefix[number])
+        if self.start.is_the_experts:
+            return actor.take_over(chat, turn, await self._host.demonstrate())
         if self.start.asks_the_expert:
             turn.expert_ids = actor.written(chat, turn, await self._host.demonstrate())
         return await actor.write(chat, turn, room, self._journal)

@@ -54,6 +54,9 @@ class RunState(BaseModel):
     steps: int = 0
     tokens: int = 0
     """The tokens sampled so far, which count against `token_budget`."""
+    imitated_groups: int = 0
+    imitated_tokens: int = 0
+    """Those of the demonstrations that failed groups got."""
     scored_at: int = 0
     """`tokens` at the last scoring between steps."""
     scores: dict[str, dict[str, Any]] = {}

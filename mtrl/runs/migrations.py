@@ -58,6 +58,8 @@ def resumed_config(keys: dict[str, Any], path: Path, settings: Container[str]) -
             f"Warning: an earlier release began {path.parent}. It goes on under today's rules for "
             "answers, credit and the size of a step; see CHANGELOG.md."
         )
+    if "imitation" in settings:  # a run that began without it goes on so
+        keys = {"imitation": 0.0, **keys}
     if "sampler" in settings and not keys.get("vllm_url"):
         return {"sampler": "local", **keys}  # 510e928 had no such setting, and started no server
     return keys

@@ -22,6 +22,8 @@ from mtrl.models.sources import load_policies, load_policy, suited_to_model
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.demonstrations import Demos, demonstrations_of
 from mtrl.rollouts.environments import note_unshared_settings, pool_of
+from mtrl.rollouts.imitation import Imitation
+from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.faults import with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint, keys_of, stored_key
@@ -151,8 +153,12 @@ def open_run(
         if is_alone:
             preflight.note_what_will_not_do(config, kind, policies, demos)
         asks_the_expert = issubclass(kind, OnPolicy) and kind.asks_the_expert
+        imitation = None
+        if preflight.imitates_in_failed_groups(config, kind, policies, demos, is_alone):
+            [policy], context = policies.values(), Limits.of(config, *inference.contexts).context
+            imitation = Imitation(demos, envs, policy.renderer, context)
         collector = Collector(
-            config, envs, inference, set_aside, asks_the_expert, run.path / JOURNALS
+            config, envs, inference, set_aside, asks_the_expert, run.path / JOURNALS, imitation
         )
         collecting.callback(collector.close)
         preflight.note_unused_staleness(keys, config, collector)

@@ -59,13 +59,29 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
         "distinct_episodes": len(distinct) / max(1, len(scored)),
         "reward_std": _mean(pstdev(episode.reward for episode in group) for group in groups),
         "groups_without_signal": _mean(
-            not any(turn.advantage for episode in group for turn in episode.turns)
+            not _has_signal(group)
             for group in groups
             if any(turn.advantage is not None for episode in group for turn in episode.turns)
         ),
+        "tokens_without_signal": _share_without_signal(groups),
+        **_imitated(episodes),
         # The mean surprise of sampled tokens estimates entropy without bias, and costs nothing.
         "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs),
     }
+
+
+def _share_without_signal(groups: Sequence[Sequence[Episode]]) -> float | None:
+    """Of the sampled tokens, those in groups that have neither credit nor a demonstration."""
+    if all(turn.advantage is None for group in groups for e in group for turn in e.turns):
+        return None
+    idle = sum(e.sampled_tokens for group in groups if not _has_signal(group) for e in group)
+    return idle / max(1, sum(episode.sampled_tokens for group in groups for episode in group))
+
+
+def _imitated(episodes: Sequence[Episode]) -> Metrics:
+    shown = [episode.demonstration for episode in episodes if episode.demonstration]
+    tokens = sum(len(turn.ids) for turns in shown for turn in turns if not turn.copied)
+    return {"imitated_groups": len(shown), "imitated_tokens": tokens} if shown else {}
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -144,7 +160,7 @@ class Stall:
 
 
 def _has_signal(group: Sequence[Episode]) -> bool:
-    return any(turn.advantage for episode in group for turn in episode.turns)
+    return any(e.demonstration or any(turn.advantage for turn in e.turns) for e in group)
 
 
 def _likely_cause(groups: Sequence[Sequence[Episode]], config: TrainConfig) -> str:

@@ -149,6 +149,8 @@ class Loop:
             )
         state.steps, state.tokens = state.steps + 1, state.tokens + tokens
         state.judging += judge_usage(episodes)
+        state.imitated_groups += int(metrics.get("imitated_groups") or 0)
+        state.imitated_tokens += int(metrics.get("imitated_tokens") or 0)
         for each in trainer.states if self._config.average_weights else ():
             each.average.add(state.steps)
         metrics = rate | metrics | {"total_tokens": state.tokens}
@@ -264,6 +266,7 @@ class Loop:
             "out": str(run.path),
             "steps": state.steps,
             "tokens": state.tokens,
+            "imitated": {"groups": state.imitated_groups, "tokens": state.imitated_tokens},
             "scores": state.scores,
             "gain": paired_gain(state.solved["warmup"], state.solved["final"]),
             "faults": state.faults,

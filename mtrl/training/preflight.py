@@ -10,7 +10,7 @@ from mtrl.config.commands import TINY, RunKeys, TrainConfig
 from mtrl.config.conflicts import Features, features_of, refuse_conflicts
 from mtrl.config.groups import GameSettings
 from mtrl.envs.tasks.splits import split_keys
-from mtrl.errors import NoDemonstrator, UsageError, unknown, warn_once
+from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown, warn_once
 from mtrl.evaluation.scores import held_out_tasks
 from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import Collector
@@ -58,6 +58,46 @@ def with_a_possible_warmup(config: _Keys, demos: Demos, is_needed: bool) -> _Key
         warn_once(f"Note: there is no warm-up, because {error.fact}.")
         return config.model_copy(update={"warmup": 0})
     return config
+
+
+def imitates_in_failed_groups(
+    config: TrainConfig,
+    kind: type[Algorithm],
+    policies: Mapping[str, Policy],
+    demos: Demos,
+    is_alone: bool,
+) -> bool:
+    """A run of a comparison does so only if asked, or one side alone would have the expert."""
+    default = kind.default_imitation if issubclass(kind, OnPolicy) else None
+    # An expert has no thoughts to speak of, and would teach a model to skip its own.
+    loses_thoughts = any(policy.renderer.thinks for policy in policies.values()) and not (
+        config.warmup or config.demos
+    )
+    by_default = config.imitation is None and default and is_alone and not loses_thoughts
+    if not (config.imitation or by_default):
+        return False
+    obstacle: str | None
+    if default is None:
+        obstacle = f"{config.trainer} cannot imitate beside RL"
+    elif config.segment_turns or len(policies) > 1:
+        obstacle = "it needs whole episodes of one role"
+    else:
+        obstacle = _lack_of(demos)
+    if obstacle and config.imitation:
+        warn_once(f"Note: imitation has no effect, because {obstacle}.")
+    return not obstacle
+
+
+def _lack_of(demos: Demos) -> str | None:
+    """Why there are none. In a mixture, one expert is enough."""
+    for part in demos.parts:
+        try:
+            part.take(0, 1)
+        except (NoDemonstrator, EnvFailure) as error:
+            cause = error.fact if isinstance(error, NoDemonstrator) else str(error)
+        else:
+            return None
+    return cause
 
 
 def require_what_the_trainer_reads(

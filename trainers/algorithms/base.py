@@ -68,6 +68,8 @@ class OnPolicy(Algorithm, ABC):
     """Whether it can learn from a segment without waiting for the episode's outcome."""
     asks_the_expert: ClassVar[bool] = False
     """Whether each turn must come with the one that the expert would have taken."""
+    default_imitation: ClassVar[float | None] = None
+    """None if it cannot learn from the demonstration of a group that failed."""
 
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
         """Set the advantage of every turn that is not a copy, if it uses advantages."""

@@ -4,7 +4,7 @@ from mtrl.errors import UsageError
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.learner import Update
-from mtrl.types import Conversation, Row, row_of
+from mtrl.types import Conversation, Row, row_of, turns_within
 
 
 class SFT(Algorithm):
@@ -35,10 +35,6 @@ class SFT(Algorithm):
 
     def _rows(self, chats: list[Conversation]) -> list[Row]:
         """Each chat's turns that fit the context whole. A chat with none is dropped."""
-        limit, rows = self._limits.context, []
-        for turns in (self.policy.renderer.turns(chat, chat.tools) for chat in chats):
-            while turns and limit and sum(len(t.prompt_ids) + len(t.ids) for t in turns) > limit:
-                turns.pop()
-            if turns:
-                rows.append(row_of(turns))
-        return rows
+        written = (self.policy.renderer.turns(chat, chat.tools) for chat in chats)
+        fitting = (turns_within(turns, self._limits.context) for turns in written)
+        return [row_of(turns) for turns in fitting if turns]

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 _TREE_ATTENTION = "mtrl_tree"
 _BEYOND_THE_KERNELS = "position_bias", "sinks", "indices"
-_GATHER_COST = 10  # fetching a key costs about as much as scoring it against this many queries
+_GATHER_COST = 2  # fetching a key costs about as much as scoring it against this many queries
+_CALL_ON_A_CPU = 500_000  # and a call as much as scoring this many features
 # What scaled_dot_product_attention calls on a CPU. Its own backward would keep every block's keys.
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -188,16 +189,14 @@ class BlockAttention:
     """On a CPU, backward fetches a block's keys again, so that no copy of them is kept."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device):
-        if device.type == "cpu":
-            blocks = blocks_of(spans, call_cost=1_500)
-        else:  # an accelerator scores pairs so fast that few large calls beat many tight ones
-            blocks = blocks_of(spans, call_cost=1_000_000, max_queries=512)
-        self._blocks, self._device = blocks, device
-        self._keys = [self._index(block) for block in blocks]
+        self._spans, self._device = spans, device
+        self._blocks: list[Block] = []
         self._masks: dict[int | None, list[Tensor]] = {}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         window, sinks = scoring.window, scoring.sinks
+        if not self._blocks:
+            self._divide(features=q.shape[1] * q.shape[2])
         # PyTorch's public attention has neither caps nor sinks.
         folds = _has_own_backward(k, v) or bool(scoring.cap) or sinks is not None
         group = q.shape[1] // k.shape[1] if folds else 1
@@ -219,6 +218,13 @@ class BlockAttention:
             for queries, (keys, mask) in zip(q.split(_heights(blocks)), blocks, strict=True)
         ]
         return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def _divide(self, features: int) -> None:
+        if self._device.type == "cpu":
+            self._blocks = blocks_of(self._spans, call_cost=_CALL_ON_A_CPU // features)
+        else:  # an accelerator scores pairs so fast that few large calls beat many tight ones
+            self._blocks = blocks_of(self._spans, call_cost=1_000_000, max_queries=512)
+        self._keys = [self._index(block) for block in self._blocks]
 
     def _index(self, block: Block) -> Tensor | slice:
         if (np.diff(block.keys) == 1).all():

@@ -1,3 +1,0 @@
-from mtrl.rollouts.judging import Rollout
-
-__all__ = ["Rollout"]
