@@ -1,6 +1,6 @@
 """One training step of mt-grpo beside one of TRL's GRPOTrainer.
 
-Both sides get the same warmed-up model, tasks, group size, token limits, precision and LoRA, and
+Both sides get the same model, tasks, group size, token limits, precision and LoRA, and
 take as many optimiser steps. Each step runs in a process of its own, the sides in turn.
 Results go to stdout, and progress to stderr; docs/speed.md explains them.
 """
@@ -27,8 +27,8 @@ class Workload:
     env: str
     episode_tokens: int
     """Room enough for an episode, on average."""
-    trl_on_a_cpu: tuple[str, int]
-    """Its fastest generation and micro-batch on an AMD EPYC with AVX2."""
+    trl_on_a_cpu: tuple[str, int] | None
+    """Its fastest generation and micro-batch on an AMD EPYC with AVX2, if they are known."""
     keys: Keys = field(default_factory=dict)
 
 
@@ -37,10 +37,14 @@ _DEFAULT_RUN = (
     TrainConfig().model_dump(include=_BATCH_KEYS) | registry.require("mtrl/search-qa").train
 )
 _TUNED_ON = "cpu AVX2"
+_DATA = {"hotpotqa": "hotpotqa/hotpot_dev_distractor_v1.json", "spider": "spider"}
+"""Where MTRL_TEST_DATA holds each."""
+_SPIDER_RUN = {"temperature": registry.require("mtrl/sql").train["temperature"]}
 WORKLOADS = {
     "default": Workload("mtrl/search-qa", 512, ("continuous-128", 2), _DEFAULT_RUN),
     "built-in": Workload("mtrl/search-qa", 512, ("continuous-128", 2)),
     "hotpotqa": Workload("mtrl/search-qa", 1536, ("continuous-256", 1)),
+    "spider": Workload("mtrl/sql", 1024, None, _SPIDER_RUN | {"max_turn_tokens": 128}),
     "eight-turn": Workload("speed/eight-turn", 640, ("static", 1)),
     # At this temperature no two episodes agree for long, and no token can be guessed.
     "single-turn": Workload("speed/single-turn", 160, ("generate", 2), {"temperature": 2}),
@@ -52,38 +56,41 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--json", action="store_true", help="print an object keyed by workload")
     add("--hotpotqa", type=Path, help="a HotpotQA file; by default the one in MTRL_TEST_DATA")
+    add("--spider", type=Path, help="a Spider folder; by default the one in MTRL_TEST_DATA")
     add("--workloads", nargs="+", choices=WORKLOADS, help="by default all that have their data")
     add("--repeats", type=_at_least_one, default=3, help="steps of each side, on other tasks each")
     add("--tasks", type=_at_least_one, default=2, help="in a step, but for the workload default")
     add("--group-size", type=int, choices=range(2, 65, 2), default=8, metavar="EVEN")
     add("--model", default=SMOLLM2, help="it is warmed up first")
+    add("--spider-model", default=TrainConfig().model, help="it gets no warm-up")
     tune = "find TRL's fastest settings first; by default unless the CPU has only AVX2"
     add("--tune", action=argparse.BooleanOptionalAction, help=tune)
     arguments = parser.parse_args()
 
-    if arguments.hotpotqa is None and (data := os.environ.get("MTRL_TEST_DATA")):
-        arguments.hotpotqa = Path(data, "hotpotqa", "hotpot_dev_distractor_v1.json")
     named, arguments.workloads = arguments.workloads, arguments.workloads or list(WORKLOADS)
-    if "hotpotqa" in arguments.workloads:
-        if arguments.hotpotqa is None and not named:
-            print("No hotpotqa: give --hotpotqa FILE, or set MTRL_TEST_DATA.", file=sys.stderr)
-            arguments.workloads.remove("hotpotqa")
-        elif arguments.hotpotqa is None or not arguments.hotpotqa.is_file():
-            parser.error(f"--hotpotqa: no such file: {arguments.hotpotqa}")
+    for name in [name for name in arguments.workloads if name in _DATA]:
+        if getattr(arguments, name) is None and (data := os.environ.get("MTRL_TEST_DATA")):
+            setattr(arguments, name, Path(data, _DATA[name]))
+        if (path := getattr(arguments, name)) is None and not named:
+            print(f"No {name}: give --{name} PATH, or set MTRL_TEST_DATA.", file=sys.stderr)
+            arguments.workloads.remove(name)
+        elif path is None or not path.exists():
+            parser.error(f"--{name}: no such file or folder: {path}")
     return arguments
 
 
-def measure(name: str, arguments: argparse.Namespace, model: str, machine: str) -> Figures:
+def measure(name: str, arguments: argparse.Namespace, machine: str) -> Figures:
     workload, on_cpu = WORKLOADS[name], machine.startswith("cpu")
     batch = {"tasks_per_step": arguments.tasks, "group_size": arguments.group_size}
+    model = arguments.spider_model if name == "spider" else warmed_up(arguments.model)
     keys = {"model": model, **batch, **workload.keys}
-    if name == "hotpotqa":
-        keys["data"] = str(arguments.hotpotqa.resolve())
+    if name in _DATA:
+        keys["data"] = str(getattr(arguments, name).resolve())
     ways = generations(
         workload.episode_tokens * keys["tasks_per_step"] * keys["group_size"], on_cpu
     )
     tunes = machine != _TUNED_ON if arguments.tune is None else arguments.tune
-    if tunes or not on_cpu:
+    if tunes or not (on_cpu and workload.trl_on_a_cpu):
         settings = fastest(workload.env, keys | {"seed": arguments.repeats}, ways, on_cpu)
     else:
         way, rows = workload.trl_on_a_cpu
@@ -100,14 +107,13 @@ def measure(name: str, arguments: argparse.Namespace, model: str, machine: str) 
 
 def main() -> None:
     arguments = parse_arguments()
-    model = warmed_up(arguments.model)
     ask = (
         "import torch; from mtrl.models.loading import pick_device; "
         "print(pick_device('auto'), torch.backends.cpu.get_cpu_capability())"
     )
     machine = subprocess.check_output([sys.executable, "-c", ask], text=True).splitlines()[-1]
     try:
-        results = {name: measure(name, arguments, model, machine) for name in arguments.workloads}
+        results = {name: measure(name, arguments, machine) for name in arguments.workloads}
     except StepFailed as failure:
         sys.exit(str(failure))
     print(json.dumps(results, indent=2) if arguments.json else table(results))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.speed.work import Work, clock, matmul_rate
+from benchmarks.speed.work import Work, clock, matmul_rate, seconds_to_read
 from mtrl.models.memory import peak_mb
 from mtrl.types import Episode, Row, row_of
 
@@ -16,7 +16,7 @@ class Meter:
     def __init__(self, model: Any, bf16: bool):
         self._model, self._bf16 = model, bf16
         self._times: list[float] = []
-        self._tokens = [0, 0]
+        self._tokens, self._passes = [0, 0], [0, 0]
         # Neither side is charged for paging in the weights and starting the thread pool.
         with torch.no_grad():
             model(torch.arange(8, device=model.device)[None])
@@ -52,9 +52,12 @@ class Meter:
             "update_flops": learned.flops(model, backward=True),
             "memory_before_mb": self._memory_before,
             "peak_memory_mb": peak_mb(model.device),
+            "rollout_passes": self._passes[0],
+            "seconds_to_read": seconds_to_read(model),
             "matmul_rate": matmul_rate(model.device, self._bf16),
         }
 
     def _count(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         if len(self._times) in (1, 2):
             self._tokens[len(self._times) - 1] += inputs[0].numel()
+            self._passes[len(self._times) - 1] += 1

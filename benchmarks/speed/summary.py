@@ -38,6 +38,9 @@ def _side(steps: Sequence[Figures], rate: float) -> Figures:
     return side | {
         "seconds": seconds,
         "episodes_per_second": side["episodes"] / seconds,
+        "bandwidth_share": side["rollout_passes"]
+        * side["seconds_to_read"]
+        / side["rollout_seconds"],
         "distinct_share": side["distinct_tokens"] / side["tokens"],
         "step_share_of_matmul": (side["rollout_flops"] + side["update_flops"]) / seconds / rate,
         "update_share_of_matmul": side["update_flops"] / side["update_seconds"] / rate,
@@ -55,6 +58,8 @@ _ROWS: dict[str, Callable[[Figures], str]] = {
     "Tokens through the model, rollouts": lambda side: f"{side['rollout_model_tokens']:,.0f}",
     "Tokens through the model, update": lambda side: f"{side['update_model_tokens']:,.0f}",
     "Peak memory, MB": lambda side: f"{side['peak_memory_mb']:,.0f}",
+    "Passes, rollouts": lambda side: f"{side['rollout_passes']:,.0f}",
+    "Their memory-bandwidth floor, of the rollouts": lambda side: f"{side['bandwidth_share']:.0%}",
     "Useful share of the rate, step": lambda side: f"{side['step_share_of_matmul']:.0%}",
     "Useful share of the rate, update": lambda side: f"{side['update_share_of_matmul']:.0%}",
 }

@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.scripted_inference import OneSampler, Request, WholeTurns
 from benchmarks.speed.meter import Meter
-from mtrl.chat.renderers.tags import TagRenderer
+from mtrl.chat.renderers.choice import renderer_for
 from mtrl.config.commands import TrainConfig
 from mtrl.models.loading import pick_device, uses_bf16
 from mtrl.models.lora import lora_config
@@ -25,7 +25,7 @@ from mtrl.rollouts.collector import play
 from mtrl.rollouts.environments import pool_of
 from mtrl.rollouts.groups import requests_for
 from mtrl.rollouts.limits import Limits
-from mtrl.rollouts.tasks import Order, Stream
+from mtrl.rollouts.tasks import Stream, TaskSource
 from mtrl.sampling.sampler import Draw
 from mtrl.trainers.trl.inputs import Columns, columns_of, reward_column
 from mtrl.types import Episode
@@ -43,17 +43,15 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
     tokenizer = AutoTokenizer.from_pretrained(config.model)
     dtype = torch.bfloat16 if bf16 and config.lora_rank else torch.float32
     model = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)
-    renderer = TagRenderer(
-        tokenizer, model.generation_config.eos_token_id, config.max_observation_tokens
-    )
+    renderer = renderer_for(tokenizer, model.generation_config.eos_token_id, config)
     limits = Limits(config.max_turn_tokens, context=model.config.max_position_embeddings)
     count = config.tasks_per_step * config.group_size
     micro_batches = count // settings["per_device_train_batch_size"]
     episodes: list[Episode] = []
 
     def roll_out(prompts: list[str], trainer: Any) -> Columns:
-        order = Order([task.kind for task in envs.env.tasks], [config.seed, Stream.TASKS])
-        tasks, seed = order.take(0, config.tasks_per_step), [config.seed, Stream.ROLLOUTS, 0]
+        tasks = TaskSource(envs, config.seed, (), None).take(0, config.tasks_per_step)
+        seed = [config.seed, Stream.ROLLOUTS, 0]
         inference = OneSampler(renderer, WholeTurns(partial(_generate, trainer)))
         episodes[:] = play(requests_for(tasks, config.group_size, seed, limits), envs, inference)
         meter.sampled()

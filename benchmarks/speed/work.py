@@ -1,4 +1,4 @@
-"""The arithmetic that a batch needs, and the rate at which this machine can do arithmetic."""
+"""The arithmetic that a batch needs, and the rates at which this machine computes and reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mtrl.models.products import is_plain_linear
+from mtrl.models.tree.attention import head_sizes
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.types import Row
 
@@ -40,8 +41,8 @@ class Work:
             return int(2 * weight.numel() * (1 + backward * (1 + weight.requires_grad)))
 
         body = sum(linear(m) for m in model.modules() if is_plain_linear(m) and m is not head)
-        width = config.num_attention_heads * config.head_dim
-        attention = 4 * width * config.num_hidden_layers * (1 + 2 * backward)
+        heads, _, dim = head_sizes(config)
+        attention = 4 * heads * dim * config.num_hidden_layers * (1 + 2 * backward)
         return float(self.tokens * body + self.pairs * attention + self.logits * linear(head))
 
 
@@ -61,3 +62,17 @@ def matmul_rate(device: torch.device, bf16: bool, for_seconds: float = 3) -> flo
         torch.mm(matrix, matrix, out=product)
         count += 1
     return float(2 * side**3 * count / seconds)
+
+
+@torch.no_grad()
+def seconds_to_read(model: Any) -> float:
+    """For the weights of its linear layers, which no decoding pass can do without."""
+    weights = [layer.weight for layer in model.modules() if is_plain_linear(layer)]
+    # As one tensor, or the calls would cost a small model more than its bytes do.
+    words = torch.ones(sum(weight.nbytes for weight in weights) // 4, device=model.device)
+    times = []
+    for _ in range(5):
+        started = clock(model.device)
+        words.sum()
+        times.append(clock(model.device) - started)
+    return min(times)

@@ -1,0 +1,165 @@
+"""Where a whole group fails, the policy also learns from its task's demonstration."""
+
+import json
+
+import pytest
+import torch
+from coin_env import Coin
+from scripted import answer
+from tiny_models import load
+from training import algorithm_for, episode_of, gradient_of, log_of
+
+import mtrl
+from mtrl.chat.actions import call_text
+from mtrl.envs import ChatEnv, KeepLastTurns, Task
+from mtrl.errors import NoDemonstrator, log_once
+from mtrl.runs.episodes import read_episodes
+from mtrl.runs.folder import RunFolder
+from mtrl.types import Turn
+
+QUICK = {"warmup": 0, "lora_rank": 0, "max_turn_tokens": 32, "eval_episodes": 4, "steps": 1}
+PICK = call_text("pick", {"side": "edge"})
+
+
+class OnItsEdge(Coin):
+    """The warmed-up model never says edge, so its rewards tell it nothing."""
+
+    def load_tasks(self):
+        return [Task(str(n), f"Toss {n}?", ("edge",)) for n in range(50)]
+
+    def demonstrate(self):
+        return answer("edge") if self.transcript.steps else PICK
+
+
+class OnlyAnswers(OnItsEdge):
+    def demonstrate(self):
+        return answer("edge")
+
+
+class Mistaken(OnItsEdge):
+    def demonstrate(self):
+        return answer("rim") if self.transcript.steps else PICK
+
+
+class Unshown(OnItsEdge):
+    demonstrate = ChatEnv.demonstrate
+
+
+class Patchy(OnItsEdge):
+    def demonstrate(self):
+        if int(self.transcript.task.id) % 3 == 0:
+            raise NoDemonstrator("it has no solution")
+        if int(self.transcript.task.id) % 3 == 1:
+            raise KeyError("a fault of the expert's")
+        return super().demonstrate()
+
+
+def shown_in(run):
+    """The demonstrations, by their tasks."""
+    episodes = read_episodes(RunFolder(run), "train")
+    return {episode.task_id: episode.demonstration for episode in episodes if episode.demonstration}
+
+
+@pytest.mark.parametrize("normalise", ["token", "sequence"])
+def test_the_gradient_is_that_of_rl_plus_the_weighted_supervised_one(tiny, normalise):
+    def gradient(outcome, demonstration):
+        policy = load(tiny, lora_rank=0)
+        group = [episode_of(policy, [7, 8, 9], outcome), episode_of(policy, [10], 0)]
+        group[1].demonstration = demonstration
+        return gradient_of(algorithm_for(policy, **keys), group)
+
+    keys = {"imitation": 0.5, "normalise": normalise, "max_grad_norm": 1e9}
+    turns = [Turn([5, 6], [11, 12]), Turn([13], [14])]
+    policy, ids = load(tiny, lora_rank=0), torch.tensor([5, 6, 11, 12, 13, 14])
+    logprobs = policy.model(ids[None]).logits[0].log_softmax(1)[[1, 2, 4], ids[[2, 3, 5]]]
+    (-0.5 * logprobs.sum() / (4 if normalise == "token" else 2 * 3)).backward()
+    supervised = torch.cat([weights.grad.flatten() for weights in policy.trainable.values()])
+    torch.testing.assert_close(gradient(0, turns), supervised, atol=1e-5, rtol=1e-4)
+    both = gradient(1, []) + supervised
+    torch.testing.assert_close(gradient(1, turns), both, atol=1e-5, rtol=1e-4)
+
+
+def test_by_default_it_learns_what_no_episode_found_and_says_so(warmed, tmp_path):
+    keys = QUICK | {"steps": 14, "learning_rate": 3e-3, "max_kl": 0.5, "tasks_per_step": 4}
+    result = mtrl.train(OnItsEdge, model=warmed, out=tmp_path, **keys)
+    assert (result["scores"]["base"]["success"], result["scores"]["final"]["success"]) == (0, 1)
+    steps = log_of(tmp_path, "metrics.jsonl", "train")
+    assert (steps[0]["imitated_groups"], steps[0]["tokens_without_signal"]) == (4, 0)
+    for name in ("groups", "tokens"):
+        assert result["imitated"][name] == sum(step.get(f"imitated_{name}", 0) for step in steps)
+    groups = {}
+    for record in log_of(tmp_path, "episodes.jsonl", "train"):
+        groups.setdefault((record["step"], record["group"]), []).append(record)
+    solved = [any(record["success"] for record in group) for group in groups.values()]
+    shown = [sum(bool(record["demonstration"]) for record in group) for group in groups.values()]
+    assert shown == [int(not was_solved) for was_solved in solved]
+    assert any(solved)
+
+
+@pytest.mark.parametrize(
+    ("env", "keys"),
+    [
+        (OnItsEdge, {"imitation": 0}),
+        (OnItsEdge, {"trainer": "grpo"}),
+        (OnItsEdge, {"trainer": "mt-grpo-paper"}),
+        (OnlyAnswers, {}),
+        (Mistaken, {}),
+        (Unshown, {}),
+    ],
+)
+def test_nothing_is_imitated(warmed, tmp_path, env, keys):
+    result = mtrl.train(env, model=warmed, out=tmp_path, tasks_per_step=2, **QUICK, **keys)
+    assert result["imitated"] == {"groups": 0, "tokens": 0}
+    assert log_of(tmp_path, "metrics.jsonl", "train")[0]["success"] == 0
+
+
+def test_a_task_that_the_expert_cannot_do_goes_without(warmed, tmp_path):
+    mtrl.train(Patchy, model=warmed, out=tmp_path, **QUICK)
+    played = {episode.task_id for episode in read_episodes(RunFolder(tmp_path), "train")}
+    assert shown_in(tmp_path).keys() == {task for task in played if int(task) % 3 == 2} != set()
+
+
+def test_max_demos_limits_the_tasks_that_are_ever_shown(warmed, tmp_path):
+    keys = QUICK | {"tasks_per_step": 40, "group_size": 2, "max_demos": 3, "trainer": "grpo"}
+    mtrl.train(OnItsEdge, model=warmed, out=tmp_path, imitation=1, **keys)
+    assert len(shown_in(tmp_path)) == 3
+
+
+def test_every_context_of_a_long_episode_is_shown(warmed, tmp_path):
+    class Longer(OnItsEdge):
+        def demonstrate(self):
+            return answer("edge") if len(self.transcript.steps) == 2 else PICK
+
+    def make(**options):
+        return KeepLastTurns(Longer(**options), 1)
+
+    mtrl.train(make, model=warmed, out=tmp_path, tasks_per_step=1, **QUICK)
+    [turns] = shown_in(tmp_path).values()
+    assert [turn.text for turn in turns] == [PICK, PICK, answer("edge")]
+    assert turns[-1].new_context
+
+
+def test_a_file_of_chats_stands_in_for_the_expert(warmed, tmp_path):
+    def chat(n):
+        said = [("user", f"Toss {n}?"), ("assistant", answer(f"edge {n}"))]
+        return json.dumps({"messages": [{"role": r, "content": text} for r, text in said]})
+
+    (demos := tmp_path / "chats.jsonl").write_text("\n".join(map(chat, range(0, 50, 2))))
+    mtrl.train(OnItsEdge, model=warmed, out=(run := tmp_path / "run"), demos=demos, **QUICK)
+    played = {episode.task_id for episode in read_episodes(RunFolder(run), "train")}
+    decode = load(f"{warmed}/model").renderer.decode
+    said = {task: decode(turn.ids[:-1]) for task, [turn] in shown_in(run).items()}
+    assert said == {task: answer(f"edge {task}") for task in played if int(task) % 2 == 0} != {}
+
+
+def test_a_comparison_gives_no_side_the_expert_unasked(warmed, tmp_path):
+    keys = QUICK | {"seeds": 1, "rates": 1, "scorings": 1, "workers": 1, "tasks_per_step": 1}
+    mtrl.compare(OnItsEdge, trainers="mt-grpo,grpo+imitation=1", model=warmed, out=tmp_path, **keys)
+    runs = [path.parent for path in tmp_path.rglob("episodes.jsonl") if shown_in(path.parent)]
+    assert ["imitation" in str(run.relative_to(tmp_path)) for run in runs] == [True]
+
+
+def test_a_weight_that_cannot_apply_gets_a_note(warmed, tmp_path, caplog):
+    log_once.cache_clear()
+    mtrl.train(Unshown, model=warmed, out=tmp_path, tasks_per_step=1, imitation=1, **QUICK)
+    assert "imitation has no effect, because Unshown has no expert" in caplog.text
