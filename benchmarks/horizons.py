@@ -6,6 +6,7 @@ The protocol, which was fixed before any reported seed ran:
 
 - All trainers get one `tiny`, one rubric, the same tasks for a seed, and the same size of step.
   On 16-turn quests with seeds from 100 up, each did best with the larger of two sizes.
+- None of them imitates the expert where a group fails.
 - The score is that of the last three batches, whose tasks the model meets for the first time.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.
 - Ratios are geometric means over seeds, with Student's 95% interval on their logarithms.
@@ -72,7 +73,7 @@ def race(task: Task, model: Path, trainer: str, seed: int) -> dict[str, Any]:
         return len(scores) < WINDOW or fmean(scores[-WINDOW:]) < task.threshold
 
     keys: dict[str, Any] = _KEYS | task.keys | Variant.parse(trainer).keys()
-    keys |= {"model": str(model), "seed": seed}
+    keys |= {"model": str(model), "seed": seed, "imitation": 0}
     with TemporaryDirectory() as out:
         mtrl.train(task.env, out=out, callbacks=[is_short_of_it], progress=False, **keys)
     # No callback marks the start of the first step, so it counts as an average one.

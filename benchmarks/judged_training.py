@@ -23,7 +23,7 @@ def main(out: Path, seeds: int = 5, steps: int = 40) -> None:
         rows = []
         for seed in range(seeds):
             run = out / f"{name}-{seed}"
-            scores = mtrl.train(env, out=run, resume=True, seed=seed, **keys)["scores"]
+            scores = mtrl.train(env, out=run, resume=True, seed=seed, imitation=0, **keys)["scores"]
             sampled = fmean(record["success"] for _, record in RunFolder(run).read_log(METRICS))
             rows.append((scores["warmup"]["success"], scores["final"]["success"], sampled))
         columns = zip(*rows, strict=True)

@@ -85,6 +85,7 @@ def learning(out: Path, seeds: int = 3, steps: int = 40) -> None:
     keys: Any = {"eval_episodes": 240, "resume": True, "progress": False}
     mtrl.train(ENV, model="tiny", steps=0, out=out / "start", **keys)
     keys |= {"model": out / "start", "lora_rank": 0, "warmup": 0, "learning_rate": 3e-4}
+    keys["imitation"] = 0  # the agent has no expert
     for env in (ENV, _register("bench/search-agent", search_agent)):
         runs = [out / f"{env.rpartition('/')[2]}-{seed}" for seed in range(seeds)]
         results = [mtrl.train(env, out=o, seed=n, steps=steps, **keys) for n, o in enumerate(runs)]
@@ -103,6 +104,7 @@ def learning(out: Path, seeds: int = 3, steps: int = 40) -> None:
 def cost(out: Path, model: str = SMOLLM2, repeats: int = 3) -> None:
     """The first step from a warmed-up model, with a new seed each time, by turns."""
     keys: Any = {"model": warmed_up(model), "warmup": 0, "steps": 1, "eval_episodes": 1}
+    keys["imitation"] = 0
     steps: dict[str, list[Any]] = {ENV: [], _register("bench/search-agent", search_agent): []}
     for seed in range(repeats):
         for env, logged in steps.items():

@@ -54,7 +54,7 @@ def main(out: Path, seeds: int = 3, steps: int = 30, trainer: str = "mt-grpo") -
         scores = []
         for seed in range(seeds):
             run = out / f"{name.replace(' ', '-')}-{seed}"
-            mtrl.train(ENV, out=run, resume=True, seed=seed, **keys, **own)
+            mtrl.train(ENV, out=run, resume=True, seed=seed, imitation=0, **keys, **own)
             scores.append(mtrl.evaluate(ENV, model=run, episodes=200, temperature=1))
         cells = ([score[measure] for score in scores] for measure in MEASURES)
         print("", name, *map(_cell, cells), "", sep=" | ", flush=True)

@@ -24,6 +24,7 @@ def main(out: Path, seeds: int = 3, steps: int = 30) -> None:
                     model="tiny",
                     steps=steps,
                     task_sampler=sampler,
+                    imitation=0,
                     seed=seed,
                     eval_episodes=240,
                     out=run,

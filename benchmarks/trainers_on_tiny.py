@@ -12,13 +12,15 @@ from typing import Any
 import mtrl
 
 ENV = "mtrl/search-qa"
-NO_LABELS = {"weights": {"evidence": 0, "wasted_search": 0}}
+RL_ALONE = {"imitation": 0}
+NO_LABELS = RL_ALONE | {"weights": {"evidence": 0, "wasted_search": 0}}
 RUNS: dict[str, dict[str, Any]] = {
     "grpo": {"trainer": "grpo"},
     "grpo-merged": {"trainer": "grpo-merged"},
-    "mt-grpo": {},
-    "mt-grpo, branching": {"branching": True},
-    "mt-grpo, solved prefixes": {"solved_prefixes": True},
+    "mt-grpo, as by default": {},
+    "mt-grpo, without imitation": RL_ALONE,
+    "mt-grpo, branching": RL_ALONE | {"branching": True},
+    "mt-grpo, solved prefixes": RL_ALONE | {"solved_prefixes": True},
     "mt-grpo, no evidence labels": NO_LABELS,
     "mt-grpo, information gain in their place": NO_LABELS | {"information_gain": 0.5},
     "gigpo": {"trainer": "gigpo"},

@@ -12,9 +12,10 @@ from benchmarks.gpu_parts.models import DEVICE, ON_A_GPU, default_config, script
 from benchmarks.speed.jobs import Figures
 from benchmarks.speed.work import Work, clock, matmul_rate
 from mtrl.models.engine import Context
+from mtrl.models.head import target_logprobs
 from mtrl.models.memory import peak_mb
 from mtrl.models.policy import Policy
-from mtrl.models.products import is_plain_linear, target_logprobs
+from mtrl.models.products import is_plain_linear
 from mtrl.models.tree.decoder import TreeDecoder
 from mtrl.types import Row
 
@@ -86,7 +87,9 @@ def _padded_pass(policy: Policy, rows: list[Row], at_once: int) -> None:
         positions = torch.tensor(rows[0].positions, device=DEVICE)
         with policy.autocast(), sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash else nullcontext():
             hidden = body(ids, use_cache=False).last_hidden_state[:, positions - 1]
-            logprobs = target_logprobs(head, 1, hidden.flatten(0, 1), ids[:, positions].flatten())
+            logprobs = target_logprobs(
+                head, None, 1, hidden.flatten(0, 1), ids[:, positions].flatten()
+            )
         logprobs.sum().backward()
 
 

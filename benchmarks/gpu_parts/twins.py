@@ -10,8 +10,8 @@ from torch import Tensor
 from benchmarks.gpu_parts.models import ON_A_GPU, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
 from mtrl.models.engine import Engine, FlatEngine
+from mtrl.models.head import logits_of
 from mtrl.models.policy import Policy
-from mtrl.models.products import logits_of
 from mtrl.models.tree.decoder import CudaCapture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.probe import trial_logits

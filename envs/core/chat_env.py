@@ -160,7 +160,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         """Clean up, however the episode ended. It runs after the scoring."""
 
     def demonstrate(self) -> str:
-        """An expert's next action, for the warm-up."""
+        """An expert's next action, for the warm-up and for groups in which every episode fails."""
         raise NoDemonstrator(
             f"{type(self).__name__} has no expert: give --demos, or skip with --warmup 0"
         )

@@ -84,6 +84,7 @@ class _RunKeywords(_ModelKeywords, total=False):
     solved_prefixes: bool
     segment_turns: int | None
     straggler_seconds: float | None
+    imitation: float | None
     information_gain: float
     max_kl: float
     importance_cap: float

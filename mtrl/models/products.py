@@ -1,30 +1,18 @@
-"""Products with a model's weights: its linear layers, its logits, and chosen tokens' log-probs.
-
-A CPU takes its fastest kernel for each. Logits are in float32, and exist only a chunk at a time.
-"""
+"""Products with the weights of linear layers. A CPU takes its fastest kernel for each."""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-
-from mtrl.models.engine import log_probabilities, masked, scaled
 
 _log = logging.getLogger("mtrl")
 _LEAST_FOR_ONEDNN = 1 << 16  # a smaller weight is not worth the kernel that oneDNN builds for it
 _TYPICAL_ROWS = 32
-LOGITS_PER_CHUNK = 8_000_000  # under 32 MiB, above which malloc would map fresh pages each time
-_ON_AN_ACCELERATOR = 16  # times as many
-_SLICE_ON_A_CPU = 1_000_000  # logits that stay in the cache
-_ALIGNMENT = 128
-_SCALES = WeakKeyDictionary[Any, float]()
 # oneDNN and torch each keep a kernel for the last 1,024 shapes, and ours seldom come back.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "256")
@@ -137,126 +125,3 @@ def narrow_frozen_weights(model: Any) -> None:
 
 def is_plain_linear(layer: Any) -> bool:
     return type(layer) in (nn.Linear, NarrowLinear)
-
-
-def logits_of(head: Any, hidden: Tensor) -> Tensor:
-    """In at least float32: bf16 would round a logit of 20 by up to 0.06."""
-    if not _is_narrow(hidden, head.weight):
-        exact: Tensor = head(hidden)
-        return exact
-    logits = wide_product(hidden, head.weight)
-    return logits if head.bias is None else logits + head.bias
-
-
-def wide_product(x: Tensor, w: Tensor) -> Tensor:
-    """x w', in float32 even where its factors are in bf16."""
-    if not _is_narrow(x, w):
-        return product(x, w)
-    with torch.autocast(x.device.type, enabled=False):
-        if not x.is_cuda:
-            return x.float() @ w.float().T
-        result: Tensor = _WideProduct.apply(x.bfloat16(), w.bfloat16())
-        return result
-
-
-def _is_narrow(x: Tensor, w: Tensor) -> bool:
-    return w.dtype == torch.bfloat16 or torch.is_autocast_enabled(x.device.type)
-
-
-class _WideProduct(torch.autograd.Function):
-    """x w' from bf16, with the float32 sums kept as they are. PyTorch gives this no backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
-        ctx.save_for_backward(x, w)
-        return torch.mm(x, w.T, out_dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, w), by_row = ctx.saved_tensors, gradients[0].bfloat16()
-        return by_row @ w, by_row.T @ x if ctx.needs_input_grad[1] else None
-
-
-def logit_scale(model: Any) -> float:
-    """What the model multiplies its head's output by, as Granite and Cohere do.
-
-    Each family has another name for it, so the model is shown known logits, once.
-    """
-    if model not in _SCALES:
-        known = torch.tensor([1.0, 64.0], device=model.device)
-        head, ids = model.get_output_embeddings(), known.long()[None]
-
-        def instead(_: Any, __: Any, logits: Tensor) -> Tensor:
-            return known[:, None].expand(logits.shape).clone()
-
-        with torch.no_grad(), head.register_forward_hook(instead):
-            scale, at_64 = (
-                model(ids.clamp(max=1), use_cache=False).logits[0, :, 0] / known
-            ).tolist()
-        if scale != at_64:
-            raise NotImplementedError("it caps its logits")
-        _SCALES[model] = scale
-    return _SCALES[model]
-
-
-def target_logprobs(
-    head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None = None
-) -> Tensor:
-    """`allowed` is a grammar's masks, as `packed` gives them."""
-    is_frozen = not any(p.requires_grad for p in head.parameters())
-    if type(head) is nn.Linear and (is_frozen or not torch.is_grad_enabled()):
-        return _by_slices(head, temperature, hidden, targets, allowed)
-    chunk = partial(checkpoint, _plain, use_reentrant=False) if hidden.requires_grad else _plain
-    logits = LOGITS_PER_CHUNK * (1 if hidden.is_cpu else _ON_AN_ACCELERATOR)
-    count = max(1, -(-len(hidden) * head.out_features // logits))
-    masks = [None] * count if allowed is None else allowed.tensor_split(count)
-    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), masks, strict=True)
-    return torch.cat([chunk(head, temperature, *parts) for parts in chunks])
-
-
-def _plain(
-    head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None
-) -> Tensor:
-    logprobs = log_probabilities(logits_of(head, hidden), temperature, allowed)
-    return logprobs.gather(1, targets[:, None])[:, 0]
-
-
-def _by_slices(
-    head: Any, temperature: float, hidden: Tensor, targets: Tensor, allowed: Tensor | None
-) -> Tensor:
-    """For a frozen head: take the gradient now, and backward needs no logits at all.
-
-    That of a log-prob, with respect to its hidden state, is (one-hot - probabilities) W / T. The
-    chunks are slices of the vocabulary, so that W is read once, and the softmax is a running one.
-    """
-    size = _SLICE_ON_A_CPU if hidden.is_cpu else _ON_AN_ACCELERATOR * LOGITS_PER_CHUNK
-    width = max(1, size // len(hidden) // _ALIGNMENT) * _ALIGNMENT
-    with torch.no_grad():
-        mixed = scaled(torch.zeros_like(hidden), 1)
-        chosen, others, largest = mixed.new_zeros(3, len(hidden), 1)
-        largest -= torch.inf
-        for start in range(0, head.out_features, width):
-            weight = head.weight[start : start + width]
-            logits = wide_product(hidden, weight)
-            if head.bias is not None:
-                logits += head.bias[start : start + width]
-            logits = scaled(logits, temperature)
-            logits = logits if allowed is None else masked(logits, allowed[:, start // 8 :])
-            column = (targets[:, None] - start).clamp(0, len(weight) - 1)
-            is_here = column == targets[:, None] - start
-            chosen = torch.where(is_here, logits.gather(1, column), chosen)
-
-            before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
-            odds, shrink = logits.sub_(largest).exp_(), (before - largest).exp_()
-            # Without the target's own share, a near-certain token keeps its small gradient exact.
-            odds.scatter_(1, column, odds.gather(1, column) * ~is_here)
-            others = others * shrink + odds.sum(1, keepdim=True)
-            if hidden.requires_grad:
-                add_product(mixed.mul_(shrink), odds, weight.T)
-        total = others + (chosen - largest).exp()
-        logprobs: Tensor = (chosen - largest - total.log())[:, 0]
-        if not hidden.requires_grad:
-            return logprobs
-        slope = (others * head.weight[targets] - mixed) / (total * temperature)
-    tangent = (hidden * slope).sum(1)
-    return logprobs + (tangent - tangent.detach())

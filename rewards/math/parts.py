@@ -3,9 +3,9 @@
 import re
 from fractions import Fraction
 
-from mtrl.rewards.answers import states
 from mtrl.rewards.math.checker import MAX_ANSWER_CHARS, same_answer
 from mtrl.rewards.math.notation import last_box, plain_number, tidy
+from mtrl.rewards.sentences import states
 from mtrl.types import Step, Task, ToolResult, Transcript
 
 _NUMBER = re.compile(r"(?<![\w.])\d{1,40}(?:\.\d{1,40})?")

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from tiny_models import load, save_model
 from trees import ARCHITECTURES, branching_rows, draw, gradients, padded_batch, policy_of
 
-from mtrl.models import products
 from mtrl.models.engine import Context, FlatEngine, log_probabilities
 from mtrl.models.local_sampler import LocalSampler, quantiles
 from mtrl.models.tree.attention import blocks_of
@@ -34,8 +33,8 @@ def test_tree_gradients_equal_the_flat_batchs(tmp_path, monkeypatch, kind, lora_
     policy = policy_of(save_model(tmp_path, kind, **ARCHITECTURES[kind]), lora_rank)
     model, tree, rows = policy.model.double(), policy.engine, branching_rows(stem=100)
     assert isinstance(tree, TreeEngine)
-    monkeypatch.setattr(products, "LOGITS_PER_CHUNK", 5000)
-    monkeypatch.setattr(products, "_SLICE_ON_A_CPU", 5000)
+    monkeypatch.setattr("mtrl.models.head._LOGITS_PER_CHUNK", 5000)
+    monkeypatch.setattr("mtrl.models.head._SLICE_ON_A_CPU", 5000)
 
     expected = gradients(model, padded_batch(model, rows, 0.7), rows)
     # Only GPT-2 stays in float64 throughout; the others round to float32 in their norms.

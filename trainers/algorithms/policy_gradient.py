@@ -128,7 +128,7 @@ class PolicyGradient(OnPolicy, ABC):
 
     def _demonstrations(self, groups: set[int], episodes: list[Episode]) -> list[Row]:
         """They have no sampled log-probs, by which the loss knows them."""
-        rows = []
+        rows = list[Row]()
         for turns in (e.demonstration for e in episodes if e.group in groups):
             tokens = sum(len(turn.ids) for turn in turns)
             share = 1 / max(1, tokens) if self.config.normalise == "sequence" else 1

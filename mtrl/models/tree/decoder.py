@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import Context
+from mtrl.models.head import finished, logits_of, scale_and_cap
 from mtrl.models.memory import free_bytes
-from mtrl.models.products import logits_of
 from mtrl.models.tree.attention import (
     BlockAttention,
     Kernel,
@@ -21,7 +21,6 @@ from mtrl.models.tree.attention import (
     taking_trees,
     upload,
 )
-from mtrl.models.tree.logit_caps import finished, scale_and_cap
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mtrl.models.engine import Outputs, packed
-from mtrl.models.products import target_logprobs
+from mtrl.models.head import scale_and_cap, target_logprobs
 from mtrl.models.tree.attention import (
     BlockAttention,
     Slot,
@@ -20,7 +20,6 @@ from mtrl.models.tree.attention import (
 )
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.flex_attention import FlexAttention
-from mtrl.models.tree.logit_caps import capped_logprobs, scale_and_cap
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.models.tree.recurrence import Recurrence, State, recurrent_layers
 from mtrl.types import Mask, Row
@@ -69,10 +68,8 @@ class TreeEngine:
 
     def score(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs:
         head, (scale, cap) = self._model.get_output_embeddings(), scale_and_cap(self._model)
-        readout = partial(capped_logprobs, head, cap) if cap else partial(target_logprobs, head)
-        under_masks = partial(
-            _under_masks, partial(readout, temperature / scale), head.out_features
-        )
+        readout = partial(target_logprobs, head, cap, temperature / scale)
+        under_masks = partial(_under_masks, readout, head.out_features)
         return self._outputs(rows, under_masks, max_tokens)
 
     def states(self, rows: Sequence[Row], max_tokens: int) -> Outputs:

@@ -14,7 +14,7 @@ from torch import Tensor
 from mtrl.models.batched_decoding import BatchedDecoder
 from mtrl.models.engine import Context, Decoder, Engine, FlatDecoder, FlatEngine
 from mtrl.models.fast_layers import fuse_layers
-from mtrl.models.products import logits_of
+from mtrl.models.head import finished, logits_of, scale_and_cap
 from mtrl.models.tree.attention import (
     BlockAttention,
     Scoring,
@@ -26,7 +26,6 @@ from mtrl.models.tree.attention import (
 from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.flex_attention import FlexAttention
-from mtrl.models.tree.logit_caps import finished, scale_and_cap
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.models.tree.recurrence import (
     Recurrence,
