@@ -31,7 +31,7 @@ from mtrl.runs.watch import watcher
 from mtrl.runtime.interrupts import no_lost_interrupts
 from mtrl.runtime.progress import Progress
 from mtrl.trainers.catalog import note_ignored, trainer_class, trainer_name
-from mtrl.training.first_look import suited_to_behaviour
+from mtrl.training.first_look import suited_to_behaviour, suited_to_weights
 from mtrl.training.preflight import check_combination, with_a_possible_warmup
 
 _WARM_START = "warm-start"
@@ -92,12 +92,14 @@ def _suited(
 ) -> CompareConfig:
     """Settle the defaults that depend on the model once, so that all the runs share them."""
     config = suited_to_model(env, config, keys)
-    if {"warmup", "max_turn_tokens"} <= keys.keys():
+    has_a_rate = config.sft_learning_rate or not config.lora_rank
+    if {"warmup", "max_turn_tokens"} <= keys.keys() and has_a_rate:
         return config
     with pool_of(env, config, "train") as envs:
         demos = demonstrations_of(envs, (), config, config.seed)
         config = with_a_possible_warmup(config, demos, is_needed="warmup" in keys)
         inference = LocalInference(load_policies(env, config))
+        config = suited_to_weights(config, inference.policies.values())
         return suited_to_behaviour(config, keys, envs, inference, demos, progress)
 
 

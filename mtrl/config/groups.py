@@ -251,7 +251,7 @@ class WarmupSettings(Settings):
     sft_batch_size: int = Field(2, ge=1)
     """Demonstrations per supervised step."""
     sft_learning_rate: float | None = Field(None, gt=0)
-    """The learning rate of the warm-up and of sft: by default 1e-3 with LoRA, else 5e-5."""
+    """The supervised learning rate: by default 5e-5, or with LoRA up to 1e-3, to suit the model."""
 
 
 class LoopSettings(Settings):

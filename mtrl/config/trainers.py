@@ -33,6 +33,8 @@ class RolloutSettings(BatchSettings):
 
     branching: bool = False
     """Start most of a group's episodes in the middle of another, to compare single turns."""
+    imitation: float | None = Field(None, ge=0)
+    """A failed group imitates the expert, at this share of sft's rate: in mt-grpo 1, else 0."""
     solved_prefixes: bool = False
     """If a whole group fails, roll it out again after the first turns of the expert's solution."""
     segment_turns: int | None = Field(None, ge=1)
@@ -52,8 +54,6 @@ class RolloutSettings(BatchSettings):
 class RLSettings(RolloutSettings):
     """The loss, and the size of a step."""
 
-    imitation: float | None = Field(None, ge=0)
-    """Where a whole group fails, the weight of its task's demonstration: in mt-grpo 1, else 0."""
     information_gain: float = Field(0.0, ge=0)
     """The weight of a turn reward for making the right answer more likely. It needs no evidence."""
     max_kl: float = Field(0.04, gt=0)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any, Self
 
 import torch
@@ -26,7 +27,9 @@ from mtrl.config.commands import RunKeys
 from mtrl.errors import UsageError, unknown
 from mtrl.models.fast_layers import ADAPTER, LeanLinear, make_lean
 from mtrl.models.loading import is_multimodal, loading, save_tensors
+from mtrl.models.products import is_plain_linear
 
+_MEASURED_LAYERS, _MEASURED_COLUMNS = 16, 16
 _UNFIT_FOR_A_LORA = {
     # Mamba's kernels read this weight themselves, and peft refuses it.
     **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), "out_proj"),
@@ -156,6 +159,22 @@ def save_adapter(weights: Mapping[str, Tensor], wrapper: Any, folder: Path) -> N
     config.save_pretrained(str(folder))
     named = {f"base_model.model.{n.replace(f'.{ADAPTER}.', '.')}": w for n, w in weights.items()}
     save_tensors(named, folder / "adapter_model.safetensors")
+
+
+@torch.no_grad()
+def weight_size(model: Any) -> float | None:
+    """The typical root mean square of a linear layer's weights, if the model has such layers.
+
+    It reads a few columns through each layer's own forward, which also serves weights in 4 bits.
+    """
+    head, like = model.get_output_embeddings(), model.get_input_embeddings().weight
+    linears = (m for m in model.modules() if is_plain_linear(m) or hasattr(m, "quant_state"))
+    layers, sizes = [layer for layer in linears if layer is not head], []
+    for layer in layers[:: len(layers) // _MEASURED_LAYERS | 1]:
+        basis = like.new_zeros(_MEASURED_COLUMNS, layer.in_features).fill_diagonal_(1)
+        columns = layer(basis) - layer(basis * 0)
+        sizes.append(columns.float().square().mean().sqrt().item())
+    return median(sizes) if sizes else None
 
 
 def lora_config(rank: int, shape: RunKeys | None = None) -> Any:

@@ -28,7 +28,7 @@ from mtrl.models.loading import (
     uses_bf16,
 )
 from mtrl.models.local_sampler import LocalSampler
-from mtrl.models.lora import Adapter, add_lora, dropping_out, lora_config, save_adapter
+from mtrl.models.lora import Adapter, add_lora, dropping_out, lora_config, save_adapter, weight_size
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears, round_without_bias
 from mtrl.models.placement import Placement
@@ -91,6 +91,7 @@ class Policy:
         vocabulary, template = len(self.tokenizer), self.tokenizer.chat_template
         self.digest = "" if loaded else digest_of(self.model.parameters(), vocabulary, template)
         """It identifies the weights and the tokenizer as they were loaded."""
+        self.weight_size = weight_size(self.model) if training and not loaded else None
         self.renderer = renderer_for(
             self.tokenizer, self.model.generation_config.eos_token_id, config
         )

@@ -20,6 +20,7 @@ AVERAGE, REFERENCE = "average.safetensors", "reference.safetensors"
 CRITIC, CRITIC_OPTIMIZER = "critic.safetensors", "critic-optimizer.safetensors"
 SEGMENTS, POOL = "segments.safetensors", "partner-pool.safetensors"
 ATTEMPTS, TRUST_REGION = "attempts.safetensors", "trust-region.safetensors"
+IMITATION_OPTIMIZER = "imitation-optimizer.safetensors"
 OPEN_EPISODES = "open-episodes.jsonl"
 _KEEP_LATEST = 2
 _FOLDERS_UP = 4  # as in RUN/checkpoints/STEP/ROLE

@@ -35,9 +35,10 @@ from mtrl.runs.watch import watcher
 from mtrl.runtime.interrupts import no_lost_interrupts
 from mtrl.runtime.progress import Progress
 from mtrl.trainers.algorithms.base import Algorithm, OnPolicy
+from mtrl.trainers.algorithms.sft import SFT
 from mtrl.trainers.catalog import config_class, note_ignored, trainer_class, trainer_name
 from mtrl.training import preflight
-from mtrl.training.first_look import suited_to_behaviour
+from mtrl.training.first_look import suited_to_behaviour, suited_to_weights
 from mtrl.training.loop import Callback, Loop
 from mtrl.training.partner_pool import PartnerPool
 from mtrl.training.record import RunRecord
@@ -144,11 +145,13 @@ def open_run(
         # The log is a draft until the folder holds a run, so a failed start leaves it unused.
         log = run.path / (SERVER_LOG if run.is_run else SERVER_LOG + DRAFT_SUFFIX)
         copies = kind.later_copies + bool(config.kl_coef) + config.average_weights
+        copies += SFT.later_copies * bool(kind.imitation_share(config))
         inference = stack.enter_context(
             open_inference(server, config, policies, run.path / SERVED, log, copies)
         )
         if not (resume and run.is_run):
             is_sft = not issubclass(kind, OnPolicy)
+            config = suited_to_weights(config, policies.values())
             config = suited_to_behaviour(config, keys, envs, inference, demos, progress, is_sft)
         if is_alone:
             preflight.note_what_will_not_do(config, kind, policies, demos)

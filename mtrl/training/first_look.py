@@ -1,7 +1,7 @@
-"""Defaults that follow from watching the model on a few training tasks, before a run begins."""
+"""Defaults that follow from the model's weights, and from watching it on a few training tasks."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 from statistics import fmean
@@ -13,6 +13,7 @@ from mtrl.chat.actions import parse_action
 from mtrl.config.commands import RunKeys
 from mtrl.evaluation.scores import held_out_in
 from mtrl.models.inference import LocalInference
+from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import play, unless_all_failed
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.rollouts.groups import requests_for
@@ -28,7 +29,20 @@ _TRIAL_LIMITS = (256, 1024)
 _LEAST_LIMIT, _LIMIT_STEP = 128, 64
 _MANY_CUT_OFF = 0.25
 _CALLS_OFTEN, _SOLVES_OFTEN = 0.5, 0.25
+_LARGE_WEIGHTS = 0.17  # the size of SmolLM2's, on which the default rate was chosen
 _SURPRISE_OF_NOISE = 4.0  # nats for each token, where language has about one
+
+
+def suited_to_weights(config: _Keys, policies: Iterable[Policy]) -> _Keys:
+    """Adam's steps have one size whatever the weights' is, so smaller weights need a lower rate.
+
+    SmolLM2's are nine times Granite's, and the rate that teaches the one ruins the other.
+    """
+    sizes = [policy.weight_size for policy in policies if policy.weight_size]
+    if config.sft_learning_rate or not (config.lora_rank and sizes):
+        return config
+    rate = config.learning_rate_of("sft_learning_rate") * min(1, min(sizes) / _LARGE_WEIGHTS)
+    return config.model_copy(update={"sft_learning_rate": float(f"{rate:.0e}")})
 
 
 def suited_to_behaviour(

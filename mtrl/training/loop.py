@@ -101,7 +101,7 @@ class Loop:
 
     def _train(self) -> None:
         state, config, trainer = self._state, self._config, self._trainer
-        for each in trainer.states:
+        for each in () if state.steps else trainer.states:
             each.end_the_warmup()
         if self._finished:
             return

@@ -68,21 +68,13 @@ def imitates_in_failed_groups(
     is_alone: bool,
 ) -> bool:
     """A run of a comparison does so only if asked, or one side alone would have the expert."""
-    default = kind.default_imitation if issubclass(kind, OnPolicy) else None
     # An expert has no thoughts to speak of, and would teach a model to skip its own.
-    loses_thoughts = any(policy.renderer.thinks for policy in policies.values()) and not (
-        config.warmup or config.demos
-    )
-    by_default = config.imitation is None and default and is_alone and not loses_thoughts
-    if not (config.imitation or by_default):
+    thinks = any(policy.renderer.thinks for policy in policies.values())
+    suits = is_alone and (config.warmup or config.demos or not thinks)
+    if not (kind.imitation_share(config) and (config.imitation or suits)):
         return False
-    obstacle: str | None
-    if default is None:
-        obstacle = f"{config.trainer} cannot imitate beside RL"
-    elif config.segment_turns or len(policies) > 1:
-        obstacle = "it needs whole episodes of one role"
-    else:
-        obstacle = _lack_of(demos)
+    is_whole = not config.segment_turns and len(policies) == 1
+    obstacle = _lack_of(demos) if is_whole else "it needs whole episodes of one role"
     if obstacle and config.imitation:
         warn_once(f"Note: imitation has no effect, because {obstacle}.")
     return not obstacle

@@ -18,7 +18,15 @@ from mtrl.rollouts.demonstrations import Demos
 from mtrl.rollouts.groups import FAILED
 from mtrl.rollouts.task_samplers import Attempt
 from mtrl.rollouts.tasks import SegmentScore, Stream
-from mtrl.runs.checkpoints import ATTEMPTS, AVERAGE, OPEN_EPISODES, POOL, SEGMENTS, WEIGHTS
+from mtrl.runs.checkpoints import (
+    ATTEMPTS,
+    AVERAGE,
+    IMITATION_OPTIMIZER,
+    OPEN_EPISODES,
+    POOL,
+    SEGMENTS,
+    WEIGHTS,
+)
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.migrations import migrated_slots
@@ -62,8 +70,18 @@ class TrainState:
             self.warmup.learner = algorithm.learner
 
     def end_the_warmup(self) -> None:
-        if self.warmup.learner is not self.algorithm.learner:
+        if self._has_two_optimizers:
             self.warmup.learner.optimizer.state.clear()
+
+    def imitate(self, episodes: list[Episode], step: int) -> Metrics:
+        """The demonstrations of failed groups, which `max_kl` does not hold back.
+
+        An expert's wording is far from the model's, and would use up the limit of every step.
+        """
+        algorithm = self.algorithm
+        share = algorithm.imitation_share(algorithm.config) * algorithm.learning_rate_factor
+        shown = [episode.demonstration for episode in episodes if episode.demonstration]
+        return self.warmup.imitate_turns(shown, share, step)
 
     def weights(self) -> dict[str, torch.Tensor]:
         return self.policy.placement.all_whole(self.policy.trainable)
@@ -75,14 +93,22 @@ class TrainState:
         files = {WEIGHTS: self.weights(), **(self.algorithm if steps else self.warmup).state()}
         if average := self.average.state():
             files[AVERAGE] = average
+        if steps and self._has_two_optimizers and (moments := self.warmup.learner.state()):
+            files[IMITATION_OPTIMIZER] = moments
         return {str(Path(self.folder, name)): tensors for name, tensors in files.items()}
 
     def load(self, checkpoint: Path, steps: int) -> None:
         folder = checkpoint / self.folder
         self.load_weights(checkpoint)
         (self.algorithm if steps else self.warmup).load(folder)
+        if (folder / IMITATION_OPTIMIZER).exists():
+            self.warmup.learner.load(folder / IMITATION_OPTIMIZER)
         if steps and self.algorithm.config.average_weights:
             self.average.load(folder / AVERAGE)
+
+    @property
+    def _has_two_optimizers(self) -> bool:
+        return self.warmup.learner is not self.algorithm.learner
 
 
 class Trainer:
@@ -199,6 +225,7 @@ class RLTrainer(Trainer):
             versions = (turn.version or 0 for episode in part.episodes for turn in episode.turns)
             lag = batch.step - min(versions, default=batch.step)
             metrics = part.metrics | part.algorithm.update(part.episodes, is_remote or lag > 0)
+            metrics |= self._by_role[part.roles[0]].imitate(part.episodes, batch.step)
             metrics |= {"staleness": lag} if is_remote or self.config.segment_turns else {}
             by_role |= {role: by_role[role] | metrics for role in part.roles}
         return by_role

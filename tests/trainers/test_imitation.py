@@ -7,7 +7,7 @@ import torch
 from coin_env import Coin
 from scripted import answer
 from tiny_models import load
-from training import algorithm_for, episode_of, gradient_of, log_of
+from training import algorithm_for, log_of
 
 import mtrl
 from mtrl.chat.actions import call_text
@@ -60,27 +60,44 @@ def shown_in(run):
     return {episode.task_id: episode.demonstration for episode in episodes if episode.demonstration}
 
 
-@pytest.mark.parametrize("normalise", ["token", "sequence"])
-def test_the_gradient_is_that_of_rl_plus_the_weighted_supervised_one(tiny, normalise):
-    def gradient(outcome, demonstration):
-        policy = load(tiny, lora_rank=0)
-        group = [episode_of(policy, [7, 8, 9], outcome), episode_of(policy, [10], 0)]
-        group[1].demonstration = demonstration
-        return gradient_of(algorithm_for(policy, **keys), group)
+def test_the_gradient_is_the_supervised_one_and_a_small_batch_takes_a_shorter_step(tiny):
+    policy, seen = load(tiny, lora_rank=0), []
+    keys = {"sft_learning_rate": 1e-3, "sft_batch_size": 4, "max_grad_norm": 1e9}
+    sft, weights = algorithm_for(policy, trainer="sft", **keys), policy.trainable.values()
 
-    keys = {"imitation": 0.5, "normalise": normalise, "max_grad_norm": 1e9}
-    turns = [Turn([5, 6], [11, 12]), Turn([13], [14])]
-    policy, ids = load(tiny, lora_rank=0), torch.tensor([5, 6, 11, 12, 13, 14])
-    logprobs = policy.model(ids[None]).logits[0].log_softmax(1)[[1, 2, 4], ids[[2, 3, 5]]]
-    (-0.5 * logprobs.sum() / (4 if normalise == "token" else 2 * 3)).backward()
-    supervised = torch.cat([weights.grad.flatten() for weights in policy.trainable.values()])
-    torch.testing.assert_close(gradient(0, turns), supervised, atol=1e-5, rtol=1e-4)
-    both = gradient(1, []) + supervised
-    torch.testing.assert_close(gradient(1, turns), both, atol=1e-5, rtol=1e-4)
+    def record(optimizer, *_):
+        seen.append((optimizer.param_groups[0]["lr"], [w.grad.clone() for w in weights]))
+
+    def logprobs(ids, places):
+        ids = torch.tensor(ids)
+        every = policy.model(ids[None]).logits[0].log_softmax(1)
+        return every[[place - 1 for place in places], ids[places]]
+
+    expected = torch.cat([logprobs([5, 6, 11, 12, 13, 14], [2, 3, 5]), logprobs([7, 8], [1])])
+    gradients = torch.autograd.grad(-expected.mean(), list(weights))
+    sft.learner.optimizer.register_step_pre_hook(record)
+    turns = [Turn([5, 6], [11, 12]), Turn([13], [14]), Turn([7], [8], new_context=True)]
+    metrics = sft.imitate_turns([turns], share=0.5, step=0)
+    [(rate, found)] = seen
+    assert rate == pytest.approx(1e-3 * 0.5 / 4)
+    assert metrics["imitation_loss"] == pytest.approx(-expected.mean().item(), rel=1e-5)
+    torch.testing.assert_close(found, list(gradients), atol=1e-5, rtol=1e-4)
+
+
+def test_a_resumed_run_equals_an_unbroken_one(warmed, tmp_path):
+    keys = QUICK | {"model": warmed, "tasks_per_step": 2, "resume": True}
+    results = [
+        mtrl.train(OnItsEdge, out=tmp_path / name, **keys | {"steps": steps})
+        for name, steps in (("whole", 3), ("broken", 1), ("broken", 3))
+    ]
+    assert results[0]["imitated"] == results[2]["imitated"]
+    assert results[0]["imitated"]["groups"] == 6
+    whole, broken = (tmp_path / name / "model/model.safetensors" for name in ("whole", "broken"))
+    assert whole.read_bytes() == broken.read_bytes()
 
 
 def test_by_default_it_learns_what_no_episode_found_and_says_so(warmed, tmp_path):
-    keys = QUICK | {"steps": 14, "learning_rate": 3e-3, "max_kl": 0.5, "tasks_per_step": 4}
+    keys = QUICK | {"steps": 14, "sft_learning_rate": 3e-3, "tasks_per_step": 4}
     result = mtrl.train(OnItsEdge, model=warmed, out=tmp_path, **keys)
     assert (result["scores"]["base"]["success"], result["scores"]["final"]["success"]) == (0, 1)
     steps = log_of(tmp_path, "metrics.jsonl", "train")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from scripted import scored, search
+from tiny_models import save_model
 from training import log_of
 
 import mtrl
@@ -112,3 +113,20 @@ def test_it_names_the_likely_cause(group, cause):
     stall = Stall()
     assert [stall.is_certain(group, {}) for _ in range(24)] == [False] * 23 + [True]
     assert cause in stall.explained(TrainConfig())
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "rate"),
+    [
+        (0.017, {}, 1e-4),
+        (0.017, {"precision": "bf16"}, 1e-4),
+        (0.3, {}, 1e-3),
+        (0.017, {"sft_learning_rate": 5e-3}, 5e-3),
+        (0.017, {"lora_rank": 0}, None),
+    ],
+)
+def test_a_loras_supervised_rate_follows_the_size_of_the_weights(coin, tmp_path, size, keys, rate):
+    model = save_model(tmp_path / "model", initializer_range=size)
+    short = {"warmup": 2, "steps": 0, "eval_episodes": 1, "max_turn_tokens": 4}
+    mtrl.train(coin, model=model, out=tmp_path / "run", **short, **keys)
+    assert read_config(tmp_path / "run" / "config.yaml")["sft_learning_rate"] == rate

@@ -48,6 +48,11 @@ class Algorithm:
     def learning_rate(self) -> float:
         return self.config.learning_rate_of(self.learning_rate_key) * self.learning_rate_factor
 
+    @classmethod
+    def imitation_share(cls, config: TrainConfig) -> float:
+        """Of the supervised rate, at which the policy imitates where a whole group has failed."""
+        return 0.0
+
     @contextmanager
     def opened(self, env: str) -> Iterator[None]:
         """A run is inside this, so it may hold a second model or a connection."""
@@ -68,8 +73,11 @@ class OnPolicy(Algorithm, ABC):
     """Whether it can learn from a segment without waiting for the episode's outcome."""
     asks_the_expert: ClassVar[bool] = False
     """Whether each turn must come with the one that the expert would have taken."""
-    default_imitation: ClassVar[float | None] = None
-    """None if it cannot learn from the demonstration of a group that failed."""
+    default_imitation: ClassVar[float] = 0.0
+
+    @classmethod
+    def imitation_share(cls, config: TrainConfig) -> float:
+        return cls.default_imitation if config.imitation is None else config.imitation
 
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
         """Set the advantage of every turn that is not a copy, if it uses advantages."""

@@ -54,7 +54,7 @@ class MTGRPO(GRPO):
     Settings = MTGRPOSettings
     # Where no episode is solved, scaling would make a small charge count as much as a success.
     scales_by_default = False
-    default_imitation: ClassVar[float | None] = 1.0
+    default_imitation = 1.0
 
     def _credit_of_batch(self, groups: list[list[Episode]]) -> list[Advantages]:
         if self.config.branching:

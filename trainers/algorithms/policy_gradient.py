@@ -19,7 +19,7 @@ from mtrl.trainers.credit.syntax import with_syntax_spared
 from mtrl.trainers.learner import joined
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k2, k3, truncated_weights
 from mtrl.trainers.trust_region import TrustRegion
-from mtrl.types import Episode, Row, contexts_of, row_of, rows_of
+from mtrl.types import Episode, Row, row_of, rows_of
 
 _MEASURED_TURNS, _OF_EACH_GROUP = 32, 4
 _Ratios = dict[int, Tensor]
@@ -30,7 +30,6 @@ class PolicyGradient(OnPolicy, ABC):
     Settings: ClassVar[type[BaseSettings]] = RLSettings
     momentum = 0.5  # the data follows the policy, so old gradients soon point the wrong way
     later_copies = 3  # also the weights before the step
-    default_imitation: ClassVar[float | None] = 0.0
 
     @property
     def learning_rate(self) -> float:
@@ -49,7 +48,7 @@ class PolicyGradient(OnPolicy, ABC):
         if not (groups := scored_groups(episodes, config.skip_invalid_episodes)):
             return {"ratio_gap": None, "trained_tokens": 0}
         groups = [with_syntax_spared(group, self.policy.renderer.decode) for group in groups]
-        parts = list(self._minibatches(self._by_prompt(groups)))
+        parts = self._minibatches(self._by_prompt(groups))
         minibatches = [(self._rows(part), self._divisor(part)) for part in parts]
         every_row = [row for rows, _ in minibatches for row in rows]
         metrics: Metrics = {}
@@ -60,9 +59,7 @@ class PolicyGradient(OnPolicy, ABC):
             measured = self.learner.measure(every_row, config.temperature)
             for row, logprobs in zip(every_row, measured, strict=True):
                 row.old_logprobs = logprobs
-        for (rows, _), part in zip(minibatches, parts, strict=True):
-            rows += self._demonstrations({episode.group for episode in part}, episodes)
-        if not any(rows for rows, _ in minibatches):
+        if not every_row:
             return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
         divergence, metrics["learning_rate"] = self._gauge(groups, off_policy), self.learning_rate
         self._trust_region.begin(divergence)
@@ -74,17 +71,8 @@ class PolicyGradient(OnPolicy, ABC):
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
                 self._trust_region.after_an_update()
                 of_rank = [token for tokens in seen.values() for token in tokens.tolist()]
-                ratios.append(
-                    torch.tensor([*chain(*self.policy.ranks.gather(of_rank))]).view(-1, 3)
-                )
-        metrics |= self._trust_region.end() | self._summary(updates)
-        return metrics | (self._of_ratios(ratios, episodes, off_policy) if every_row else {})
-
-    def _of_ratios(
-        self, ratios: list[Tensor], episodes: list[Episode], off_policy: bool
-    ) -> Metrics:
-        """`ratios` has a table for each update, as `_loss` records it."""
-        config, metrics = self.config, Metrics()
+                ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(of_rank)))))
+        metrics |= self._trust_region.end()
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
         if off_policy:
@@ -96,6 +84,7 @@ class PolicyGradient(OnPolicy, ABC):
             "ratio_gap": _gap(fresh) if len(fresh) else None,
             "kl_to_sampler": (to_sampler - 1 - to_sampler.log()).mean().item(),
             "clipped": clipped.float().mean().item(),
+            **self._summary(updates),
         }
 
     def drift(self, episodes: list[Episode]) -> float | None:
@@ -124,17 +113,6 @@ class PolicyGradient(OnPolicy, ABC):
                 if self.config.normalise == "sequence":
                     row.weight = 1 / episode.sampled_tokens
                 rows.append(row)
-        return rows
-
-    def _demonstrations(self, groups: set[int], episodes: list[Episode]) -> list[Row]:
-        """They have no sampled log-probs, by which the loss knows them."""
-        rows = list[Row]()
-        for turns in (e.demonstration for e in episodes if e.group in groups):
-            tokens = sum(len(turn.ids) for turn in turns)
-            share = 1 / max(1, tokens) if self.config.normalise == "sequence" else 1
-            weight = share * (self.config.imitation or self.default_imitation or 0)
-            whole = map(row_of, contexts_of(turns))
-            rows += (Row(row.ids, row.positions, weight=weight) for row in whole)
         return rows
 
     def _gauge(self, groups: list[list[Episode]], off_policy: bool) -> Callable[[], float]:
@@ -177,17 +155,6 @@ class PolicyGradient(OnPolicy, ABC):
         return k3(sampled, joined(measured, sampled)).mean().item()
 
     def _loss(self, seen: _Ratios, off_policy: bool, rows: list[Row], logprobs: Tensor) -> Tensor:
-        """A demonstration's tokens get the supervised loss."""
-        weights = joined(([row.weight] * len(row.positions) for row in rows), logprobs)
-        flags = joined(([bool(r.sampled_logprobs)] * len(r.positions) for r in rows), logprobs)
-        losses, was_sampled = -logprobs, flags.bool()
-        if sampled := [row for row in rows if row.sampled_logprobs]:
-            losses[was_sampled] = self._rl_loss(seen, off_policy, sampled, logprobs[was_sampled])
-        return losses * weights
-
-    def _rl_loss(
-        self, seen: _Ratios, off_policy: bool, rows: list[Row], logprobs: Tensor
-    ) -> Tensor:
         """`seen` gets each token's ratios to the sampler and to the old policy, and its version."""
         config = self.config
         old = sampled = joined((row.sampled_logprobs for row in rows), logprobs)
@@ -206,7 +173,7 @@ class PolicyGradient(OnPolicy, ABC):
         if config.kl_coef:
             reference = joined((row.reference_logprobs for row in rows), logprobs)
             losses = losses + config.kl_coef * k3(logprobs, reference)
-        return losses
+        return losses * joined(([row.weight] * len(row.positions) for row in rows), logprobs)
 
     def _gap_on(self, episode: Episode) -> float:
         """Without an update of ours, one turn still shows whether sampler and trainer agree."""

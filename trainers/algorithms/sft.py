@@ -1,10 +1,14 @@
-"""Supervised fine-tuning: the warm-up, and the `sft` trainer that carries it on."""
+"""Supervised fine-tuning: the warm-up, the `sft` trainer, and imitation in groups that failed."""
+
+from statistics import fmean
+
+from torch import Tensor
 
 from mtrl.errors import UsageError
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.learner import Update
-from mtrl.types import Conversation, Row, row_of, turns_within
+from mtrl.types import Conversation, Row, Turn, contexts_of, row_of, turns_within
 
 
 class SFT(Algorithm):
@@ -30,11 +34,27 @@ class SFT(Algorithm):
             "trained_tokens": update.computed_tokens,
         }, tokens
 
+    def imitate_turns(self, demonstrations: list[list[Turn]], share: float, step: int) -> Metrics:
+        """Beside RL, at that `share` of the rate. A batch that is not full takes a shorter step."""
+        size, losses = self.config.sft_batch_size, []
+        with self.policy.dropping_out(seed=hash((self.config.seed, step, -1))):
+            for start in range(0, len(demonstrations), size):
+                batch = demonstrations[start : start + size]
+                rows = [row_of(turns) for shown in batch for turns in contexts_of(shown)]
+                tokens = sum(len(row.positions) for row in rows)
+                rate = self.learning_rate * share * len(batch) / size
+                losses.append(self.learner.update(rows, _surprise, tokens, rate).loss)
+        return {"imitation_loss": fmean(losses)} if losses else {}
+
     def _update(self, rows: list[Row], tokens: int) -> Update:
-        return self.learner.update(rows, lambda _, logprobs: -logprobs, tokens, self.learning_rate)
+        return self.learner.update(rows, _surprise, tokens, self.learning_rate)
 
     def _rows(self, chats: list[Conversation]) -> list[Row]:
         """Each chat's turns that fit the context whole. A chat with none is dropped."""
         written = (self.policy.renderer.turns(chat, chat.tools) for chat in chats)
         fitting = (turns_within(turns, self._limits.context) for turns in written)
         return [row_of(turns) for turns in fitting if turns]
+
+
+def _surprise(rows: list[Row], logprobs: Tensor) -> Tensor:
+    return -logprobs

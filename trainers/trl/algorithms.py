@@ -38,7 +38,6 @@ class TRLGRPO(GRPO):
     """TRL finds the advantages itself. Ours, which are the same, only go to the run's log."""
 
     Settings: ClassVar[type[BaseSettings]] = ScaledSettings
-    default_imitation: ClassVar[float | None] = None
 
     def credit(self, group: Sequence[Episode]) -> Sequence[Sequence[float]]:
         return outcome_only(group, Options(self._options.scale))
