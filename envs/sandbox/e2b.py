@@ -58,11 +58,11 @@ class _Flood(Exception):
 
 
 class E2BBackend:
-    def __init__(self, options: SandboxOptions):
+    def __init__(self, options: SandboxOptions, network: bool = False):
         require_extra("e2b", "sandbox=e2b")
         if not os.environ.get("E2B_API_KEY"):
             raise SetupError("sandbox=e2b needs a key in E2B_API_KEY")
-        self._options, self._lock = options, Lock()
+        self._options, self._network, self._lock = options, network, Lock()
         self._spares: deque[Future[E2BSandbox]] = deque()
 
     def start(self) -> "E2BSandbox":
@@ -84,7 +84,7 @@ class E2BBackend:
 
         def create() -> Any:
             _wait_for_a_start(self._options.starts_per_second)
-            return Sandbox.create(timeout=LEASE_SECONDS, allow_internet_access=False)
+            return Sandbox.create(timeout=LEASE_SECONDS, allow_internet_access=self._network)
 
         try:
             remote = _despite_rate_limits(create)
@@ -106,9 +106,10 @@ class E2BSandbox:
             with suppress(Exception):  # then its lease runs out
                 self._remote.kill()
 
-    def run(self, code: str) -> Execution:
+    def run(self, code: str, seconds: float | None = None) -> Execution:
         options, marker, printed = self._options, uuid4().hex, list[str]()
-        deadline, room = monotonic() + options.max_seconds, options.max_output_bytes
+        limit = seconds or options.max_seconds
+        deadline, room = monotonic() + limit, options.max_output_bytes
 
         def take(message: Any) -> None:
             nonlocal room
@@ -123,8 +124,8 @@ class E2BSandbox:
 
         def execute() -> Any:
             nonlocal deadline
-            deadline = monotonic() + (seconds := options.max_seconds)
-            return self._remote.run_code(cell, on_stdout=take, on_stderr=take, timeout=seconds)
+            deadline = monotonic() + limit
+            return self._remote.run_code(cell, on_stdout=take, on_stderr=take, timeout=limit)
 
         try:
             reply = _despite_rate_limits(execute)

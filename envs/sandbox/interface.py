@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mtrl.config.base import Settings
 
@@ -50,9 +50,9 @@ class SandboxOptions(SandboxLimits):
         return min(4, self.max_sandboxes // 10)
 
 
-class ShellOptions(SandboxLimits):
-    sandbox: Literal["local"] = "local"
-    """Where commands run. A shell has only the embedded sandbox."""
+class ShellOptions(SandboxOptions):
+    sandbox: Literal["local", "e2b"] = "local"
+    """Where commands run: on this machine, or on one of E2B's, whose programs they then get."""
     max_seconds: float = Field(30, gt=0, le=3600)
     """The time limit of one command, in seconds."""
     max_processes: int = Field(64, ge=2)
@@ -63,6 +63,12 @@ class ShellOptions(SandboxLimits):
     """Whether this machine's programs stand in for an image, or Docker or Podman builds it."""
     network: bool = False
     """Share this machine's network, and so also the services that listen on it."""
+
+    @model_validator(mode="after")
+    def _has_the_image_at_hand(self) -> Self:
+        if (self.sandbox, self.images) == ("e2b", "docker"):
+            raise ValueError("images=docker needs sandbox=local: an image stays on this machine")
+        return self
 
 
 @dataclass(frozen=True)

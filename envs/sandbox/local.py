@@ -20,11 +20,11 @@ from mtrl.envs.sandbox.hidden import files_of, hidden_packages
 from mtrl.envs.sandbox.interface import Execution, SandboxOptions
 from mtrl.errors import EnvFailure, SetupError
 
-_START = (
+START = (
     "import json, sys; sys.path.insert(0, sys.argv.pop()); from inside.server import serve;"
     "del sys.path[0]; serve(json.loads(sys.argv.pop()))"
 )
-_VARIABLES = {
+VARIABLES = {
     "PATH": "/usr/bin:/bin",
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
@@ -95,13 +95,13 @@ class ForkServer:
             ours, theirs = socket.socketpair()
             python = os.path.realpath(sys.executable)  # not through a venv, which is not shown
             settings = json.dumps(self._settings(hidden))
-            command = [python, "-S", "-s", "-P", "-c", _START, settings, str(Path(__file__).parent)]
+            command = [python, "-S", "-s", "-P", "-c", START, settings, str(Path(__file__).parent)]
             with theirs:
                 process = subprocess.Popen(
                     command,
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    env=_VARIABLES,
+                    env=VARIABLES,
                     start_new_session=True,
                 )
             self._server = process, ours

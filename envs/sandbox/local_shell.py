@@ -22,7 +22,7 @@ _PROGRAMS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "shar
 SYSTEM = tuple(f"{above}/{name}" for above in ("", "/usr", "/usr/local") for name in _PROGRAMS)
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The rest of /etc may hold passwords, as pip.conf does.
-_OF_ETC = (
+OF_ETC = (
     *("alternatives", "ld.so.cache", "os-release", "debian_version", "mime.types", "protocols"),
     *("services", "ssl/certs", "ssl/openssl.cnf", "pki/ca-trust", "python3.*", "java-*"),
 )
@@ -39,7 +39,8 @@ _LINKS = {
 }
 _REMEDY = (
     f"{NEEDS_NAMESPACES} A shell also needs Linux 5.14 or later with overlayfs, and in Docker "
-    "--security-opt systempaths=unconfined. It never runs unconfined."
+    "--security-opt systempaths=unconfined. It never runs unconfined, but sandbox=e2b "
+    "runs it in the cloud."
 )
 
 
@@ -52,11 +53,11 @@ def bare_system(image: Path | None = None) -> Snapshot:
         files.put(snapshot, path, Entry(stat.S_IFDIR | 0o1777))
     for path, text in (_NAMES if image else _NAMES | _USERS).items():
         files.put(snapshot, path, Entry(stat.S_IFREG | 0o644, text.encode()))
-    links = {path: str(Path(path).readlink()) for path in SYSTEM if Path(path).is_symlink()}
+    links = files.links_among(SYSTEM)
     if image:
         snapshot[files.IMAGE], links = Entry(stat.S_IFREG, bytes(image)), {}
     for path, target in (_LINKS | links).items():
-        files.put(snapshot, path, Entry(stat.S_IFLNK | 0o777, os.fsencode(target)))
+        files.put(snapshot, path, files.link(target))
     return snapshot
 
 
@@ -91,19 +92,14 @@ class ShellBackend:
         self._server.close()
 
     def _settings(self, packages: list[str]) -> dict[str, Any]:
-        folders = [path for path in SYSTEM if Path(path).is_dir() and not Path(path).is_symlink()]
-        mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True)]
-        # Linux refuses an overlay on a folder with mounts inside, such as a GPU's drivers.
-        crossed = [path for path in folders if any(m.startswith(f"{path}/") for m in mounts)]
-        of_etc = [
-            str(path) for name in _OF_ETC for path in Path("/etc").glob(name) if path.exists()
-        ]
+        from mtrl.envs.sandbox.inside import system  # it imports what only Linux has
+
         places = [os.path.realpath(path) for path in sys.path]
-        places = [path for path in places if path.startswith(tuple(f"{f}/" for f in folders))]
-        return self._options.model_dump() | {
+        places = [path for path in places if path.startswith(tuple(f"{f}/" for f in SYSTEM))]
+        return {
+            **self._options.model_dump(),
+            **system.mounts_for(SYSTEM, OF_ETC),
             "confined": True,
-            "overlaid": [path for path in folders if path not in crossed],
-            "read_only": [*crossed, *of_etc],
             "hidden": [file for name in packages for at in places for file in files_of(name, at)],
         }
 

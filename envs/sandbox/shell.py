@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mtrl.envs.sandbox import interface
+from mtrl.envs.sandbox.e2b_shell import E2BShellBackend, E2BShellSandbox
 from mtrl.envs.sandbox.inside import files
 from mtrl.envs.sandbox.inside.files import Snapshot
 from mtrl.envs.sandbox.interface import Execution, ShellOptions
@@ -34,7 +35,7 @@ def working_folder(snapshot: Snapshot) -> str:
     return os.fsdecode(snapshot[files.SHELL].data.partition(b"\0")[0])
 
 
-class Shell(Lease[ShellBackend, ShellSandbox]):
+class Shell(Lease[ShellBackend | E2BShellBackend, ShellSandbox | E2BShellSandbox]):
     """With an environment's `remember`, a replayed command brings back its changes and never runs.
 
     Give it a snapshot to `restore` before the first command.
@@ -43,7 +44,8 @@ class Shell(Lease[ShellBackend, ShellSandbox]):
     def __init__(
         self, options: ShellOptions, hidden: Iterable[Path] = (), remember: Remember = forget
     ):
-        super().__init__(options, ShellBackend)
+        self.is_remote = options.sandbox == "e2b"
+        super().__init__(options, E2BShellBackend if self.is_remote else ShellBackend)
         self._hidden, self._remember = tuple(hidden), remember
         self.snapshot = Snapshot()
         """The files, working folder and variables. It is replaced, and never changed in place."""

@@ -55,6 +55,7 @@ class Terminal(ChatEnv):
         super().__init__(*args, **options)
         data = Path(self.options.data or cache_folder()).expanduser()
         self._attempt = Attempt(self.options, data, self.remember)
+        self.max_parallel = self.options.episodes_at_once(each=2)  # a shell, and the verifier's
 
     def load_tasks(self) -> Sequence[Task]:
         if (data := self.options.data) is None:

@@ -34,7 +34,7 @@ def verify(
     """The rewards, which include `reward`, and what the tests last said."""
     tests = files_in(task.folder / "tests") | files_in(step.folder / "tests")
     tests["test.sh"] = tests["test.sh"]._replace(mode=tests["test.sh"].mode | 0o111)
-    snapshot = with_files(_made_safe(image, work), "/tests", tests)
+    snapshot = with_files(_made_safe(image, work, shell.is_remote), "/tests", tests)
     files.put(snapshot, _LOGS, files.FOLDER)
     shell.restore(snapshot)
     try:
@@ -48,7 +48,7 @@ def verify(
     return {"reward": 0.0} | ({} if ran.error else _rewards_in(shell.snapshot)), ran.last_words
 
 
-def _made_safe(image: Snapshot, work: Snapshot) -> Snapshot:
+def _made_safe(image: Snapshot, work: Snapshot, is_remote: bool) -> Snapshot:
     """The policy's files, except for those that would change the programs of the tests."""
     workdir = working_folder(image).rstrip("/")
     root = os.fsdecode(image[files.IMAGE].data) if files.IMAGE in image else ""
@@ -60,7 +60,7 @@ def _made_safe(image: Snapshot, work: Snapshot) -> Snapshot:
 
     def is_of_the_image(path: str, entry: Entry) -> bool:
         folder, _, name = path.rpartition("/")
-        if folder == "/usr/local/bin":
+        if folder == "/usr/local/bin" and not is_remote:  # or any name may hide a program there
             return any(was_there(f"{programs}/{name}") for programs in PATH.split(":"))
         module = path.startswith(f"{workdir}/") and _MODULE.fullmatch(path, len(workdir))
         if module and module[1] in _OF_THE_TESTS and (module[2] or stat.S_ISLNK(entry.mode)):

@@ -22,7 +22,8 @@ def sound_tasks(root: Path, options: ShellOptions, version: str) -> tuple[Harbor
     if not (folders := task_folders(root)):
         raise UsageError(f"{root}: holds no Harbor task, which is a folder with a task.toml")
     if options.images == "host":
-        log_once("Note: this machine's programs stand in for the base image of each terminal task.")
+        owner = "E2B's" if options.sandbox == "e2b" else "this machine's"
+        log_once(f"Note: {owner} programs stand in for the base image of each terminal task.")
     tasks, causes = [], {}
     with closing(Attempt(options, root)) as attempt:
         for folder in tqdm(folders, "Trying the solutions", leave=False, delay=2, disable=None):

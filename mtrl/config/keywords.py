@@ -81,10 +81,10 @@ class _RunKeywords(_ModelKeywords, total=False):
     temperature: float
     random_budgets: bool
     branching: bool
+    imitation: float | None
     solved_prefixes: bool
     segment_turns: int | None
     straggler_seconds: float | None
-    imitation: float | None
     information_gain: float
     max_kl: float
     importance_cap: float

@@ -198,7 +198,7 @@ play("local")()
 
 def test_without_namespaces_it_refuses_and_names_the_remedy(make, monkeypatch):
     refuse = "import inside.isolation as i; i._NAMESPACES = -1;"
-    monkeypatch.setattr(local, "_START", local._START.replace("del sys", refuse + "del sys"))
+    monkeypatch.setattr(local, "START", local.START.replace("del sys", refuse + "del sys"))
     with pytest.raises(UsageError, match=r"unshare: Invalid argument.*sandbox=unconfined"):
         run(make(), "1")
 

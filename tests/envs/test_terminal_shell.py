@@ -158,12 +158,12 @@ def test_a_folder_of_tasks_among_the_programs_is_hidden(make, monkeypatch):
 def test_where_the_kernel_refuses_it_says_why_and_runs_nothing(make, monkeypatch, tmp_path):
     with pytest.raises(UsageError, match="sandbox"):
         make(sandbox="unconfined")
-    start = local._START
+    start = local.START
     for sabotage, cause in [
         ("import inside.isolation as i; i._NAMESPACES = -1;", "unshare: Invalid argument"),
         ("import inside.system as s; s._MOUNT_SETATTR = -1;", "not implemented"),
     ]:
-        monkeypatch.setattr(local, "_START", start.replace("del sys", sabotage + "del sys"))
+        monkeypatch.setattr(local, "START", start.replace("del sys", sabotage + "del sys"))
         with pytest.raises(UsageError, match=f"{cause}.*never runs unconfined"):
             run(make(max_processes=len(cause)), f"touch {tmp_path}/ran")
     assert not (tmp_path / "ran").exists()

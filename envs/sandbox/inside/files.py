@@ -4,7 +4,7 @@ import json
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +42,15 @@ def put(snapshot: Snapshot, path: str, entry: Entry) -> None:
         path = _parent(path)
         if path not in snapshot or not stat.S_ISDIR(snapshot[path].mode):
             snapshot[path] = FOLDER
+
+
+def links_among(paths: Iterable[str]) -> dict[str, str]:
+    """Those that are links on this machine, with their targets."""
+    return {path: str(Path(path).readlink()) for path in paths if Path(path).is_symlink()}
+
+
+def link(target: str) -> Entry:
+    return Entry(stat.S_IFLNK | 0o777, os.fsencode(target))
 
 
 def size_of(path: str, data_bytes: int) -> int:

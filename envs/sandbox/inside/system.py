@@ -9,6 +9,7 @@ import os
 import socket
 import stat
 import struct
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,17 @@ _MORE_FILES = 20_000
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _MOUNT_SETATTR, _AT_WORKING_FOLDER, _AT_RECURSIVE = 442, -100, 0x8000
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+
+
+def mounts_for(programs: Iterable[str], of_etc: Iterable[str]) -> dict[str, list[str]]:
+    """How this machine's folders of programs, and those patterns in /etc, are to be shown."""
+    folders = [path for path in programs if Path(path).is_dir() and not Path(path).is_symlink()]
+    mounts = [line.split()[1] for line in Path("/proc/self/mounts").read_bytes().splitlines()]
+    # Linux refuses an overlay on a folder with mounts inside, such as a GPU's drivers.
+    crossed = [path for path in folders if any(m.startswith(f"{path}/".encode()) for m in mounts)]
+    settings = [str(path) for name in of_etc for path in Path("/etc").glob(name) if path.exists()]
+    overlaid = [path for path in folders if path not in crossed]
+    return {"overlaid": overlaid, "read_only": [*crossed, *settings]}
 
 
 def enter(settings: dict[str, Any], request: dict[str, Any], snapshot: files.Snapshot) -> None:
