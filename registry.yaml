@@ -70,7 +70,7 @@ bundles:
       split_by: db_id
     # At temperature 1, most wrong queries are slips that the model would not make when greedy.
     # closer ranks a failed group's episodes, and a gold query mostly teaches its writer's style.
-    train: {temperature: 0.7, steps: 18, tasks_per_step: 16, average_weights: true, imitation: 0}
+    train: {temperature: 0.7, steps: 12, tasks_per_step: 16, average_weights: true, imitation: 0}
     # A wrong answer earns at most 1.5. A right one earns 2.5, in one turn or in four.
     rubric:
       closer: {score: mtrl.rewards.sql:came_closer, per: turn, weight: 1.0}

@@ -98,11 +98,11 @@ def test_the_search_agent_solves_its_task(tmp_path):
 @pytest.mark.slow
 def test_the_multiply_example_trains(tmp_path, tiny, run_here):
     """A random model gives RL no signal, but it must be learning the expert's turns."""
-    with pytest.raises(mtrl.UsageError, match="nothing can be learned"):
-        run_here("multiply.py", tiny)
+    run_here("multiply.py", tiny)
     run = tmp_path / "runs/multiply-mt-grpo-1"
-    losses = [step["loss"] for step in log_of(run, "metrics.jsonl", "warmup")]
-    assert max(losses[-2:]) < min(losses[:2]) - 0.05
+    assert all(step["imitated_groups"] for step in log_of(run, "metrics.jsonl", "train"))
+    first = log_of(run, "metrics.jsonl", "warmup")[0]["loss"]
+    assert log_of(run, "metrics.jsonl", "train")[-1]["imitation_loss"] < first - 0.01
     mtrl.register(ROOT / "examples" / "multiply.yaml")
     with gym.make("examples/multiply") as env:
         env.reset(seed=0)

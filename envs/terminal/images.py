@@ -47,13 +47,8 @@ def image_of(task: HarborTask, options: ShellOptions) -> Snapshot:
     if environment.docker_image and (options.images == "docker" or "Dockerfile" not in context):
         context = {"Dockerfile": Entry(S_IFREG, f"FROM {environment.docker_image}".encode())}
     contents = [(path, e.mode, hashlib.sha256(e.data).digest()) for path, e in context.items()]
-    settings = (
-        environment,
-        options.network,
-        options.images,
-        options.sandbox,
-        cache_folder().absolute(),
-    )
+    builder = options.network, options.images, options.sandbox
+    settings = environment, builder, cache_folder().absolute()
     path = cached("images", contents, settings, sorted(bare_system().items())).absolute()
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():

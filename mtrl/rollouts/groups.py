@@ -200,7 +200,9 @@ class RolloutWorker:
         """One that only states the answer is left out. It would teach the policy to guess."""
         if not (scored := [s.played for s in group.sessions if s.played and not s.has_failed]):
             return
-        start = replace(group.starts[0], journal=None, is_the_experts=True)
+        first = group.starts[0]
+        journal = first.journal and first.journal.with_stem(f"{first.journal.stem}-expert")
+        start = replace(first, journal=journal, is_the_experts=True)
         session = Session(start, group.request.limits, self._step)
         await self._play(group.request, session)
         if session.played and _was_solved(session):

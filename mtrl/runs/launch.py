@@ -22,6 +22,8 @@ from mtrl.runs.migrations import resumed_config
 from mtrl.runtime.launcher import Ranks, rank_count
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
+_LEFT_TO_MTRL = [("tool_format", "auto"), ("sft_learning_rate", None), ("imitation", None)]
+"""They were settled when the run began."""
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
 _MAY_HOLD_OBJECTS = {"data", "test_data", "options", "task_sampler"}
 _Keys = TypeVar("_Keys", bound=ModelConfig)
@@ -98,8 +100,7 @@ def resumed(
     if (saved_env := saved.pop("env", None)) != env:
         raise UsageError(f"cannot resume {path.parent}: it is of {saved_env}, not {env}")
     before = stored_keys(kind.parse(saved, str(path)))
-    if keys.get("tool_format") == "auto":  # which was settled when the run began
-        keys = {**keys, "tool_format": before["tool_format"]}
+    keys = {name: value for name, value in keys.items() if (name, value) not in _LEFT_TO_MTRL}
     config = parse_keys(kind, merge_keys(saved, keys), "resume")
     for key, value in stored_keys(config).items():
         moved_server = key in _URL_KEYS and is_url(value) and is_url(before.get(key))

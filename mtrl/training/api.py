@@ -153,11 +153,12 @@ def open_run(
             is_sft = not issubclass(kind, OnPolicy)
             config = suited_to_weights(config, policies.values())
             config = suited_to_behaviour(config, keys, envs, inference, demos, progress, is_sft)
+            config = preflight.with_a_possible_imitation(config, kind, policies, demos, is_alone)
         if is_alone:
             preflight.note_what_will_not_do(config, kind, policies, demos)
         asks_the_expert = issubclass(kind, OnPolicy) and kind.asks_the_expert
         imitation = None
-        if preflight.imitates_in_failed_groups(config, kind, policies, demos, is_alone):
+        if kind.imitation_share(config) and preflight.has_whole_episodes(config, policies):
             [policy], context = policies.values(), Limits.of(config, *inference.contexts).context
             imitation = Imitation(demos, envs, policy.renderer, context)
         collector = Collector(

@@ -24,6 +24,7 @@ from mtrl.training.information_gain import require_answers
 
 _Keys = TypeVar("_Keys", bound=RunKeys)
 _VALIDATION_SHARE = 0.1
+_NEEDS_WHOLE_EPISODES = "it needs whole episodes of one role"
 
 
 def without_idle_game_settings(env: str, config: TrainConfig) -> TrainConfig:
@@ -60,24 +61,30 @@ def with_a_possible_warmup(config: _Keys, demos: Demos, is_needed: bool) -> _Key
     return config
 
 
-def imitates_in_failed_groups(
+def with_a_possible_imitation(
     config: TrainConfig,
     kind: type[Algorithm],
     policies: Mapping[str, Policy],
     demos: Demos,
     is_alone: bool,
-) -> bool:
-    """A run of a comparison does so only if asked, or one side alone would have the expert."""
+) -> TrainConfig:
+    """For a new run. It turns a default imitation off where that cannot work, or would do harm."""
+    if not kind.imitation_share(config):
+        return config
+    is_whole, is_default = has_whole_episodes(config, policies), config.imitation is None
     # An expert has no thoughts to speak of, and would teach a model to skip its own.
     thinks = any(policy.renderer.thinks for policy in policies.values())
+    # In a comparison, one side alone would have the expert.
     suits = is_alone and (config.warmup or config.demos or not thinks)
-    if not (kind.imitation_share(config) and (config.imitation or suits)):
-        return False
-    is_whole = not config.segment_turns and len(policies) == 1
-    obstacle = _lack_of(demos) if is_whole else "it needs whole episodes of one role"
-    if obstacle and config.imitation:
-        warn_once(f"Note: imitation has no effect, because {obstacle}.")
-    return not obstacle
+    if is_default and not (suits and is_whole and (config.warmup or not _lack_of(demos))):
+        return config.model_copy(update={"imitation": 0.0})
+    if not is_default and (cause := _lack_of(demos) if is_whole else _NEEDS_WHOLE_EPISODES):
+        warn_once(f"Note: imitation has no effect, because {cause}.")
+    return config
+
+
+def has_whole_episodes(config: TrainConfig, policies: Mapping[str, Policy]) -> bool:
+    return not config.segment_turns and len(policies) == 1
 
 
 def _lack_of(demos: Demos) -> str | None:

@@ -33,6 +33,7 @@ KEYS = {
     "token_budget": 200,
     "scorings": 2,
     "warmup": 2,
+    "sft_learning_rate": 1e-3,
     "tasks_per_step": 2,
     "group_size": 3,
     "eval_episodes": 5,
@@ -138,7 +139,8 @@ def test_a_mistake_shows_before_anything_runs(mtrl_, tmp_path, flags, message):
 def test_a_workers_error_reaches_the_caller_and_leaves_the_folder_free(coin, tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(mtrl.UsageError, match="warm-start: cannot load the model"):
-        mtrl.compare(coin, model=model, warmup=2, max_turn_tokens=4, out=tmp_path / "out")
+        keys = {"warmup": 2, "max_turn_tokens": 4, "sft_learning_rate": 1e-3}
+        mtrl.compare(coin, model=model, out=tmp_path / "out", **keys)
     assert resolve_comparison(coin, {}, tmp_path / "out", resume=False)[1].model == "tiny"
 
 

@@ -411,3 +411,8 @@ def test_a_run_from_before_the_reward_closer_resumes(with_gold, tmp_path):
     del stored["inputs"]  # as b7a76ed wrote it
     (tmp_path / "fingerprint.json").write_text(json.dumps(stored))
     now.require_as_in(tmp_path)
+
+
+def test_the_expert_drops_a_golds_spare_spaces_but_none_within_quotes():
+    gold = """SELECT a ,  "b  ,"  FROM t -- it's  , one\n WHERE c  =  'd  ,  e'"""
+    assert tidied(gold) == """SELECT a, "b  ," FROM t -- it's  , one\n WHERE c = 'd  ,  e'"""

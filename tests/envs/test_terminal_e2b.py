@@ -57,4 +57,5 @@ def test_what_cannot_work_there_is_refused_with_its_cause(cloud, tmp_path, monke
         make(tmp_path, network=True) as env,
     ):
         env.reset(options={"task": 0})
+    assert [body["allow_internet_access"] for body in cloud.created] == [True]
     assert not cloud.kernels

@@ -172,6 +172,10 @@ def test_a_file_of_chats_stands_in_for_the_expert(warmed, tmp_path):
 def test_a_comparison_gives_no_side_the_expert_unasked(warmed, tmp_path):
     keys = QUICK | {"seeds": 1, "rates": 1, "scorings": 1, "workers": 1, "tasks_per_step": 1}
     mtrl.compare(OnItsEdge, trainers="mt-grpo,grpo+imitation=1", model=warmed, out=tmp_path, **keys)
+    unfinished = next(tmp_path.glob("runs/mt-grpo*")) / "result.json"
+    unfinished.unlink()
+    mtrl.compare(OnItsEdge, out=tmp_path, resume=True)
+    assert unfinished.exists()
     runs = [path.parent for path in tmp_path.rglob("episodes.jsonl") if shown_in(path.parent)]
     assert ["imitation" in str(run.relative_to(tmp_path)) for run in runs] == [True]
 
