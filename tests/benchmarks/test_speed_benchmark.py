@@ -1,14 +1,17 @@
 """That the benchmark against TRL counts rightly, and gives both sides the same work. No timing."""
 
+import json
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
+from families import tokenizer_of
 from scripted import answer, search
-from tiny_models import load
+from tiny_models import load, save_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import mtrl
+from benchmarks import versus_trl
 from benchmarks.speed import meter, side, trl_settings
 from benchmarks.speed.jobs import StepFailed
 from benchmarks.speed.summary import summarise, table
@@ -80,3 +83,22 @@ def test_tuning_takes_the_best_of_each_phase_and_passes_over_a_failure(monkeypat
         "cache_implementation": "static",
         ROWS: 4,
     }
+
+
+def test_spider_gives_both_sides_the_same_questions_in_the_models_format(
+    data, tmp_path, monkeypatch, capsys
+):
+    model = save_model(tmp_path, tokenizer=tokenizer_of("qwen3"), max_position_embeddings=8192)
+
+    def take_step(env, keys, settings=None):
+        return side.run(env, keys | {"max_turn_tokens": 2}, settings)
+
+    monkeypatch.setattr(meter, "matmul_rate", lambda *_: 1e9)
+    monkeypatch.setattr(versus_trl, "take_step", take_step)
+    monkeypatch.setattr(versus_trl, "fastest", lambda *_: {ROWS: 1})
+    toy = f"--json --workloads spider --spider-model {model} --repeats 1 --tasks 2 --group-size 2"
+    monkeypatch.setattr("sys.argv", ["versus_trl.py", *toy.split()])
+    versus_trl.main()
+    result = json.loads(capsys.readouterr().out)["spider"]
+    assert result["mtrl"]["tokens"] == result["trl"]["tokens"] > 400
+    assert result["mtrl"]["bandwidth_share"] > 0

@@ -16,6 +16,7 @@ from training import log_of
 import mtrl
 from mtrl import UsageError
 from mtrl.chat.actions import call_text
+from mtrl.envs.sql.replies import tidied
 from mtrl.errors import EnvFailure
 from mtrl.rewards.sql import execution_match
 from mtrl.runs.fingerprint import Fingerprint
