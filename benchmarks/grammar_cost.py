@@ -10,6 +10,7 @@ python -m benchmarks.grammar_cost mtrl/sql --keys '{"model": "MODEL", "data": "S
 import json
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from time import process_time
 from typing import Any
 from unittest.mock import patch
@@ -32,32 +33,37 @@ from mtrl.trainers.credit.groups import scored_groups
 
 # The weights stay as they are, and neither side has a step to take back.
 _STANDING_STILL = {"learning_rate": 1e-30, "max_kl": 1e30}
-_RECORDED: dict[str, list[Draw]] = {}
+_RECORDED: dict[tuple[str, int], list[Draw]] = {}
 
 
 class Replaying(LocalSampler):
     """It records each turn that it meets for the first time."""
 
+    @cached_property
+    def _turns(self) -> Counter[str]:
+        """For each episode's random stream, the turns that it has ended."""
+        return Counter()
+
     async def sample(self, ids: Sequence[int], params: SamplingParams) -> Completion:
         completion = await super().sample(ids, params)
         draws = list(zip(completion.ids, completion.logprobs, strict=True))
-        _RECORDED.setdefault(_turn_key(len(ids), params), draws)
+        _RECORDED.setdefault(self._turn_of(params), draws)
+        self._turns[repr((params.seed, params.stream))] += 1
         return completion
+
+    def _turn_of(self, params: SamplingParams) -> tuple[str, int]:
+        stream = repr((params.seed, params.stream))
+        return stream, self._turns[stream]
 
     def _pick(self, logits: Any, takers: Sequence[Context], *rest: Any) -> list[Draw]:  # type: ignore[override]
         draws, ahead = super()._pick(logits, takers, *rest), Counter[Context]()
         for n, context in enumerate(takers):
             request = self._running[context]
-            done = len(request.completion.ids)
-            recorded = _RECORDED.get(_turn_key(len(context.ids) - done, request.params), [])
-            if (place := done + ahead[context]) < len(recorded):
+            recorded = _RECORDED.get(self._turn_of(request.params), [])
+            if (place := len(request.completion.ids) + ahead[context]) < len(recorded):
                 draws[n] = recorded[place]
             ahead[context] += 1
         return draws
-
-
-def _turn_key(prompt_tokens: int, params: SamplingParams) -> str:
-    return repr((params.seed, params.stream, prompt_tokens))
 
 
 def take_step(env: str, config: TrainConfig, policy: Policy, number: int) -> tuple[float, Any]:
