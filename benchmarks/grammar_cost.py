@@ -55,7 +55,7 @@ class Replaying(LocalSampler):
         stream = repr((params.seed, params.stream))
         return stream, self._turns[stream]
 
-    def _pick(self, logits: Any, takers: Sequence[Context], *rest: Any) -> list[Draw]:  # type: ignore[override]
+    def _pick(self, logits: Any, takers: Sequence[Context], *rest: Any) -> list[Draw]:
         draws, ahead = super()._pick(logits, takers, *rest), Counter[Context]()
         for n, context in enumerate(takers):
             request = self._running[context]
