@@ -70,7 +70,7 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 
 def narrows_weights(precision: str, device: torch.device) -> bool:
-    """Whether a CPU holds frozen linear layers in bf16. `auto` does not, as RL learned less so."""
+    """Whether a CPU holds frozen linear layers in bf16. `auto` does not: ratios would be off."""
     return device.type == "cpu" and precision == "bf16"
 
 
