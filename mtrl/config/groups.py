@@ -93,7 +93,7 @@ class ModelSettings(Settings):
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     """Where the model runs; by default the first of these that the machine has."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """By default bf16 on CUDA, else fp32. On a new CPU bf16 is faster, but it learned less."""
+    """By default bf16 on CUDA, else fp32. On a new CPU bf16 is faster, but less exact."""
     prefix_tree: bool = True
     """Compute shared prefixes once. If it is off, each sequence is computed alone."""
     parallel_episodes: int = Field(64, ge=1)
