@@ -42,3 +42,7 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, clip
 def _log_ratio(top: Tensor, bottom: Tensor) -> Tensor:
     """Bounded before `exp`: an overflow would turn into NaN gradients even under a later clip."""
     return (top - bottom).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
+def supervised_loss(rows: object, logprobs: Tensor) -> Tensor:
+    return -logprobs

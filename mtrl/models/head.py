@@ -19,6 +19,7 @@ _LOGITS_PER_CHUNK = 8_000_000  # under 32 MiB, above which malloc would map fres
 _ON_AN_ACCELERATOR = 16  # times as many
 _SLICE_ON_A_CPU = 1_000_000  # logits that stay in the cache
 _ALIGNMENT = 128
+_LEAST_CAPPED_ROWS = 128
 _SCALES = WeakKeyDictionary[Any, float]()
 
 
@@ -113,6 +114,8 @@ def target_logprobs(
     run = partial(checkpoint, of_chunk, use_reentrant=False) if hidden.requires_grad else of_chunk
     logits = _LOGITS_PER_CHUNK * (1 if hidden.is_cpu else _ON_AN_ACCELERATOR)
     count = max(1, -(-len(hidden) * head.out_features // logits))
+    if cap:  # these vocabularies are so large that a chunk would cost more to read than to multiply
+        count = min(count, max(1, -(-len(hidden) // _LEAST_CAPPED_ROWS)))
     given = (part.tensor_split(count) for part in (hidden, targets, allowed) if part is not None)
     return torch.cat([run(*chunk) for chunk in zip(*given, strict=True)])
 

@@ -5,6 +5,7 @@ from statistics import fmean
 from mtrl.config.trainers import RolloutSettings
 from mtrl.trainers.algorithms.base import Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
+from mtrl.trainers.losses import supervised_loss
 from mtrl.types import Episode, Row, context_ids
 
 
@@ -19,7 +20,7 @@ class DAgger(OnPolicy):
         updates = [
             self.learner.update(
                 rows,
-                lambda _, logprobs: -logprobs,
+                supervised_loss,
                 sum(len(row.positions) for row in rows),
                 self.learning_rate,
             )

@@ -2,12 +2,11 @@
 
 from statistics import fmean
 
-from torch import Tensor
-
 from mtrl.errors import UsageError
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.learner import Update
+from mtrl.trainers.losses import supervised_loss
 from mtrl.types import Conversation, Row, Turn, contexts_of, row_of, turns_within
 
 
@@ -43,18 +42,14 @@ class SFT(Algorithm):
                 rows = [row_of(turns) for shown in batch for turns in contexts_of(shown)]
                 tokens = sum(len(row.positions) for row in rows)
                 rate = self.learning_rate * share * len(batch) / size
-                losses.append(self.learner.update(rows, _surprise, tokens, rate).loss)
+                losses.append(self.learner.update(rows, supervised_loss, tokens, rate).loss)
         return {"imitation_loss": fmean(losses)} if losses else {}
 
     def _update(self, rows: list[Row], tokens: int) -> Update:
-        return self.learner.update(rows, _surprise, tokens, self.learning_rate)
+        return self.learner.update(rows, supervised_loss, tokens, self.learning_rate)
 
     def _rows(self, chats: list[Conversation]) -> list[Row]:
         """Each chat's turns that fit the context whole. A chat with none is dropped."""
         written = (self.policy.renderer.turns(chat, chat.tools) for chat in chats)
         fitting = (turns_within(turns, self._limits.context) for turns in written)
         return [row_of(turns) for turns in fitting if turns]
-
-
-def _surprise(rows: list[Row], logprobs: Tensor) -> Tensor:
-    return -logprobs
