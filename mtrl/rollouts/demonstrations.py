@@ -195,6 +195,13 @@ def demonstration(
     The turns that this context did not see being made have a `weight` of 0. Each `repeat` is
     the same episode, with a draw of its own.
     """
+    try:
+        return _demonstration(env, task, seed, repeat)
+    finally:  # an episode that the expert gave up may hold a server's only session
+        cast(ChatEnv, env.unwrapped).abandon_episode()
+
+
+def _demonstration(env: gym.Env[Any, Any], task: int, seed: int, repeat: int) -> Conversation:
     chat, info = env.reset(seed=seed + task, options={"task": task})
     contexts: list[Conversation] = []
     latest: dict[str, Conversation] = {}

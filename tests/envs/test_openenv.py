@@ -227,7 +227,7 @@ def test_it_trains_on_a_server_with_one_session(url, tiny, tmp_path, caplog):
     log_once.cache_clear()
     keys = {"steps": 1, "tasks_per_step": 2, "group_size": 2, "eval_episodes": 2}
     options = {"url": f"{url}/walk", "max_turns": 2}
-    mtrl.train(NAME, model=tiny, options=options, warmup=0, max_turn_tokens=8, out=tmp_path, **keys)
+    mtrl.train(NAME, model=tiny, options=options, max_turn_tokens=8, out=tmp_path, **keys)
     episodes = log_of(tmp_path, "episodes.jsonl")
     assert len(episodes) >= 4
     assert [episode["failure"] for episode in episodes if episode["ending"] == "failed"] == []

@@ -13,6 +13,7 @@ import mtrl
 from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv, KeepLastTurns, Task
 from mtrl.errors import NoDemonstrator, log_once
+from mtrl.rollouts.demonstrations import demonstration
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
 from mtrl.types import Turn
@@ -184,3 +185,15 @@ def test_a_weight_that_cannot_apply_gets_a_note(warmed, tmp_path, caplog):
     log_once.cache_clear()
     mtrl.train(Unshown, model=warmed, out=tmp_path, tasks_per_step=1, imitation=1, **QUICK)
     assert "imitation has no effect, because Unshown has no expert" in caplog.text
+
+
+def test_an_episode_that_the_expert_gives_up_is_ended():
+    ended = []
+
+    class Holds(Unshown):
+        def on_end(self):
+            ended.append(self.transcript.task.id)
+
+    with pytest.raises(NoDemonstrator):
+        demonstration(Holds(), 3)
+    assert ended == ["3"]
