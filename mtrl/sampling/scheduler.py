@@ -108,3 +108,15 @@ def run_together(tasks: Iterable[Coroutine[Any, None, _T]]) -> list[_T]:
     results = [scheduler.start(task) for task in tasks]
     scheduler.run()
     return [result.future.result() for result in results]
+
+
+def run_by_callbacks(task: Coroutine[Any, None, _T], result: Future[_T]) -> None:
+    """With no scheduler and no thread of its own: it goes on in whichever thread ends its wait."""
+    try:
+        pending = task.send(None)
+    except StopIteration as end:
+        result.set_result(end.value)
+    except BaseException as error:
+        result.set_exception(error)
+    else:
+        pending.future.add_done_callback(lambda _: run_by_callbacks(task, result))

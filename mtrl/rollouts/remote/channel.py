@@ -22,11 +22,11 @@ class Channel:
         self._waiting: dict[str, Future[HostReply | None]] = {}
         in_background(self._send_batches)
 
-    def ask(self, episode: str, call: HostCall) -> HostReply | None:
-        """None if the worker has died."""
+    def ask(self, episode: str, call: HostCall) -> Future[HostReply | None]:
+        """The reply is None if the worker has died."""
         reply = self._waiting[episode] = Future()
         self._queue.put({episode: call})
-        return reply.result()
+        return reply
 
     def close(self) -> None:
         self._queue.put(None)

@@ -1,7 +1,7 @@
 """An episode's side of a worker. It records every call, to make them again if the worker dies."""
 
+from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 from time import monotonic
 from typing import Any, cast
@@ -11,8 +11,8 @@ from mtrl.files.journal import Entry, Journal
 from mtrl.rollouts.host import EnvStep, Observation, Outcome, WorkerLost
 from mtrl.rollouts.remote.placement import Placement, Seat
 from mtrl.rollouts.remote.worker import HostCall, HostReply
-from mtrl.runtime.background import Worker
-from mtrl.sampling.scheduler import Pending
+from mtrl.runtime.background import in_background
+from mtrl.sampling.scheduler import Pending, run_by_callbacks
 from mtrl.types import Message
 
 MOST_DEATHS = 3
@@ -28,8 +28,7 @@ class RemoteHost:
     """
 
     def __init__(self, placement: Placement, in_a_thread: bool, overlaps: bool):
-        self._placement, self._in_a_thread = placement, in_a_thread
-        self._thread = Worker() if overlaps else None
+        self._placement, self._in_a_thread, self._overlaps = placement, in_a_thread, overlaps
         self._seat: Seat | None = placement.take_a_seat()
         self._past: list[tuple[HostCall, Any]] = []
         self._latest, self._deaths, self._furthest = HostReply(), 0, 0
@@ -72,9 +71,9 @@ class RemoteHost:
         await self._call("restore", snapshot=snapshot)
 
     def clean_up(self) -> None:
-        self._leave()
-        if self._thread:
-            self._thread.stop()
+        if seat := self._seat:
+            self._seat = None
+            self._placement.give_up(seat)
 
     async def _call(self, method: str, **arguments: Any) -> Any:
         journal, started = self._journal, monotonic()
@@ -82,11 +81,8 @@ class RemoteHost:
         entries = list(takewhile(_SESSIONS_KINDS.isdisjoint, ahead))
         last = [_MORE_FOLLOWS] if len(ahead) > len(entries) else []
         call = HostCall(method, arguments, entries + last, self._in_a_thread)
-        if self._thread:
-            future = self._thread.submit(partial(self._reply_to, call))
-            reply = await Pending(future, outside="environment")
-        else:
-            reply = self._reply_to(call)
+        run_by_callbacks(self._reply_to(call), future := Future[HostReply]())
+        reply = await Pending(future, outside="environment") if self._overlaps else future.result()
         self._latest = reply
         self.seconds_lost += monotonic() - started - reply.seconds
         for notice in reply.notices:
@@ -102,30 +98,33 @@ class RemoteHost:
             self._deaths, self._furthest = 0, len(self._past)
         return reply.value
 
-    def _reply_to(self, call: HostCall) -> HostReply:
-        while not (reply := (self._seat or self._replayed()).ask(call)):
-            self._note_a_death()
-        return reply
+    async def _reply_to(self, call: HostCall) -> HostReply:
+        """Only a death takes a thread, since a new seat has to be waited for."""
+        reply = self._seat and await Pending(self._seat.ask(call))
+        return reply or await Pending(in_background(self._ask_another_worker, call))
 
-    def _replayed(self) -> Seat:
-        """A new seat, where the episode has come as far as it had. No recorded call runs again."""
-        seat = self._seat = self._placement.take_a_seat()
-        for call, value in self._past:
-            if not (reply := seat.ask(call)):
-                self._note_a_death()
-                return self._replayed()
-            if reply.error or reply.value != value:
-                cause = reply.error or "the environment replied differently"
-                raise WorkerLost(f"its worker died, and it cannot be replayed, because {cause}")
-        return seat
+    def _ask_another_worker(self, call: HostCall) -> HostReply:
+        while True:
+            seat = self._move_to_a_live_worker()
+            if self._replay(seat) and (reply := seat.ask(call).result()):
+                return reply
 
-    def _note_a_death(self) -> None:
-        self._leave()
+    def _move_to_a_live_worker(self) -> Seat:
+        if self._seat:
+            self._placement.note_a_death(self._seat)
+        self.clean_up()
         self._deaths += 1
         if self._deaths >= MOST_DEATHS:
             raise EnvFailure(f"its worker died {MOST_DEATHS} times in a row")
+        self._seat = self._placement.take_a_seat()
+        return self._seat
 
-    def _leave(self) -> None:
-        if seat := self._seat:
-            self._seat = None
-            seat.leave()
+    def _replay(self, seat: Seat) -> bool:
+        """Whether the worker lived until the episode had caught up. No recorded call runs again."""
+        for call, value in self._past:
+            if not (reply := seat.ask(call).result()):
+                return False
+            if reply.error or reply.value != value:
+                cause = reply.error or "the environment replied differently"
+                raise WorkerLost(f"its worker died, and it cannot be replayed, because {cause}")
+        return True

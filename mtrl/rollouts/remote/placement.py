@@ -84,14 +84,9 @@ class Seat:
     roll: list[Future[str | None]]
     episode: str = field(default_factory=lambda: uuid4().hex)
 
-    def ask(self, call: HostCall) -> HostReply | None:
-        """None if the worker has died."""
-        if not (reply := self.placement.channels[self.number].ask(self.episode, call)):
-            self.placement.note_a_death(self)
-        return reply
-
-    def leave(self) -> None:
-        self.placement.give_up(self)
+    def ask(self, call: HostCall) -> Future[HostReply | None]:
+        """The reply is None if the worker has died."""
+        return self.placement.channels[self.number].ask(self.episode, call)
 
 
 def _is_ready(answer: Future[str | None]) -> bool:

@@ -6,12 +6,13 @@ The trainer holds every episode's record, so an actor may die at any time.
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from logging.handlers import QueueHandler
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from socket import gethostname
 from time import monotonic
 from typing import Any, TypeVar
@@ -24,7 +25,8 @@ from mtrl.files.journal import Entry, Excerpt
 from mtrl.rollouts.host import EnvHost, Outcome
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.remote.shipping import unpacked
-from mtrl.runtime.background import Worker
+from mtrl.runtime.background import Worker, in_background
+from mtrl.sampling.scheduler import run_by_callbacks
 from mtrl.types import Task
 
 _T = TypeVar("_T")
@@ -71,7 +73,7 @@ class EnvWorker:
         self._thread = Worker()
         self._pools: dict[str, EnvPool] = {}
         self._episodes: dict[str, tuple[EnvHost, Excerpt, ExitStack]] = {}
-        self._running: dict[str, asyncio.Task[HostReply | None]] = {}
+        self._running: dict[str, Future[HostReply | None]] = {}
         self._notices = SimpleQueue[logging.LogRecord]()
         logging.getLogger("mtrl").addHandler(QueueHandler(self._notices))
 
@@ -89,12 +91,11 @@ class EnvWorker:
         running = self._running
         for episode, call in batch.items():
             if call:
-                running[episode] = asyncio.create_task(self._reply_to(env, episode, call))
+                running[episode] = self._start(env, episode, call)
         if unknown := batch.keys() - running.keys():
             return dict.fromkeys(unknown)
         calls = {episode: running[episode] for episode in batch}
-        if (await asyncio.wait(calls.values(), return_when=asyncio.FIRST_COMPLETED))[1]:
-            await asyncio.wait(calls.values(), timeout=SECONDS_TO_GATHER)
+        await asyncio.wrap_future(in_background(_wait_for_some, calls.values()))
         return {e: running.pop(e).result() for e, call in calls.items() if call.done()}
 
     async def release(self, episode: str) -> None:
@@ -105,10 +106,19 @@ class EnvWorker:
         if env in self._pools:
             await self._in_the_thread(self._pools.pop(env).close)
 
+    def _start(self, env: str, episode: str, call: HostCall) -> Future[HostReply | None]:
+        reply = Future[HostReply | None]()
+        start = partial(run_by_callbacks, self._reply_to(env, episode, call), reply)
+        if episode in self._episodes and self._episodes[episode][0].worker:
+            start()  # it passes at once to the episode's own thread
+        else:
+            self._thread.submit(start)
+        return reply
+
     async def _reply_to(self, env: str, episode: str, call: HostCall) -> HostReply | None:
         if call.method == "reset" and env in self._pools and episode not in self._episodes:
             try:
-                await self._in_the_thread(self._lend, env, episode, call.in_a_thread)
+                self._lend(env, episode, call.in_a_thread)
             except Exception as error:
                 return HostReply(error=SetupError(f"on {gethostname()}: {named(error)}"))
         if episode not in self._episodes:
@@ -117,16 +127,17 @@ class EnvWorker:
         reply, started = HostReply(), monotonic()
         journal.begin(call.entries)
         try:
-            reply.value = await self._finished(_answer(host, journal, call), host)
+            reply.value = await _answer(host, journal, call)
             if call.method == "step" and host.knows_its_outcome:
-                reply.outcome = await self._finished(host.conclude(), host)
+                reply.outcome = await host.conclude()
         except (EnvFailure, UsageError) as error:  # a user's own class may not survive a pickle
             kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
             reply.error = kind(str(error))
         reply.recalled, reply.written = len(call.entries) - len(journal.ahead), journal.written
         reply.so_far, reply.seconds = host.after_a_failure(), monotonic() - started
-        while not self._notices.empty():
-            reply.notices.append(self._notices.get().getMessage())
+        with suppress(Empty):  # another episode's thread may take the last one
+            while not self._notices.empty():
+                reply.notices.append(self._notices.get_nowait().getMessage())
         return reply
 
     def _load(self, env: str, package: bytes, digest: str) -> None:
@@ -144,20 +155,10 @@ class EnvWorker:
     async def _in_the_thread(self, function: Callable[..., _T], *arguments: Any) -> _T:
         return await asyncio.wrap_future(self._thread.submit(partial(function, *arguments)))
 
-    async def _finished(self, task: Coroutine[Any, None, Any], host: EnvHost) -> Any:
-        """A host awaits as mtrl's scheduler wants it, and only if it has a thread of its own."""
-        while True:
-            ended, value = _next(task) if host.worker else await self._in_the_thread(_next, task)
-            if ended:
-                return value
-            await asyncio.gather(asyncio.wrap_future(value.future), return_exceptions=True)
 
-
-def _next(task: Coroutine[Any, None, Any]) -> tuple[bool, Any]:
-    try:
-        return False, task.send(None)
-    except StopIteration as end:
-        return True, end.value
+def _wait_for_some(calls: Collection[Future[Any]]) -> None:
+    wait(calls, return_when=FIRST_COMPLETED)
+    wait(calls, SECONDS_TO_GATHER)
 
 
 async def _answer(host: EnvHost, journal: Excerpt, call: HostCall) -> Any:
