@@ -20,6 +20,7 @@ from benchmarks.speed.summary import seconds_of, summarise, table
 from benchmarks.speed.trl_settings import ROWS, fastest, generations
 from mtrl import registry
 from mtrl.config.commands import TrainConfig
+from mtrl.runs.folder import ADAPTER
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,11 @@ def measure(name: str, arguments: argparse.Namespace, machine: str) -> Figures:
         way, rows = workload.trl_on_a_cpu
         settings = ways[way] | {ROWS: rows}
 
+    # After its warm-up, a run holds the published weights and a LoRA. TRL gets the two merged.
+    start = {} if name == "spider" else {"model": str(Path(model).with_name(ADAPTER))}
     ours, theirs = [], []
     for seed in range(arguments.repeats):
-        ours.append(take_step(workload.env, keys | {"seed": seed}))
+        ours.append(take_step(workload.env, keys | start | {"seed": seed}))
         theirs.append(take_step(workload.env, keys | {"seed": seed}, settings))
         seconds = f"mtrl {seconds_of(ours[-1]):.1f} s, TRL {seconds_of(theirs[-1]):.1f} s"
         print(f"{name} {seed + 1}/{arguments.repeats}: {seconds}", file=sys.stderr)

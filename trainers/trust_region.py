@@ -4,8 +4,8 @@ One learning rate moves two models by very different amounts, and one model by d
 from step to step. So each step is measured, and one that went too far is taken back in part.
 """
 
-from collections.abc import Callable
-from math import isfinite, sqrt
+from collections.abc import Callable, Sequence
+from math import ceil, isfinite, sqrt
 from pathlib import Path
 
 import torch
@@ -13,19 +13,39 @@ from torch import Tensor
 
 from mtrl.models.loading import load_tensors
 from mtrl.trainers.learner import Learner
+from mtrl.types import Episode, Row, row_of
 
 _AIM = 0.5  # of the limit, so that most steps stay within it
 _MOST_GROWTH = 2.0
 _LEAST_SHARE = 0.1
 _TRIES = 8
 _AFTER_UNDOING = 1e-3  # of the rate
+_FEWEST_TURNS, _ENOUGH_TURNS = 8, 32
+_OF_EACH_GROUP = _OF_EACH_EPISODE = 4
+
+
+def rows_to_measure(groups: Sequence[Sequence[Episode]]) -> list[Row]:
+    """A quarter of a small batch's turns, and 32 of a large one's, from few prompts.
+
+    Turns without credit count too, since a step can spoil what it was not trained on. An episode
+    of many contexts gives only some, so that it cannot stand for the whole batch.
+    """
+    total = sum(not turn.copied for group in groups for e in group for turn in e.turns)
+    left, rows = min(max(total // 4, _FEWEST_TURNS), _ENOUGH_TURNS), list[Row]()
+    for number, episode in enumerate(e for group in groups for e in group[:_OF_EACH_GROUP]):
+        contexts = [turns for turns in episode.contexts() if not all(t.copied for t in turns)]
+        stride = ceil(len(contexts) / _OF_EACH_EPISODE) or 1
+        for turns in contexts[number % stride :: stride] if left > 0 else ():
+            rows.append(row_of(turns))
+            left -= sum(not turn.copied for turn in turns)
+    return [row for row in rows if row.positions]
 
 
 class TrustRegion:
     def __init__(self, learner: Learner, weights: dict[str, torch.nn.Parameter], max_kl: float):
         self._learner, self._weights, self._max_kl = learner, weights, max_kl
         self._before: dict[str, Tensor] = {}
-        self._is_calibrated = False
+        self.is_calibrated = False
         self._known_kl: float | None = None
         self.rate_factor = 1.0
         """The share of the learning rate that the next update takes."""
@@ -38,8 +58,8 @@ class TrustRegion:
     def after_an_update(self) -> None:
         """A run's first is measured by itself, so that a wild rate does not spoil a whole batch."""
         self._known_kl = None
-        if not self._is_calibrated:
-            self._is_calibrated = True
+        if not self.is_calibrated:
+            self.is_calibrated = True
             self._known_kl = self._hold_to_the_limit()
             self.rate_factor *= self._kept or _AFTER_UNDOING
 
@@ -53,11 +73,11 @@ class TrustRegion:
         return {"step_kl": kl, "step_kept": earlier * self._kept}
 
     def state(self) -> dict[str, Tensor]:
-        return {"state": torch.tensor([self.rate_factor, self._is_calibrated], dtype=torch.float64)}
+        return {"state": torch.tensor([self.rate_factor, self.is_calibrated], dtype=torch.float64)}
 
     def load(self, path: Path) -> None:
         self.rate_factor, is_calibrated = load_tensors(path)["state"].tolist()
-        self._is_calibrated = bool(is_calibrated)
+        self.is_calibrated = bool(is_calibrated)
 
     @torch.no_grad()
     def _hold_to_the_limit(self) -> float:

@@ -11,6 +11,8 @@ from mtrl.models.loading import suited_to_device
 from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.environments import pool_of
+from mtrl.sampling.sampler import SamplingParams
+from mtrl.sampling.scheduler import run_together
 from mtrl.trainers.algorithms.grpo import MTGRPO
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.types import Row, rows_of
@@ -22,9 +24,7 @@ def step(env: str, config: TrainConfig) -> dict[str, Any]:
         policy = Policy(config, config.lora_rank, config.seed)
         collector = Collector(config, envs, LocalInference({"": policy}))
         algorithm = MTGRPO(config, policy)
-        if policy.device.type == "cuda":
-            with policy.sampler():  # the first one compiles and checks the kernels
-                pass
+        _do_what_a_run_does_once(algorithm)
         meter = Meter(policy.model, policy.bf16 or policy.narrow)
         meter.start()
         episodes = collector.batch(0)
@@ -34,6 +34,14 @@ def step(env: str, config: TrainConfig) -> dict[str, Any]:
         meter.stop()
     report = meter.report(episodes, rows := rows_of(episodes))
     return report | {"ratio_gap": metrics["ratio_gap"]} | _pass_again(policy, rows, config)
+
+
+def _do_what_a_run_does_once(algorithm: MTGRPO) -> None:
+    """Its first pass compiles a GPU's kernels or packs a CPU's weights, and its first update is
+    measured twice."""
+    with algorithm.policy.sampler() as sampler:
+        run_together([sampler.sample([0, 1], SamplingParams(max_tokens=1))])
+    algorithm.trust_region.is_calibrated = True
 
 
 def _pass_again(policy: Policy, rows: list[Row], config: TrainConfig) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mtrl.models.packing import packed_weight_of
 from mtrl.models.products import is_plain_linear
 from mtrl.models.tree.attention import head_sizes
 from mtrl.models.tree.nodes import PrefixTree
@@ -67,9 +68,10 @@ def matmul_rate(device: torch.device, bf16: bool, for_seconds: float = 3) -> flo
 @torch.no_grad()
 def seconds_to_read(model: Any) -> float:
     """For the weights of its linear layers, which no decoding pass can do without."""
-    weights = [layer.weight for layer in model.modules() if is_plain_linear(layer)]
+    layers = filter(is_plain_linear, model.modules())
+    size = sum(layer.weight.nbytes // (2 if packed_weight_of(layer) else 1) for layer in layers)
     # As one tensor, or the calls would cost a small model more than its bytes do.
-    words = torch.ones(sum(weight.nbytes for weight in weights) // 4, device=model.device)
+    words = torch.ones(size // 4, device=model.device)
     times = []
     for _ in range(5):
         started = clock(model.device)

@@ -7,7 +7,7 @@ from mtrl.models.tree.nodes import shared_length
 
 _ORDERS = (6, 4, 2, 1)
 _MAX_GUESS = 18
-_TOKENS_PER_PASS = 24  # on a CPU, reading the weights takes as long as computing so many tokens
+_TOKENS_PER_PASS = 12  # on a CPU, a pass with no tokens costs as much as computing so many
 _Evidence = tuple[int, int, int]
 """For a guess: the length of its n-gram, how often that was seen, and how often it led there."""
 

@@ -106,9 +106,8 @@ class _LoraProducts(torch.autograd.Function):
             # Added to an output that is rounded already, most of a young LoRA would be lost.
             add_product(out := product(low_rank, b), h, w)
             outputs.append((out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(w)))
-        return tuple(
-            output.detach() for output in outputs
-        )  # a model may not change a view in place
+        # A model may not change a view in place.
+        return tuple(output.detach() for output in outputs)
 
     @staticmethod
     @through_onednn()
@@ -229,8 +228,8 @@ class FusedLayer(nn.Module):
             x, gain = (x, None) if norm is None else normalised(norm, x)
             return lora_products(self.siblings[number], x, gate, gain)
         x = x if norm is None else rms_norm(norm, x)
-        merged, x = self.merged[number], x if gate is None else silu(gate).mul_(x)
-        outputs: Sequence[Tensor] = merged.in_own_precision(x).split(merged.widths, 1)
+        x = x if gate is None else silu(gate).mul_(x)
+        outputs: Sequence[Tensor] = self.merged[number].outputs(x)
         return outputs
 
     def _attend(

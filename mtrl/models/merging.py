@@ -1,9 +1,12 @@
-"""Faster linear layers for sampling: copies with the LoRA merged in, made once for a batch."""
+"""Faster linear layers for sampling, made once for a batch.
+
+They are copies with the LoRA merged in, unless the frozen weights are packed.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -11,25 +14,26 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from mtrl.models.fast_layers import ADAPTER, FusedLayer
+from mtrl.models.packing import PackedWeight, packed_weight_of
 from mtrl.models.products import is_plain_linear, packed, product
 
 _NOISE_ROWS = 61
 
 
-class _DecodingLinear(nn.Module):
+class _MergedLinear(nn.Module):
     """Layers that share an input, as one. With `autocast`, weight and output are in bf16."""
 
     def __init__(self, layers: Sequence[Any], autocast: bool, packs: bool = True):
         super().__init__()
         self._autocast, first = autocast, layers[0].weight.detach()
-        self.widths = [len(layer.weight) for layer in layers]
-        self.out_features = sum(self.widths)
+        self._widths = [len(layer.weight) for layer in layers]
+        self.out_features = sum(self._widths)
         dtype = torch.bfloat16 if autocast else first.dtype
         if len(layers) == 1 and not isinstance(layers[0], LoraLinear):
             weight = first.to(dtype)
         else:
             weight = first.new_empty(self.out_features, first.shape[1], dtype=dtype)
-            for layer, part in zip(layers, weight.split(self.widths), strict=True):
+            for layer, part in zip(layers, weight.split(self._widths), strict=True):
                 _merge_into(part, layer)
         self.weight, self.bias = packed(weight) if packs else weight, None
         if any(layer.bias is not None for layer in layers):
@@ -40,14 +44,53 @@ class _DecodingLinear(nn.Module):
             self.bias = torch.cat(biases).to(dtype) if autocast else torch.cat(biases)
 
     def forward(self, x: Tensor) -> Tensor:
-        result = self.in_own_precision(x)
+        result = self._in_own_precision(x)
         return result.to(x.dtype) if x.is_cpu and not self._autocast else result
 
-    def in_own_precision(self, x: Tensor) -> Tensor:
+    def outputs(self, x: Tensor) -> Sequence[Tensor]:
+        return self._in_own_precision(x).split_with_sizes(self._widths, 1)
+
+    def _in_own_precision(self, x: Tensor) -> Tensor:
         if not x.is_cpu:
             return nn.functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
         result = product(x, self.weight)
         return result if self.bias is None else result.add_(self.bias)
+
+
+class _PackedLinear(nn.Module):
+    """Layers that share an input. The LoRA stays apart, since a merge would not fit float16."""
+
+    def __init__(self, layers: Sequence[Any]):
+        super().__init__()
+        self.weight = layers[0].weight.detach()  # which tells a head its precision
+        self._parts = [(packed_weight_of(layer), layer.bias, _lora_of(layer)) for layer in layers]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.outputs(x.flatten(0, -2))[0].unflatten(0, x.shape[:-1])
+
+    def outputs(self, x: Tensor) -> Sequence[Tensor]:
+        outputs = []
+        for weight, bias, lora in self._parts:
+            out = cast(PackedWeight, weight).product(x)
+            if lora:
+                out.addmm_(x @ lora[0], lora[1])
+            outputs.append(out if bias is None else out.add_(bias))
+        return outputs
+
+
+def _lora_of(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """A' and scale B', unless it adds nothing yet."""
+    if not (isinstance(layer, LoraLinear) and (b := layer.lora_B[ADAPTER].weight.detach()).any()):
+        return None
+    a = layer.lora_A[ADAPTER].weight.detach()
+    return a.T.contiguous(), (b.T * layer.scaling[ADAPTER]).contiguous()
+
+
+def _for_sampling(layers: Sequence[Any], autocast: bool, is_the_head: bool = False) -> nn.Module:
+    if all(map(packed_weight_of, layers)):
+        return _PackedLinear(layers)
+    # oneDNN's layout would save the head under 1% of the time, for a copy of the largest weight.
+    return _MergedLinear(layers, autocast, packs=not is_the_head)
 
 
 @contextmanager
@@ -59,10 +102,9 @@ def merged_linears(model: Any, autocast: bool) -> Iterator[None]:
     (layers, swapped), head = _to_merge(model), model.get_output_embeddings()
     try:
         for layer in layers:
-            layer.merged = [_DecodingLinear(siblings, autocast) for siblings in layer.siblings]
+            layer.merged = [_for_sampling(siblings, autocast) for siblings in layer.siblings]
         for parent, name, linear in swapped:
-            # Packing the head would save under 1% of the time, for a copy of the largest weight.
-            setattr(parent, name, _DecodingLinear([linear], autocast, packs=linear is not head))
+            setattr(parent, name, _for_sampling([linear], autocast, linear is head))
         yield
     finally:
         for layer in layers:
@@ -73,8 +115,13 @@ def merged_linears(model: Any, autocast: bool) -> Iterator[None]:
 
 def merged_bytes(model: Any, autocast: bool) -> int:
     """What `merged_linears` takes, at most."""
-    weights = (layer.weight for *_, layer in _linears(model))
-    return sum(w.numel() * (2 if autocast else w.element_size()) for w in weights)
+
+    def bytes_of(layer: Any) -> int:
+        if in_float16 := packed_weight_of(layer):
+            return in_float16.bytes_to_come
+        return int(layer.weight.numel() * (2 if autocast else layer.weight.element_size()))
+
+    return sum(bytes_of(layer) for *_, layer in _linears(model))
 
 
 def round_without_bias(model: Any) -> None:

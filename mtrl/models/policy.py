@@ -31,6 +31,7 @@ from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.lora import Adapter, add_lora, dropping_out, lora_config, save_adapter, weight_size
 from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears, round_without_bias
+from mtrl.models.packing import drop_packed_weights, pack_frozen_weights, share_packed_weights
 from mtrl.models.placement import Placement
 from mtrl.models.products import narrow_frozen_weights
 from mtrl.models.sharding import Sharded, checkpoint_layers
@@ -120,6 +121,8 @@ class Policy:
             if shards
             else Placement(self.model, self.device, ranks)
         )
+        if lora_rank != 0 and not (loaded or shards or self.bf16 or self.narrow):
+            pack_frozen_weights(self.model)
         self._has_sampled = False
         self.trainable = self.placement.trainable
         if training and self.device.type == "cpu":
@@ -187,6 +190,7 @@ class Policy:
         for weight, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
             if not weight.requires_grad:
                 weight.data = theirs.data
+        share_packed_weights(self.model, other.model)
 
     def copy_of_trainable(self) -> dict[str, nn.Parameter]:
         return {name: nn.Parameter(p.detach().clone()) for name, p in self.trainable.items()}
@@ -221,6 +225,7 @@ class Policy:
     @torch.no_grad()
     def merged(self) -> Any:
         """The model with its LoRA merged in for good."""
+        drop_packed_weights(self.model)
         for weight in self.model.parameters() if self._shares_weights else ():
             weight.data = weight.data.clone()  # the merge is in place
         if self.narrow or self._peft is not None:  # bf16 would round most of the LoRA away

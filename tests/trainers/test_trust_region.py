@@ -45,7 +45,7 @@ def test_a_step_within_the_limit_is_left_alone_and_the_rate_stays(tiny):
 def test_a_rate_that_was_lowered_comes_back_while_steps_are_short(tiny):
     policy = load(tiny)
     algorithm = algorithm_for(policy, learning_rate=1e-5)
-    algorithm._trust_region.rate_factor = 0.3
+    algorithm.trust_region.rate_factor = 0.3
     rates = [step(policy, algorithm)[0]["learning_rate"] for _ in range(4)]
     assert rates == pytest.approx([3e-6, 6e-6, 1e-5, 1e-5])
 

@@ -18,10 +18,9 @@ from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.credit.syntax import with_syntax_spared
 from mtrl.trainers.learner import joined
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k2, k3, truncated_weights
-from mtrl.trainers.trust_region import TrustRegion
+from mtrl.trainers.trust_region import TrustRegion, rows_to_measure
 from mtrl.types import Episode, Row, row_of, rows_of
 
-_MEASURED_TURNS, _OF_EACH_GROUP = 32, 4
 _Ratios = dict[int, Tensor]
 """By the id of each row, so that a pass which is taken again does not count twice."""
 
@@ -33,7 +32,7 @@ class PolicyGradient(OnPolicy, ABC):
 
     @property
     def learning_rate(self) -> float:
-        return super().learning_rate * self._trust_region.rate_factor
+        return super().learning_rate * self.trust_region.rate_factor
 
     @abstractmethod
     def give_credit(self, groups: list[list[Episode]]) -> Metrics:
@@ -62,17 +61,17 @@ class PolicyGradient(OnPolicy, ABC):
         if not every_row:
             return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
         divergence, metrics["learning_rate"] = self._gauge(groups, off_policy), self.learning_rate
-        self._trust_region.begin(divergence)
+        self.trust_region.begin(divergence)
         updates, ratios = [], []
         for rows, divisor in minibatches * config.passes:
             if rows:
                 seen: _Ratios = {}
                 loss, rate = partial(self._loss, seen, off_policy), self.learning_rate
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
-                self._trust_region.after_an_update()
+                self.trust_region.after_an_update()
                 of_rank = [token for tokens in seen.values() for token in tokens.tolist()]
                 ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(of_rank)))))
-        metrics |= self._trust_region.end()
+        metrics |= self.trust_region.end()
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
         if off_policy:
@@ -94,7 +93,7 @@ class PolicyGradient(OnPolicy, ABC):
         return self._add_reference(rows) if rows else None
 
     def state(self) -> Files:
-        files = super().state() | {TRUST_REGION: self._trust_region.state()}
+        files = super().state() | {TRUST_REGION: self.trust_region.state()}
         if self.config.kl_coef or self.is_in_a_game:  # a game's roles measure their drift from it
             files[REFERENCE] = self.policy.placement.all_whole(self._reference)
         return files
@@ -102,7 +101,7 @@ class PolicyGradient(OnPolicy, ABC):
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
         if (checkpoint / TRUST_REGION).exists():  # without one, the next step finds its size anew
-            self._trust_region.load(checkpoint / TRUST_REGION)
+            self.trust_region.load(checkpoint / TRUST_REGION)
         if self.config.kl_coef or self.is_in_a_game:
             self.policy.placement.load_into(self._reference, checkpoint / REFERENCE)
 
@@ -116,15 +115,8 @@ class PolicyGradient(OnPolicy, ABC):
         return rows
 
     def _gauge(self, groups: list[list[Episode]], off_policy: bool) -> Callable[[], float]:
-        """What tells how far the policy has moved from where it is now, on some of the batch.
-
-        Turns without credit count too, since a step can spoil what it was not trained on.
-        """
-        rows, turns, temperature = list[Row](), 0, self.config.temperature
-        for episode in (episode for group in groups for episode in group[:_OF_EACH_GROUP]):
-            if turns < _MEASURED_TURNS:
-                rows += rows_of([episode], every_turn=True)
-                turns += sum(not turn.copied for turn in episode.turns)
+        """What tells how far the policy has moved from where it is now, on some of the batch."""
+        rows, temperature = rows_to_measure(groups), self.config.temperature
 
         def logprobs() -> Tensor:
             return torch.tensor(list(chain(*self.learner.measure(rows, temperature))))
@@ -187,7 +179,7 @@ class PolicyGradient(OnPolicy, ABC):
         return self._limits.longest_episode(self._max_turns)
 
     @cached_property
-    def _trust_region(self) -> TrustRegion:
+    def trust_region(self) -> TrustRegion:
         return TrustRegion(self.learner, self.policy.trainable, self.config.max_kl)
 
     @cached_property
