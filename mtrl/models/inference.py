@@ -8,8 +8,9 @@ import numpy as np
 
 from mtrl.config.commands import ModelConfig
 from mtrl.models.policy import Policy
-from mtrl.rollouts.actors import Actor, Chat, Inference, TokenActor
+from mtrl.rollouts.actors import Actor, Inference, TokenActor
 from mtrl.rollouts.limits import EpisodeUsage, Limits
+from mtrl.rollouts.role_chat import Chat
 from mtrl.runs.checkpoints import run_of
 from mtrl.sampling.scheduler import run_together
 from mtrl.types import Episode, Message, Tools

@@ -92,7 +92,9 @@ class Policy:
         vocabulary, template = len(self.tokenizer), self.tokenizer.chat_template
         self.digest = "" if loaded else digest_of(self.model.parameters(), vocabulary, template)
         """It identifies the weights and the tokenizer as they were loaded."""
-        self.weight_size = weight_size(self.model) if training and not loaded else None
+        self.weight_size = (
+            weight_size(self.model) if training and lora_rank and not loaded else None
+        )
         self.renderer = renderer_for(
             self.tokenizer, self.model.generation_config.eos_token_id, config
         )

@@ -1,91 +1,23 @@
 """What writes a role's turns. Here that is a sampler with its renderer, working in token ids."""
 
-import hashlib
-import json
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
-from uuid import uuid4
 
-import numpy as np
-
-from mtrl.chat.actions import (
-    as_message,
-    call_ids,
-    message_key,
-    message_text,
-    parse_action,
-)
+from mtrl.chat.actions import as_message, call_ids, message_text, parse_action
 from mtrl.chat.grammars.demands import demands_of
 from mtrl.chat.grammars.lark import grammar_for
-from mtrl.chat.growing import GrowingMap
 from mtrl.chat.renderers.base import TAIL_TOKENS, Renderer
 from mtrl.errors import UsageError
 from mtrl.files.journal import Journal
 from mtrl.rollouts.limits import TokenBudget
+from mtrl.rollouts.role_chat import Chat
 from mtrl.runtime.launcher import ALONE
 from mtrl.sampling.sampler import Completion, Sampler, SamplingParams, StopRules, TurnWriter
-from mtrl.types import Episode, Message, Tools, Turn, context_ids
-
-
-@dataclass(eq=False)
-class Chat:
-    """One role's side of an episode."""
-
-    episode: Episode
-    seed: np.random.SeedSequence
-    temperature: float = 1.0
-    messages: list[Message] = field(default_factory=list)
-    """What it was shown for its latest turn."""
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    context_tokens: int = 0
-    steps: list[int | None] = field(default_factory=list)
-    """For each turn, the environment's steps up to it; None if it took none, as a summary."""
-    sent_back: dict[str, Message] = field(default_factory=dict)
-    """Behind a chat API: the server's own message for each of its turns."""
-
-    request: Mapping[str, Any] | None = None
-    """An outside agent's limits on the turn in hand. Such an agent may go on from any turn."""
-    turn_after: dict[bytes, int] = field(default_factory=dict)
-    """For an outside agent: each turn, by the digest of the chat that ends with it."""
-    continued: int = 0
-    """The turns that went on from an earlier one."""
-    as_sent: GrowingMap[tuple[Message, Message]] = field(default_factory=GrowingMap)
-    cache_key: str = field(default_factory=lambda: uuid4().hex, init=False)
-    """It names the sampler's KV cache. A copy of the chat gets a new one."""
-    _keys: GrowingMap[bytes] = field(default_factory=GrowingMap)
-
-    def parent_in(self, messages: list[Message]) -> tuple[int, list[Message]] | None:
-        """The turn that `messages` go on from, and their part from that turn on."""
-        if self.request is None:
-            added = self._added_in(messages)
-            return (len(self.episode.turns) - 1, added) if added else None
-        for place, digest in self._digests_from_the_end(messages):
-            if digest in self.turn_after:
-                return self.turn_after[digest], messages[place:]
-        return None
-
-    def note_the_reply(self, said: Message) -> None:
-        """`said` is its latest turn, as the agent was given it."""
-        _, digest = next(self._digests_from_the_end([*self.messages, said]))
-        self.turn_after[digest] = len(self.episode.turns) - 1
-
-    def _digests_from_the_end(self, messages: list[Message]) -> Iterator[tuple[int, bytes]]:
-        """Of the chat up to each of the assistant's messages."""
-        tools = json.dumps(self.tools, sort_keys=True).encode()
-        keys = self._keys.of(messages, lambda m: hashlib.sha1(message_key(m).encode()).digest())
-        for place in reversed(range(len(messages))):
-            if messages[place]["role"] == "assistant":
-                yield place, hashlib.sha256(tools + b"".join(keys[: place + 1])).digest()
-
-    def _added_in(self, messages: list[Message]) -> list[Message] | None:
-        """Its latest turn and what follows; or None if `messages` do not go on from there."""
-        known, added = messages[: len(self.messages)], messages[len(self.messages) :]
-        extends = known == self.messages and added and added[0]["role"] == "assistant"
-        return added if extends and self.episode.turns else None
+from mtrl.types import Message, Tools, Turn, context_ids
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import numpy as np
 
-from mtrl.rollouts.session import EpisodeRequest, Snapshot
+from mtrl.rollouts.episode_request import EpisodeRequest, Snapshot
 
 _MIN_TRUNKS = 2
 _EPISODES_PER_TRUNK = 3

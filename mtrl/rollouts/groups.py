@@ -14,11 +14,12 @@ import numpy as np
 
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
+from mtrl.rollouts.episode_request import EpisodeRequest
 from mtrl.rollouts.judging import Rollout, ask_the_judges, put_crashes_last
 from mtrl.rollouts.limits import Limits
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.prefixes import from_a_solved_prefix
-from mtrl.rollouts.session import CurrentStep, EpisodeRequest, Session, rollout
+from mtrl.rollouts.session import CurrentStep, Session, rollout
 from mtrl.runtime.launcher import Ranks
 from mtrl.sampling.scheduler import Pending, Scheduler
 from mtrl.types import Episode

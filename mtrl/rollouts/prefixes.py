@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from mtrl.errors import EnvFailure, warn_once
+from mtrl.rollouts.episode_request import EpisodeRequest
 from mtrl.rollouts.host import EpisodeHost, WorkerLost
-from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL, EpisodeRequest
+from mtrl.rollouts.session import LEAST_SECONDS_FOR_A_CALL
 
 
 async def from_a_solved_prefix(

@@ -1,37 +1,24 @@
 """One episode, from its first message to its outcome."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from math import inf
-from pathlib import Path
 from time import monotonic
-from typing import Any
-
-import numpy as np
 
 from mtrl.errors import Crash, EnvFailure, NoDemonstrator, NotReplayable, UsageError
 from mtrl.files.journal import Journal
 from mtrl.redaction import scrubbed
-from mtrl.rollouts.actors import Actor, Chat, Reply
-from mtrl.rollouts.host import EnvStep, EpisodeHost, Observation, Outcome, Rewards, WorkerLost
+from mtrl.rollouts.actors import Actor, Reply
+from mtrl.rollouts.episode_request import EpisodeRequest, Snapshot
+from mtrl.rollouts.host import EnvStep, EpisodeHost, Observation, Outcome, WorkerLost
 from mtrl.rollouts.judging import Rollout
 from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
-from mtrl.rollouts.pool import Member
+from mtrl.rollouts.role_chat import Chat
 from mtrl.sampling.scheduler import Pending
 from mtrl.sampling.servers.client import ServerStopped
 from mtrl.text import shorten
-from mtrl.types import (
-    ENVIRONMENT,
-    Ending,
-    Episode,
-    Message,
-    Step,
-    Transcript,
-    Turn,
-    context_ids,
-    copied,
-)
+from mtrl.types import ENVIRONMENT, Ending, Episode, Message, Step, Transcript, Turn, copied
 
 LEAST_SECONDS_FOR_A_CALL = 5.0
 _QUESTION_CHARS = 300
@@ -59,42 +46,6 @@ async def rollout(session: "Session", host: EpisodeHost) -> None:
             await rollout(session, host)
         else:
             session.fail(failure)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """An episode just before a turn: all that another needs to go on from there."""
-
-    env: Any
-    chats: dict[str, Chat]
-    spent: EpisodeUsage
-    observation: Observation
-    """With the role's whole chat, and the whole transcript."""
-    member: int
-
-
-@dataclass(frozen=True)
-class EpisodeRequest:
-    env: Member
-    task: int
-    """Its number within that environment."""
-    group: int
-    member: int
-    env_seed: int
-    seed: np.random.SeedSequence
-    temperature: float = 1.0
-    journal: Path | None = None
-    snapshot: Snapshot | None = None
-    """Where it branches off; None for the task's beginning."""
-    keeps_snapshots: bool = False
-    segments_emitted: int = 0
-    """On resuming: the segments that were trained on already, and are only replayed."""
-    asks_the_expert: bool = False
-    """Whether each turn also records what the expert would have done."""
-    prefix: Sequence[str] = ()
-    """The expert's actions, which stand in for the first turns."""
-    is_the_experts: bool = False
-    """Whether the expert takes every turn, as a demonstration."""
 
 
 @dataclass
@@ -125,7 +76,6 @@ class Session:
         self._ending: Ending | None = None
         self._opening = 0  # the number of its opening messages
         self._bootstraps = True
-        self._flushed: dict[str, int] = {}  # each role's turns that earlier segments held
         self._resume: Pending[None] | None = None
         self.snapshots: list[Snapshot] = []
         self.played: Rollout | None = None
@@ -174,7 +124,7 @@ class Session:
             await host.restore(snapshot.env)
             observation, self._spent = snapshot.observation, replace(snapshot.spent)
             for role, trunks_chat in snapshot.chats.items():
-                chat = self._chats[role] = _copy_of(trunks_chat)
+                chat = self._chats[role] = trunks_chat.copy()
                 chat.seed = start.seed if role == observation.role else start.seed.spawn(1)[0]
                 chat.episode.member, chat.episode.trunk = start.member, snapshot.member
                 chat.episode.turns = [replace(turn, copied=True) for turn in chat.episode.turns]
@@ -242,7 +192,7 @@ class Session:
             chat.note_the_reply(step.added[0])
         for each in self._chats.values():
             each.episode.errors = step.errors | each.episode.errors
-        self._place_rewards(chat, step.turn_rewards)
+        chat.place_rewards(step.turn_rewards)
         spent.calls += len(results)
         spent.thinking += turn.thinking_tokens
         if step.ending == "seconds":  # a call hung, and a resumed episode makes it again
@@ -262,7 +212,7 @@ class Session:
             episode.ending = self._ending if was_truncated and self._ending else "terminated"
             episode.outcome = dict(outcome.role_rewards.get(role, outcome.rewards))
             episode.success = outcome.success
-            self._place_rewards(chat, outcome.turn_rewards)
+            chat.place_rewards(outcome.turn_rewards)
             if chat.turn_after and len(episode.turns) > 1:
                 episode.metrics["continued_rate"] = chat.continued / (len(episode.turns) - 1)
             episode.metrics = outcome.metrics | episode.metrics
@@ -379,20 +329,9 @@ class Session:
             shown = self._step.actor(self._role).shown(added, () if found else chat.tools)
             turn.parent, turn.request = parent, copied(shown)
 
-    def _place_rewards(self, chat: Chat, turn_rewards: Mapping[int, Rewards]) -> None:
-        """An outside agent may reward a turn long after it was taken."""
-        for step, parts in turn_rewards.items():
-            turn = chat.episode.turns[number := chat.steps.index(step + 1)]
-            rewards = turn.rewards | parts  # a branch shares the old dict with its trunk
-            if number < self._flushed.get("", 0) and rewards != turn.rewards:
-                late = chat.episode.late_rewards.setdefault(number, {})
-                for name, value in parts.items():
-                    late[name] = late.get(name, 0.0) + value - turn.rewards.get(name, 0.0)
-            turn.rewards = rewards
-
     async def _keep_a_snapshot(self) -> None:
         state, messages = await self._host.snapshot(), self._observed[self._role]
-        chats = {role: _copy_of(chat) for role, chat in self._chats.items()}
+        chats = {role: chat.copy() for role, chat in self._chats.items()}
         whole = replace(self._observation, kept=0, new=messages, steps=tuple(self._steps))
         self.snapshots.append(
             Snapshot(state, chats, replace(self._spent), whole, self.start.member)
@@ -405,36 +344,26 @@ class Session:
             await self._resume
 
     def _unflushed_turns(self) -> int:
-        return sum(
-            not turn.copied
-            for role, chat in self._chats.items()
-            for turn in chat.episode.turns[self._segment_of(role)]
-        )
-
-    def _segment_of(self, role: str) -> slice:
-        """A turn belongs to a segment only once the state that follows it is known."""
-        episode = self._chats[role].episode
-        waits = not (self.has_ended or episode.next_turn)
-        return slice(self._flushed.get(role, 0), len(episode.turns) - waits)
+        chats = self._chats.values()
+        turns = (t for chat in chats for t in chat.episode.turns[chat.next_segment(self.has_ended)])
+        return sum(not turn.copied for turn in turns)
 
     def _flush(self, scores_lowest: bool = False) -> None:
         """Hand over the turns since the last segment, each role's in a record of its own."""
         transcript = Transcript(self._task, tuple(self._steps))
         played = Rollout(transcript, self.start.seed, scores_lowest=scores_lowest)
         for role, chat in self._chats.items():
-            span = self._segment_of(role)
+            span = chat.next_segment(self.has_ended)
             if self.has_ended or span.start < span.stop:
-                record = _record_of(chat.episode, span, self.has_ended)
+                record = chat.hand_over(span, self.has_ended)
                 tools = () if chat.request else chat.tools  # an agent's may change in every turn
                 record.messages = self._step.actor(role).shown(record.messages, tools)
-                record.tools = chat.tools
                 if role and self.has_ended and len(self._chats) == 1:
                     record.partner_turns = _turns_of_the_others(transcript, role)
                 played.episodes.append(record)
                 played.steps.append(chat.steps[span])
                 earlier = sum(turn.reward for turn in chat.episode.turns[: span.start])
                 played.earned_before.append(earlier)
-                self._flushed[role], chat.episode.late_rewards = span.stop, {}
             if not (role or self.start.keeps_snapshots):  # the next segment repeats only these
                 chat.episode.messages = chat.episode.messages[: self._opening]
         self.played = None if self._is_replaying else played
@@ -472,23 +401,3 @@ def _turns_of_the_others(transcript: Transcript, role: str) -> list[tuple[int, s
             text = "\n".join([step.action.text, *(result.text for result in step.results)])
             turns.append((taken, step.role, text))
     return turns
-
-
-def _copy_of(chat: Chat) -> Chat:
-    episode = replace(chat.episode, turns=list(chat.episode.turns), metrics={}, next_turn=None)
-    episode.late_rewards = deepcopy(episode.late_rewards)
-    return replace(chat, episode=episode, steps=list(chat.steps), turn_after=dict(chat.turn_after))
-
-
-def _record_of(episode: Episode, span: slice, has_ended: bool) -> Episode:
-    """Its first turn holds all the context that it was sampled in."""
-    turns = [replace(t, rewards=dict(t.rewards), verdicts={}) for t in episode.turns[span]]
-    if span.start and turns:
-        turns[0].prompt_ids = context_ids(episode.turns[: span.start], turns[0])
-        turns[0].new_context = True
-    record = replace(episode, turns=turns, first_turn=span.start, verdicts={})
-    if not has_ended:
-        following = episode.next_turn or episode.turns[span.stop]
-        record.ending, record.outcome = "segment", {}
-        record.next_turn = Turn(following.prompt_ids, new_context=following.new_context)
-    return record

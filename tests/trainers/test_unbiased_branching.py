@@ -11,7 +11,7 @@ import pytest
 from scripted import scored
 
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
-from mtrl.rollouts.session import EpisodeRequest
+from mtrl.rollouts.episode_request import EpisodeRequest
 from mtrl.runs.folder import read_config
 from mtrl.trainers.credit.branches import against_siblings, weigh_turns
 from mtrl.trainers.credit.groups import Options
