@@ -7,10 +7,11 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from pathlib import Path
 
-from mtrl.envs.sandbox import local, local_shell
+from mtrl.envs.sandbox import local_shell
 from mtrl.envs.sandbox.e2b import E2BBackend, E2BSandbox
 from mtrl.envs.sandbox.inside import files
 from mtrl.envs.sandbox.inside.files import Snapshot
+from mtrl.envs.sandbox.inside.launcher import START_SECONDS
 from mtrl.envs.sandbox.interface import ShellOptions
 from mtrl.errors import EnvFailure, SetupError
 
@@ -22,7 +23,7 @@ for name, source in {sources!r}.items():
     (folder / "inside" / name).write_text(source)
 sys.path.insert(0, str(folder))
 from inside import files, relay
-shell = relay.Relay(*{arguments!r})
+shell = relay.Relay({settings!r})
 print(json.dumps(files.links_among({programs!r})))
 """
 
@@ -40,7 +41,7 @@ class E2BShellBackend:
         """Nothing needs hiding there."""
         machine = self._machines.start()
         try:
-            begun = machine.run(self._first_cell(), local.START_SECONDS)
+            begun = machine.run(self._first_cell(), START_SECONDS)
             if begun.error:
                 raise OSError(begun.error)
             snapshot = dict(snapshot)
@@ -67,8 +68,7 @@ class E2BShellBackend:
         sources = {path.name: path.read_text() for path in Path(files.__file__).parent.glob("*.py")}
         settings = self._options.model_dump() | {"confined": True, "hidden": []}
         settings |= {"system": local_shell.SYSTEM, "of_etc": local_shell.OF_ETC}
-        arguments = settings, local.START, local.VARIABLES
-        return _BEGIN.format(sources=sources, arguments=arguments, programs=local_shell.SYSTEM)
+        return _BEGIN.format(sources=sources, settings=settings, programs=local_shell.SYSTEM)
 
 
 class E2BShellSandbox:
@@ -77,7 +77,7 @@ class E2BShellSandbox:
 
     def ask(self, request: bytes, seconds: float) -> bytes:
         """A keeper that fails raises `OSError`, as it does locally. An outage of E2B's does not."""
-        packed, patience = b64encode(zlib.compress(request, 1)), seconds + local.START_SECONDS
+        packed, patience = b64encode(zlib.compress(request, 1)), seconds + START_SECONDS
         ran = self._machine.run(f"shell.ask({packed!r}, {patience})", patience)
         if ran.error:
             raise OSError(ran.error)

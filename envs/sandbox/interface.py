@@ -13,7 +13,7 @@ TOO_LARGE = "the code's processes took more than {max_memory_mb:,} MB of memory"
 CRASHED = "the code ended its interpreter"
 
 
-class SandboxLimits(Settings):
+class SandboxOptions(Settings):
     sandbox: Literal["local", "e2b", "unconfined"] = "local"
     """Where code runs. Unconfined, it can do whatever you can."""
     max_seconds: float = Field(5, gt=0, le=3600)
@@ -26,18 +26,15 @@ class SandboxLimits(Settings):
     """The total size of a sandbox's files, which are held in memory."""
     max_output_bytes: int = Field(100_000, ge=100)
     """A call that prints more is stopped."""
+    max_sandboxes: int = Field(20, ge=1)
+    """How many sandboxes your E2B plan allows at once. The free plan allows 20."""
+    starts_per_second: float = Field(1, gt=0)
+    """How many sandboxes your E2B plan lets you start in a second."""
 
     def of_the_sandbox(self) -> Any:
         """Without the options that an environment adds."""
         kind = ShellOptions if isinstance(self, ShellOptions) else SandboxOptions
         return kind(**self.model_dump(include=set(kind.model_fields)))
-
-
-class SandboxOptions(SandboxLimits):
-    max_sandboxes: int = Field(20, ge=1)
-    """How many sandboxes your E2B plan allows at once. The free plan allows 20."""
-    starts_per_second: float = Field(1, gt=0)
-    """How many sandboxes your E2B plan lets you start in a second."""
 
     def episodes_at_once(self, each: int, kinds: int = 1) -> int | None:
         """An episode holds `each` sandboxes, and `kinds` sets of limits each keep their spares."""
@@ -88,7 +85,7 @@ class Execution:
         return self.error or self.output.strip().rpartition("\n")[2][-200:]
 
     @classmethod
-    def stopped(cls, output: str, reason: str, options: SandboxLimits) -> Self:
+    def stopped(cls, output: str, reason: str, options: SandboxOptions) -> Self:
         """`reason` is one of the messages above."""
         shown = output[:200] if reason == FLOODED else output
         return cls(shown, reason.format(**dict(options)), fatal=True)

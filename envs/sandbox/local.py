@@ -4,37 +4,22 @@ import json
 import os
 import selectors
 import socket
-import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from threading import Lock
 from time import monotonic
 
 import psutil
 
 from mtrl.envs.sandbox import interface
 from mtrl.envs.sandbox.hidden import files_of, hidden_packages
+from mtrl.envs.sandbox.inside.launcher import ForkServer, KernelRefusal
 from mtrl.envs.sandbox.interface import Execution, SandboxOptions
 from mtrl.errors import EnvFailure, SetupError
 
-START = (
-    "import json, sys; sys.path.insert(0, sys.argv.pop()); from inside.server import serve;"
-    "del sys.path[0]; serve(json.loads(sys.argv.pop()))"
-)
-VARIABLES = {
-    "PATH": "/usr/bin:/bin",
-    "PYTHONHASHSEED": "0",
-    "PYTHONUTF8": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "MALLOC_ARENA_MAX": "1",  # or each thread takes 64 MB of the address space
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64")
-START_SECONDS = 60
 _WEIGH_EVERY_SECONDS = 0.05
 _MAX_REPLY_BYTES = 1 << 16
 NEEDS_NAMESPACES = (
@@ -48,74 +33,26 @@ _REMEDY = (
 )
 
 
-class ForkServer:
-    """The process that forks sandboxes. `settings` takes the names of the packages to hide."""
-
-    def __init__(self, settings: Callable[[list[str]], dict[str, object]], remedy: str):
-        self._settings, self._remedy, self._lock = settings, remedy, Lock()
-        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._hidden: list[str] = []
-
-    def fork(self, channels: int) -> tuple[int, tuple[socket.socket, ...]]:
-        """The keeper's process id; and its lifeline, followed by so many other sockets."""
-        ours, theirs = zip(*(socket.socketpair() for _ in range(1 + channels)), strict=True)
-        try:
-            with self._lock:
-                socket.send_fds(self._requests(), [b"."], [end.fileno() for end in theirs])
-            for end in theirs:
-                end.close()
-            ours[0].settimeout(START_SECONDS)
-            if not (greeting := ours[0].recv(1000).decode()):
-                raise OSError("its process has gone")
-            if not greeting.isdigit():
-                raise self.refusal(greeting)
-            return int(greeting), ours
-        except BaseException as error:
-            for end in (*theirs, *ours):
-                end.close()
-            if isinstance(error, OSError):
-                raise EnvFailure(f"a local sandbox did not start: {error}") from error
-            raise
-
-    def refusal(self, cause: str) -> SetupError:
-        return SetupError(f"The local sandbox cannot start here ({cause}). {self._remedy}")
-
-    def close(self) -> None:
-        if self._server:
-            (process, requests), self._server = self._server, None
-            requests.close()
-            process.kill()
-            process.wait()
-
-    def _requests(self) -> socket.socket:
-        hidden = hidden_packages()
-        if self._server is None or self._server[0].poll() is not None or hidden != self._hidden:
-            self.close()
-            self._hidden = hidden
-            ours, theirs = socket.socketpair()
-            python = os.path.realpath(sys.executable)  # not through a venv, which is not shown
-            settings = json.dumps(self._settings(hidden))
-            command = [python, "-S", "-s", "-P", "-c", START, settings, str(Path(__file__).parent)]
-            with theirs:
-                process = subprocess.Popen(
-                    command,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    env=VARIABLES,
-                    start_new_session=True,
-                )
-            self._server = process, ours
-        return self._server[1]
+@contextmanager
+def explaining_a_failed_start(remedy: str) -> Iterator[None]:
+    """A kernel's refusal is for the user to remedy. Any other failure may pass."""
+    try:
+        yield
+    except KernelRefusal as cause:
+        raise SetupError(f"The local sandbox cannot start here ({cause}). {remedy}") from None
+    except OSError as error:
+        raise EnvFailure(f"a local sandbox did not start: {error}") from error
 
 
 class LocalBackend:
     def __init__(self, options: SandboxOptions):
         if sys.platform != "linux" and (options.sandbox == "local" or sys.platform == "win32"):
             raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
-        self._options, self._server = options, ForkServer(self._settings, _REMEDY)
+        self._options, self._server = options, ForkServer(self._settings, hidden_packages)
 
     def start(self) -> "LocalSandbox":
-        return LocalSandbox(self._options, *self._server.fork(channels=2))
+        with explaining_a_failed_start(_REMEDY):
+            return LocalSandbox(self._options, *self._server.fork(channels=2))
 
     def close(self) -> None:
         self._server.close()

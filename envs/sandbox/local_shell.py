@@ -5,18 +5,19 @@ import socket
 import stat
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from mtrl.envs.sandbox.hidden import files_of
+from mtrl.envs.sandbox.hidden import files_of, hidden_packages
 from mtrl.envs.sandbox.inside import files
 from mtrl.envs.sandbox.inside.files import Entry, Snapshot
+from mtrl.envs.sandbox.inside.launcher import START_SECONDS, ForkServer, KernelRefusal
 from mtrl.envs.sandbox.interface import ShellOptions
-from mtrl.envs.sandbox.local import NEEDS_NAMESPACES, START_SECONDS, ForkServer
-from mtrl.errors import EnvFailure, SetupError
+from mtrl.envs.sandbox.local import NEEDS_NAMESPACES, explaining_a_failed_start
+from mtrl.errors import SetupError
 
 _PROGRAMS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 SYSTEM = tuple(f"{above}/{name}" for above in ("", "/usr", "/usr/local") for name in _PROGRAMS)
@@ -31,7 +32,9 @@ _USERS = {
     "/etc/group": "root:x:0:\nnogroup:x:65534:\n",
 }
 _NAMES = {"/etc/hostname": "sandbox\n", "/etc/hosts": "127.0.0.1 localhost sandbox\n"}
-_FIRST_STATE = f"/\0export PATH={PATH} HOME=/root LANG=C.UTF-8 TERM=dumb; shopt -s expand_aliases"
+FIRST_VARIABLES = {"PATH": PATH, "HOME": "/root", "LANG": "C.UTF-8", "TERM": "dumb"}
+_EXPORTS = " ".join(f"{name}={value}" for name, value in FIRST_VARIABLES.items())
+_FIRST_STATE = f"/\0export {_EXPORTS}; shopt -s expand_aliases"
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/ptmx": "pts/ptmx",
@@ -65,7 +68,7 @@ class ShellBackend:
     def __init__(self, options: ShellOptions):
         if sys.platform != "linux":
             raise SetupError(f"There is no local sandbox on {sys.platform}. {_REMEDY}")
-        self._options, self._server = options, ForkServer(self._settings, _REMEDY)
+        self._options, self._server = options, ForkServer(self._settings, hidden_packages)
         self._has_started = False
 
     def start(
@@ -75,17 +78,14 @@ class ShellBackend:
         real = [path.resolve() for path in (*hidden, Path.home(), Path.cwd())]
         shown = [str(path) for path in real if set(map(str, path.parents)).intersection(SYSTEM)]
         request = {"disk_bytes": disk_bytes, "inodes": inodes, "hidden": shown}
-        sandbox = ShellSandbox(*self._server.fork(channels=1))
-        try:
+        with explaining_a_failed_start(_REMEDY), ExitStack() as on_failure:
+            sandbox = ShellSandbox(*self._server.fork(channels=1))
+            on_failure.callback(sandbox.close)
             reply, _ = files.unpack(sandbox.ask(files.pack(request, snapshot), 0))
             if cause := reply.get("refusal"):  # after one success, the kernel is not to blame
-                raise OSError(cause) if self._has_started else self._server.refusal(cause)
-            self._has_started = True
-        except BaseException as error:
-            sandbox.close()
-            if isinstance(error, OSError):
-                raise EnvFailure(f"a local sandbox did not start: {error}") from error
-            raise
+                raise OSError(cause) if self._has_started else KernelRefusal(cause)
+            on_failure.pop_all()
+        self._has_started = True
         return sandbox
 
     def close(self) -> None:
@@ -109,11 +109,9 @@ class ShellSandbox:
         self._keeper, (self._lifeline, self._commands) = psutil.Process(keeper), sockets
 
     def ask(self, request: bytes, seconds: float) -> bytes:
-        from mtrl.envs.sandbox.inside import keeper  # it imports what only Linux has
-
         self._commands.settimeout(seconds + START_SECONDS)
-        keeper.send(self._commands, request)
-        return keeper.receive(self._commands)
+        files.send(self._commands, request)
+        return files.receive(self._commands)
 
     def close(self) -> None:
         """It returns once the sandbox's last process has ended."""

@@ -7,7 +7,7 @@ from threading import Lock
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from mtrl.envs.sandbox.e2b import E2BBackend, E2BSandbox
-from mtrl.envs.sandbox.interface import Execution, SandboxLimits, SandboxOptions
+from mtrl.envs.sandbox.interface import Execution, SandboxOptions
 from mtrl.envs.sandbox.local import LocalBackend, LocalSandbox
 
 
@@ -18,15 +18,15 @@ class _Closable(Protocol):
 _Backend = TypeVar("_Backend", bound=_Closable)
 _Sandbox = TypeVar("_Sandbox", bound=_Closable)
 # Leases with the same options share a back end, which the last of them closes.
-_backends: dict[SandboxLimits, _Closable] = {}
-_users: defaultdict[SandboxLimits, set["Lease[Any, Any]"]] = defaultdict(set)
+_backends: dict[SandboxOptions, _Closable] = {}
+_users: defaultdict[SandboxOptions, set["Lease[Any, Any]"]] = defaultdict(set)
 _lock = Lock()
 
 
 class Lease(Generic[_Backend, _Sandbox]):
     """A share in a back end, and at most one of its sandboxes."""
 
-    def __init__(self, options: SandboxLimits, kind: Callable[[Any], _Backend]):
+    def __init__(self, options: SandboxOptions, kind: Callable[[Any], _Backend]):
         self._options, self._kind = options.of_the_sandbox(), kind
         self._sandbox: _Sandbox | None = None
 

@@ -76,7 +76,7 @@ class Shell(Lease[ShellBackend | E2BShellBackend, ShellSandbox | E2BShellSandbox
             return replace(stopped, fatal=False, status=1)
         return Execution(reply["output"], status=reply["status"])
 
-    def _record_of(self, command: str, options: interface.SandboxLimits) -> dict[str, Any]:
+    def _record_of(self, command: str, options: ShellOptions) -> dict[str, Any]:
         if self._sandbox is None:
             disk = self._disk_bytes, self._inodes
             self._sandbox = self._backend().start(self.snapshot, *disk, self._hidden)

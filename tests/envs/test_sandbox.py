@@ -21,7 +21,8 @@ from sums_env import register
 from mtrl import EnvFailure, UsageError
 from mtrl.chat.actions import call_text
 from mtrl.config.commands import ModelConfig
-from mtrl.envs.sandbox import e2b, local
+from mtrl.envs.sandbox import e2b
+from mtrl.envs.sandbox.inside import launcher
 from mtrl.rollouts.environments import pool_of
 
 pytestmark = needs_namespaces
@@ -198,7 +199,7 @@ play("local")()
 
 def test_without_namespaces_it_refuses_and_names_the_remedy(make, monkeypatch):
     refuse = "import inside.isolation as i; i._NAMESPACES = -1;"
-    monkeypatch.setattr(local, "START", local.START.replace("del sys", refuse + "del sys"))
+    monkeypatch.setattr(launcher, "START", launcher.START.replace("del sys", refuse + "del sys"))
     with pytest.raises(UsageError, match=r"unshare: Invalid argument.*sandbox=unconfined"):
         run(make(), "1")
 

@@ -6,7 +6,7 @@ from e2b_server import e2b_cloud
 from harbor_tasks import bash, needs_a_shell, reward_of, run, write_task  # noqa: F401
 
 from mtrl import EnvFailure, UsageError
-from mtrl.envs.sandbox import local
+from mtrl.envs.sandbox import e2b_shell
 
 
 @pytest.fixture
@@ -51,7 +51,9 @@ def test_an_outage_is_not_blamed_on_the_command(cloud, tmp_path):
 def test_what_cannot_work_there_is_refused_with_its_cause(cloud, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="images=docker needs sandbox=local"):
         make(tmp_path, images="docker")
-    monkeypatch.setattr(local, "START", "raise SystemExit")
+    sabotage = "from inside import launcher; launcher.START = 'raise SystemExit'"
+    begin = e2b_shell._BEGIN.replace("shell =", f"{sabotage}; shell =")
+    monkeypatch.setattr(e2b_shell, "_BEGIN", begin)
     with (
         pytest.raises(UsageError, match="did not start on E2B"),
         make(tmp_path, network=True) as env,

@@ -20,7 +20,8 @@ from harbor_tasks import needs_a_shell, passes_if, run, write_task  # noqa: F401
 import mtrl
 from benchmarks import terminal as benchmark
 from mtrl import UsageError
-from mtrl.envs.sandbox import local, local_shell
+from mtrl.envs.sandbox import local_shell
+from mtrl.envs.sandbox.inside import launcher
 
 EVERYTHING = (
     "pwd; umask; declare -p x list; type greet; alias; find /app /usr/local/bin/mine "
@@ -158,12 +159,12 @@ def test_a_folder_of_tasks_among_the_programs_is_hidden(make, monkeypatch):
 def test_where_the_kernel_refuses_it_says_why_and_runs_nothing(make, monkeypatch, tmp_path):
     with pytest.raises(UsageError, match="sandbox"):
         make(sandbox="unconfined")
-    start = local.START
+    start = launcher.START
     for sabotage, cause in [
         ("import inside.isolation as i; i._NAMESPACES = -1;", "unshare: Invalid argument"),
         ("import inside.system as s; s._MOUNT_SETATTR = -1;", "not implemented"),
     ]:
-        monkeypatch.setattr(local, "START", start.replace("del sys", sabotage + "del sys"))
+        monkeypatch.setattr(launcher, "START", start.replace("del sys", sabotage + "del sys"))
         with pytest.raises(UsageError, match=f"{cause}.*never runs unconfined"):
             run(make(max_processes=len(cause)), f"touch {tmp_path}/ran")
     assert not (tmp_path / "ran").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -124,6 +125,19 @@ def unpack(packed: bytes) -> tuple[dict[str, Any], Changes]:
     for path, (mode, size, *rest) in (pair for pair in listed.items() if pair[1]):
         changes[path] = Entry(mode, packed[start : (start := start + size)], *rest)
     return fields, changes
+
+
+def send(channel: socket.socket, message: bytes) -> None:
+    channel.sendall(len(message).to_bytes(8) + message)
+
+
+def receive(channel: socket.socket) -> bytes:
+    """The two sides take turns, so nothing can follow the message."""
+    with channel.makefile("rb") as stream:
+        message = stream.read(size := int.from_bytes(stream.read(8)))
+    if not message or len(message) < size:
+        raise ConnectionError("the other side has gone")
+    return message
 
 
 def apply(snapshot: Snapshot, changes: Changes) -> Snapshot:

@@ -49,32 +49,19 @@ def keep(settings: dict[str, Any], lifeline: int, commands: int) -> None:
     assert os.getpid() == 1, "only process 1 may signal every process"
     channel = socket.socket(fileno=commands)
     os.write(lifeline, bytes(Path("/proc/self").readlink()))  # its number outside
-    request, changes = files.unpack(receive(channel))
+    request, changes = files.unpack(files.receive(channel))
     try:
         system.enter(settings, request, snapshot := files.apply({}, changes))
         isolation.leave_the_session()
     except OSError as error:
-        return send(channel, files.pack({"refusal": str(error)}, {}))
+        return files.send(channel, files.pack({"refusal": str(error)}, {}))
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets no signal that it does not handle
     keeper = _Keeper(settings, channel, snapshot, request["disk_bytes"])
     del snapshot, changes
-    send(channel, files.pack({}, {}))
+    files.send(channel, files.pack({}, {}))
     while True:
         keeper.wait_for_a_request()
-        send(channel, keeper.run(**files.unpack(receive(channel))[0]))
-
-
-def send(channel: socket.socket, message: bytes) -> None:
-    channel.sendall(len(message).to_bytes(8) + message)
-
-
-def receive(channel: socket.socket) -> bytes:
-    """The two sides take turns, so nothing can follow the message."""
-    with channel.makefile("rb") as stream:
-        message = stream.read(size := int.from_bytes(stream.read(8)))
-    if not message or len(message) < size:
-        raise ConnectionError("the other side has gone")
-    return message
+        files.send(channel, keeper.run(**files.unpack(files.receive(channel))[0]))
 
 
 class _Keeper:
