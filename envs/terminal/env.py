@@ -11,9 +11,9 @@ from mtrl.chat.actions import NO_ACTION, call_text
 from mtrl.config.base import PathText
 from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.sandbox.interface import ShellOptions
-from mtrl.envs.terminal.attempt import Attempt
 from mtrl.envs.terminal.generated import generated_tasks
 from mtrl.envs.terminal.harbor import HarborTask, task_folders
+from mtrl.envs.terminal.trial import HarborTrial
 from mtrl.envs.terminal.vetting import sound_tasks
 from mtrl.errors import NoDemonstrator, UsageError
 from mtrl.files.cache import cache_folder, fingerprint
@@ -54,7 +54,7 @@ class Terminal(ChatEnv):
     def __init__(self, *args: Any, **options: Any):
         super().__init__(*args, **options)
         data = Path(self.options.data or cache_folder()).expanduser()
-        self._attempt = Attempt(self.options, data, self.remember)
+        self._trial = HarborTrial(self.options, data, self.remember)
         self.max_parallel = self.options.episodes_at_once(each=2)  # a shell, and the verifier's
 
     def load_tasks(self) -> Sequence[Task]:
@@ -70,14 +70,14 @@ class Terminal(ChatEnv):
         return [self.bash]
 
     def on_reset(self) -> None:
-        self._attempt.begin(cast(HarborTask, self.transcript.task))
+        self._trial.begin(cast(HarborTask, self.transcript.task))
         self._step_began = 0
 
     def bash(self, command: str) -> str:
         """Run a command in bash. Files, the working folder and variables last between calls."""
         if "\0" in command:
             raise ToolError("a command cannot hold a NUL character")
-        ran = self._attempt.shell.run(command)
+        ran = self._trial.shell.run(command)
         output = _both_ends(ran.output.rstrip("\n"), self.options.max_result_chars - 200)
         if ran.error:
             raise ToolError(f"{ran.error}\n{output}".strip())
@@ -88,27 +88,27 @@ class Terminal(ChatEnv):
         if action.cut_off and not (action.calls or action.error):  # it did not mean to hand in
             return Step(Action(action.text, error=NO_ACTION))
         step = super().on_action(action)
-        return step if step.reply is None else replace(step, reward=self._attempt.last_share)
+        return step if step.reply is None else replace(step, reward=self._trial.last_share)
 
     def on_reply(self, text: str) -> str | None:
-        self._attempt.hand_in()
+        self._trial.hand_in()
         self._step_began = len(self.transcript.steps) + 1
-        return None if self._attempt.is_over else self._attempt.step.instruction
+        return None if self._trial.is_over else self._trial.step.instruction
 
     def own_score(self) -> float:
         """Work that a limit cut short is verified too. Earlier steps were paid in their turns."""
-        if not self._attempt.is_over:
-            self._attempt.hand_in(is_the_last=True)
-        return self._attempt.last_share
+        if not self._trial.is_over:
+            self._trial.hand_in(is_the_last=True)
+        return self._trial.last_share
 
     def solved(self) -> bool:
-        return self._attempt.is_solved
+        return self._trial.is_solved
 
     def on_end(self) -> None:
-        self._attempt.shell.clear()
+        self._trial.shell.clear()
 
     def demonstrate(self) -> str:
-        if (solution := self._attempt.solution()) is None:
+        if (solution := self._trial.solution()) is None:
             raise NoDemonstrator(
                 f"{self.transcript.task.id} has no solution: give --demos, or skip with --warmup 0"
             )
@@ -121,7 +121,7 @@ class Terminal(ChatEnv):
 
     def close(self) -> None:
         super().close()
-        self._attempt.close()
+        self._trial.close()
 
 
 def _both_ends(text: str, limit: int) -> str:

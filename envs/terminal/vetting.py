@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 from mtrl.envs.sandbox.interface import ShellOptions
 from mtrl.envs.sandbox.local_shell import SYSTEM
-from mtrl.envs.terminal.attempt import Attempt
 from mtrl.envs.terminal.harbor import HarborTask, Unusable, read_task, task_folders
 from mtrl.envs.terminal.images import cached
+from mtrl.envs.terminal.trial import HarborTrial
 from mtrl.errors import SetupError, UsageError, cached_with_warnings, log_once, warn_once
 from mtrl.files.atomic import write_atomically
 from mtrl.text import printable
@@ -25,12 +25,12 @@ def sound_tasks(root: Path, options: ShellOptions, version: str) -> tuple[Harbor
         owner = "E2B's" if options.sandbox == "e2b" else "this machine's"
         log_once(f"Note: {owner} programs stand in for the base image of each terminal task.")
     tasks, causes = [], {}
-    with closing(Attempt(options, root)) as attempt:
+    with closing(HarborTrial(options, root)) as trial:
         for folder in tqdm(folders, "Trying the solutions", leave=False, delay=2, disable=None):
             name = root.name if folder == root else str(folder.relative_to(root))
             try:
                 task = read_task(folder, name)
-                if cause := _remembered_fault(attempt, task, options):
+                if cause := _remembered_fault(trial, task, options):
                     raise Unusable(cause)
                 tasks.append(task)
             except SetupError:
@@ -45,25 +45,25 @@ def sound_tasks(root: Path, options: ShellOptions, version: str) -> tuple[Harbor
     return tuple(tasks)
 
 
-def _remembered_fault(attempt: Attempt, task: HarborTask, options: ShellOptions) -> str:
+def _remembered_fault(trial: HarborTrial, task: HarborTask, options: ShellOptions) -> str:
     """Installing a program changes the time of its folder, and the task is then tried again."""
     host = [Path(folder).stat().st_mtime_ns for folder in SYSTEM if Path(folder).exists()]
     if not (path := cached("verdicts", task.version, options, host)).exists():
-        write_atomically(path, json.dumps(_fault_of(attempt, task)).encode())
+        write_atomically(path, json.dumps(_fault_of(trial, task)).encode())
     return str(json.loads(path.read_bytes()))
 
 
-def _fault_of(attempt: Attempt, task: HarborTask) -> str:
-    attempt.begin(task)
-    while not attempt.is_over:
-        attempt.hand_in()
-    if attempt.is_solved:
+def _fault_of(trial: HarborTrial, task: HarborTask) -> str:
+    trial.begin(task)
+    while not trial.is_over:
+        trial.hand_in()
+    if trial.is_solved:
         return "doing nothing solves it"
-    attempt.begin(task)
-    while not attempt.is_over and (solution := attempt.solution()) is not None:
-        weight, ran = attempt.step.weight, attempt.shell.run(solution)
-        attempt.hand_in()
-        if (attempt.rewards[-1] < 1 and weight) or (attempt.is_over and not attempt.is_solved):
-            words = (ran.status and ran.last_words) or attempt.verifiers_words
-            return f"its solution earns {attempt.rewards[-1]:g}" + f": {words}" * bool(words)
+    trial.begin(task)
+    while not trial.is_over and (solution := trial.solution()) is not None:
+        weight, ran = trial.step.weight, trial.shell.run(solution)
+        trial.hand_in()
+        if (trial.rewards[-1] < 1 and weight) or (trial.is_over and not trial.is_solved):
+            words = (ran.status and ran.last_words) or trial.verifiers_words
+            return f"its solution earns {trial.rewards[-1]:g}" + f": {words}" * bool(words)
     return ""

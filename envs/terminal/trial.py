@@ -16,7 +16,7 @@ from mtrl.files.cache import cache_folder
 _NEEDS_ITS_FILE = re.compile(r"\A#!(?!.*\b(ba)?sh\s*\n)|\$\{?0|BASH_SOURCE|/solution\b")
 
 
-class Attempt:
+class HarborTrial:
     def __init__(self, options: ShellOptions, data: Path, remember: Remember = forget):
         self._options, self._remember = options.of_the_sandbox(), remember
         hidden = data, cache_folder()
