@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
+from mtrl.envs.sandbox.local_shell import FIRST_VARIABLES
 from mtrl.envs.terminal.harbor import Unusable
 
 CONTEXT = "/.context"
@@ -29,7 +30,8 @@ _CHMOD = 'chmod {} "$target$([[ -d $target ]] && echo "/${{source##*/}}")"'
 
 def commands_of(text: str) -> Iterator[tuple[str, str]]:
     """Each instruction's first line, and its command."""
-    shell, stages, arguments = ["/bin/sh", "-c"], 0, set[str]()
+    shell, stages = ["/bin/sh", "-c"], 0
+    of_env, of_arg = set[str](), set[str]()  # the names that ENV and ARG have set
     for word, rest, document in _instructions(text):
         line, flags = f"{word} {rest}", rest[: len(rest) - len(_FLAGS.sub("", rest, count=1))]
         rest = rest.removeprefix(flags)
@@ -41,12 +43,14 @@ def commands_of(text: str) -> Iterator[tuple[str, str]]:
             shell = _as_a_list(rest) or shell
         elif word == "WORKDIR":
             yield line, f"mkdir -p -- {_as_one_word(rest)} && cd -- {_as_one_word(rest)}"
-        elif word in ("ENV", "ARG"):
+        elif word == "ENV":
             name, value = (*rest.split(maxsplit=1), "", "")[:2]
-            is_a_pair = word == "ENV" and "=" not in name
-            words = [f"{name}={_as_one_word(value)}"] if is_a_pair else _words(rest)
-            names = {each.partition("=")[0] for each in words}
-            arguments = arguments | names if word == "ARG" else arguments - names
+            words = _words(rest) if "=" in name else [f"{name}={_as_one_word(value)}"]
+            of_env.update(map(_name_in, words))
+            yield line, f"export -- {' '.join(words)}"
+        elif word == "ARG":
+            words = [each for each in _words(rest) if _name_in(each) not in of_env]
+            of_arg.update(map(_name_in, words))
             yield line, f"export -- {' '.join(words)}"
         elif word == "RUN":
             is_a_script = document and _HEREDOC.fullmatch(rest)
@@ -56,7 +60,13 @@ def commands_of(text: str) -> Iterator[tuple[str, str]]:
             yield line, _copying(word, rest, flags, document)
         elif word not in (*_WITHOUT_EFFECT, "FROM"):
             raise Unusable(f"its Dockerfile has the unknown instruction {word[:40]}")
-    yield "ARG", shlex.join(["unset", *sorted(arguments)])
+    for name in sorted(of_arg - of_env):  # an ARG lasts only for the build
+        first = FIRST_VARIABLES.get(name)
+        yield "ARG", f"export {name}={first}" if first else shlex.join(["unset", name])
+
+
+def _name_in(assignment: str) -> str:
+    return assignment.partition("=")[0]
 
 
 def _instructions(text: str) -> Iterator[tuple[str, str, str]]:
@@ -108,4 +118,5 @@ def _words(rest: str) -> list[str]:
 
 def _as_one_word(text: str) -> str:
     """Quotes and variables mean to Docker what they mean to bash, but its operators do not."""
-    return re.sub(rf"({_QUOTED})|[\s;&|<>()`]", lambda found: found[1] or f"\\{found[0]}", text)
+    kept_or_escaped = rf"({_QUOTED}|\$\{{)|[\s;&|<>()`~{{]"
+    return re.sub(kept_or_escaped, lambda found: found[1] or f"\\{found[0]}", text)

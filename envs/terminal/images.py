@@ -1,9 +1,10 @@
 """The snapshot with which a task begins. It is built once, so that a resume gets the same files."""
 
 import hashlib
+import re
 import shlex
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -49,6 +50,7 @@ def image_of(task: HarborTask, options: ShellOptions) -> Snapshot:
     contents = [(path, e.mode, hashlib.sha256(e.data).digest()) for path, e in context.items()]
     builder = options.network, options.images, options.sandbox
     settings = environment, builder, cache_folder().absolute()
+    # The key holds reprs, so renaming one of their classes would build every image again.
     path = cached("images", contents, settings, sorted(bare_system().items())).absolute()
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
@@ -67,21 +69,27 @@ def _context_of(folder: Path) -> dict[str, Entry]:
     ignore = folder / ".dockerignore"
     rules = [line.strip() for line in text_of(ignore).split("\n")] if ignore.exists() else []
 
-    def is_kept(path: PurePosixPath) -> bool:
-        matching = (
-            r for r in reversed(rules) if any(_matches(p, r) for p in (path, *path.parents))
-        )
-        return next(matching, "!").startswith("!")
+    def is_kept(path: str) -> bool:
+        matching = (rule for rule in reversed(rules) if _matches(path, rule))
+        return path == "Dockerfile" or next(matching, "!").startswith("!")
 
-    entries = files_in(folder).items()
-    return {path: e for path, e in entries if path == "Dockerfile" or is_kept(PurePosixPath(path))}
+    return {path: entry for path, entry in files_in(folder).items() if is_kept(path)}
 
 
-def _matches(path: PurePosixPath, rule: str) -> bool:
-    pattern = PurePosixPath(rule.removeprefix("!").strip("/"))
-    if "**" in rule:
-        return fnmatchcase(f"/{path}", f"/{pattern}".replace("/**/", "*/"))
-    return 0 < len(pattern.parts) == len(path.parts) and fnmatchcase(str(path), str(pattern))
+def _matches(path: str, rule: str) -> bool:
+    """Whether the rule names the path, or a folder above it."""
+    rule = re.sub(r"(?<![^/])\*\*(?=[^*/])", "**/*", rule.removeprefix("!"))  # as in **.log
+    pattern = PurePosixPath(rule.strip("/")).parts
+    return bool(pattern) and _begins_with(path.split("/"), pattern)
+
+
+def _begins_with(names: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Only `**` stands for several folders, or for none."""
+    if not (names and pattern):
+        return not pattern
+    if pattern[0] == "**":
+        return any(_begins_with(names[n:], pattern[1:]) for n in range(len(names)))
+    return fnmatchcase(names[0], pattern[0]) and _begins_with(names[1:], pattern[1:])
 
 
 def _built(

@@ -109,6 +109,30 @@ def test_it_follows_a_dockerfile_and_takes_no_variable_from_the_host(make, monke
     )
 
 
+def test_a_dockerfiles_variables_end_up_as_docker_leaves_them(make):
+    lines = "FROM a", "ENV A=1 B={a,b} C=~/${NO:-c}", "ARG A=2 HOME=/build PATH", "WORKDIR $HOME/$A"
+    env = make({"environment/Dockerfile": "\n".join(lines)})
+    assert run(env, "echo $A $B $C $HOME $PWD") == "1 {a,b} ~/c /root /build/1"
+    assert run(env, "printenv PATH").startswith("/usr/local/sbin:")
+
+
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ("**/.*", "src/a.txt src/deep/b.txt src2/c.txt"),
+        ("src/**/*.txt", ".hidden src2/c.txt"),
+        ("**/s*.txt", ".hidden src/a.txt src/deep/b.txt src2/c.txt"),
+        ("**.txt\n!src/deep", ".hidden src/deep/b.txt"),
+        ("/src/**\n\n./src2/", ".hidden"),
+    ],
+)
+def test_a_dockerignore_leaves_out_only_what_it_names(make, rules, kept):
+    context = dict.fromkeys([".hidden", "src/a.txt", "src/deep/b.txt", "src2/c.txt"], "")
+    context |= {".dockerignore": rules, "Dockerfile": "FROM a\nWORKDIR /app\nCOPY . ."}
+    env = make({f"environment/{path}": text for path, text in context.items()})
+    assert run(env, "find . -type f ! -iname '*docker*' -printf '%P\\n' | sort | xargs") == kept
+
+
 def test_a_solution_with_files_of_its_own_is_an_expert_too(make):
     solve = '#!/bin/bash\nset -e\ncd "$(dirname "$0")"\ntail -c 5 deep/word > /app/out.txt\n'
     env = make({"solution/solve.sh": solve, "solution/deep/word": b"\xff\0hello"})
