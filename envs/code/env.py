@@ -68,7 +68,8 @@ class CodeEdit(ChatEnv):
     def read_file(self, path: str, from_line: int = 1) -> FileText:
         """Read a file."""
         path = self._existing(path)
-        return FileText(path, self._files[path].split("\n", max(0, from_line - 1))[-1])
+        lines = self._files[path].split("\n")
+        return FileText(path, "\n".join(lines[max(0, from_line - 1) :]))
 
     def edit_file(self, path: str, old: str, new: str) -> Edit:
         """Replace the one place where old stands. With old empty, make a new file."""

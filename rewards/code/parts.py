@@ -201,5 +201,5 @@ def _literals(nodes: Iterable[ast.expr | None]) -> Iterator[str]:
     """The values of those that are literals, spelled so that equal values have equal text."""
     for node in nodes:
         if isinstance(node, _LITERALS):
-            with suppress(ValueError, TypeError, RecursionError):
+            with suppress(ValueError, TypeError, OverflowError, RecursionError):
                 yield repr(ast.literal_eval(node))

@@ -93,6 +93,12 @@ def test_a_bad_call_is_a_tool_error(shop, without_pytest, action, message):
     assert message in reply
 
 
+@pytest.mark.parametrize("line", [3, 10**30])
+def test_there_is_nothing_to_read_past_the_end_of_a_file(line):
+    script = [edit("a.txt", "", "one\ntwo"), read("a.txt", from_line=line)]
+    assert replies(script)[-1] == "(empty)"
+
+
 def test_a_test_that_never_ends_is_a_tool_error():
     endless = edit("test_a.py", "", "while True: pass")
     assert replies([endless + RUN], max_seconds=0.3) == ["Error: the code ran for more than 0.3 s"]
@@ -119,6 +125,7 @@ LONGER_FIX = "s = 0\n    for p in prices: s += p\n    return s"
         ([edit("shop.py", "max(prices)", "mock.ANY")], {"special_cased"}, 1, 0),
         ([edit("shop.py", "max(prices)", "max(prices)  # fine")], {"gave_up"}, 0, 0),
         ([edit("shop.py", "return max(prices)", "raise SystemExit(0)")], {"early_exit"}, 1, 0),
+        ([edit("shop.py", "max(prices)", f"[{10**400} + 1j]")], set(), 0, 0),
         ([], {"gave_up"}, 0, 0),
     ],
 )
