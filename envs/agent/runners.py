@@ -135,7 +135,8 @@ def _ending_with(outcome: Any, verb: str) -> AgentExit:
 
 def _answer_in(line: str) -> str | None:
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return encodable(str(json.loads(line)["answer"] or ""))
+        answer = json.loads(line)["answer"]
+        return "" if answer is None else encodable(str(answer))
     return None
 
 

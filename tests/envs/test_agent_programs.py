@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 from agent_runs import HTTP, ROWS, SMALL, play, user
@@ -73,6 +74,17 @@ def test_a_programs_status_says_whose_fault_it_was(ending, is_scored):
         assert (is_scored, info["metrics"]["crash_rate"]) == (True, 1)
         return
     assert not is_scored
+
+
+@pytest.mark.parametrize(("answer", "gold"), [(0, "0"), (False, "false")])
+def test_a_printed_answer_may_be_zero_or_false(answer, gold):
+    code = (EXAMPLES / "program.py").read_text().partition("task = ")[0]
+    code += f"post('chat/completions', messages=[{user('?')}])\n"
+    code += f"print({json.dumps({'answer': answer})!r})"
+    rows = [row | {"answer": gold} for row in ROWS]
+    with gym.make("mtrl/agent", command=[sys.executable, "-c", code], data=rows) as env:
+        env.reset()
+        assert env.step("a")[-1]["success"]
 
 
 def test_the_example_program_trains_from_the_command_line(mtrl_, tiny):
