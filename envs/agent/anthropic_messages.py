@@ -17,7 +17,9 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"tool_calls": "tool_use", "length": "max_tokens"}
 _SAMPLING = ("temperature", "top_p", "top_k")
 _CHANGE_NOTHING = ("metadata", "cache_control", "service_tier", "inference_geo", "speed")
-_CHARS_PER_TOKEN, _CHARS_AROUND_A_MESSAGE = 4, 20
+_CHARS_PER_TOKEN = 4
+# About what a chat template adds to each message, to a whole prompt, and to explain tool calls.
+_TOKENS_PER_MESSAGE, _TOKENS_PER_PROMPT, _TOKENS_FOR_TOOL_USE = 5, 25, 100
 
 
 class MessagesBody(Body):
@@ -60,13 +62,17 @@ class MessagesBody(Body):
         return ChatBody.model_validate(fields)
 
     def count_tokens(self, exchange: Exchange) -> int:
-        """An environment has no tokenizer, so this scales the count of the latest prompt."""
+        """An environment has no tokenizer, so this estimates from the latest prompt's count."""
         body = self.as_chat(exchange)
-        size = _characters(body.messages, body.tools or [])
+        estimate = _estimated_tokens(body.messages, body.tools or [])
         for request in exchange.answered[-1:]:
             if request.answer.done() and (tokens := request.answer.result().prompt_tokens):
-                return math.ceil(size * tokens / _characters(request.messages, request.tools))
-        return math.ceil(size / _CHARS_PER_TOKEN)
+                latest = _estimated_tokens(request.messages, request.tools)
+                scale = tokens / latest
+                if estimate > latest:  # a scale below 1 may come from a short template alone
+                    return math.ceil(tokens + (estimate - latest) * max(scale, 1))
+                return round(estimate * scale)
+        return math.ceil(estimate)
 
     def reply(self, name: str, answers: Sequence[ModelReply]) -> Json:
         [answer] = answers
@@ -119,6 +125,7 @@ def _in_pieces(block: Json) -> tuple[Json, list[Json]]:
     return dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block[key]} for key in keys]
 
 
-def _characters(messages: list[Any], tools: list[Json]) -> int:
-    texts = (len(message_text(message)) + _CHARS_AROUND_A_MESSAGE for message in messages)
-    return sum(texts) + len(json.dumps(tools))
+def _estimated_tokens(messages: list[Any], tools: list[Json]) -> float:
+    chars = sum(len(message_text(message)) for message in messages) + len(json.dumps(tools))
+    template = _TOKENS_PER_PROMPT + _TOKENS_PER_MESSAGE * len(messages)
+    return chars / _CHARS_PER_TOKEN + template + (_TOKENS_FOR_TOOL_USE if tools else 0)

@@ -99,6 +99,22 @@ def test_an_agent_on_the_client_trains_on_the_tokens_that_were_sampled(tiny):
     assert counts == pytest.approx([1] * len(counts), rel=0.3)
 
 
+@pytest.mark.parametrize("opening_tokens", [197, 98])
+def test_a_count_allows_for_the_template_once_however_long_the_chat_grows(opening_tokens):
+    """Those are the counts of such a prompt in Granite's format, and in tags."""
+    counts = []
+
+    def agent(task, session):
+        for chat in (["Sum?"], ["Sum?", {"role": "assistant", "content": "a"}, "the " * 1000]):
+            chat = [message if isinstance(message, dict) else user(message) for message in chat]
+            counted = messages_of(session).count_tokens(model="m", messages=chat, tools=TOOLS)
+            counts.append(counted.input_tokens)
+            ask(session, *chat, model="m", tools=TOOLS)
+
+    play(agent, {"content": "a", "usage": {"prompt_tokens": opening_tokens}})
+    assert counts == pytest.approx([197, opening_tokens + 1000], rel=0.15)
+
+
 def test_a_program_finds_the_endpoint_in_its_variables():
     code = (
         "import anthropic; reply = anthropic.Anthropic().messages.create("
