@@ -156,11 +156,11 @@ class _TypedArguments:
 
 class _SchemaArguments:
     def __init__(self, tool: str, schema: Mapping[str, Any] | None):
-        self._schema = with_json_types({"type": "object", "properties": {}, **(schema or {})})
+        self._schema = with_json_types({"type": "object", **(schema or {})})
         self._validator = validator_of(tool, self._schema)
 
     def schema(self, docstring: str | None) -> dict[str, Any]:
-        return with_types_in_place(self._schema)
+        return {"type": "object", "properties": {}} | with_types_in_place(self._schema)
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for error in self._validator.iter_errors(arguments):
@@ -294,7 +294,9 @@ def _docstring_of(function: Any) -> str:
     while isinstance(function, partial) and "__doc__" not in vars(function):
         function = function.func
     is_an_object = not (inspect.isroutine(function) or isinstance(function, partial | type))
-    return (is_an_object and type(function).__call__.__doc__) or inspect.getdoc(function) or ""
+    if is_an_object and (docstring := type(function).__call__.__doc__):
+        return inspect.cleandoc(docstring)
+    return inspect.getdoc(function) or ""
 
 
 def _prose_of(docstring: str) -> str:

@@ -1,6 +1,7 @@
 """Tools as people describe them."""
 
 import pytest
+from pydantic import BaseModel
 
 from mtrl.envs import Tool
 from mtrl.envs.core.options import ChatOptions
@@ -31,6 +32,31 @@ def test_all_the_prose_of_a_docstring_describes_the_tool(section):
     function = Tool(shelf).schema["function"]
     assert function["description"] == "Say what a shelf holds.\n\nCodes are like 7/B.\n\nAsk once."
     assert function["parameters"]["properties"]["code"]["description"].startswith("The code.")
+
+
+def test_a_callable_object_is_described_as_a_function_is():
+    class Shelf:
+        def __call__(self, code: str) -> str:
+            """Say what a shelf holds.
+
+            Ask once.
+
+            Args:
+                code: The code.
+            """
+
+    assert Tool(Shelf()).description == "Say what a shelf holds.\n\nAsk once."
+
+
+def test_a_schema_that_is_one_reference_shows_its_arguments():
+    class Node(BaseModel):
+        name: str
+        children: list["Node"]
+
+    schema = Node.model_json_schema()
+    shown = Tool(print, schema).schema["function"]["parameters"]
+    assert list(shown["properties"]) == shown["required"] == ["name", "children"]
+    assert accepts(schema, name="a", children=[]) and not accepts(schema, name="a", children=[1])
 
 
 def test_patterns_are_in_the_dialect_of_json_schema():
