@@ -118,6 +118,34 @@ def test_a_model_may_write_what_its_template_writes_and_no_wrong_call(family):
     assert not accepts(renderer, {"tool_choice": "required"}, tools, prose)
 
 
+ONLY_A = {"type": "string", "enum": ["a"]}
+LIST_OF_A = {"type": "array", "items": {"$ref": "#/$defs/a"}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "good", "bad"),
+    [
+        ({"$ref": "#/properties/other/anyOf/0"}, "a", "b"),
+        ({"$ref": "#/$defs/a~1%3Cb%3E"}, "a", "b"),
+        ({"allOf": [{"$ref": "#/$defs/a"}]}, "a", "b"),
+        ({"allOf": [{"type": "integer"}, {"maximum": 5}]}, 5, 6),
+        (LIST_OF_A, ["a"], ["b"]),
+        (LIST_OF_A | {"items": {"$ref": "#/properties/other"}}, ["a"], ["b"]),
+        ({"$ref": "#"}, {"other": "a"}, {"other": "b"}),
+        (None, "a", "b"),
+    ],
+)
+def test_arguments_in_xml_follow_references_to_any_part_of_the_schema(spec, good, bad):
+    schema = {"properties": {"other": {"anyOf": [ONLY_A, {"type": "null"}]}, "x": spec}}
+    schema = schema if spec else {"$ref": "#/$defs/top"}
+    definitions = {"a": ONLY_A, "a/<b>": ONLY_A, "top": {"properties": {"x": ONLY_A}}}
+    schema |= {"$id": "urn:f", "$defs": definitions}
+    function = {"name": "f", "description": "It acts.", "parameters": schema, "strict": True}
+    renderer, tools = renderer_of("qwen3_coder"), [{"type": "function", "function": function}]
+    assert accepts(renderer, {}, tools, calling("f", {"x": good}))
+    assert not accepts(renderer, {}, tools, calling("f", {"x": bad}))
+
+
 def test_a_server_can_go_on_after_a_thought_that_was_closed_for_it():
     renderer = renderer_of("qwen3")
     grammar, _ = grammar_of(renderer, {"tool_choice": NAMED})

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from mtrl.chat.actions import ANSWER, END_ANSWER, END_THINK, THINK
 from mtrl.chat.grammars.demands import PROSE, Demands
@@ -14,6 +15,7 @@ from mtrl.chat.renderers.base import REMEMBERED, Renderer
 
 _ANYTHING = "/(?s:.*)/"
 _FIRST_TAG = re.compile(r"\s*([^>\]]*[>\]]|.*)", re.S)
+_POINTER_START = re.compile(r'(?<="\$ref": "#)(?=[/"])')
 _JSON_TYPES = ("string", "boolean", "number", "array", "object")
 
 
@@ -87,9 +89,10 @@ class _Writer:
         if isinstance(spelling.arguments, JsonArguments):
             return self._json(schema, spelling.arguments)
         form, whole = spelling.arguments, json.loads(schema)
+        top = next(_single_types(whole, whole), {}) | whole if "$ref" in whole else whole
         members = [
-            (f"{_quoted(key)} {self._value(form, spec, whole)}", key in whole.get("required", ()))
-            for key, spec in whole.get("properties", {}).items()
+            (f"{_quoted(key)} {self._value(form, spec, whole)}", key in top.get("required", ()))
+            for key, spec in top.get("properties", {}).items()
         ]
         # Any member up to the first required one may come first, and takes no separator.
         ways, rest = [self._literal(form.none)], self._literal(form.closing)
@@ -102,7 +105,6 @@ class _Writer:
 
     def _value(self, form: ListedArguments, spec: Any, whole: dict[str, Any]) -> str:
         ways, (before, after) = [], map(self._literal, form.around_json)
-        shared = {key: whole[key] for key in ("$defs", "definitions", "x-guidance") if key in whole}
         for each in _single_types(spec, whole):
             if each["type"] == "string":
                 ways.append(self._string(form, each))
@@ -111,7 +113,7 @@ class _Writer:
                 spelled = self._one_of(_quoted(form.booleans[not value]) for value in values)
                 ways.append(f"{before} {spelled} {after}")
             elif each["type"] != "null":  # most formats cannot tell it from a string
-                ways.append(f"{before} {self._json(json.dumps(each | shared))} {after}")
+                ways.append(f"{before} {self._json(_standing_alone(each, whole))} {after}")
         return self._one_of(ways or [f'{before} "null" {after}'])
 
     def _string(self, form: ListedArguments, spec: dict[str, Any]) -> str:
@@ -198,15 +200,24 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def _standing_alone(part: dict[str, Any], whole: dict[str, Any]) -> str:
+    """Part of a schema as JSON. A `$ref` may point anywhere in the whole, which then goes along."""
+    part = part | {"x-guidance": whole.get("x-guidance", {})}
+    if '"$ref"' in json.dumps(part):
+        part["$defs"] = {"whole": {key: value for key, value in whole.items() if key != "$id"}}
+    return _POINTER_START.sub("/$defs/whole", json.dumps(part))
+
+
 def _single_types(
     spec: Any, whole: dict[str, Any], seen: Sequence[str] = ()
 ) -> Iterator[dict[str, Any]]:
     """A schema as alternatives that each have one type."""
     spec = spec if isinstance(spec, dict) else {}
     if reference := spec.get("$ref"):
-        target = whole
-        for key in reference.split("/")[1:]:
-            target = target[key]
+        target: Any = whole
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
         yield from () if reference in seen else _single_types(target, whole, [*seen, reference])
     elif branches := spec.get("anyOf") or spec.get("oneOf"):
         for branch in branches:
@@ -215,6 +226,9 @@ def _single_types(
         for value in values:
             kind = {str: "string", bool: "boolean", type(None): "null"}.get(type(value))
             yield {"type": kind or list(_JSON_TYPES), "enum": [value]}
+    elif spec.get("allOf") and "type" not in spec:  # its first part says which types it has
+        for each in _single_types(spec["allOf"][0], whole, seen):
+            yield each if each["type"] in ("string", "boolean") else spec | {"type": each["type"]}
     else:
         kinds = spec.get("type", _JSON_TYPES)
         yield from (
