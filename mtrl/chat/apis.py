@@ -16,6 +16,13 @@ from mtrl.types import Message
 Json = dict[str, Any]
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What these functions raise for JSON of another shape."""
+CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
+"""How servers say that a token limit ended a reply."""
+UNFINISHED = (
+    *(*CUT_SHORT, "incomplete", "content_filter", "refusal"),
+    *("error", "failed", "abort", "cancelled", "insufficient_system_resource"),
+)
+"""The finish reasons and statuses of a reply that the model did not end by itself."""
 
 
 class _Parameters(BaseModel):

@@ -9,14 +9,13 @@ from typing import Any, NoReturn
 
 from mtrl.chat import spans
 from mtrl.chat.actions import message_key
-from mtrl.chat.apis import MALFORMED, Json, add_item, from_anthropic, function_tools
+from mtrl.chat.apis import MALFORMED, UNFINISHED, Json, add_item, from_anthropic, function_tools
 from mtrl.chat.reading import BadMessage, read_message, with_results_in_order
 from mtrl.errors import UsageError, warn_once
 from mtrl.files.records import Record, with_floats
 from mtrl.types import Message
 
 _REQUEST, _RESPONSE = ("request", "request_body"), ("response", "response_body")
-_BROKEN_OFF = ("length", "content_filter", "max_tokens", "refusal", "incomplete", "failed")
 
 
 @dataclass(frozen=True)
@@ -149,9 +148,9 @@ class _Log:
 
     def _messages_of(self, request: Json, response: Json) -> tuple[list[Message], list[Message]]:
         """The prompt, and the replies that were not broken off."""
-        is_whole = (response.get("stop_reason") or response.get("status")) not in _BROKEN_OFF
+        is_whole = (response.get("stop_reason") or response.get("status")) not in UNFINISHED
         if choices := response.get("choices"):
-            whole = (choice for choice in choices if choice.get("finish_reason") not in _BROKEN_OFF)
+            whole = (choice for choice in choices if choice.get("finish_reason") not in UNFINISHED)
             return request["messages"], [choice["message"] for choice in whole]
         if content := response.get("content"):
             prompt = from_anthropic(request.get("system"), request["messages"])

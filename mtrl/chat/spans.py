@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mtrl.chat.apis import Json, from_anthropic
+from mtrl.chat.apis import UNFINISHED, Json, from_anthropic
 
 INPUT, OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
 _MODEL_CALLS = (None, "chat", "generate_content", "text_completion")
 _ONLY_IN_SPANS = {"spanId", "span_id", "traceId", "trace_id", "parent_id", "start_time"}
-_BROKEN_OFF = ("length", "max_tokens", "content_filter", "error")
 
 
 def spans_in(record: Mapping[str, Any]) -> list[Json] | None:
@@ -41,7 +40,7 @@ def call_in(span: Json) -> tuple[Json, Json] | None:
         messages[:0] = from_anthropic(
             system if isinstance(system, str) else list(map(_block, system)), []
         )
-    whole = [reply for reply in listed(OUTPUT) if reply.get("finish_reason") not in _BROKEN_OFF]
+    whole = [reply for reply in listed(OUTPUT) if reply.get("finish_reason") not in UNFINISHED]
     request = {"messages": messages, "tools": listed("gen_ai.tool.definitions")}
     return request, {"choices": [{"message": message} for message in _messages(whole)]}
 

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from mtrl.chat.actions import THINK, message_text, parse_action, standard_schemas, without_thinking
+from mtrl.chat.apis import CUT_SHORT
 from mtrl.chat.renderers import tags
 from mtrl.chat.renderers.base import add_message, as_user_text
 from mtrl.config.commands import EvalConfig
 from mtrl.errors import EnvFailure, SetupError, UsageError, warn_once
 from mtrl.files.journal import Journal
 from mtrl.files.ledger import Ledger
-from mtrl.rollouts.actors import Actor, Chat, Inference, Reply
+from mtrl.rollouts.actors import Actor, Inference, Reply
 from mtrl.rollouts.environments import is_fixed
 from mtrl.rollouts.limits import EpisodeUsage, Limits, TokenBudget
+from mtrl.rollouts.role_chat import Chat
 from mtrl.runtime.background import in_background
 from mtrl.runtime.launcher import Ranks
 from mtrl.runtime.servers import BAD_REQUEST, MISCONFIGURED, Refusal, Server, chat_address, key_for
@@ -52,7 +54,6 @@ _TAKES_NO_TOOLS = re.compile(
 _BAD_NAME = re.compile(r"name.*(pattern|match|invalid)|invalid.*name", re.I | re.S)
 _LIMITS, _NEED_TOOLS = ("stop", "max_tokens"), ("tool_choice", "parallel_tool_calls")
 _LEAST_TOKENS = 16
-_CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 _CHARS_PER_TOKEN = 4  # the server's tokenizer is not at hand
 _CHARS_OF_THE_NOTE = 32  # which says that a result was shortened
 
@@ -287,7 +288,7 @@ def _read(reply: Any) -> dict[str, Any]:
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     return {
         "message": {**choice["message"], "role": "assistant"},
-        "cut_short": choice.get("finish_reason") in _CUT_SHORT,
+        "cut_short": choice.get("finish_reason") in CUT_SHORT,
         "read": int(usage.get("prompt_tokens") or 0),
         "written": int(usage.get("completion_tokens") or 0),
     }

@@ -212,3 +212,10 @@ def test_one_log_gives_an_agent_its_warm_up_and_its_tasks(tiny):
     assert log_of("run", "metrics.jsonl", "warmup")[0]["grad_norm"] > 0
     for episode in log_of("run", "episodes.jsonl", "train"):
         assert episode["messages"][0] == SYSTEM and episode["messages"][1]["content"][0] == "Q"
+
+
+@pytest.mark.parametrize("reason", ["error", "abort", "model_context_window_exceeded"])
+def test_a_reply_that_its_server_broke_off_is_not_taught(reason):
+    rows = [pair([user("A?")], said("Yes.")), pair([user("B?")], said("I thi"), reason)]
+    Path("calls.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert [chat[-1]["content"] for chat in read_chats(Path("calls.jsonl"))] == ["Yes."]
