@@ -13,8 +13,8 @@ from mtrl.config.base import import_callable
 from mtrl.config.objects import name_of
 from mtrl.envs.adapters.foreign import Foreign
 from mtrl.envs.context import FoldResults, KeepLastTurns
-from mtrl.envs.core.chat_env import IMPOSED, ChatEnv
-from mtrl.envs.core.replay import EnvSnapshot, play_again, require_restorable
+from mtrl.envs.core.chat_env import IMPOSED, ChatEnv, play_again
+from mtrl.envs.core.replay import EnvSnapshot, require_restorable
 from mtrl.errors import EnvFailure, UsageError, named
 
 _KEEP_NO_STATE = (OrderEnforcing, PassiveEnvChecker, KeepLastTurns, FoldResults)

@@ -5,22 +5,20 @@ result, and so acts on the outside world only once.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtrl.envs.core import replay
+from mtrl.envs.core.replay import PastCall, RecordedEnv
 from mtrl.envs.tools.functions import Runner, Toolbox, as_json, failed, in_place
 from mtrl.envs.tools.mcp_tools import McpTools
 from mtrl.errors import NotReplayable
 from mtrl.files.journal import Journal
 from mtrl.runtime.background import Worker, awaited
 from mtrl.types import ToolCall, ToolResult
-
-if TYPE_CHECKING:
-    from mtrl.envs.core.chat_env import ChatEnv
 
 _JOURNALLED = ("text", "ok", "exception", "malformed")
 _SHARE_THE_TOOLS_THREAD = (
@@ -29,24 +27,12 @@ _SHARE_THE_TOOLS_THREAD = (
 )
 
 
-@dataclass(frozen=True)
-class PastCall:
-    result: ToolResult
-    ends: list[str | None]
-    """The answer with which the tool ended the episode, if it did."""
-    remembered: int
-    """How many values the tool asked of `remember`."""
-    generator: Mapping[str, Any] | None
-    """The state of `np_random` afterwards, if the tool drew from it."""
-
-
 class CallRunner:
     """Runs one environment's calls, within their time limit, and keeps their record."""
 
-    def __init__(self, env: "ChatEnv"):
+    def __init__(self, env: RecordedEnv):
         self._env, self.toolbox = env, Toolbox([], env.options)
         self.mcp = McpTools(env.options) if env.options.mcp_servers() else None
-        self.mcp_keeps_state = self.mcp.keeps_state if self.mcp else {}
         self.journal: Journal | None = None
         self.running: ToolCall | None = None
         self.ends: list[str | None] = []
@@ -106,7 +92,7 @@ class CallRunner:
 
     def _make(self, call: ToolCall) -> PastCall:
         # An MCP call keeps to its time limit by itself.
-        runner = in_place if call.name in self.mcp_keeps_state else self._run_a_tool
+        runner = in_place if call.name in self._env.mcp_keeps_state else self._run_a_tool
         self.running, known = call, len(self.values)
         before = self._env.np_random.bit_generator.state
         try:
@@ -154,7 +140,7 @@ class CallRunner:
         return entry | {"value": value, "ends": made.ends}
 
 
-def _limited_runners(env: "ChatEnv") -> tuple[Runner, Runner]:
+def _limited_runners(env: RecordedEnv) -> tuple[Runner, Runner]:
     """For `max_tool_seconds` and `max_reward_seconds`.
 
     Only a call in another thread can be given up on. The hooks move to that thread too, so that

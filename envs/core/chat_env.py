@@ -1,9 +1,10 @@
 """The base environment: a task, some tools, a rubric, and turns until the episode ends."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import gymnasium as gym
 
@@ -14,6 +15,7 @@ from mtrl.envs.core.calls import CallRunner
 from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.core.spaces import ChatSpace, ReplySpace, observation_of
 from mtrl.envs.tasks.loading import load_split, read_tasks
+from mtrl.envs.tasks.splits import SplitRule
 from mtrl.envs.tools.functions import Tool, ToolError
 from mtrl.errors import EnvFailure, NoDemonstrator, UsageError, unknown
 from mtrl.redaction import learn_the_variables, redacted
@@ -57,8 +59,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self.imposed_options = IMPOSED.get({})
         options = {"rubric": rubric, **options, **self.imposed_options}
         render_mode = options.pop("render_mode", render_mode)
-        rubric, imposed = options.pop("rubric"), IMPOSED.set({})
-        try:  # its own hooks may make other environments
+        rubric = options.pop("rubric")
+        token = IMPOSED.set({})  # its own hooks may make other environments
+        try:
             gym.utils.EzPickle.__init__(self, rubric, render_mode, **options)
             self.options = self.Options.parse(options, "environment options")
             self.render_mode = render_mode
@@ -69,9 +72,10 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
                 {**self.own_parts, **parts}, self.options.weights, self.options.judge
             )
             self.observation_space, self.action_space = ChatSpace(), ReplySpace()
-            self.tasks, self.split_rule = load_split(self)
+            self.split_rule = SplitRule(self.options.split_by, self.options.test_data is not None)
+            self.tasks = load_split(self)
         finally:
-            IMPOSED.reset(imposed)
+            IMPOSED.reset(token)
         if not self.tasks:
             raise UsageError(f"{type(self).__name__} has no tasks")
         self.transcript = Transcript(self.tasks[0])
@@ -81,8 +85,9 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
                 f"{type(self).__name__} has its own tools, and cannot take the option mcp"
             )
         self.call_runner = CallRunner(self)
-        if served := self.call_runner.mcp_keeps_state:
-            self.slow_tools, self.stateless = True, self.stateless and not any(served.values())
+        if self.mcp_keeps_state:
+            self.slow_tools = True
+            self.stateless = self.stateless and not any(self.mcp_keeps_state.values())
         self.call_runner.offer(self.tools())
 
     def load_tasks(self) -> Sequence[Task]:
@@ -157,7 +162,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         return {"tool_use": float(any(step.tool_ran for step in self.transcript.steps))}
 
     def on_end(self) -> Any:
-        """Clean up, however the episode ended. It runs after the scoring."""
+        """Clean up after the scoring, however the episode ended, and also if `on_reset` raised."""
 
     def demonstrate(self) -> str:
         """An expert's next action, for the warm-up and for groups in which every episode fails."""
@@ -190,6 +195,11 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
     def offered_tools(self) -> Mapping[str, Tool]:
         return self.call_runner.toolbox.tools
 
+    @property
+    def mcp_keeps_state(self) -> Mapping[str, bool]:
+        """For each tool of an MCP server, whether it may keep state."""
+        return self.call_runner.mcp.keeps_state if self.call_runner.mcp else {}
+
     def tool_schemas(self) -> list[dict[str, Any]]:
         return copied(self.call_runner.toolbox.schemas)  # type: ignore[no-any-return]
 
@@ -205,8 +215,13 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         self.transcript = Transcript(replace(task, info=copied(task.info)) if task.info else task)
         self._actions_taken, self._is_truncated = list[str | Message](), False
         self.call_runner.begin_episode()
-        awaited(self.on_reset())
         self._needs_on_end = True
+        try:
+            awaited(self.on_reset())
+        except BaseException:
+            with suppress(Exception):  # on_end may look for what on_reset had not yet made
+                self.abandon_episode()
+            raise
         if self.has_own_hook("episode_tools"):
             self.call_runner.offer(awaited(self.episode_tools()))
         self._messages, self._running = copied(list(awaited(self.opening_messages()))), True
@@ -263,7 +278,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         """Go back to a snapshot, by playing its actions again unless `stateless`."""
         if not self.stateless:
             replay.require_restorable(self, snapshot)
-            replay.play_again(self, snapshot)
+            play_again(self, snapshot)
             if self._messages != snapshot.messages:
                 raise EnvFailure(
                     f"{type(self).__name__} replied differently when its actions were replayed; "
@@ -271,7 +286,7 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
                 )
             return
         if replay.keeps_state(self):  # its hooks may have set something up for the task
-            replay.play_again(self, replace(snapshot, actions=()))
+            play_again(self, replace(snapshot, actions=()))
         self._reset_arguments, self._first_generator = snapshot.reset, snapshot.first_generator
         self._actions_taken, self._messages = [*snapshot.actions], [*snapshot.messages]
         self.transcript, self._running, runner = snapshot.transcript, True, self.call_runner
@@ -341,3 +356,14 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
         if reply is None or self.call_runner.ends:
             plain = replace(plain, answer=text if action.answer is None else action.answer)
         return Step(plain, reply=reply and encodable(shorten(reply, self.options.max_result_chars)))
+
+
+def play_again(env: gym.Env[Any, Any], snapshot: replay.EnvSnapshot) -> None:
+    """`env` is a `ChatEnv`, or wraps one. It gets the results that it got before."""
+    core = cast(ChatEnv, env.unwrapped)
+    core.np_random.bit_generator.state = snapshot.first_generator
+    with core.call_runner.replaying(snapshot.remembered, snapshot.calls):
+        env.reset(**snapshot.reset)
+        for action in snapshot.actions:
+            if any(env.step(action)[2:4]):
+                break

@@ -1,6 +1,5 @@
 """The options that every environment takes."""
 
-import inspect
 import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -96,16 +95,9 @@ class ChatOptions(Settings):
     plain_questions: bool = False
     """Take only a row's question as its task, and not its `messages` or its `kind`."""
 
-    @classmethod
-    def redefines(cls, name: str) -> bool:
-        """Whether a subclass declares that option itself, for a default or a meaning of its own."""
-        others = (base for base in cls.__mro__ if base is not ChatOptions)
-        return any(name in inspect.get_annotations(base) for base in others)
-
     def mcp_servers(self) -> list[McpServer]:
-        """There are none if a subclass declares `mcp` with another type, for its own meaning."""
-        is_ours = type(self).model_fields["mcp"].annotation == tuple[McpServer, ...]
-        return [McpServer.parse(server, "mcp") for server in self.mcp] if is_ours else []
+        """A subclass may give its default in the short form, and pydantic checks no default."""
+        return [McpServer.parse(server, "mcp") for server in self.mcp]
 
 
 class GeneratedOptions(ChatOptions):
@@ -113,5 +105,5 @@ class GeneratedOptions(ChatOptions):
 
     def model_post_init(self, context: Any) -> None:
         for name in ("data", "test_data"):
-            if getattr(self, name) is not None and not self.redefines(name):
+            if getattr(self, name) is not None:
                 raise ValueError(f"{name}: this environment makes its own tasks, and reads none")

@@ -1,22 +1,50 @@
-"""Rebuilding an episode by playing its actions again, and the rules of what may run twice."""
+"""The record from which an episode is played again, and the rules of what may run twice."""
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol
 
-import gymnasium as gym
+from numpy.random import Generator
 
+from mtrl.envs.core.options import ChatOptions
+from mtrl.envs.tools.functions import Tool
 from mtrl.errors import UsageError
-from mtrl.types import Message, Transcript
-
-if TYPE_CHECKING:
-    from mtrl.envs.core.calls import PastCall
-    from mtrl.envs.core.chat_env import ChatEnv
+from mtrl.rewards.rubric import Rubric
+from mtrl.types import Message, ToolResult, Transcript
 
 _KEEP_STATE = ("on_reset", "episode_tools", "on_reply", "reset", "opening_messages")
+
+
+class RecordedEnv(Protocol):
+    """The part of a `ChatEnv` that is needed to record its calls and to replay them."""
+
+    options: ChatOptions
+    rubric: Rubric
+    stateless: bool
+    replayable: bool
+    repeatable_tools: Collection[str] | None
+
+    @property
+    def np_random(self) -> Generator: ...
+    @property
+    def offered_tools(self) -> Mapping[str, Tool]: ...
+    @property
+    def mcp_keeps_state(self) -> Mapping[str, bool]: ...
+    def has_own_hook(self, *hooks: str) -> bool: ...
+
+
+@dataclass(frozen=True)
+class PastCall:
+    result: ToolResult
+    ends: list[str | None]
+    """The answer with which the tool ended the episode, if it did."""
+    remembered: int
+    """How many values the tool asked of `remember`."""
+    generator: Mapping[str, Any] | None
+    """The state of `np_random` afterwards, if the tool drew from it."""
 
 
 @dataclass(frozen=True)
@@ -29,21 +57,10 @@ class EnvSnapshot:
     messages: list[Message]
     generator: Mapping[str, Any]
     remembered: tuple[Any, ...]
-    calls: tuple["PastCall", ...]
+    calls: tuple[PastCall, ...]
 
 
-def play_again(env: gym.Env[Any, Any], snapshot: EnvSnapshot) -> None:
-    """`env` is a `ChatEnv`, or wraps one. It gets the results that it got before."""
-    core = cast("ChatEnv", env.unwrapped)
-    core.np_random.bit_generator.state = snapshot.first_generator
-    with core.call_runner.replaying(snapshot.remembered, snapshot.calls):
-        env.reset(**snapshot.reset)
-        for action in snapshot.actions:
-            if any(env.step(action)[2:4]):
-                break
-
-
-def require_repeatable(env: "ChatEnv", tools: Collection[str]) -> None:
+def require_repeatable(env: RecordedEnv, tools: Collection[str]) -> None:
     """Refuse to rebuild a state, where that might act on the outside world a second time."""
     name = type(env).__name__
     if acts_by_itself(env):
@@ -60,25 +77,25 @@ def require_repeatable(env: "ChatEnv", tools: Collection[str]) -> None:
             )
 
 
-def require_restorable(env: "ChatEnv", snapshot: EnvSnapshot) -> None:
+def require_restorable(env: RecordedEnv, snapshot: EnvSnapshot) -> None:
     """A class with its own `restore` is trusted to know what may run again."""
     if not env.has_own_hook("restore"):
         require_repeatable(env, {past.result.call.name for past in snapshot.calls})
 
 
-def acts_by_itself(env: "ChatEnv") -> bool:
+def acts_by_itself(env: RecordedEnv) -> bool:
     """Whether a turn may act on the outside world in a way that mtrl cannot record."""
     is_declared = env.replayable or env.options.replayable or env.repeatable_tools is not None
     return env.has_own_hook("on_action") and not is_declared
 
 
-def keeps_state(env: "ChatEnv") -> bool:
+def keeps_state(env: RecordedEnv) -> bool:
     return env.has_own_hook(*_KEEP_STATE)
 
 
-def may_repeat(env: "ChatEnv", tool: str) -> bool:
+def may_repeat(env: RecordedEnv, tool: str) -> bool:
     """Whether the tool runs again in a replay."""
-    of_servers = env.call_runner.mcp_keeps_state
+    of_servers = env.mcp_keeps_state
     if env.repeatable_tools is not None and tool not in of_servers:
         return tool in env.repeatable_tools
     is_allowed = env.replayable or env.options.replayable
@@ -86,16 +103,16 @@ def may_repeat(env: "ChatEnv", tool: str) -> bool:
     return tool in (env.repeatable_tools or ()) or (is_allowed and needs_to)
 
 
-def holds_state(env: "ChatEnv", tool: str) -> bool:
+def holds_state(env: RecordedEnv, tool: str) -> bool:
     """Whether the tool's recorded result may not be enough to rebuild the episode."""
-    if tool in (of_servers := env.call_runner.mcp_keeps_state):
+    if tool in (of_servers := env.mcp_keeps_state):
         return of_servers[tool]
     if env.stateless or not keeps_state(env) or env.repeatable_tools is not None:
         return False
     return tool in env.offered_tools and _can_reach(env.offered_tools[tool].function, env)
 
 
-def _can_reach(function: Any, env: "ChatEnv") -> bool:
+def _can_reach(function: Any, env: RecordedEnv) -> bool:
     """A function that holds nothing of the environment cannot change the environment's state."""
     if not isinstance(function, partial) and not inspect.isfunction(function):
         return True

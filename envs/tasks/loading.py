@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
+from mtrl.config.base import owner_of
 from mtrl.envs.core.options import ChatOptions
 from mtrl.envs.tasks.questions import NOT_PART_OF_A_TASK, Reading, questions_of
-from mtrl.envs.tasks.splits import SplitRule, select_split
+from mtrl.envs.tasks.splits import select_split
 from mtrl.errors import UsageError
 from mtrl.types import Task
 
@@ -21,17 +22,10 @@ class Loader(Protocol):
     def has_own_hook(self, *hooks: str) -> bool: ...
 
 
-def load_split(env: Loader) -> tuple[Sequence[Task], SplitRule]:
-    """A class may have had these options before its base did, with a meaning of its own."""
-    options, tasks = env.options, _tasks_in(env, env.options.data)
-    key, test_data = options.split_by, options.test_data
-    if options.redefines("split_by") and not any(task.info for task in tasks):
-        key = None
-    if options.redefines("test_data") and env.has_own_hook("load_tasks"):
-        test_data = None
+def load_split(env: Loader) -> Sequence[Task]:
+    tasks, test_data = _tasks_in(env, env.options.data), env.options.test_data
     test_tasks = env.load_test_tasks() if test_data is None else _tasks_in(env, test_data)
-    rule = SplitRule(key, test_data is not None)
-    return select_split(tasks, test_tasks, options, rule), rule
+    return select_split(tasks, test_tasks, env.options)
 
 
 def read_tasks(env: Loader, source: Any) -> Sequence[Task]:
@@ -50,7 +44,8 @@ def read_tasks(env: Loader, source: Any) -> Sequence[Task]:
 def _tasks_in(env: Loader, source: Any) -> Sequence[Task]:
     """`load_tasks` finds it as the option `data`. If that takes no notice, it is read here."""
     tasks, ignores_it = _loaded_with(env, source), False
-    if source is not None and env.has_own_hook("load_tasks") and not env.options.redefines("data"):
+    declares_data = owner_of(type(env.options), "data") is not ChatOptions
+    if source is not None and env.has_own_hook("load_tasks") and not declares_data:
         with suppress(Exception):  # it cannot do without
             ignores_it = _loaded_with(env, None) == tasks
     return read_tasks(env, source) if ignores_it else tasks

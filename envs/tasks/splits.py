@@ -14,22 +14,22 @@ from mtrl.types import Task
 
 
 class SplitRule(NamedTuple):
-    key: str | None = None
+    key: str | None
     """The value of the option `split_by`."""
-    has_test_data: bool = False
+    has_test_data: bool
 
 
 def select_split(
-    tasks: Sequence[Task], test_tasks: Sequence[Task] | None, options: ChatOptions, rule: SplitRule
+    tasks: Sequence[Task], test_tasks: Sequence[Task] | None, options: ChatOptions
 ) -> Sequence[Task]:
     """The tasks of one split, in their order.
 
     Without `test_tasks` it follows a hash of the question, or of the value of `split_by`. So no
     seed or row order moves it, and tasks that share that text stay on one side.
     """
-    texts = _texts(tasks, key := rule.key)
+    texts = _texts(tasks, key := options.split_by)
     if test_tasks is not None:
-        if rule.has_test_data:
+        if options.test_data is not None:
             _warn_of_overlap(texts, _texts(test_tasks, key), key)
             if "test_fraction" in options.model_fields_set:
                 warn_once("Note: test_fraction has no effect, because test_data is used whole.")
@@ -82,9 +82,8 @@ def _held_out(texts: tuple[str, ...], key: str | None, test_fraction: float) -> 
 @cached_with_warnings
 def _warn_of_overlap(train: tuple[str, ...], test: tuple[str, ...], key: str | None) -> None:
     trained = set(_hashed(train, key))
-    if shared := [
-        t for t, digest in zip(test, _hashed(test, key), strict=True) if digest in trained
-    ]:
+    pairs = zip(test, _hashed(test, key), strict=True)
+    if shared := [text for text, digest in pairs if digest in trained]:
         warn_once(
             f"Warning: {len(shared):,} of the {len(test):,} tasks of test_data share their "
             f"{key or 'question'} with a training task, such as {shared[0]!r:.80}. They are "

@@ -125,6 +125,26 @@ def test_on_end_runs_once_however_an_episode_ends(shop, ending):
     assert events == ["reset", "end"] * (len(events) // 2)
 
 
+@pytest.mark.parametrize("options", [{}, {"max_tool_seconds": 30}])
+def test_on_end_frees_what_a_failed_on_reset_took_and_does_not_hide_its_error(options):
+    events = []
+
+    class Booking(ChatEnv):
+        def on_reset(self):
+            events.append("taken")
+            self.stock = {}["no such item"]
+
+        def on_end(self):
+            events.append("freed")
+            self.stock.clear()
+
+    with Booking(data=[{"question": "Q?", "answer": "A"}], **options) as env:
+        with pytest.raises(KeyError, match="no such item"):
+            env.reset()
+        assert events == ["taken", "freed"]
+    assert events == ["taken", "freed"]
+
+
 def test_on_end_runs_in_the_episodes_thread_after_a_failure(caplog):
     ended = []
 

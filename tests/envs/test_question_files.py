@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mtrl import UsageError
 from mtrl.envs import ChatOptions
 from mtrl.envs.tasks.questions import read_questions
-from mtrl.envs.tasks.splits import SplitRule, select_split
+from mtrl.envs.tasks.splits import select_split
 from mtrl.files import decoding, documents
 from mtrl.types import Passage, Task
 
@@ -189,10 +189,9 @@ def test_questions_without_passages_ask_for_a_corpus(tmp_path):
 def test_splits_are_disjoint_and_ignore_the_order_of_rows(numbers, random):
     tasks = [Task(str(i), f"{'Qq'[i % 2]} {n}?", ("a",)) for i, n in enumerate(numbers)]
     train, test = (
-        select_split(tasks, None, ChatOptions(split=split), SplitRule())
-        for split in ("train", "test")
+        select_split(tasks, None, ChatOptions(split=split)) for split in ("train", "test")
     )
     assert train and test and len(train) + len(test) == len(tasks)
     assert not {t.question.lower() for t in train} & {t.question.lower() for t in test}
     random.shuffle(tasks)
-    assert set(select_split(tasks, None, ChatOptions(split="test"), SplitRule())) == set(test)
+    assert set(select_split(tasks, None, ChatOptions(split="test"))) == set(test)

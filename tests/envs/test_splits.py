@@ -74,23 +74,23 @@ def test_data_reaches_any_subclass_or_is_refused():
             gym.make(name, test_data=rows([1]))
 
 
-def test_a_class_that_had_these_options_first_keeps_their_meaning():
-    class Old(ChatEnv):
-        class Options(ChatOptions):
-            test_data: str = "extra"
-            split_by: str = "hand"
-
-        def load_tasks(self):
-            return [Task(str(n), f"{self.options.test_data} {n}", ("A",)) for n in range(5)]
-
-    assert list(map(len, questions(Old))) == [4, 1]
-
-    class New(ChatEnv):
+def test_a_class_may_give_the_options_of_the_split_its_own_defaults():
+    class Shops(ChatEnv):
         class Options(ChatOptions):
             split_by: str = "shop"
 
     data = rows(range(4), shop="a") + rows(range(4, 8), shop="b")
-    assert list(map(len, questions(New, data=data))) == [4, 4]
+    assert list(map(len, questions(Shops, data=data))) == [4, 4]
+
+    class Named(ChatEnv):
+        class Options(ChatOptions):
+            data: str = "usual"
+            test_data: str = "held out"
+
+        def load_tasks(self):
+            return [Task(str(n), f"{self.options.data} {n}", ("A",)) for n in range(2)]
+
+    assert questions(Named) == [["usual 0", "usual 1"], ["held out 0", "held out 1"]]
 
 
 def test_a_trained_model_is_scored_on_all_of_test_data(tiny, tmp_path):
