@@ -51,7 +51,7 @@ class RegistryFile(Settings):
 
 
 FILE = "registry.yaml"
-_FILES = ("data", "test_data", "corpus")
+_FILES = ("data", "test_data", "corpus", "databases", "demos")
 BUNDLES: dict[str, Bundle] = {}
 _FOUND_IN: dict[str, Path] = {}
 
@@ -102,6 +102,7 @@ def register_file(path: str | PathLike[str], was_asked_for: bool = True) -> None
         options = migrated_options(bundle.options) | _files_in(folder, bundle.options, _FILES)
         bundle.options.clear()
         bundle.options.update(options)
+        bundle.train.update(_files_in(folder, bundle.train, _FILES))
         for name, part in bundle.rubric.items():
             if part.judge:
                 names = ("questions", "constitution", *["model"] * (not part.judge.base_url))
@@ -121,14 +122,12 @@ def _files_in(folder: Path, keys: dict[str, Any], names: tuple[str, ...]) -> dic
 
 
 def _find_modules_in(folder: Path, bundle: Bundle) -> None:
-    named = [
-        bundle.env,
-        *(part.score for part in bundle.rubric.values()),
-        *map(bundle.options.get, ("expert", "agent")),
-    ]
-    tools = bundle.options.get("tools")
-    for path in filter(None, [*named, *(tools if isinstance(tools, list) else ())]):
-        make_importable(path, folder)
+    """Any option or setting may name a function as `module:name`, alone or in a list."""
+    scores = (part.score for part in bundle.rubric.values())
+    for value in (bundle.env, *scores, *bundle.options.values(), *bundle.train.values()):
+        for path in value if isinstance(value, list) else [value]:
+            if isinstance(path, str) and ":" in path:
+                make_importable(path, folder)
 
 
 def add(bundles: dict[str, Bundle], where: str) -> None:
