@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import cast
 
-from mtrl.rewards.dialogue import messages_of
+from mtrl.rewards.dialogue import said_by
 from mtrl.types import Task, Transcript
 
 SELLER, BUYER = "seller", "buyer"
@@ -21,7 +21,7 @@ def agreed_price(transcript: Transcript) -> int | None:
     """A deal is an answer that repeats the other side's last offer."""
     if not transcript.steps:
         return None
-    offers = messages_of(BUYER if transcript.steps[-1].role == SELLER else SELLER, transcript.steps)
+    offers = said_by(BUYER if transcript.steps[-1].role == SELLER else SELLER, transcript.steps)
     return int(offers[-1]) if offers and transcript.answer == offers[-1] else None
 
 

@@ -21,7 +21,7 @@ class Said:
         return SENT
 
 
-def messages_of(role: str, steps: Sequence[Step]) -> list[str]:
+def said_by(role: str, steps: Sequence[Step]) -> list[str]:
     """Of several in a turn, only the last is heard."""
     by_turn = (
         [r.value.text for r in s.results if isinstance(r.value, Said)]
@@ -52,5 +52,5 @@ def _links(task: Task) -> list[str]:
 
 
 def _newly_said(role: str, names: Sequence[str], steps: Sequence[Step]) -> int:
-    now, before = ("\n".join(messages_of(role, span)) for span in (steps[-1:], steps[:-1]))
+    now, before = ("\n".join(said_by(role, span)) for span in (steps[-1:], steps[:-1]))
     return sum(contains_phrase(now, name) and not contains_phrase(before, name) for name in names)

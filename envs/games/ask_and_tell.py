@@ -9,7 +9,7 @@ from mtrl.chat.actions import answer_text, call_text
 from mtrl.envs.games.game import Game, GameOptions
 from mtrl.envs.search.env import SearchOptions, SearchQA, plausible_queries
 from mtrl.envs.tools.functions import ToolError
-from mtrl.rewards.dialogue import ASKER, TELLER, Said, messages_of
+from mtrl.rewards.dialogue import ASKER, TELLER, Said, said_by
 from mtrl.text import contains_phrase
 from mtrl.types import Passage
 
@@ -54,7 +54,7 @@ class AskAndTell(Game, SearchQA):
 
     def _as_asker(self) -> tuple[str, str]:
         task, steps = self.transcript.task, self.transcript.steps
-        asked, heard = messages_of(ASKER, steps), messages_of(TELLER, steps)
+        asked, heard = said_by(ASKER, steps), said_by(TELLER, steps)
         known = {Passage("", text) for text in heard}
         fresh = [query for query in plausible_queries(task, known) if query not in asked]
         fresh = [query for query in fresh if query != task.question or not asked]
@@ -69,9 +69,7 @@ class AskAndTell(Game, SearchQA):
     def _as_teller(self) -> tuple[str, str]:
         last = self.transcript.steps[-1]
         if last.role == ASKER:
-            return "I need to search.", call_text(
-                "search", {"query": messages_of(ASKER, [last])[-1]}
-            )
+            return "I need to search.", call_text("search", {"query": said_by(ASKER, [last])[-1]})
         hits = [hit for result in last.results if result.ok for hit in result.value]
         found = " ".join(hit.text for hit in hits)[: self.options.max_message_chars]
         return "I can reply.", call_text("tell", {"message": found or "I found nothing."})

@@ -10,7 +10,7 @@ from mtrl.envs.core.options import GeneratedOptions
 from mtrl.envs.games.game import Game, GameOptions
 from mtrl.envs.tools.functions import ToolError
 from mtrl.rewards.bargains import BUYER, SELLER, Sale, agreed_price
-from mtrl.rewards.dialogue import Said, messages_of
+from mtrl.rewards.dialogue import Said, said_by
 from mtrl.types import Task
 
 _ITEMS = ("lamp", "clock", "chair", "kettle", "rug", "mirror", "radio", "bicycle")
@@ -21,19 +21,11 @@ _MARGINS = (40, 25, 10, 0)  # that the scripted side asks for, offer by offer
 @cache
 def _sales() -> tuple[Sale, ...]:
     drawn = product(_ITEMS, range(10, 50, 5), range(55, 95, 5))
-    return tuple(
-        Sale(
-            str(n),
-            f"A {item} that cost {cost} and is worth {worth}.",
-            (),
-            (),
-            "",
-            item,
-            cost,
-            worth,
-        )
-        for n, (item, cost, worth) in enumerate(drawn)
-    )
+    sales = []
+    for number, (item, cost, worth) in enumerate(drawn):
+        question = f"A {item} that cost {cost} and is worth {worth}."
+        sales.append(Sale(str(number), question, item=item, cost=cost, worth=worth))
+    return tuple(sales)
 
 
 class NegotiationOptions(GameOptions, GeneratedOptions):
@@ -80,10 +72,9 @@ class Negotiation(Game):
         steps, selling = self.transcript.steps, self.role == SELLER
         limit, sign = (self._sale.cost, 1) if selling else (self._sale.worth, -1)
         is_last = len(steps) + 2 >= self.options.max_turns
-        margin = _MARGINS[
-            -1 if is_last else min(len(messages_of(self.role, steps)), len(_MARGINS) - 1)
-        ]
-        offers = messages_of(BUYER if selling else SELLER, steps)
+        offers_made = len(said_by(self.role, steps))
+        margin = _MARGINS[-1 if is_last else min(offers_made, len(_MARGINS) - 1)]
+        offers = said_by(BUYER if selling else SELLER, steps)
         if offers and sign * (int(offers[-1]) - limit) >= margin:
             return self.with_thought("That will do.", answer_text(offers[-1]))
         return self.with_thought(

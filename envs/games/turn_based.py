@@ -5,12 +5,13 @@ from typing import Any, cast
 import gymnasium as gym
 from pettingzoo import AECEnv
 
+from mtrl.envs.factories import Factory
 from mtrl.envs.games.game import Game, roles_in
 from mtrl.errors import UsageError
 from mtrl.types import Message
 
 
-class _Chat(list[Message]):
+class _Observation(list[Message]):
     dtype = None  # PettingZoo compares it with the space's
 
 
@@ -18,7 +19,8 @@ class TurnBased(AECEnv):  # type: ignore[misc]
     """`infos[agent]` holds its `tools`, its last `rewards` by part, and at the end `success`."""
 
     def __init__(self, name: str, **options: Any):
-        if not roles_in(str(gym.spec(name).entry_point)):
+        entry_point = gym.spec(name).entry_point
+        if not roles_in(entry_point.make if isinstance(entry_point, Factory) else str(entry_point)):
             raise UsageError(f"{name} has only one role")
         self._game = cast(Game, gym.make(name, **{"partners": {}, **options}).unwrapped)
         self.metadata = {"name": name, "render_modes": ["ansi"], "is_parallelizable": False}
@@ -31,7 +33,7 @@ class TurnBased(AECEnv):  # type: ignore[misc]
         return self._game.action_space
 
     def observe(self, agent: str) -> list[Message]:
-        return _Chat(self._game.chat_of(agent))
+        return _Observation(self._game.chat_of(agent))
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """PettingZoo asks that options which are not known be passed over."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pettingzoo.test import api_test, seed_test
 from scripted import CHAT, ScriptedSampler, answer, play, roll_out, said, search, total
 
-from mtrl import UsageError
+from mtrl import UsageError, register
 from mtrl.chat.actions import call_text, message_text
 from mtrl.envs import Summarise, TurnBased
 from mtrl.rollouts.demonstrations import demonstration
@@ -57,6 +57,14 @@ def turn_based(name, actions, task=1):
 def test_it_passes_pettingzoos_tests(name):
     api_test(TurnBased(name))
     seed_test(partial(TurnBased, name), num_cycles=20)
+
+
+def test_turn_based_takes_a_game_that_was_registered_from_python():
+    register("test/haggle", env="mtrl.envs.games.negotiation:Negotiation")
+    assert TurnBased("test/haggle").possible_agents == ["seller", "buyer"]
+    register("test/alone", options={"data": [{"question": "Q?", "answer": "A"}]})
+    with pytest.raises(UsageError, match="only one role"):
+        TurnBased("test/alone")
 
 
 def test_each_role_has_its_own_view_and_turn_rewards_and_they_share_the_outcome():

@@ -3,7 +3,7 @@
 from mtrl.chat.actions import answer_text, call_text, parse_action
 from mtrl.envs import Task
 from mtrl.envs.games.game import Game
-from mtrl.rewards.dialogue import Said, messages_of
+from mtrl.rewards.dialogue import Said, said_by
 
 
 class Signals(Game):
@@ -29,7 +29,7 @@ def pick(side: str) -> Said:
 
 def own_side(transcript):
     if transcript.role == "caller":
-        return messages_of("caller", transcript.steps) == ["heads"]
+        return said_by("caller", transcript.steps) == ["heads"]
     return transcript.answer == "tails"
 
 
