@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import connect
 
+from mtrl.chat.apis import MALFORMED
 from mtrl.envs.tools.functions import ToolError
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.runtime.servers import address_of
@@ -20,7 +21,6 @@ from mtrl.text import shorten
 _T = TypeVar("_T")
 _MAX_REPLY_BYTES = 1 << 26
 _SECONDS_FOR_A_SLOT, _SECONDS_TO_CLOSE = 5, 2
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Description(BaseModel):
@@ -62,7 +62,7 @@ class Client:
                     for route in ("schema", "metadata")
                 )
             description = Description(text=metadata["description"], action=schema["action"])
-        except (httpx.HTTPError, *_MALFORMED) as error:
+        except (httpx.HTTPError, *MALFORMED) as error:
             if known := _IN_USE.get(self._url):
                 return known
             raise UsageError(
@@ -137,7 +137,7 @@ class Client:
             ) from None
         except (OSError, WebSocketException) as error:
             raise self._failure(f"closed the session ({_reason(error)})") from None
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise self._failure(f"sent a malformed reply ({_reason(error)})") from None
         if kind == "step" and code in ("VALIDATION_ERROR", "EXECUTION_ERROR"):
             raise ToolError(said)

@@ -29,7 +29,7 @@ _SETUP = "import reasoning_gym; dataset = reasoning_gym.create_dataset({!r}, **{
 _MAX_ANSWER_CHARS = 20_000
 
 
-class Scorer:
+class DatasetScorer:
     """Some of reasoning-gym's scorers evaluate the answer as Python, and so run in a sandbox.
 
     They get only plain formulas and lists, which can waste time and memory, and nothing else. So
@@ -84,7 +84,9 @@ class ReasoningOptions(SandboxOptions, GeneratedOptions):
 
 
 @lru_cache(maxsize=4)
-def _dataset(name: str, config: str, sandbox: SandboxOptions) -> tuple[Scorer, tuple[Task, ...]]:
+def _dataset(
+    name: str, config: str, sandbox: SandboxOptions
+) -> tuple[DatasetScorer, tuple[Task, ...]]:
     require_extra("reasoning_gym", "mtrl/reasoning-gym")
     from reasoning_gym.factory import DATASETS, create_dataset
 
@@ -96,7 +98,7 @@ def _dataset(name: str, config: str, sandbox: SandboxOptions) -> tuple[Scorer, t
         raise UsageError(f"config: {error}") from None
     answers = ((e["question"], () if e["answer"] is None else (str(e["answer"]),)) for e in dataset)
     tasks = tuple(Task(str(n), *entry) for n, entry in enumerate(answers))
-    return Scorer(dataset, name, json.loads(config), sandbox), tasks
+    return DatasetScorer(dataset, name, json.loads(config), sandbox), tasks
 
 
 class ReasoningGym(ChatEnv):

@@ -19,7 +19,7 @@ import uvicorn
 from pydantic import BaseModel, ValidationError
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect
-from starlette.requests import Request as Http
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -45,7 +45,7 @@ _SURROGATE = re.compile(rb"\\u[dD]|\xed|\0")
 _starting = Lock()
 
 
-class _Named(BaseModel):
+class _ModelName(BaseModel):
     model: str = ""
 
 
@@ -57,20 +57,20 @@ class _Reward(BaseModel, extra="forbid"):
 @dataclass
 class _Call:
     requests: list[Request]
-    http: Http
+    http: HttpRequest
     was_delivered: bool = False
 
 
 @dataclass
-class _Line:
+class _OpenEpisode:
     exchange: Exchange
     calls: dict[str, _Call] = field(default_factory=dict)
-    """The latest with each body."""
+    """The latest call with each request body, by its hash."""
 
 
 class Endpoint:
     def __init__(self) -> None:
-        self._lines: dict[str, _Line] = {}
+        self._episodes: dict[str, _OpenEpisode] = {}
         self._numbers = count(1)
         # Named as TCP, or asyncio leaves Nagle's algorithm on, which holds each reply for 40 ms.
         listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -79,31 +79,32 @@ class Endpoint:
         self._root = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.shared_url = f"{self._root}/shared/v1"
         """For a client of many episodes, which gives each one's key as the model's name."""
-        route = Route("/{line}/v1/{route:path}", self._serve, methods=["GET", "POST", "DELETE"])
+        route = Route("/{episode}/v1/{route:path}", self._serve, methods=["GET", "POST", "DELETE"])
         quiet: Any = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
         config = uvicorn.Config(Starlette(routes=[route]), timeout_keep_alive=3600, **quiet)
         in_background(asyncio.run, uvicorn.Server(config).serve([listener]))
 
     def open(self, exchange: Exchange) -> str:
-        """It returns the episode's base URL."""
-        self._lines[name := str(next(self._numbers))] = _Line(exchange)
+        """Start to serve an episode, and return its base URL."""
+        self._episodes[name := str(next(self._numbers))] = _OpenEpisode(exchange)
         return f"{self._root}/{name}/v1"
 
     def close(self, url: str) -> None:
-        self._lines.pop(url.split("/")[-2], None)
+        self._episodes.pop(url.split("/")[-2], None)
 
-    async def _serve(self, http: Http) -> Response:
-        route, line = http.path_params["route"].strip("/"), None
+    async def _serve(self, http: HttpRequest) -> Response:
+        route, episode = http.path_params["route"].strip("/"), None
         try:
-            if http.path_params["line"] == "shared":
+            if http.path_params["episode"] == "shared":
                 body = await _body_of(http)
-                line = self._line_with(str(json.loads(body)["model"]), *list(self._lines.values()))
+                key = str(json.loads(body)["model"])
+                episode = self._episode_with(key, *list(self._episodes.values()))
             else:
                 bearer = http.headers.get("authorization", "").removeprefix("Bearer ")
                 key = http.headers.get("x-api-key") or bearer
-                line = self._line_with(key, self._lines.get(http.path_params["line"]))
+                episode = self._episode_with(key, self._episodes.get(http.path_params["episode"]))
                 body = await _body_of(http)
-            return _without_idling(http, await _answer(line, http, route, body))
+            return _closing_if_async(http, await _answer(episode, http, route, body))
         except ClientDisconnect:
             return Response(status_code=400)
         except Refused as error:
@@ -114,15 +115,15 @@ class Endpoint:
             refusal = Refused(describe(error)[:500])
         except MALFORMED as error:
             refusal = Refused(f"The request cannot be used: {error!r:.200}")
-        if line and refusal.code == "unsupported":
-            line.exchange.unsupported = str(refusal)
+        if episode and refusal.code == "unsupported":
+            episode.exchange.unsupported = str(refusal)
         said = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.code}
-        return _without_idling(http, _json({"type": "error", "error": said}, refusal.status))
+        return _closing_if_async(http, _json({"type": "error", "error": said}, refusal.status))
 
-    def _line_with(self, key: str, *lines: _Line | None) -> _Line:
-        for line in filter(None, lines):
-            if secrets.compare_digest(encodable(key).encode(), line.exchange.key.encode()):
-                return line
+    def _episode_with(self, key: str, *episodes: _OpenEpisode | None) -> _OpenEpisode:
+        for episode in filter(None, episodes):
+            if secrets.compare_digest(encodable(key).encode(), episode.exchange.key.encode()):
+                return episode
         raise Refused("That is not the key of this episode, or it is over.", "invalid_api_key", 401)
 
 
@@ -135,7 +136,7 @@ def endpoint() -> Endpoint:
 _the_endpoint = lru_cache(Endpoint)
 
 
-async def _body_of(http: Http) -> bytes:
+async def _body_of(http: HttpRequest) -> bytes:
     too_large = Refused(f"A request holds at most {MAX_REQUEST_BYTES:,} bytes.", "too_large", 413)
     if int(http.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
@@ -147,13 +148,13 @@ async def _body_of(http: Http) -> bytes:
     return bytes(body)
 
 
-async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Response:
+async def _answer(episode: _OpenEpisode, http: HttpRequest, route: str, content: bytes) -> Response:
     if route == "models":
         policy = {"id": "policy", "object": "model", "created": 0, "owned_by": "mtrl"}
         return _json({"object": "list", "data": [policy]})
     if route == "rewards":
         given = _Reward.model_validate_json(content)
-        line.exchange.reward(given.reward, given.completion)
+        episode.exchange.reward(given.reward, given.completion)
         return _json({})
     if route not in (*_APIS, *_OTHER_ROUTES):
         known = ", ".join([*_APIS, *_OTHER_ROUTES])
@@ -162,20 +163,21 @@ async def _answer(line: _Line, http: Http, route: str, content: bytes) -> Respon
     plain = json.loads(content)
     if _SURROGATE.search(content):  # JSON can spell lone ones, which no tokenizer takes
         plain = json.loads(encodable(json.dumps(plain, ensure_ascii=False)))
-    exchange, digest = line.exchange, hashlib.sha256(route.encode() + content).hexdigest()
+    exchange, digest = episode.exchange, hashlib.sha256(route.encode() + content).hexdigest()
     if route == "messages/count_tokens":
         return _json({"input_tokens": MessagesBody.model_validate(plain).count_tokens(exchange)})
-    model = "" if http.path_params["line"] == "shared" else _Named.model_validate(plain).model
+    is_shared = http.path_params["episode"] == "shared"
+    model = "" if is_shared else _ModelName.model_validate(plain).model
     if upstream := exchange.upstream_for(model, route in _APIS):
         if route == "messages":
             return await _translated(MessagesBody.model_validate(plain), exchange, upstream, digest)
         return _as_it_came(await upstream.relay(route, content, digest))
 
     body = _APIS[route].model_validate(plain)
-    if (call := line.calls.get(digest)) and await _is_a_retry(http, call):
+    if (call := episode.calls.get(digest)) and await _is_a_retry(http, call):
         call.http = http
     else:
-        call = line.calls[digest] = _Call(body.requests(exchange), http)
+        call = episode.calls[digest] = _Call(body.requests(exchange), http)
         exchange.ask(call.requests)
     answers = [await asyncio.wrap_future(request.answer) for request in call.requests]
     call.was_delivered = call.was_delivered or not await http.is_disconnected()
@@ -205,13 +207,13 @@ def _reply(body: Body, name: str, answers: list[ModelReply]) -> Response:
     return Response("".join(events), media_type="text/event-stream")
 
 
-async def _is_a_retry(http: Http, earlier: _Call) -> bool:
+async def _is_a_retry(http: HttpRequest, earlier: _Call) -> bool:
     """An agent may also ask the same thing twice, to get two samples."""
     says_so = http.headers.get("x-stainless-retry-count", "0") != "0"  # as openai's clients do
     return says_so or (not earlier.was_delivered and await earlier.http.is_disconnected())
 
 
-def _without_idling(http: Http, response: Response) -> Response:
+def _closing_if_async(http: HttpRequest, response: Response) -> Response:
     """An `AsyncOpenAI` that is left open trips over idle connections once its loop has ended."""
     if http.headers.get("x-stainless-async", "false") != "false":
         response.headers["Connection"] = "close"

@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from time import monotonic
 from typing import Annotated, Any, ClassVar, cast
@@ -30,7 +30,6 @@ from mtrl.text import printable
 from mtrl.types import Action, Message, Step, ToolResult, copied
 
 _SECONDS_TO_WIND_DOWN = 30
-_THOUGHT = re.compile(rf"\s*{actions.THINK}(.*?)(?:{actions.END_THINK}\s*|\Z)", re.S)
 _Words = Annotated[list[PathText], Field(min_length=1)]
 _shown_errors: set[str] = set()
 
@@ -137,7 +136,7 @@ class ExchangeEnv(ChatEnv):
         """Whatever the model wrote goes to the agent, which decides what follows."""
         asked = self._pending
         reason = self._completion.get("finish_reason")
-        start = thought.end() if (thought := _THOUGHT.match(action.text)) else 0
+        start = thought.end() if (thought := actions.LEADING_THOUGHT.match(action.text)) else 0
         places = [(n, stop) for stop in asked.stop if (n := action.text.find(stop, start)) >= 0]
         place, stop_text = min(places, default=(0, ""))
         if stop_text:
@@ -173,7 +172,7 @@ class ExchangeEnv(ChatEnv):
     def completion_of(self, action: Action, turn: int) -> Message:
         """As servers give it, with a leading thought in a field of its own."""
         message = actions.as_message(action, actions.call_ids(action, turn))
-        if thought := _THOUGHT.match(text := message["content"]):
+        if thought := actions.LEADING_THOUGHT.match(text := message["content"]):
             message |= {"content": text[thought.end() :], "reasoning_content": thought[1].strip()}
         return message | ({"content": message["content"] or None} if action.calls else {})
 
@@ -185,7 +184,7 @@ class ExchangeEnv(ChatEnv):
             pass
 
     def reply_with_nothing(self) -> bool:
-        """Outside any turn. It returns whether the agent asks again."""
+        """Send an empty reply that counts as no turn, and say whether the agent asks again."""
         nothing = ModelReply({"role": "assistant", "content": ""}, "stop")
         return bool(self._wait_for_the_agent(lambda: self._pending.answer.set_result(nothing)))
 
@@ -234,7 +233,7 @@ class ExchangeEnv(ChatEnv):
         return cast(Request, self._request)
 
     def _wait_for_the_agent(self, after: Callable[[], None]) -> Request | None:
-        """`after` lets the agent go on."""
+        """Call `after`, which lets the agent go on, and wait for its next request."""
         exchange, seconds = self._exchange, self.options.max_agent_seconds
 
         def wait() -> None:
@@ -268,7 +267,7 @@ class ExchangeEnv(ChatEnv):
             self._changed.add(turn)
         return sum(value for _, value in taken)
 
-    def _rewards_of(self, turns: Any) -> dict[int, dict[str, float]]:
+    def _rewards_of(self, turns: Iterable[int]) -> dict[int, dict[str, float]]:
         turns = turns if "given" in self.own_parts else ()
         return {turn: {"given": self.rubric.weighted("given", self._given[turn])} for turn in turns}
 

@@ -32,7 +32,7 @@ class ModelReply:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     stop_text: str = ""
-    """The one that ended it, if that is known."""
+    """The stop text that ended the reply, if that is known."""
 
 
 @dataclass
@@ -40,13 +40,13 @@ class Request:
     """One call to the model, whichever API it came through."""
 
     id: str
-    """That of its completion, which several choices may share."""
+    """The id of its completion, which several choices may share."""
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     stop: list[str] = field(default_factory=list)
     max_tokens: int | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
-    """The others that the agent sent, such as `response_format`, in Chat Completions' form."""
+    """The other parameters, such as `response_format`, in Chat Completions' form."""
     has_instructions: bool = False
     """Its first message holds for it alone, and not for a response that names it as previous."""
     answer: Future[ModelReply] = field(default_factory=Future)
@@ -69,7 +69,7 @@ class Exchange:
         self._policy_models = {*policy_models, _POLICY} if policy_models or upstream else set()
         self.upstream, self.is_served = upstream, is_served
         self.other_model = ""
-        """The latest that the agent has asked for, other than the policy."""
+        """The latest model other than the policy that the agent has asked for."""
         self.read_messages = GrowingMap[list[Message]]()
         self.key = f"mtrl-{secrets.token_urlsafe(24)}"
         self.answered: list[Request] = []
@@ -149,7 +149,7 @@ class Exchange:
             self._rewards.append((turn, value))
 
     def take_rewards(self) -> list[tuple[int, float]]:
-        """Those given since the last call, each with its turn."""
+        """The rewards that were given since the last call, each with its turn."""
         with self._lock:
             taken, self._rewards = self._rewards, []
         return taken

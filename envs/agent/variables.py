@@ -26,9 +26,9 @@ _NAMES_AN_ANSWER = re.compile(
 def variables_for(
     task: Task, session: AgentSession, named: Collection[str], shows_answers: bool
 ) -> dict[str, str]:
-    """Basic ones, without a proxy's password; those that the user has `named`; and the task."""
-    for name in (name for name in named if name not in os.environ):
-        raise SetupError(f"variables: the environment variable {name} is not set")
+    """The basic variables but no proxy's password, the `named` ones, and the task."""
+    if unset := [name for name in named if name not in os.environ]:
+        raise SetupError(f"variables: the environment variable {unset[0]} is not set")
     variables = {k: v for k, v in os.environ.items() if _BASIC.fullmatch(k) and not _has_a_login(k)}
     variables |= {name: os.environ[name] for name in named}
     for name in ("no_proxy", "NO_PROXY"):

@@ -45,7 +45,7 @@ _ABOUT_THE_SIGNATURE = re.compile(
     r"|^:(?:param|type|returns?|rtype|raises?)\b.*(?:\n[ \t]+.*)*",  # Sphinx's
     re.M,
 )
-_UNWORDED: tuple[Any, ...] = (object.__str__, BaseModel.__str__)
+_DEFAULT_STRS: tuple[Any, ...] = (object.__str__, BaseModel.__str__)
 Runner = Callable[[Callable[[], Any]], Any]
 
 
@@ -118,7 +118,7 @@ class Tool:
 
 
 class _TypedArguments:
-    """Those of a signature. What a partial has bound is hidden from the policy."""
+    """The arguments of a signature. What a partial has bound is hidden from the policy."""
 
     def __init__(self, tool: str, function: Callable[..., Any]):
         bound = function.keywords if isinstance(function, partial) else {}
@@ -203,7 +203,7 @@ class Toolbox:
             return replace(failed(call, reason), malformed=True)
 
         def value_and_text() -> tuple[Any, str]:
-            value = self._despite_refusals(call)
+            value = self._call_with_retries(call)
             return value, str(value) if self._options.result_format == "str" else _shown(value)
 
         try:
@@ -225,7 +225,7 @@ class Toolbox:
         text = shorten(scrubbed(text), self._options.max_result_chars)
         return ToolResult(call, encodable(text), True, value)
 
-    def _despite_refusals(self, call: ToolCall) -> Any:
+    def _call_with_retries(self, call: ToolCall) -> Any:
         """Only a request that never arrived is made again, so that nothing happens twice."""
         for seconds in () if _names_an_address(call) else RETRY_SECONDS:
             try:
@@ -261,7 +261,7 @@ def _plain(value: Any) -> Any:
 def _shown(value: Any) -> str:
     """Structured data as JSON, unless its class says how it is to be shown."""
     is_data = isinstance(value, dict | list | tuple | BaseModel) or is_dataclass(value)
-    if is_data and type(value).__str__ in _UNWORDED:
+    if is_data and type(value).__str__ in _DEFAULT_STRS:
         return json.dumps(as_json(value), ensure_ascii=False)
     return str(value)
 

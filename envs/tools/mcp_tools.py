@@ -128,8 +128,9 @@ class _Server:
                 connection.stop().result()
         if not (by_name := {tool.name: tool for tool in self._listed}):
             raise UsageError(f"the MCP server {self.settings} has no tools")
-        for name in set(self.settings.tools) - by_name.keys():
-            raise UsageError(f"the MCP server {self.settings}: {unknown('tool', name, by_name)}")
+        if missing := [name for name in self.settings.tools if name not in by_name]:
+            problem = unknown("tool", missing[0], by_name)
+            raise UsageError(f"the MCP server {self.settings}: {problem}")
         return [by_name[name] for name in self.settings.tools or by_name]
 
     def connection(self) -> Connection:

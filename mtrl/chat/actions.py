@@ -20,6 +20,7 @@ TAGS = (THINK, END_THINK, CALL, END_CALL, ANSWER, END_ANSWER)
 MAX_ACTION_CHARS = 1_000_000
 MAX_CALLS_PER_TURN = 8
 
+LEADING_THOUGHT = re.compile(rf"\s*{THINK}(.*?)(?:{END_THINK}\s*|\Z)", re.S)
 _TAG = re.compile("|".join(TAGS))
 _NEXT_CALL = re.compile(rf"\s*{CALL}")
 _UP_TO_END_CALL = re.compile(
@@ -99,7 +100,7 @@ def answer_text(answer: str) -> str:
 
 
 def standard_schemas(tools: Tools) -> list[dict[str, Any]]:
-    """As chat templates and servers take them."""
+    """The tools without mtrl's own key, as chat templates and servers take them."""
     return [{key: value for key, value in tool.items() if key != BRIEF} for tool in tools]
 
 
@@ -127,7 +128,7 @@ def message_key(message: Message) -> str:
 
 
 def shared_length(chat: list[Any], other: list[Any]) -> int:
-    """How many messages two chats begin alike with. It is fast where one continues the other."""
+    """The length of two chats' common prefix. It is fast if one continues the other."""
     length = min(len(chat), len(other))
     if chat[:length] == other[:length]:
         return length

@@ -48,7 +48,7 @@ class _Function(BaseModel):
 
 
 def function_tools(tools: list[Json] | None) -> list[Json]:
-    """Those of any API, checked. One that its provider defines, such as a search, is left out."""
+    """Any API's tools as checked function schemas. A provider's built-in tools are left out."""
     functions = []
     for tool in tools or ():
         if tool.get("input_schema") is not None:

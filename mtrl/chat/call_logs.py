@@ -19,7 +19,7 @@ _REQUEST, _RESPONSE = ("request", "request_body"), ("response", "response_body")
 
 
 @dataclass(frozen=True)
-class _Reply:
+class _LoggedReply:
     message: Message
     tools: str
     """As JSON, which calls with the same tools share."""
@@ -28,11 +28,11 @@ class _Reply:
 
 
 @dataclass(frozen=True)
-class _Chat:
+class _LoggedChat:
     where: str
     messages: list[Message]
     digests: list[bytes]
-    """Of the chat up to each message."""
+    """A hash of the chat up to each message."""
 
 
 def demonstrations_in(source: object, records: Iterable[Record]) -> Iterator[Record]:
@@ -79,8 +79,8 @@ class _Log:
     """The calls may come in any order. Only the chats that no call extends are kept whole."""
 
     def __init__(self) -> None:
-        self.chats: dict[bytes, _Chat] = {}
-        self.replies: dict[bytes, _Reply] = {}
+        self.chats: dict[bytes, _LoggedChat] = {}
+        self.replies: dict[bytes, _LoggedReply] = {}
         self._extended, self._tools = set[bytes](), dict[str, str]()
         self._by_response_id: dict[str, list[Message]] = {}
         self._unanswered = 0
@@ -95,8 +95,11 @@ class _Log:
                 cause = f"it lacks the field {error}" if isinstance(error, KeyError) else str(error)
                 problem = f"the logged call cannot be read: {' '.join(cause.split()):.200}"
                 record, was_taken = Record(record.where, record.error(problem)), False
-            is_a_log, has_other_records = is_a_log or was_taken, has_other_records or not was_taken
-            yield from [] if was_taken else [record]
+            if was_taken:
+                is_a_log = True
+            else:
+                has_other_records = True
+                yield record
         if is_a_log and not (self.chats or has_other_records):
             raise UsageError(
                 f"{source}: holds no call with a whole reply. A span needs the attributes "
@@ -105,7 +108,7 @@ class _Log:
         if count := self._unanswered:
             warn_once(f"Warning: {source}: left out {count:,} calls that failed or were cut off.")
 
-    def fields_of(self, chat: _Chat) -> Json:
+    def fields_of(self, chat: _LoggedChat) -> Json:
         replies = filter(None, map(self.replies.get, chat.digests))
         return {name: value for reply in replies for name, value in reply.fields.items()}
 
@@ -143,8 +146,8 @@ class _Log:
             for digest in beginnings:
                 self.chats.pop(digest, None)
             if whole not in self._extended:
-                self.chats.setdefault(whole, _Chat(where, messages, digests))
-            self.replies[whole] = _Reply(reply, self._tools.setdefault(tools, tools), fields)
+                self.chats.setdefault(whole, _LoggedChat(where, messages, digests))
+            self.replies[whole] = _LoggedReply(reply, self._tools.setdefault(tools, tools), fields)
 
     def _messages_of(self, request: Json, response: Json) -> tuple[list[Message], list[Message]]:
         """The prompt, and the replies that were not broken off."""

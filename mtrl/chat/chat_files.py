@@ -23,8 +23,11 @@ def read_chats(path: Path, usual_tools: Tools = ()) -> Iterator[Conversation]:
     kept = rejected = 0
     records = demonstrations_in(path, json_records(path))
     for chat in usable(path, records, partial(_chat, usual_tools), _UNUSED):
-        kept, rejected = kept + bool(chat), rejected + (not chat)
-        yield from [chat] if chat else []
+        if chat:
+            kept += 1
+            yield chat
+        else:
+            rejected += 1
     if not kept:
         raise UsageError(f"{path}: holds no chats{' whose label is true' * bool(rejected)}")
     if rejected:
@@ -40,11 +43,11 @@ def _chat(usual_tools: Tools, record: Record, _: int) -> Conversation | None:
     taught = [m for m in chat if m["role"] == "assistant" and m.get("weight") != 0]
     if not taught or chat[0]["role"] == "assistant":
         raise record.error("a chat needs a prompt, and then an assistant message to learn from")
-    system = {"role": "system", "content": record.text("system", "system_prompt")}
-    if system["content"] and (chat[0]["role"], chat[0]["content"].strip()) != (*system.values(),):
-        if chat[0]["role"] == "system":
+    if system := record.text("system", "system_prompt"):
+        if chat[0]["role"] != "system":
+            chat.insert(0, {"role": "system", "content": system})
+        elif chat[0]["content"].strip() != system:
             raise record.error("its system field and its system message differ")
-        chat.insert(0, system)
     try:
         tools = without_nulls(listed(record.get("tools", "functions") or [], "tools"))
         tools = [{"type": "function", "function": tool.get("function", tool)} for tool in tools]

@@ -37,7 +37,7 @@ def _refuse(kind: str) -> None:
 
 
 def read_message(given: Any, on_other_part: Callable[[str], None] = _refuse) -> list[Message]:
-    """One that holds the results of calls among its parts becomes several. Unknown fields stay."""
+    """A message with tool results among its parts becomes several. Unknown fields are kept."""
     if not isinstance(given, Mapping):
         raise BadMessage(f"a message is an object with a role and content, not {given!r:.60}")
     message: Message = {}
@@ -57,7 +57,7 @@ def read_message(given: Any, on_other_part: Callable[[str], None] = _refuse) -> 
     if isinstance(content, list):
         content = "".join(_take_part(part, message, results, on_other_part) for part in content)
     message |= {"role": _ROLES[role], "content": content_text(str(content))}
-    return results + [message] * bool(message["content"] or not results)
+    return [*results, message] if message["content"] or not results else results
 
 
 def listed(value: Any, name: str) -> list[Any]:
@@ -165,24 +165,26 @@ def _without_padding(message: Message, tools: Tools) -> Message:
         if not (isinstance(call, dict) and isinstance(call.get("arguments"), dict)):
             return call
         return call | {
-            "arguments": _as_asked(call["arguments"], schemas.get(str(call.get("name"))))
+            "arguments": _without_padded_nulls(
+                call["arguments"], schemas.get(str(call.get("name")))
+            )
         }
 
     return message | {"tool_calls": list(map(clean, message["tool_calls"]))}
 
 
-def _as_asked(value: Any, schema: Any) -> Any:
-    """Without the nulls that its schema does not ask for."""
+def _without_padded_nulls(value: Any, schema: Any) -> Any:
+    """The value without the nulls that its schema neither requires nor allows."""
     schema = schema if isinstance(schema, dict) else {}
     for other in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
         schema = other | schema if isinstance(other, dict) else schema
     if isinstance(value, list):
-        return [_as_asked(item, schema.get("items")) for item in value]
+        return [_without_padded_nulls(item, schema.get("items")) for item in value]
     if not isinstance(value, dict):
         return value
     properties, required = schema.get("properties") or {}, schema.get("required") or ()
     return {
-        name: _as_asked(item, properties.get(name))
+        name: _without_padded_nulls(item, properties.get(name))
         for name, item in value.items()
         if item is not None or name in required or _allows_null(properties.get(name))
     }

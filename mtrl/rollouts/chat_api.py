@@ -29,7 +29,7 @@ from mtrl.text import shorten
 from mtrl.types import Message, Tools, Turn
 
 RETRIES = 4
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _FAILURES_IN_A_ROW = 16
 _COUNTED_LIMITS = ("max_episode_tokens", "max_context_tokens", "max_episode_cost", "length_cost")
 _TOO_LONG = re.compile(
@@ -69,7 +69,7 @@ class ChatAPI(Inference, Actor):
                 raise UsageError(f"models: beside base_url, {name} cannot have a local model")
         address = chat_address(config.base_url or "", "base_url")
         key = key_for(address, config.key_variable)
-        self._server = Server("the server", address, _PATIENCE_SECONDS, key)
+        self._server = Server("the server", address, _TIMEOUT_SECONDS, key)
         self._config, self._limits, self._role = config, Limits.of(config), role
         self.ranks = ranks
         self._failures: list[str] = []
@@ -132,7 +132,7 @@ class ChatAPI(Inference, Actor):
         chat = [both[in_tags] for both in request["as_sent"]]
         for message in tags.in_tags(chat, tools) if in_tags else chat:
             if in_tags and message["role"] in ("tool", "user"):
-                _add_as_the_users(messages, message)
+                _add_as_user_message(messages, message)
             else:
                 messages.append(_with_all_its_parts(message))
         optional = {
@@ -165,7 +165,7 @@ class ChatAPI(Inference, Actor):
                 if not spellings and _spellings(body) and _BAD_NAME.search(failure.said):
                     self._respells_names = True
                     return self._ask(request, max_tokens)
-                return self._after(failure, request, max_tokens)
+                return self._after_refusal(failure, request, max_tokens)
             self._failures.append(str(failure))
             raise
         self._failures.clear()
@@ -192,7 +192,9 @@ class ChatAPI(Inference, Actor):
         )
         self._in_tags = True
 
-    def _after(self, refusal: Refusal, request: dict[str, Any], max_tokens: int) -> dict[str, Any]:
+    def _after_refusal(
+        self, refusal: Refusal, request: dict[str, Any], max_tokens: int
+    ) -> dict[str, Any]:
         """Only a chat that has outgrown the context is the model's doing."""
         if refusal.status in MISCONFIGURED:
             raise SetupError(str(refusal)) from None
@@ -214,7 +216,7 @@ def _with_all_its_parts(message: Message) -> Message:
     return rest | {"content": message["content_parts"]} if "content_parts" in message else message
 
 
-def _add_as_the_users(messages: list[Message], message: Message) -> None:
+def _add_as_user_message(messages: list[Message], message: Message) -> None:
     text, parts = message_text(message), message.get("content_parts")
     text = as_user_text(text) if message["role"] == "tool" else text
     if parts or (messages and isinstance(messages[-1].get("content"), list)):
@@ -249,9 +251,8 @@ def _for_the_server(originals: Mapping[str, Message], message: Message) -> tuple
     """The message for a server that takes tools, and for one that is asked in tags."""
     if message["role"] != "assistant":
         return message, message
-    return _as_the_server_wrote(message, originals, False), _as_the_server_wrote(
-        message, originals, True
-    )
+    native = _as_the_server_wrote(message, originals, in_tags=False)
+    return native, _as_the_server_wrote(message, originals, in_tags=True)
 
 
 def _identity(message: Message, with_ids: bool = True) -> str:

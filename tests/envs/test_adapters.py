@@ -8,7 +8,7 @@ from scripted import answer, needs_namespaces, play, total
 
 import mtrl
 from mtrl import UsageError
-from mtrl.envs.adapters.reasoning_gym import Scorer
+from mtrl.envs.adapters.reasoning_gym import DatasetScorer
 from mtrl.envs.sandbox.interface import SandboxOptions
 
 
@@ -58,7 +58,7 @@ def test_no_scorer_runs_an_answers_code(tmp_path):
     for name in sorted(set(DATASETS) - {"composite"}):
         dataset = create_dataset(name, size=1, seed=0)
         for given in (writes, f"sin({writes!r})"):
-            Scorer(dataset, name, {}, SandboxOptions()).score(given, 0)
+            DatasetScorer(dataset, name, {}, SandboxOptions()).score(given, 0)
             assert not mark.exists(), name
         if name in ("countdown", "spiral_matrix"):
             dataset.score_answer(writes, dataset[0])

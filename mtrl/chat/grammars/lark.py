@@ -48,10 +48,10 @@ class _Writer:
 
     def after_a_thought(self, spelling: Spelling) -> str:
         thought = self._renderer.thought
-        closing = thought.closing.partition(thought.close_tag)
-        self.rules.append(f"after_thought: {self.turn(spelling, ''.join(closing))}")
+        after_the_tag = thought.closing.partition(thought.close_tag)[2]
+        self.rules.append(f"after_thought: {self.turn(spelling, thought.closing)}")
         parts = self._literal(spelling.before_thought), self._text_up_to(thought.close_tag)
-        return f"{' '.join(parts)} {self._literal(closing[2])} after_thought"
+        return f"{' '.join(parts)} {self._literal(after_the_tag)} after_thought"
 
     def turn(self, spelling: Spelling, said: str = "") -> str:
         """`said` is the start of the spelling, which another rule has taken."""

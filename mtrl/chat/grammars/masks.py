@@ -44,7 +44,7 @@ class Matcher:
 
     def __init__(self, grammar: str, renderer: Renderer, spoken: Sequence[int] = ()):
         self._matcher, self._end_ids = _compiled(grammar, renderer).deep_copy(), renderer.end_ids
-        self._mask: list[Mask] = []
+        self._mask: list[Mask] = []  # empty until it is computed, since None is a mask too
         for token in spoken:
             self.take(token)
 
@@ -61,7 +61,7 @@ class Matcher:
         self._mask = []
 
     def masks_along(self, guess: Sequence[int]) -> list[Mask]:
-        """That of the next token, and one after each token of the guess while it is allowed."""
+        """The next token's mask, and one after each token of the guess while that is allowed."""
         masks = [self.mask]
         for token in guess:
             if masks[-1] is None or token in self._end_ids or not allows(masks[-1], token):

@@ -1,7 +1,7 @@
 """How a model writes an answer and its calls. It is found by having its renderer write samples."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from os.path import commonprefix
@@ -13,7 +13,7 @@ from mtrl.errors import UsageError
 from mtrl.types import Message
 
 NAME = "mtrlname"
-"""It stands for a tool's name."""
+"""A placeholder for a tool's name."""
 _THOUGHT, _TEXT, _KEY, _NUMBER = "mtrlthought", "mtrltext", "mtrlkey", 7391
 _JSON_OBJECT = re.compile(rf'\{{"{_KEY}1"(: ?)"{_TEXT}"(, ?)"{_KEY}2": ?"{_TEXT}"\}}')
 _PIECE = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|.", re.S)
@@ -102,22 +102,20 @@ def _listed(inside: Callable[[dict[str, Any]], str], texts: dict[str, str]) -> L
     start = f"{opening}{_KEY}1{before_json}"
     booleans = (inside({f"{_KEY}1": value}) for value in (True, False))
     # What closes every value belongs to the value, since it is what ends a text.
-    after_json = _shared([_PIECE.findall(separator), _PIECE.findall(closing)])
+    pieces = [_PIECE.findall(separator), _PIECE.findall(closing)]
+    after_json = "".join(commonprefix(pieces))  # noqa: RUF071 (they are no paths)
     return ListedArguments(
         none=inside({}),
         opening=opening,
-        separator=separator.removeprefix("".join(after_json)),
-        closing=closing.removeprefix("".join(after_json)),
-        around_text=(before_text, after_text.removesuffix(separator) + "".join(after_json)),
-        around_json=(before_json, "".join(after_json)),
+        separator=separator.removeprefix(after_json),
+        closing=closing.removeprefix(after_json),
+        around_text=(before_text, after_text.removesuffix(separator) + after_json),
+        around_json=(before_json, after_json),
         booleans=[text.removeprefix(start).removesuffix(closing) for text in booleans],
     )
 
 
 def _shared_end(*texts: str) -> str:
-    """It never begins within a tag."""
-    return "".join(reversed(_shared([_PIECE.findall(text)[::-1] for text in texts])))
-
-
-def _shared(lists: list[list[str]]) -> Sequence[str]:
-    return commonprefix(lists)  # noqa: RUF071 (they are no paths)
+    """Their common suffix, which never begins within a tag."""
+    backwards = [_PIECE.findall(text)[::-1] for text in texts]
+    return "".join(reversed(commonprefix(backwards)))  # noqa: RUF071 (they are no paths)

@@ -19,7 +19,7 @@ from mtrl.text import shorten
 from mtrl.types import Message, Tools, Turn
 
 MARK = "mtrl7f3a9c"
-"""It stands for a message's text, to see what a template writes around that."""
+"""A placeholder for a message's text, to find what a template writes around it."""
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 REMEMBERED = 256  # a group shares its opening, and often its tool results
 TAIL_TOKENS = 32  # enough for a tag, however it is spelled
@@ -73,9 +73,9 @@ class Renderer(ABC):
             raise UsageError(
                 f"the model {tokenizer.name_or_path!r} has no chat template; use an instruct model"
             )
-        self._tokenizer, self._max_observation_tokens = tokenizer, max_observation_tokens
+        self.tokenizer, self._max_observation_tokens = tokenizer, max_observation_tokens
         self._template_kwargs = dict(template_kwargs or {})
-        self._remembered = lru_cache(16 * REMEMBERED)(self._decode)
+        self._cached_decode = lru_cache(16 * REMEMBERED)(self._decode)
         self.template: str = tokenizer.get_chat_template()
         listed = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
         self.end_ids: set[int] = {*listed, tokenizer.eos_token_id} - {None}
@@ -113,13 +113,13 @@ class Renderer(ABC):
     def whole_chat(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """As the template writes it all at once, to check the pieces against."""
 
-    @abstractmethod
     def serving_template(self) -> str:
         """A chat template with which any server gives the tokens that this renderer gives."""
-
-    @property
-    def tokenizer(self) -> Any:
-        return self._tokenizer
+        defaults = (
+            f"{{%- set {name} = {name} if {name} is defined else {jinja_literal(value)} -%}}\n"
+            for name, value in self._template_kwargs.items()
+        )
+        return "".join(defaults) + self.template
 
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         """An environment's chat in the words that the model is given."""
@@ -158,7 +158,7 @@ class Renderer(ABC):
         return self._tail(prompt_ids).endswith(self.thought.opening.strip())
 
     def text(self, turn: Turn) -> str:
-        """Without its end, and with the start of a thought that its prompt holds."""
+        """The turn's text without its end token. If the prompt opened a thought, it starts so."""
         spoken = turn.spoken
         if spoken and spoken[-1] in self.end_ids:
             spoken.pop()
@@ -166,15 +166,15 @@ class Renderer(ABC):
 
     def decode(self, ids: Sequence[int]) -> str:
         """Short runs are remembered, since stop rules read the same ones again and again."""
-        decode = self._remembered if len(ids) <= 2 * TAIL_TOKENS else self._decode
+        decode = self._cached_decode if len(ids) <= 2 * TAIL_TOKENS else self._decode
         return decode(tuple(ids))
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
 
     def _decode(self, ids: tuple[int, ...]) -> str:
-        text: str = self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        text: str = self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
         return text
 
     def _closes_thinking(self, prompt_ids: Sequence[int]) -> bool:
@@ -191,13 +191,6 @@ class Renderer(ABC):
             keep = min(keep, len(text)) * limit // (tokens + 1)
         return shorten(text, keep)
 
-    def _with_kwargs_as_defaults(self) -> str:
-        lines = (
-            f"{{%- set {name} = {name} if {name} is defined else {jinja_literal(value)} -%}}\n"
-            for name, value in self._template_kwargs.items()
-        )
-        return "".join(lines) + self.template
-
     def _shows(self, messages: list[Message], tools: Tools = ()) -> bool:
         try:
             return MARK in self._render(messages, tools)
@@ -208,7 +201,7 @@ class Renderer(ABC):
         self, messages: list[Message], tools: Tools = (), add_generation_prompt: bool = True
     ) -> str:
         try:
-            rendered: str = self._tokenizer.apply_chat_template(
+            rendered: str = self.tokenizer.apply_chat_template(
                 messages,
                 tools=list(tools) or None,
                 chat_template=self.template,

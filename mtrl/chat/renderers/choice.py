@@ -63,7 +63,7 @@ def renderer_for(
             f"tool_format: the template of {tokenizer.name_or_path} writes no tool calls; use tags"
         )
     _note_unread_kwargs(renderer.template, config)
-    if problem := _problem_with(renderer):
+    if problem := _round_trip_problem(renderer):
         notice = f"the chat template of {tokenizer.name_or_path} fails its round trip: {problem}"
         if asked != "tags":
             raise UsageError(
@@ -85,13 +85,13 @@ def _preferring_native(tokenizer: Any, *arguments: Any) -> Renderer:
     chats = [_CHAT, *([_ASKED, message] for message in _HARDER)]
     written = [(chat, renderer.turns(chat, _TOOLS)) for chat in chats]
 
-    def merit(response_template: dict[str, Any]) -> tuple[bool, int]:
+    def score(response_template: dict[str, Any]) -> tuple[bool, int]:
         """Whether it reads the plain chat back, and how many chats it does in all."""
         renderer.read_with(response_template)
         is_read = [not any(_misread(renderer, chat, turns)) for chat, turns in written]
         return is_read[0], sum(is_read)
 
-    renderer.read_with(max(_response_templates(tokenizer), key=merit))
+    renderer.read_with(max(_response_templates(tokenizer), key=score))
     return renderer
 
 
@@ -118,7 +118,7 @@ def _response_templates(tokenizer: Any) -> Iterator[dict[str, Any]]:
             yield template
 
 
-def _problem_with(renderer: Renderer) -> str | None:
+def _round_trip_problem(renderer: Renderer) -> str | None:
     """A chat is written turn by turn, read back, and compared with the template's own text."""
     tools = _TOOLS if renderer.tool_format == "native" else ()  # in tags, the template gets none
     turns = renderer.turns(_CHAT, tools)
@@ -127,13 +127,13 @@ def _problem_with(renderer: Renderer) -> str | None:
     ids = [token for turn in turns for token in (*turn.prompt_ids, *turn.ids)]
     pieces = renderer.decode(ids + renderer.bridge(turns[-1].ids, _CHAT[-2:]))
     ours, theirs = (
-        _essence(renderer, text) for text in (pieces, renderer.whole_chat(_CHAT, tools))
+        _normalised(renderer, text) for text in (pieces, renderer.whole_chat(_CHAT, tools))
     )
     for message in _CHAT:
-        if _essence(renderer, message["content"]) not in theirs:
+        if _normalised(renderer, message["content"]) not in theirs:
             return f"it leaves out a message of the role {message['role']}"
     # A template may move the system prompt or the tools as a chat grows, so both begin after them.
-    start = _essence(renderer, _ASKED["content"])
+    start = _normalised(renderer, _ASKED["content"])
     if ours.partition(start)[2] != theirs.partition(start)[2]:
         return "a chat that is written turn by turn differs from the whole chat as it writes it"
     return None
@@ -152,7 +152,7 @@ def _meaning(said: str | Message) -> object:
     return calls or without_thinking(action.text).strip()
 
 
-def _essence(renderer: Renderer, text: str) -> str:
+def _normalised(renderer: Renderer, text: str) -> str:
     """Without what templates rewrite in a chat's history: empty thoughts, and ends of turn."""
     thought = renderer.thought
     ends = (renderer.decode([token]) for token in renderer.end_ids)

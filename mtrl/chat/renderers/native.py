@@ -35,7 +35,6 @@ _FUNCTION = {"name": "tool_name", "parameters": {"type": "object", "properties":
 _TOOLS = [{"type": "function", "function": _FUNCTION | {"description": "It does nothing."}}]
 _ASKED, _RESULT = message_of("user", "?"), message_of("tool", "!")
 _CALL_TAGS = any_of({CALL, END_CALL})
-_LEADING_THOUGHT = re.compile(rf"\s*{THINK}(.*?)(?:{END_THINK}|\Z)", re.S)
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]]*\Z")
 _LAST_TAG = re.compile(r"[<\[][^<\[]*\Z")
 _SHOWS_THE_TOOLS = """\
@@ -69,7 +68,7 @@ class NativeRenderer(Renderer):
 
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
-        self.template = self._tokenizer.get_chat_template(tools=_TOOLS)
+        self.template = self.tokenizer.get_chat_template(tools=_TOOLS)
         self._opening = lru_cache(REMEMBERED)(self._encode_opening)
         self._after_a_turn = lru_cache(REMEMBERED)(self._encode_after_a_turn)
         self._in_prose = any_of(self._control_tokens - {THINK, END_THINK, ANSWER, END_ANSWER})
@@ -88,6 +87,7 @@ class NativeRenderer(Renderer):
             [_ASKED, _calling("a"), _RESULT, message_of("user", MARK)]
         )
         self._closes_its_turns = bool(self._after_the_mark([_ASKED, _saying(MARK)], False).strip())
+        # The key says whether the turn holds calls.
         self._ends = {False: self._find_end(_saying(MARK), _ASKED)}
         self._ends[True] = self._find_end(_calling(MARK), _RESULT)
         self._written_thought = self._find_thought_markers()
@@ -134,7 +134,7 @@ class NativeRenderer(Renderer):
         if has_ended and not any(end in ends for ends in self._ends.values()):
             end = self._ends[False].last
         try:
-            parsed = self._tokenizer.parse_response(
+            parsed = self.tokenizer.parse_response(
                 text + end, self._without_thoughts, prefix="", tools=list(tools)
             )
             content, calls = parsed.get("content") or "", _listed(parsed.get("tool_calls"))
@@ -149,13 +149,13 @@ class NativeRenderer(Renderer):
 
     def turns(self, messages: Sequence[Message], tools: Tools = ()) -> list[Turn]:
         messages = without_lessons(list(messages), tools)
-        return super().turns(list(self._as_it_can_call(messages)), tools)
+        return super().turns(list(self._split_parallel_calls(messages)), tools)
 
     def written(self, prompt_ids: Sequence[int], chat: Sequence[Message], index: int) -> list[int]:
-        thought, message = self._assistant(chat[index])
+        thought, message = self._thought_and_rest(chat[index])
         follows_results = index > 0 and chat[index - 1]["role"] == "tool"
         header, write = self._writer(follows_results)
-        text = write(self._with_thought(message, thought))
+        text = write(_with_thought(message, thought))
         is_open = self.opens_thinking(prompt_ids)
         if text.startswith(header) and thought in text and not self.thought.is_open_in(text):
             text = text[len(header) :]
@@ -178,9 +178,6 @@ class NativeRenderer(Renderer):
     def whole_chat(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         return self._render(self._adapt(messages), actions.standard_schemas(tools))
 
-    def serving_template(self) -> str:
-        return self._with_kwargs_as_defaults()
-
     def _encode_opening(self, key: str) -> list[int]:
         messages, tools = json.loads(key)
         try:
@@ -202,11 +199,11 @@ class NativeRenderer(Renderer):
         """Messages as templates take them, their control tokens defused."""
         adapted: list[Message] = []
         unanswered: list[dict[str, Any]] = []
-        for message in self._as_it_can_call(messages):
+        for message in self._split_parallel_calls(messages):
             role, text = message["role"], actions.content_text(message.get("content"))
             if role == "assistant":
-                thought, said = self._assistant(message)
-                adapted.append(self._with_thought(said, thought))
+                thought, said = self._thought_and_rest(message)
+                adapted.append(_with_thought(said, thought))
                 unanswered = list(said.get("tool_calls", ()))
             elif role == "tool" and unanswered:
                 call = unanswered.pop(0)
@@ -223,11 +220,11 @@ class NativeRenderer(Renderer):
                 add_message(adapted, role, defuse(self._in_prose, text))
         return adapted
 
-    def _assistant(self, message: Message) -> tuple[str, Message]:
-        """Its thought, and the rest of it."""
+    def _thought_and_rest(self, message: Message) -> tuple[str, Message]:
+        """An assistant's message as its thought, and a message with the rest."""
         action = parse_action(message)
         text = action.preamble if action.calls else action.text
-        found = _LEADING_THOUGHT.match(text)
+        found = actions.LEADING_THOUGHT.match(text)
         thought = defuse(self._controls, found[1].strip()) if found else ""
         prose = defuse(self._in_prose, text[found.end() if found else 0 :].strip())
         if not action.calls:
@@ -244,12 +241,7 @@ class NativeRenderer(Renderer):
             calls.append({"id": f"call{number:05}", "type": "function", "function": function})
         return thought, _saying(prose) | {"tool_calls": calls}
 
-    def _with_thought(self, message: Message, thought: str) -> Message:
-        return message | dict.fromkeys(
-            ("reasoning_content", "thinking") if thought else (), thought
-        )
-
-    def _as_it_can_call(self, messages: Sequence[Message]) -> Iterator[Message]:
+    def _split_parallel_calls(self, messages: Sequence[Message]) -> Iterator[Message]:
         """Where a turn holds one call at most, several become turns of their own."""
         waiting: list[Message] = []
         for message in messages:
@@ -278,7 +270,7 @@ class NativeRenderer(Renderer):
         return thought.strip(), rest.lstrip("\n")
 
     def _writer(self, follows_results: bool) -> tuple[str, Callable[[Message], str]]:
-        """The text before a turn; and what gives that text with a message, as the chat's last."""
+        """The header of a turn, and a function that renders a last turn with its header."""
         marked = [message_of("user", MARK)]
         chat = [_ASKED, _calling("?"), message_of("tool", MARK)] if follows_results else marked
 
@@ -312,8 +304,8 @@ class NativeRenderer(Renderer):
     def _find_thought_markers(self) -> ThoughtMarkers | None:
         """The closing is what follows a thought before both a call and an answer."""
         header, write = self._writer(follows_results=False)
-        said = (self._assistant(message)[1] for message in (_saying("a"), _calling("b")))
-        texts = [write(self._with_thought(message, _THOUGHT)) for message in said]
+        said = (self._thought_and_rest(message)[1] for message in (_saying("a"), _calling("b")))
+        texts = [write(_with_thought(message, _THOUGHT)) for message in said]
         if not (parts := [text.split(_THOUGHT) for text in texts if _THOUGHT in text]):
             return None
         before, afters = parts[0][0], [after for _, after in parts]
@@ -327,13 +319,17 @@ class NativeRenderer(Renderer):
     def _show_the_tools(self) -> None:
         """For a template that writes calls, but leaves the list of tools to the system prompt."""
         header, write = self._writer(follows_results=False)
-        text = write(self._assistant(_calling("..."))[1])
+        text = write(self._thought_and_rest(_calling("..."))[1])
         call = text[len(_shared_start(header, text)) :].rpartition(self._ends[True].last)[0]
         self.template = _SHOWS_THE_TOOLS % jinja_literal(call) + self.template
 
 
 def _saying(content: str) -> Message:
     return message_of("assistant", content)
+
+
+def _with_thought(message: Message, thought: str) -> Message:
+    return message | {"reasoning_content": thought, "thinking": thought} if thought else message
 
 
 def _calling(*texts: str) -> Message:
@@ -357,5 +353,5 @@ def _listed(calls: Any) -> list[Any]:
 
 
 def _shared_start(*texts: str) -> str:
-    """It never ends within a tag."""
+    """Their common prefix, which never ends within a tag."""
     return _UNFINISHED_TAG.sub("", commonprefix(texts))  # noqa: RUF071 (they are no paths)

@@ -46,6 +46,7 @@ _ERRORS_IN_TAGS = {
     BAD_CALL: CALL_FORM,
 }
 """How an environment's errors begin, and the wording that also teaches the tags."""
+_PLAIN_ERRORS = {tagged: plain for plain, tagged in _ERRORS_IN_TAGS.items()}
 _SCHEMA_LINE = "\nSchema of its arguments: "
 _OF_PLAIN_ARGUMENTS = {"type", "properties", "required", "additionalProperties", "title"}
 _OF_A_PLAIN_ARGUMENT = {"type", "default", "title"}
@@ -76,7 +77,7 @@ class TagRenderer(Renderer):
         within = last and self._find_turn_end([user, message_of("assistant", MARK), user], True)
         self._turn_end = within or last
         self.end_ids.update(last[-1:], within[-1:])
-        self.response_template = self._describe_a_turn()
+        self.response_template = self._make_response_template()
 
     def shown(self, messages: list[Message], tools: Tools) -> list[Message]:
         return in_tags(messages, tools)
@@ -97,7 +98,7 @@ class TagRenderer(Renderer):
         text = message_text(chat[index])
         if self.opens_thinking(prompt_ids):
             text = text.removeprefix(THINK) if END_THINK in text else END_THINK + text
-        end = self._turn_end or [self._tokenizer.eos_token_id]
+        end = self._turn_end or [self.tokenizer.eos_token_id]
         return self.encode(defuse(self._controls_but_tags, text)) + end
 
     def whole_chat(self, messages: Sequence[Message], tools: Tools = ()) -> str:
@@ -112,7 +113,7 @@ class TagRenderer(Renderer):
             "WORDINGS": list(_ERRORS_IN_TAGS.items()),
         }
         # Jinja drops the newline that ends a file, but not one within it.
-        texts = {"OWN_TEMPLATE": self._with_kwargs_as_defaults().removesuffix("\n")}
+        texts = {"OWN_TEMPLATE": super().serving_template().removesuffix("\n")}
         texts |= {name: jinja_literal(value) for name, value in values.items()}
         wrapper = files(__package__).joinpath("tags.jinja").read_text(encoding="utf-8")
         return re.sub(r"\$([A-Z_]+)", lambda name: texts[name[1]], wrapper)
@@ -132,7 +133,7 @@ class TagRenderer(Renderer):
             return []
         return self.encode(closing[: control.end()])
 
-    def _describe_a_turn(self) -> dict[str, Any]:
+    def _make_response_template(self) -> dict[str, Any]:
         """A call that is cut off or misspelled stays in the content, and so fails no request."""
         closed = r"\}" + END_CALL
         call = {
@@ -183,7 +184,7 @@ def unwrapped(template: object) -> str | None:
 
 def in_tags(chat: Sequence[Message], tools: Tools) -> list[Message]:
     """An environment's chat as a model that calls tools in tags is given it."""
-    return with_lessons(list(map(_with_the_error_in_tags, chat)), tools)
+    return with_lessons([_with_error_reworded(m, _ERRORS_IN_TAGS) for m in chat], tools)
 
 
 def with_lessons(chat: list[Message], tools: Tools) -> list[Message]:
@@ -203,18 +204,13 @@ def without_lessons(chat: list[Message], tools: Tools) -> list[Message]:
     """A chat that was stored as a model saw it in tags, as its environment gave it."""
     plain = []
     for message in chat:
-        role, text = message["role"], message.get("content")
-        if role == "system":
-            text = f"\n{content_text(text)}"
+        if message["role"] == "system":
+            text = "\n" + content_text(message.get("content"))
             for tool in tools:
                 text = re.sub(_lesson_pattern(tool), "", text)
             plain += [message | {"content": text[1:]}] if text else []
-        elif _is_an_error(message):
-            for wording, in_tags in _ERRORS_IN_TAGS.items():
-                text = str(text).replace(f"Error: {in_tags}", f"Error: {wording}")
-            plain.append(message | {"content": text})
         else:
-            plain.append(message)
+            plain.append(_with_error_reworded(message, _PLAIN_ERRORS))
     return plain
 
 
@@ -222,16 +218,13 @@ def _said(messages: Sequence[Message], tools: Tools = ()) -> _Said:
     return tuple((message["role"], message_text(message)) for message in in_tags(messages, tools))
 
 
-def _is_an_error(message: Message) -> bool:
+def _with_error_reworded(message: Message, wordings: dict[str, str]) -> Message:
     text = message.get("content")
-    return message["role"] == "user" and isinstance(text, str) and text.startswith("Error: ")
-
-
-def _with_the_error_in_tags(message: Message) -> Message:
-    for wording, in_tags in _ERRORS_IN_TAGS.items() if _is_an_error(message) else ():
-        text = message["content"].replace(f"Error: {wording}", f"Error: {in_tags}")
-        message = message | {"content": text}
-    return message
+    if not (message["role"] == "user" and isinstance(text, str) and text.startswith("Error: ")):
+        return message
+    for old, new in wordings.items():
+        text = text.replace(f"Error: {old}", f"Error: {new}")
+    return message | {"content": text}
 
 
 def _lesson(tool: dict[str, Any]) -> str:
