@@ -121,12 +121,13 @@ def usable(
             if bad >= _HOPELESS and not good:
                 break
             continue
-        if unused and isinstance(record.value, Mapping) and record.get(*unused):
-            for name in [name for name in unused if record.get(name)]:
-                warn_once(
-                    f"Warning: {record.where}: the field {name!r} is not used, here or below."
-                )
-                unused.remove(name)
+        if unused and isinstance(record.value, Mapping):
+            for key, value in record.value.items():
+                if (name := field_name(key)) in unused and value:
+                    warn_once(
+                        f"Warning: {record.where}: the field {name!r} is not used, here or below."
+                    )
+                    unused.remove(name)
         good += 1
         yield converted
     if bad and good < max(_LEAST_GOOD_ROWS, _GOOD_FOR_EACH_BAD * bad):

@@ -151,6 +151,15 @@ def test_a_field_that_would_change_training_gets_a_note(tmp_path, caplog):
     assert "note'" not in caplog.text
 
 
+def test_an_error_in_a_cell_that_is_not_used_does_not_refuse_the_workbook(tmp_path, caplog):
+    book = openpyxl.Workbook()
+    for row in (["Question", "Answer", "Image"], ["Q?", "A", "#VALUE!"]):
+        book.active.append(row)
+    book.save(tmp_path / "q.xlsx")
+    assert pairs(tmp_path / "q.xlsx") == [("Q?", "A")]
+    assert "row 2: the field 'image' is not used" in caplog.text
+
+
 ASKED = [{"role": "user", "content": "Half?"}]
 DAPO = (
     "Solve the following math problem step by step. The last line of your response should be of "
