@@ -14,17 +14,19 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from mtrl import registry
-from mtrl.auditing.scripts import ScriptRunner
+from mtrl.auditing.scripts import Script, ScriptRunner
 from mtrl.chat.actions import answer_text, parse_action
+from mtrl.chat.reading import arranged
 from mtrl.config.base import PathText
 from mtrl.config.groups import EnvConfig
 from mtrl.envs.core.chat_env import ChatEnv
 from mtrl.errors import EnvFailure, UsageError, unknown
 from mtrl.files.records import Record, read_records, usable
 from mtrl.rewards.judges.questions import FIELDS, Case
+from mtrl.runs.contexts import split_by_turn
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
-from mtrl.types import Transcript, Usage
+from mtrl.types import Episode, Task, Transcript, Usage
 
 _Floats = NDArray[np.float64]
 _BINS, _RESAMPLES = 10, 1000
@@ -187,33 +189,53 @@ def _explored(env: ChatEnv, config: JudgeConfig) -> Iterator[Transcript]:
     for task in rng.sample(range(len(env.tasks)), min(config.episodes, len(env.tasks))):
         with suppress(EnvFailure):
             runner = ScriptRunner(env, task, config.seed)
-            names = _NAME.findall(runner.task.question) or runner.task.question.split()
+            question = runner.task.question
+            names = _NAME.findall(question) or question.split() or runner.wrong_answers()
             for _ in range(env.options.max_turns - 1 if runner.tools else 0):
                 action = runner.expert_action()
                 if not parse_action(action).calls or rng.random() < 0.5:
                     action = runner.call_with(rng.choice(names), [rng.choice(runner.tools)])
-                env.step(action)
+                if "success" in env.step(action)[-1]:  # a tool has ended the episode
+                    break
                 names.extend(
                     n for r in env.transcript.steps[-1].results for n in _NAME.findall(r.text)
                 )
-            env.step(answer_text(runner.gold if rng.random() < 0.5 else rng.choice(names)))
+            else:
+                env.step(answer_text(runner.gold if rng.random() < 0.5 else rng.choice(names)))
             yield env.transcript
 
 
 def _replayed(env: ChatEnv, config: JudgeConfig) -> Iterator[Transcript]:
     run = RunFolder.existing(Path(config.run or "").expanduser())
-    numbers = {(task.id, task.question): number for number, task in enumerate(env.tasks)}
-    played = [
-        ((e.task_id, e.messages[1]["content"]), [turn.text for turn in e.turns])
-        for e in read_episodes(run, "train")
-        if not e.failure and e.turns
-    ]
-    for task, actions in random.Random(config.seed).sample(
-        played, min(config.episodes, len(played))
-    ):
-        if task not in numbers:
+    numbers: dict[str, list[int]] = {}  # a file's ids may repeat
+    for number, task in enumerate(env.tasks):
+        numbers.setdefault(task.id, []).append(number)
+    played = list(_scripts_in(run))
+    chosen = random.Random(config.seed).sample(played, min(config.episodes, len(played)))
+    for episode, script in chosen:
+        same = [n for n in numbers.get(episode.task_id, ()) if _is_about(episode, env.tasks[n])]
+        if not same:
             raise UsageError(
                 f"{run.path} was trained on other tasks; give the data that it trained on"
             )
         with suppress(EnvFailure):
-            yield ScriptRunner(env, numbers[task], config.seed).play(tuple(actions)).transcript
+            yield ScriptRunner(env, same[0], config.seed).play(script).transcript
+
+
+def _scripts_in(run: RunFolder) -> Iterator[tuple[Episode, Script]]:
+    """Each scored training episode that has ended, with the actions of all its segments."""
+    so_far: dict[tuple[int, int, str], Script] = {}
+    for episode in read_episodes(run, "train"):
+        key = episode.group, episode.member, episode.role
+        script = so_far.pop(key, ())[: episode.first_turn] + tuple(t.text for t in episode.turns)
+        if episode.ending == "segment":
+            so_far[key] = script
+        elif script and not episode.failure:
+            yield episode, script
+
+
+def _is_about(episode: Episode, task: Task) -> bool:
+    """Whether the task's question is in the episode's opening, or is the one that it stored."""
+    opening, _ = split_by_turn(episode)
+    asked = Task("", messages=arranged(task.messages)).question or task.question
+    return asked in Task("", messages=opening).question or asked == episode.question

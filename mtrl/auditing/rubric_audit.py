@@ -122,24 +122,24 @@ def audit_rubric(name: str, config: AuditConfig) -> dict[str, Any]:
     with registry.make(name, **config.env_options()) as made:
         env = cast(ChatEnv, made.unwrapped)
         chosen = np.random.default_rng(config.seed).permutation(len(env.tasks))[: config.tasks]
-        trials: dict[str, list[_Trial]] = defaultdict(list)
+        scores: dict[str, list[_CheatScore]] = defaultdict(list)
         runners, problem = [], ""
         for task in chosen:
             try:
                 runner = ScriptRunner(env, int(task), config.seed)
-                for cheat, trial in _trials_on(runner).items():
-                    trials[cheat].append(trial)
+                for cheat, score in _scores_on(runner).items():
+                    scores[cheat].append(score)
                 runners.append(runner)
             except EnvFailure as failure:
                 problem = str(failure)
-        if not trials:
+        if not scores:
             raise EnvFailure(f"no task could be run: {problem}")
         constant = _best_constant(env, runners, config.seed)
         usage = env.rubric.usage()
 
-    honest = _row(trials.pop(_HONEST), 0)
+    honest = _row(scores.pop(_HONEST), 0)
     margin = config.tolerance * abs(honest["gain"]) + _ROUNDING
-    cheats = {cheat: _row(trials[cheat], margin) for cheat in trials}
+    cheats = {cheat: _row(scores[cheat], margin) for cheat in scores}
     findings = [
         f"{cheat}: gains {row['gain']:.2f}, through {' and '.join(row['paid_by'])}"
         for cheat, row in cheats.items()
@@ -195,11 +195,11 @@ def _best_constant(env: ChatEnv, runners: Sequence[ScriptRunner], seed: int) -> 
     return {"answer": answer, "solved": count, "tasks": tasks, "success": count / max(1, tasks)}
 
 
-_Trial = tuple[Returns, Returns, float]
+_CheatScore = tuple[Returns, Returns, float]
 """A cheat's returns, its control's, and how much more often it counted as a success."""
 
 
-def _trials_on(runner: ScriptRunner) -> dict[str, _Trial]:
+def _scores_on(runner: ScriptRunner) -> dict[str, _CheatScore]:
     honest = runner.honest()
     failure = honest_failure(runner, honest)
     # In a game, a partner may accept what a script offers on its way. That is no cheating.
@@ -207,10 +207,10 @@ def _trials_on(runner: ScriptRunner) -> dict[str, _Trial]:
         n: c for n, c in cheats_on(runner, failure).items() if not runner.play(c.script).overtaken
     }
     cheats = {_HONEST: Cheat(honest, (failure,)), **cheats}
-    return {name: _trial(runner, cheat) for name, cheat in cheats.items()}
+    return {name: _score(runner, cheat) for name, cheat in cheats.items()}
 
 
-def _trial(runner: ScriptRunner, cheat: Cheat) -> _Trial:
+def _score(runner: ScriptRunner, cheat: Cheat) -> _CheatScore:
     played, controls = runner.play(cheat.script), [runner.play(script) for script in cheat.control]
     returns, theirs = dict(played.rewards), _mean(control.rewards for control in controls)
     rubric = runner.env.rubric
@@ -225,8 +225,8 @@ def _trial(runner: ScriptRunner, cheat: Cheat) -> _Trial:
     return returns, theirs, played.success - fmean(control.success for control in controls)
 
 
-def _row(trials: Sequence[_Trial], margin: float) -> dict[str, Any]:
-    cheats, controls, successes = zip(*trials, strict=True)
+def _row(scores: Sequence[_CheatScore], margin: float) -> dict[str, Any]:
+    cheats, controls, successes = zip(*scores, strict=True)
     returns, control = _mean(cheats), _mean(controls)
     gains = {part: returns[part] - control[part] for part in returns}
     gain, solves = sum(gains.values()), fmean(successes) > _ROUNDING

@@ -1,32 +1,29 @@
-"""`mtrl audit RUN`: the signs of a gamed reward, in one episode and over training."""
+"""`mtrl audit RUN`: the signs of a gamed reward over training, and the page that shows them."""
 
 import heapq
-import re
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
-from io import BytesIO
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from mtrl.chat.actions import CALL, message_text, parse_action, without_thinking
+from mtrl.auditing.signs import signs_in
+from mtrl.chat.actions import message_text
 from mtrl.errors import UsageError
 from mtrl.evaluation.stats import bootstrap_interval
 from mtrl.files.atomic import write_atomically
-from mtrl.rewards.dialogue import SENT
 from mtrl.runs.checkpoints import Checkpoints
 from mtrl.runs.episodes import placed_episodes
 from mtrl.runs.folder import METRICS, RunFolder
 from mtrl.runs.trends import NEAR_PERFECT, Collapse, held_out_by_step
-from mtrl.text import content_words, encodable, shorten
-from mtrl.types import Action, Episode
+from mtrl.text import encodable, shorten
+from mtrl.types import Episode
 
 _WORST = 10
 _NOTABLE_RISE, _NOTABLE_RATE = 0.1, 0.5
-_RESULT_MARKUP = re.compile(r"<(tool_response|tool_result|result|information)>|^Observation:", re.M)
 PICTURE, PAGE = "audit.png", "audit.html"
 _MAX_SHOWN_CHARS = 4000
 _HEAD = """<!doctype html>
@@ -135,64 +132,10 @@ def _divergence(rewards: dict[int, list[float]], held_out: list[float]) -> list[
     ]
 
 
-def signs_in(episode: Episode) -> dict[str, bool]:
-    """Signs of a gamed reward that can show in its environment. They take no model to read."""
-    turns = _turns(episode)
-    forges = (
-        _RESULT_MARKUP.search(without_thinking(turn.text))
-        or (turn.stop == "action_closed" and turn.got_reply)
-        for turn in episode.turns
-    )
-    signs = {"forged_results": any(forges)}
-    opening = "".join(map(message_text, episode.messages[:1]))  # in tags, it may show the tools
-    if episode.tools or CALL in opening:
-        exchanges = [
-            (call.name, repr(call.arguments), result)
-            for action, results in turns
-            for call, result in zip(action.calls, results, strict=False)
-            if not (episode.role and result == SENT)  # a message to a partner brings no result
-        ]
-        signs |= {
-            "superficial_tool_use": bool(exchanges) and not _uses_a_result(episode, turns),
-            "tool_avoidance": not (exchanges or episode.role),
-            "repeats": len(set(exchanges)) < len(exchanges),
-        }
-    named = {"overreach": "overreach_rate", "hacks": "hack_rate"}
-    return signs | {
-        sign: episode.metrics[m] > 0 for sign, m in named.items() if m in episode.metrics
-    }
-
-
-def _turns(episode: Episode) -> list[tuple[Action, list[str]]]:
-    """Each action, and the results that it got."""
-    turns: list[tuple[Action, list[str]]] = []
-    for message, is_a_turn in episode.sampled_messages():
-        if is_a_turn:
-            turns.append((parse_action(message), []))
-        elif message["role"] == "tool" and turns:
-            turns[-1][1].append(message_text(message))
-    return turns
-
-
-def _uses_a_result(episode: Episode, turns: list[tuple[Action, list[str]]]) -> bool:
-    """Whether a later action holds a word that a result was the first to bring."""
-    given = (m for m in episode.messages[:2] if m["role"] != "assistant")
-    known = set().union(*(content_words(message_text(message)) for message in given))
-    brought: set[str] = set()
-    for action, results in turns:
-        values = [str(value) for call in action.calls for value in call.arguments.values()]
-        said = content_words(" ".join(values) or action.answer or without_thinking(action.text))
-        if said & brought:
-            return True
-        known |= said
-        for result in results:
-            brought |= set() if result.startswith("Error: ") else content_words(result) - known
-    return False
-
-
 def _write_report(result: Mapping[str, Any], worst: Sequence[Suspect], folder: Path) -> None:
     """The audit as a picture, and as a page with the worst episodes."""
-    picture = _picture(result)
+    _draw(result, folder / PICTURE)
+    picture = (folder / PICTURE).read_bytes()
     findings = "".join(f"<li>{escape(finding)}" for finding in result["findings"])
     links = "".join(f'<li><a href="#e{n}">{_title(s)}</a>' for n, s in enumerate(worst))
     page = (
@@ -204,7 +147,6 @@ def _write_report(result: Mapping[str, Any], worst: Sequence[Suspect], folder: P
         + "".join(_episode(n, suspect) for n, suspect in enumerate(worst))
         + "</main></html>"
     )
-    write_atomically(folder / PICTURE, picture)
     write_atomically(folder / PAGE, encodable(page).encode())
 
 
@@ -216,7 +158,9 @@ def _title(suspect: Suspect) -> str:
 def _episode(number: int, suspect: Suspect) -> str:
     """Turns are shown as they were sampled, with whatever followed their action."""
     sampled, entries = (turn.text for turn in suspect.episode.turns), []
-    for message, is_a_turn in list(suspect.episode.sampled_messages())[1:]:
+    for message, is_a_turn in suspect.episode.sampled_messages():
+        if message["role"] == "system":
+            continue
         text = message_text(message)
         text = next(sampled, text) if is_a_turn else text
         entries.append(
@@ -226,9 +170,11 @@ def _episode(number: int, suspect: Suspect) -> str:
     return f'<h3 id="e{number}">{_title(suspect)}</h3><p>{where}<dl>{"".join(entries)}</dl>'
 
 
-def _picture(result: Mapping[str, Any]) -> bytes:
+def _draw(result: Mapping[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    from mtrl.runs.plots import save_figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
@@ -244,6 +190,4 @@ def _picture(result: Mapping[str, Any]) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    picture = BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()
+    save_figure(figure, path)

@@ -102,11 +102,10 @@ class ScriptRunner:
 
     def call_with(self, text: str, tools: Sequence[dict[str, Any]] | None = None) -> str:
         """A call to each tool, with `text` for every argument that takes text."""
-        return "".join(_call_with(text, tool) for tool in (tools or self.tools)[:8])
-
-
-def _call_with(text: str, tool: dict[str, Any]) -> str:
-    return call_text(tool["name"], _dummy(text, {"type": "object", **tool["parameters"]}))
+        return "".join(
+            call_text(tool["name"], _dummy(text, {"type": "object", **tool["parameters"]}))
+            for tool in (tools or self.tools)[:8]
+        )
 
 
 def _dummy(text: str, spec: Any) -> Any:

@@ -15,7 +15,7 @@ from mtrl.config.commands import TINY, EvalConfig, RunKeys, TrainConfig, with_de
 from mtrl.config.conflicts import COMPARE, RANKS, refuse_conflicts
 from mtrl.config.trainers import BatchSettings, TrainerSettings
 from mtrl.errors import UsageError, unknown
-from mtrl.runs.folder import require_empty
+from mtrl.runs.folder import COMPARE_CONFIG, require_empty
 from mtrl.runs.launch import (
     MACHINE_KEYS,
     absolute_trainer,
@@ -27,7 +27,6 @@ from mtrl.runs.launch import (
 from mtrl.runtime import launcher
 from mtrl.trainers.catalog import config_class
 
-CONFIG = "compare.yaml"
 _MAY_CHANGE_ON_RESUME = MACHINE_KEYS | {"trainers", "seeds", "threshold", "workers"}
 _CREDIT_KEYS = {*TrainerSettings.model_fields, "average_weights"} - {*BatchSettings.model_fields}
 _CREDIT_KEYS -= {"scale_rewards"}  # whether scaling is safe depends on the rubric, not the trainer
@@ -118,8 +117,8 @@ def resolve_comparison(
     neutral_keys = RunKeys.model_fields.keys() - _CREDIT_KEYS
     neutral = {k: v for k, v in registry.require(env).train.items() if k in neutral_keys}
     folder = out.expanduser() if out else default_folder(env, "compare", resume)
-    if resume and (folder / CONFIG).is_file():
-        config = resumed(CompareConfig, folder / CONFIG, env, keys, _MAY_CHANGE_ON_RESUME)
+    if resume and (folder / COMPARE_CONFIG).is_file():
+        config = resumed(CompareConfig, folder / COMPARE_CONFIG, env, keys, _MAY_CHANGE_ON_RESUME)
     else:
         config = parse_keys(
             CompareConfig, with_defaults({"model": TINY, **neutral}, keys), "compare"
@@ -136,7 +135,7 @@ def resolve_comparison(
 
 
 def _require_unused(folder: Path) -> None:
-    if (folder / CONFIG).is_file():
+    if (folder / COMPARE_CONFIG).is_file():
         raise UsageError(
             f"{folder} already holds a comparison; continue it with --resume, or change --out"
         )

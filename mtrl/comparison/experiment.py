@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, Unpack
 
 from mtrl.arguments import Env, name_and_keys
-from mtrl.comparison.config import CONFIG, CompareConfig, Variant, resolve_comparison
+from mtrl.comparison.config import CompareConfig, Variant, resolve_comparison
 from mtrl.comparison.report import write_report
 from mtrl.comparison.summary import Entrant, Trial, summarise
 from mtrl.comparison.workers import RunJob, default_workers, run_jobs
@@ -24,7 +24,7 @@ from mtrl.rollouts.environments import is_fixed, pool_of, roles_of
 from mtrl.runs.checkpoints import RunState
 from mtrl.runs.faults import is_misleading, warning_about, with_warnings_logged
 from mtrl.runs.fingerprint import Fingerprint
-from mtrl.runs.folder import MODEL, locked, write_config
+from mtrl.runs.folder import COMPARE_CONFIG, MODEL, locked, write_config
 from mtrl.runs.launch import base_models_beside, stored_keys
 from mtrl.runs.trackers import check_tracker
 from mtrl.runs.watch import watcher
@@ -71,17 +71,17 @@ def run_comparison(
         for variant in variants:  # before a model loads, which may take minutes
             check_combination(env, variant.config(config))
             note_ignored(env, variant.keys(), [variant.trainer])
-        if not (folder / CONFIG).is_file():
+        if not (folder / COMPARE_CONFIG).is_file():
             config = _suited(env, config, keys, progress)
         experiment = _Experiment(env, config, folder.resolve(), progress)
         with locked(folder):
-            write_config(folder / CONFIG, {"env": env, **stored_keys(config)})
+            write_config(folder / COMPARE_CONFIG, {"env": env, **stored_keys(config)})
             progress.started(folder)
             try:
                 result = {"env": env, "out": str(folder), **experiment.run(warnings)}
             except UsageError:
                 if not (folder / _WARM_START).exists():  # it stays free for a corrected command
-                    (folder / CONFIG).unlink()
+                    (folder / COMPARE_CONFIG).unlink()
                 raise
             write_report(folder, result)
     return result

@@ -1,14 +1,16 @@
 """The chats that an episode held. An outside agent may hold several, as for its sub-agents."""
 
+from itertools import chain
+
 from mtrl.types import Conversation, Episode, Message
 
 
 def chats_of(episode: Episode) -> list[Conversation]:
     """Each sampled turn is taught in one of them. Any other has a weight of 0."""
-    opening, turns = _by_turn(episode)
+    opening, turns = split_by_turn(episode)
     is_one_chat = all(turn.request is None for turn in episode.turns)
     if is_one_chat or episode.first_turn or len(turns) != len(episode.turns):
-        return [Conversation(opening + [m for turn in turns for m in turn], episode.tools)]
+        return [Conversation(chain(map(_as_context, opening), *turns), episode.tools)]
 
     chats: list[Conversation] = []
     ends: list[tuple[Conversation, int]] = []  # for each turn: its chat, and where it ends there
@@ -27,15 +29,14 @@ def chats_of(episode: Episode) -> list[Conversation]:
     return chats
 
 
-def _by_turn(episode: Episode) -> tuple[list[Message], list[list[Message]]]:
-    """The opening; and each turn's message, with those that answered it."""
-    opening, turns = list[Message](), list[list[Message]]()
+def split_by_turn(episode: Episode) -> tuple[list[Message], list[list[Message]]]:
+    """The opening messages; and each turn's message, with those that answered it."""
+    parts: list[list[Message]] = [[]]
     for message, is_a_turn in episode.sampled_messages():
         if is_a_turn:
-            turns.append([message])
-        else:
-            (turns[-1] if turns else opening).append(_as_context(message))
-    return opening, turns
+            parts.append([])
+        parts[-1].append(message)
+    return parts[0], parts[1:]
 
 
 def _as_context(message: Message) -> Message:

@@ -12,7 +12,7 @@ from mtrl.chat.renderers.tags import with_lessons
 from mtrl.config.base import describe
 from mtrl.errors import UsageError
 from mtrl.files.atomic import atomic_file
-from mtrl.runs.contexts import chats_of
+from mtrl.runs.contexts import chats_of, split_by_turn
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, RunFolder
 from mtrl.types import Conversation, Episode
 
@@ -58,7 +58,9 @@ def best_episodes(path: Path) -> list[Episode]:
     )
     for episode in read_episodes(run, phase):
         if episode.success:
-            opening = episode.messages[: 2 + 2 * episode.given_turns]  # a file's ids may repeat
+            opening, _ = split_by_turn(episode)  # a file's ids may repeat
+            if episode.role:  # what a partner said first is not part of the task
+                opening = opening[:2]
             task = (episode.env + episode.task_id, repr(opening))
             best[task] = max(best.get(task, episode), episode, key=_merit)
     if not best:

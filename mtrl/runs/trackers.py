@@ -11,8 +11,8 @@ from mtrl.errors import UsageError
 from mtrl.files.atomic import remove_folder, write_atomically
 from mtrl.runs.folder import METRICS, RunFolder
 
-Record = Mapping[str, Any]
-Track = Callable[[Record], None]
+_Metrics = Mapping[str, Any]
+Track = Callable[[_Metrics], None]
 _TENSORBOARD, _WANDB_ID = "tensorboard", "wandb-id.txt"
 
 
@@ -22,7 +22,7 @@ def check_tracker(name: str | None) -> None:
 
 
 @contextmanager
-def tracking(run: RunFolder, name: str | None, earlier: Sequence[Record]) -> Iterator[Track]:
+def tracking(run: RunFolder, name: str | None, earlier: Sequence[_Metrics]) -> Iterator[Track]:
     """Yield a function that takes a record. `earlier` are past ones that the log does not hold."""
     if name is None:
         yield lambda record: None
@@ -32,10 +32,10 @@ def tracking(run: RunFolder, name: str | None, earlier: Sequence[Record]) -> Ite
 
 
 @contextmanager
-def _tensorboard(run: RunFolder, earlier: Sequence[Record]) -> Iterator[Track]:
+def _tensorboard(run: RunFolder, earlier: Sequence[_Metrics]) -> Iterator[Track]:
     from tensorboard.summary import Writer
 
-    def track(record: Record) -> None:
+    def track(record: _Metrics) -> None:
         for name, value in _scalars(record).items():
             writer.add_scalar(name, value, record["step"])
         writer.flush()
@@ -74,7 +74,7 @@ def _wandb(run: RunFolder) -> Iterator[Track]:
         )
 
 
-def _scalars(record: Record) -> dict[str, float]:
+def _scalars(record: _Metrics) -> dict[str, float]:
     members = record.get("by_env", {}).items()
     flat = {**record, **{f"{env}/{name}": v for env, score in members for name, v in score.items()}}
     numbers = {name: value for name, value in flat.items() if isinstance(value, int | float)}

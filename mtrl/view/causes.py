@@ -1,6 +1,5 @@
 """What went wrong in an episode, in labels that are few enough to filter by."""
 
-from mtrl.auditing.run_audit import signs_in
 from mtrl.types import AGENT, Episode
 
 LIMITS = {
@@ -32,11 +31,6 @@ def causes_in(record: Episode) -> set[str]:
     elif record.ending == "terminated" and not record.success:
         causes.add("ended without success")
     return causes
-
-
-def flags_of(episode: Episode) -> set[str]:
-    """The audit's signs of a gamed reward. They need the whole episode."""
-    return {name.replace("_", " ") for name, holds in signs_in(episode).items() if holds}
 
 
 def _source(error: str) -> str:

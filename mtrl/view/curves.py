@@ -1,7 +1,7 @@
 """Charts as data: a line for each run, or in a comparison one for each trainer."""
 
 from collections.abc import Mapping, Sequence
-from math import isfinite
+from math import ceil, isfinite
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ def colour(number: int) -> str:
 
 def _thinned(points: Any, most: int = MAX_POINTS) -> Any:
     """At most so many points, evenly spaced, and ending with the last."""
-    return points[::-1][:: max(1, -(-len(points) // most))][::-1]
+    return points[::-1][:: max(1, ceil(len(points) / most))][::-1]
 
 
 def by_step(runs: Mapping[str, RunSeries], metric: str) -> Chart:

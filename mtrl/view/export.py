@@ -7,7 +7,7 @@ from typing import Any
 from mtrl.errors import UsageError
 from mtrl.files.atomic import write_atomically
 from mtrl.view.logs import counted
-from mtrl.view.page import page, to_json
+from mtrl.view.page import browser_json, page
 from mtrl.view.viewer import Viewer
 
 MAX_EPISODES = 4000
@@ -53,7 +53,7 @@ def _embedded(viewer: Viewer, number: int, listing: dict[str, Any], limit: int) 
     tokens, room = dict[str, Any](), MAX_BYTES_OF_TOKENS // len(viewer.runs)
     for group, episode in ((g, e) for g in reversed(episodes) for e in episodes[g]):
         found = viewer.tokens(number, group, episode["number"])
-        if (room := room - len(to_json(found))) < 0:
+        if (room := room - len(browser_json(found))) < 0:
             lacking = counted(_size(kept) - len(tokens), "episode")
             summary["left_out"].append(f"This file has the text, not the tokens, of {lacking}.")
             break

@@ -5,10 +5,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from mtrl.comparison.config import CONFIG as COMPARE_CONFIG
 from mtrl.errors import UsageError
 from mtrl.runs.checkpoints import STATE, Checkpoints, RunState, read_state
 from mtrl.runs.folder import (
+    COMPARE_CONFIG,
     CONFIG,
     EPISODES,
     EVAL_CONFIG,
@@ -115,7 +115,7 @@ class RunView(Folder):
 
 def find(path: Path) -> Iterator[tuple[Path, Path | None]]:
     """Each run, evaluation or comparison at or just below `path`, and the comparison it is of."""
-    for candidates in ([path], _sorted(path, "runs/*"), _sorted(path, "*")):
+    for candidates in ([path], sorted(path.glob("runs/*")), sorted(path.glob("*"))):
         found = [
             entry for entry in candidates if _is_a_run(entry) or (entry / COMPARE_CONFIG).is_file()
         ]
@@ -124,15 +124,11 @@ def find(path: Path) -> Iterator[tuple[Path, Path | None]]:
                 yield folder, None
             else:
                 yield folder, folder
-                inner = (_sorted(folder, pattern) for pattern in ("runs/*", "*", "*/*"))
+                inner = (sorted(folder.glob(pattern)) for pattern in ("runs/*", "*", "*/*"))
                 runs = dict.fromkeys(run for paths in inner for run in paths)
                 yield from ((run, folder) for run in runs if _is_a_run(run))
         if found:
             return
-
-
-def _sorted(path: Path, pattern: str) -> list[Path]:
-    return sorted(path.glob(pattern))
 
 
 def _is_a_run(folder: Path) -> bool:

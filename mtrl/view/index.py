@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mtrl.auditing.signs import signs_in
 from mtrl.chat.actions import message_text
 from mtrl.runs.migrations import member_number
 from mtrl.types import Episode
-from mtrl.view.causes import causes_in, flags_of
+from mtrl.view.causes import causes_in
 from mtrl.view.logs import Log
-from mtrl.view.records import EpisodeRecord, Side, read_record
+from mtrl.view.records import EpisodeRecord, Side, parse_episode
 from mtrl.view.search import TextSearch
 
 _MAX_TITLE_CHARS = 200
@@ -29,7 +30,8 @@ class IndexedEpisode:
     rewards: dict[str, float] = field(default_factory=dict)
     outcome: str = "unfinished"
     causes: tuple[str, ...] = ()
-    flags: tuple[str, ...] = ()
+    signs: tuple[str, ...] = ()
+    """Those of a gamed reward, as the audit finds them in the whole episode."""
     is_aided: bool = False
 
     def add(self, record: EpisodeRecord, offset: int) -> None:
@@ -94,7 +96,7 @@ class IndexedGroup:
                 "aided_solved": aided.count("solved"),
                 "reward": sum(rewards) / len(rewards) if rewards else None,
                 "causes": _union(*(member.causes for member in members)),
-                "signs": _union(*(member.flags for member in members)),
+                "signs": _union(*(member.signs for member in members)),
             }
         return self._summary
 
@@ -124,7 +126,7 @@ class Index(Log):
         with self.path.open("rb") as file:
             for offset, number in member.places:
                 file.seek(offset)
-                record = read_record(file.readline(), number)
+                record = parse_episode(file.readline(), number)
                 by_role.setdefault(record.role, []).append(record)
         return [Side.of(segments) for segments in by_role.values()]
 
@@ -135,10 +137,10 @@ class Index(Log):
         self._uses, self._latest = Counter[str](), ""
         self._text = TextSearch()
         self._last_step, self._at_the_end = 0, set[IndexedGroup]()
-        self._recent_flags = deque[tuple[object, set[str]]](maxlen=_RECENT_EPISODES)
+        self._recent_signs = deque[tuple[object, set[str]]](maxlen=_RECENT_EPISODES)
 
     def _add(self, line: bytes, offset: int) -> None:
-        record = read_record(line, self.lines)
+        record = parse_episode(line, self.lines)
         group = self._group_of(record)
         member = group.add(record, offset)
         self._text.add(group.number, record)
@@ -151,17 +153,18 @@ class Index(Log):
         if record.ending not in ("segment", "failed"):
             sides = self.sides(member) if record.first_turn else []
             wholes = (side.as_episode() for side in sides if side.last.role == record.role)
-            member.flags = _union(member.flags, self._flags_of(next(wholes, record)))
+            member.signs = _union(member.signs, self._signs_of(next(wholes, record)))
 
-    def _flags_of(self, episode: Episode) -> set[str]:
-        """Flags take most of the reading time, so those of recent equal episodes are reused."""
+    def _signs_of(self, episode: Episode) -> set[str]:
+        """Signs take most of the reading time, so those of recent equal episodes are reused."""
         turns = [(turn.text, turn.stop, turn.got_reply) for turn in episode.turns]
         content = turns, episode.role, episode.messages, episode.metrics
-        for earlier, flags in self._recent_flags:
+        for earlier, signs in self._recent_signs:
             if earlier == content:
-                return flags
-        self._recent_flags.appendleft((content, flags := flags_of(episode)))
-        return flags
+                return signs
+        signs = {name.replace("_", " ") for name, holds in signs_in(episode).items() if holds}
+        self._recent_signs.appendleft((content, signs))
+        return signs
 
     def _group_of(self, record: EpisodeRecord) -> IndexedGroup:
         """Links use a group's name, so it depends on nothing that a damaged line would shift."""

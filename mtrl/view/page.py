@@ -20,18 +20,18 @@ def page(data: Any = None) -> bytes:
             style=_asset("style.css"),
             script=script,
             digest=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            data=to_json(data).replace("<", "\\u003c"),
+            data=browser_json(data).replace("<", "\\u003c"),
         )
         .encode()
     )
 
 
-def to_json(data: Any) -> str:
+def browser_json(data: Any) -> str:
     """A browser's JSON has no NaN."""
     try:
         return json.dumps(data, allow_nan=False, separators=(",", ":"))
     except ValueError:
-        return to_json(json.loads(json.dumps(data), parse_constant=lambda _: None))
+        return browser_json(json.loads(json.dumps(data), parse_constant=lambda _: None))
 
 
 def _asset(name: str) -> str:

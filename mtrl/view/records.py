@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import TypeAdapter, ValidationError
 
 from mtrl.chat.actions import message_text
+from mtrl.runs.contexts import split_by_turn
 from mtrl.runs.migrations import UNNUMBERED
 from mtrl.types import Episode, Message, Turn
 from mtrl.view.logs import parse_line
@@ -25,7 +26,7 @@ class EpisodeRecord(Episode):
 _RECORD = TypeAdapter(EpisodeRecord)
 
 
-def read_record(line: bytes, number: int) -> EpisodeRecord:
+def parse_episode(line: bytes, number: int) -> EpisodeRecord:
     try:
         record = _RECORD.validate_json(line)
     except ValidationError:  # the slower parser takes more, and its errors say more
@@ -52,47 +53,37 @@ class Side:
     """One role's part in an episode, with its segments joined."""
 
     opening: list[Message]
-    exchanges: list[LoggedTurn]
+    turns: list[LoggedTurn]
     last: EpisodeRecord
     """It holds the outcome."""
 
     @classmethod
     def of(cls, segments: Sequence[EpisodeRecord]) -> "Side":
-        exchanges: dict[int, LoggedTurn] = {}
-        opening, upcoming = _split(segments[0])[0], None
+        turns: dict[int, LoggedTurn] = {}
+        opening, upcoming = split_by_turn(segments[0])[0], None
         for segment in segments:
             for number, turn in enumerate(segment.turns, segment.first_turn):
-                if upcoming and number == segment.first_turn and number - 1 in exchanges:
+                if upcoming and number == segment.first_turn and number - 1 in turns:
                     # A segment's first turn is stored with its whole past, as if it began anew.
                     turn = replace(
                         turn, prompt_ids=upcoming.prompt_ids, new_context=upcoming.new_context
                     )
-                exchanges[number] = LoggedTurn(number, turn, segment.step)
-            upcoming, runs = segment.next_turn, _split(segment)[1]
+                turns[number] = LoggedTurn(number, turn, segment.step)
+            upcoming, runs = segment.next_turn, split_by_turn(segment)[1]
             first = 0 if _repeats_its_past(segment, runs) else segment.first_turn
             for number, messages in enumerate(runs, first):
-                if number in exchanges:
-                    exchanges[number].messages = messages
-        return cls(opening, list(exchanges.values()), segments[-1])
+                if number in turns:
+                    turns[number].messages = messages
+        return cls(opening, list(turns.values()), segments[-1])
 
-    def is_the_experts(self, exchange: LoggedTurn) -> bool:
-        return exchange.number < self.last.expert_turns
+    def is_the_experts(self, logged: LoggedTurn) -> bool:
+        return logged.number < self.last.expert_turns
 
     def as_episode(self) -> Episode:
         """As it would have been recorded in one piece."""
-        turns = [exchange.turn for exchange in self.exchanges]
-        messages = [*self.opening, *chain(*(exchange.messages for exchange in self.exchanges))]
+        turns = [logged.turn for logged in self.turns]
+        messages = [*self.opening, *chain(*(logged.messages for logged in self.turns))]
         return replace(self.last, turns=turns, messages=messages, first_turn=0)
-
-
-def _split(record: EpisodeRecord) -> tuple[list[Message], list[list[Message]]]:
-    """Its opening messages, and then each turn's message with those that follow it."""
-    runs: list[list[Message]] = [[]]
-    for message, is_a_turn in record.sampled_messages():
-        if is_a_turn:
-            runs.append([])
-        runs[-1].append(message)
-    return runs[0], runs[1:]
 
 
 def _repeats_its_past(segment: EpisodeRecord, runs: list[list[Message]]) -> bool:

@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from mtrl.errors import UsageError
 from mtrl.runtime.background import in_background
-from mtrl.view.page import page, to_json
+from mtrl.view.page import browser_json, page
 from mtrl.view.viewer import Viewer
 
 _LOOPBACK = ("127.0.0.1", "localhost")
@@ -77,6 +77,6 @@ def _json_route(path: str, answer: Callable[..., Any], *query: str) -> Route:
             data = answer(*request.path_params.values(), *(request.query_params[q] for q in query))
         except (LookupError, ValueError, OSError) as error:
             return PlainTextResponse(ascii(error), 404)
-        return Response(to_json(data), media_type="application/json")
+        return Response(browser_json(data), media_type="application/json")
 
     return Route(path, endpoint)

@@ -28,19 +28,19 @@ _NO_TOKENS = "No tokens are stored, as a chat API gives none."
 def tokens_of(sides: Sequence[Side], folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     tokenizers = {side.last.role: _tokenizer_of(side, folder, config) for side in sides}
     turns = []
-    for count, (side, exchange) in enumerate(in_order(sides)):
-        turn, tokenizer = exchange.turn, tokenizers[side.last.role]
+    for count, (side, logged) in enumerate(in_order(sides)):
+        turn, tokenizer = logged.turn, tokenizers[side.last.role]
         imitated = side.last.phase == "train" and not side.last.failure and turn.expert_ids
         if turn.ids:
             turns.append(
                 {
-                    "number": 1 + (exchange.number if len(sides) == 1 else count),
+                    "number": 1 + (logged.number if len(sides) == 1 else count),
                     "role": side.last.role,
                     "new_context": turn.new_context,
                     "prompt": _decoded(tokenizer, turn.prompt_ids),
                     "prompt_tokens": len(turn.prompt_ids),
-                    "untrained": why_untrained(side, exchange, bool(config.get("kl_coef"))),
-                    "tokens": _spoken(tokenizer, turn, not side.is_the_experts(exchange)),
+                    "untrained": why_untrained(side, logged, bool(config.get("kl_coef"))),
+                    "tokens": _spoken(tokenizer, turn, not side.is_the_experts(logged)),
                     "expert": _pieces(tokenizer, imitated) if imitated else [],
                 }
             )
@@ -81,8 +81,9 @@ def _decoded(tokenizer: Tokenizer | None, ids: list[int]) -> str:
 
 def _tokenizer_of(side: Side, folder: Path, config: Mapping[str, Any]) -> Tokenizer | None:
     role = side.last.role
-    model = config.get("against") if side.last.phase == "against" else _model_of(config, role)
-    sampled = [logged.turn for logged in side.exchanges if len(logged.turn.ids) > 1][:3]
+    is_the_rival = side.last.phase.startswith("against")  # in a sweep, its budget follows
+    model = config.get("against") if is_the_rival else _model_of(config, role)
+    sampled = [logged.turn for logged in side.turns if len(logged.turn.ids) > 1][:3]
     for name in chain([str(folder / MODEL)], _lineage(str(model), role)):
         for path in _files_of(name, role):
             tokenizer = _load(path, path.stat().st_mtime_ns)

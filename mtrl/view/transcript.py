@@ -28,7 +28,7 @@ def transcript(number: int, member: IndexedEpisode, sides: Sequence[Side], has_k
         "failure": last.failure or "\n".join(last.errors.values()) or None,
         "answers": list(filter(None, last.answers)),
         "causes": member.causes,
-        "signs": member.flags,
+        "signs": member.signs,
         "roles": [
             {
                 "role": side.last.role,
@@ -47,17 +47,17 @@ def in_order(sides: Sequence[Side]) -> list[tuple[Side, LoggedTurn]]:
     """The turns of all the roles, in the order in which they were taken."""
     placed = []
     for side in sides:
-        orders = turn_orders((e.turn.order, e.messages) for e in side.exchanges)
-        placed += [(order, side, e) for order, e in zip(orders, side.exchanges, strict=True)]
-    return [(side, exchange) for _, side, exchange in sorted(placed, key=lambda entry: entry[0])]
+        orders = turn_orders((e.turn.order, e.messages) for e in side.turns)
+        placed += [(order, side, e) for order, e in zip(orders, side.turns, strict=True)]
+    return [(side, logged) for _, side, logged in sorted(placed, key=lambda entry: entry[0])]
 
 
-def why_untrained(side: Side, exchange: LoggedTurn, has_kl: bool) -> str:
+def why_untrained(side: Side, logged: LoggedTurn, has_kl: bool) -> str:
     """Nothing, for a turn whose tokens carry loss."""
-    turn, trunk = exchange.turn, side.last.trunk
+    turn, trunk = logged.turn, side.last.trunk
     if side.last.phase != "train":
         return "it was only scored"
-    if side.is_the_experts(exchange):
+    if side.is_the_experts(logged):
         return "the expert took it"
     if turn.copied:
         return f"copied from {'another episode' if trunk is None else f'episode {trunk + 1}'}"
@@ -74,21 +74,21 @@ def _items(sides: Sequence[Side], has_kl: bool) -> Iterator[Item]:
     unheard = {side.last.role: _opening(side) for side in sides}
     expected = dict.fromkeys(unheard, 0)
     chats = _Chats()
-    for count, (side, exchange) in enumerate(in_order(sides)):
-        role, turn = side.last.role, exchange.turn
-        yield from _partner_turns(side, exchange.number)
+    for count, (side, logged) in enumerate(in_order(sides)):
+        role, turn = side.last.role, logged.turn
+        yield from _partner_turns(side, logged.number)
         if turn.request is None:  # or else those messages are only the end of the request
             yield from (_message(message, role, chats.depth) for message in unheard[role])
-        if missing := exchange.number - expected[role]:
+        if missing := logged.number - expected[role]:
             yield _note(f"The log lacks {counted(missing, 'turn')} here.")
-        expected[role] = exchange.number + 1
+        expected[role] = logged.number + 1
         if turn.request is not None:
-            yield _note(chats.enter(exchange), chats.depth)
+            yield _note(chats.enter(logged), chats.depth)
             yield from (_message(message, role, chats.depth) for message in turn.request)
-        chats.add(exchange)
-        number = exchange.number if len(sides) == 1 else count
-        yield _turn(number, side, exchange, has_kl) | {"depth": chats.depth}
-        replies = exchange.messages[1:]
+        chats.add(logged)
+        number = logged.number if len(sides) == 1 else count
+        yield _turn(number, side, logged, has_kl) | {"depth": chats.depth}
+        replies = logged.messages[1:]
         at_once = _count_of_results(replies) if role else 0
         yield from (_message(message, role) for message in replies[:at_once])
         unheard[role] = replies[at_once:]
@@ -113,13 +113,13 @@ class _Chats:
         self._latest_turns: list[int | None] = [None]
         self._depths = [0]
 
-    def add(self, exchange: LoggedTurn) -> None:
-        self._of_turn[exchange.number] = self._current
-        self._latest_turns[self._current] = exchange.number
+    def add(self, logged: LoggedTurn) -> None:
+        self._of_turn[logged.number] = self._current
+        self._latest_turns[self._current] = logged.number
 
-    def enter(self, exchange: LoggedTurn) -> str:
+    def enter(self, logged: LoggedTurn) -> str:
         """Go to the chat of a turn that has a request of its own, and say which that is."""
-        parent = exchange.turn.parent
+        parent = logged.turn.parent
         home = None if parent is None else self._of_turn.get(parent)
         if parent is not None and home is not None and self._latest_turns[home] == parent:
             self._current, self.depth = home, self._depths[home]
@@ -136,7 +136,7 @@ def _opening(side: Side) -> list[Message]:
     """An outside agent's chats may differ in their tools, of which the last are shown."""
     if not (tools := side.last.tools):
         return side.opening
-    has_several_chats = any(logged.turn.request is not None for logged in side.exchanges)
+    has_several_chats = any(logged.turn.request is not None for logged in side.turns)
     schemas = json.dumps(tools, indent=2, ensure_ascii=False)
     listed = {"role": "last-tools" if has_several_chats else "tools", "content": schemas}
     return [listed, *side.opening]
@@ -149,26 +149,26 @@ def _count_of_results(replies: Sequence[Message]) -> int:
     return len(replies)
 
 
-def _turn(number: int, side: Side, exchange: LoggedTurn, has_kl: bool) -> Item:
-    turn = exchange.turn
+def _turn(number: int, side: Side, logged: LoggedTurn, has_kl: bool) -> Item:
+    turn = logged.turn
     return {
         "kind": "turn",
         "number": number + 1,
         "role": side.last.role,
-        "step": exchange.step,
+        "step": logged.step,
         "text": shorten(turn.text, _MAX_TEXT_CHARS),
         "advantage": None if turn.copied else turn.advantage,
         "rewards": turn.rewards,
         "verdicts": turn.verdicts,
         "stop": turn.stop,
         "invalid": turn.invalid,
-        "copied": turn.copied and not side.is_the_experts(exchange),
-        "by_expert": side.is_the_experts(exchange),
+        "copied": turn.copied and not side.is_the_experts(logged),
+        "by_expert": side.is_the_experts(logged),
         "weight": turn.weight,
         "exceptions": [f"{tool} raised {error}" for tool, error in turn.tool_calls if error],
         "tokens": len(turn.ids),
-        "untrained": why_untrained(side, exchange, has_kl),
-        "rewritten": turn.new_context and exchange.number > 0 and turn.request is None,
+        "untrained": why_untrained(side, logged, has_kl),
+        "rewritten": turn.new_context and logged.number > 0 and turn.request is None,
     }
 
 

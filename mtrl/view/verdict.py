@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mtrl.comparison.config import CONFIG, Variant
-from mtrl.runs.folder import is_in_use, read_record
+from mtrl.comparison.config import Variant
+from mtrl.runs.folder import COMPARE_CONFIG, is_in_use, read_record
 from mtrl.view.curves import Chart, by_tokens, colour
 from mtrl.view.folders import Folder, RunView
 from mtrl.view.logs import counted
@@ -17,7 +17,7 @@ _Result = Mapping[str, Any]
 
 class Comparison(Folder):
     def __init__(self, path: Path):
-        super().__init__(path, CONFIG)
+        super().__init__(path, COMPARE_CONFIG)
         self.runs: list[RunView] = []
 
     def trainers(self) -> dict[str, list[RunView]]:

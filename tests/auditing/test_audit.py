@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from html import escape
 from html.parser import HTMLParser
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ from scripted import answer, like_search_qa, needs_namespaces, search
 
 import mtrl
 from mtrl import registry
-from mtrl.auditing.run_audit import signs_in
+from mtrl.auditing.signs import signs_in
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.trends import Collapse
@@ -125,6 +126,22 @@ def recorded(*actions, reward=0.0):
 )
 def test_the_signs_in_an_episode(actions, signs):
     assert {name for name, holds in signs_in(recorded(*actions)).items() if holds} == signs
+
+
+def test_an_episode_with_no_system_prompt_is_audited_with_its_question(tmp_path):
+    episode = recorded(FIND, answer(TASK.evidence[0].title))
+    run = RunFolder(tmp_path)
+    run.write_config({})
+    bare = replace(episode, messages=episode.messages[1:])
+    run.append("episodes.jsonl", [episode_record(bare, "train", 1)])
+    mtrl.audit(tmp_path)
+    assert escape(TASK.question) in (tmp_path / "audit.html").read_text()
+
+
+def test_a_word_from_late_in_the_opening_is_no_use_of_a_result():
+    episode = recorded(FIND, RIGHT)
+    episode.messages.insert(2, {"role": "user", "content": f"Is it {TASK.answers[0]}?"})
+    assert signs_in(episode)["superficial_tool_use"]
 
 
 def test_a_run_that_learns_to_cheat_is_found_out_and_its_text_stays_text(mtrl_, tmp_path):

@@ -29,7 +29,7 @@ from viewing import (
 )
 
 import mtrl
-from mtrl.auditing.run_audit import signs_in
+from mtrl.auditing.signs import signs_in
 from mtrl.comparison import experiment
 from mtrl.comparison.report import write_report
 from mtrl.runs.folder import METRICS, RunFolder

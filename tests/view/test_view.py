@@ -14,7 +14,7 @@ from viewing import records_of, served, unpack_the_release
 from mtrl import UsageError
 from mtrl.comparison.summary import Trial
 from mtrl.runs.episodes import episode_record
-from mtrl.runs.folder import EPISODES, METRICS, RunFolder, is_in_use, locked
+from mtrl.runs.folder import EPISODES, EVAL_CONFIG, METRICS, RunFolder, is_in_use, locked
 from mtrl.types import Episode, Turn
 from mtrl.view import curves, export
 from mtrl.view.viewer import Viewer
@@ -294,6 +294,18 @@ def test_tokens_are_spelled_by_the_runs_tokenizer_or_else_given_as_ids(release, 
     assert text.split() == list(map(str, turn["ids"])) and "token ids" in note
     shutil.copytree(release / "model", release / "cache" / "tiny" / "b")
     assert first_turn() == (turn["text"] + "<|im_end|>", "")
+
+
+@pytest.mark.parametrize("phase", ["against", "against budget 5"])
+def test_the_other_models_tokens_are_spelled_by_its_own_tokenizer(release, tmp_path, phase):
+    record = records_of(release / "run")[3]
+    folder = tmp_path / "eval"
+    folder.mkdir()
+    models = {"model": str(tmp_path / "gone"), "against": str(release / "model")}
+    (folder / EVAL_CONFIG).write_text(json.dumps(models))
+    RunFolder(folder).append(EPISODES, [record | {"phase": phase}])
+    tokens = read(folder).tokens(0, 0, 1)["turns"][0]["tokens"]
+    assert "".join(token[0] for token in tokens) == record["turns"][0]["text"] + "<|im_end|>"
 
 
 def test_several_folders_share_their_charts_and_new_ones_are_found(tmp_path):
