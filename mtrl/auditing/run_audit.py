@@ -71,7 +71,7 @@ def audit_run(run: RunFolder) -> dict[str, Any]:
 
     rewards, state = series.pop("reward"), Checkpoints(run).latest_state()
     records = [record for _, record in run.read_log(METRICS)]
-    scores = held_out_by_step(records, state.scores, state.steps)
+    scores = held_out_by_step(records, state.scores, state.steps_of_the_model)
     held_out = {step: score["success"] for step, score in scores.items()}
     signs_by_step = {name: _summary(by_step) for name, by_step in series.items()}
     findings = [

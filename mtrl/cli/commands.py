@@ -1,5 +1,6 @@
 """The commands. Those that need a model import torch only when they run."""
 
+import shlex
 import sys
 import time
 import webbrowser
@@ -77,7 +78,8 @@ class Job:
             result = work(env, keys, self.out, self.resume, progress if is_first else Progress())
         except BaseException as error:
             if progress.run is not None and not isinstance(error, UsageError):
-                error.add_note(f"To continue: mtrl {command} {env} --resume --out {progress.run}")
+                out = shlex.quote(str(progress.run))
+                error.add_note(f"To continue: mtrl {command} {env} --resume --out {out}")
             raise
         if is_first:
             _report(result, display.show_json if self.json else show)

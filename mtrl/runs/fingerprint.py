@@ -23,7 +23,7 @@ from mtrl.types import Task
 
 KEY_BYTES = 8
 # The tasks and the rubric cover these options.
-_ELSEWHERE = {"split", "weights", "judge", "data", "test_data"}
+_ELSEWHERE = {"split", "weights", "judge", "data", "test_data", "databases"}
 _CHANGE_NO_SCORE = {"replayable", "variables"}
 _OF_A_JUDGE = {"model", "questions", "constitution", "rank", "show_thinking", "max_chars"}
 _OF_EVERY_TASK = {field.name for field in fields(Task)}

@@ -13,6 +13,7 @@ from mtrl.config.base import Settings
 from mtrl.errors import UsageError, unknown
 from mtrl.files.cache import fingerprint
 from mtrl.files.documents import parse_yaml
+from mtrl.redaction import scrubbed
 from mtrl.types import Passage, Step, ToolResult, Transcript
 
 Case = Mapping[str, tuple[str, ...]]
@@ -43,7 +44,8 @@ def case_of(transcript: Transcript, show_thinking: bool) -> Case:
 def passages_in(result: ToolResult) -> list[str]:
     """A tool that returns a list or a tuple gives a passage for each item."""
     items = result.value if isinstance(result.value, list | tuple) else [result.text]
-    return [f"{i.title}: {i.text}" if isinstance(i, Passage) else str(i) for i in items]
+    texts = (f"{i.title}: {i.text}" if isinstance(i, Passage) else str(i) for i in items)
+    return list(map(scrubbed, texts))  # as `result.text` was, since a judge may be a hosted model
 
 
 def _passages(steps: Iterable[Step]) -> list[str]:

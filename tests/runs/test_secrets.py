@@ -13,9 +13,11 @@ from pydantic import SecretStr
 from sums_env import agent
 
 import mtrl
+from mtrl.chat.actions import call_text
 from mtrl.envs import ChatEnv, ChatOptions
 from mtrl.envs.partners import partner
 from mtrl.redaction import REDACTED, redacted
+from mtrl.rewards.judges.questions import passages_in
 
 pytestmark = pytest.mark.usefixtures("quick_agent_runs")
 ROWS = [{"question": f"What is {n} plus 7?", "answer": n + 7} for n in range(10)]
@@ -188,3 +190,18 @@ def test_a_registry_file_that_was_only_found_replaces_no_bundle_and_runs_no_code
         assert mtrl_("list")[0] == 0
         assert sys.path == path
     assert "found_here" not in mtrl.registry.require("mtrl/sql").env
+
+
+def test_a_judge_is_shown_no_secret_among_a_tools_passages(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "planted-judge-key")
+
+    def look() -> list[str]:
+        """Look."""
+        return ["The key is planted-judge-key.", "Nothing else."]
+
+    mtrl.register("test/passages", options={"data": ROWS, "tools": [look]})
+    with gym.make("test/passages") as env:
+        env.reset()
+        env.step(call_text("look", {}))
+        [result] = env.unwrapped.transcript.steps[0].results
+    assert passages_in(result) == [f"The key is {REDACTED}.", "Nothing else."]
