@@ -28,8 +28,8 @@ class Workload:
     env: str
     episode_tokens: int
     """Room enough for an episode, on average."""
-    trl_on_a_cpu: tuple[str, int] | None
-    """Its fastest generation and micro-batch on an AMD EPYC with AVX2, if they are known."""
+    trl_on_a_cpu: tuple[str, int]
+    """Its fastest generation and micro-batch on an AMD EPYC with AVX2."""
     keys: Keys = field(default_factory=dict)
 
 
@@ -40,12 +40,15 @@ _DEFAULT_RUN = (
 _TUNED_ON = "cpu AVX2"
 _DATA = {"hotpotqa": "hotpotqa/hotpot_dev_distractor_v1.json", "spider": "spider"}
 """Where MTRL_TEST_DATA holds each."""
-_SPIDER_RUN = {"temperature": registry.require("mtrl/sql").train["temperature"]}
+_SPIDER_RUN = {
+    "temperature": registry.require("mtrl/sql").train["temperature"],
+    "max_turn_tokens": 128,
+}
 WORKLOADS = {
     "default": Workload("mtrl/search-qa", 512, ("continuous-128", 2), _DEFAULT_RUN),
     "built-in": Workload("mtrl/search-qa", 512, ("continuous-128", 2)),
     "hotpotqa": Workload("mtrl/search-qa", 1536, ("continuous-256", 1)),
-    "spider": Workload("mtrl/sql", 1024, None, _SPIDER_RUN | {"max_turn_tokens": 128}),
+    "spider": Workload("mtrl/sql", 1024, ("continuous-256", 1), _SPIDER_RUN),
     "eight-turn": Workload("speed/eight-turn", 640, ("static", 1)),
     # At this temperature no two episodes agree for long, and no token can be guessed.
     "single-turn": Workload("speed/single-turn", 160, ("generate", 2), {"temperature": 2}),
@@ -91,7 +94,7 @@ def measure(name: str, arguments: argparse.Namespace, machine: str) -> Figures:
         workload.episode_tokens * keys["tasks_per_step"] * keys["group_size"], on_cpu
     )
     tunes = machine != _TUNED_ON if arguments.tune is None else arguments.tune
-    if tunes or not (on_cpu and workload.trl_on_a_cpu):
+    if tunes or not on_cpu:
         settings = fastest(workload.env, keys | {"seed": arguments.repeats}, ways, on_cpu)
     else:
         way, rows = workload.trl_on_a_cpu

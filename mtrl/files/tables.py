@@ -23,6 +23,7 @@ _MAX_LINES_ABOVE_HEADER = 30
 _MAX_HEADER_CHARS = 10_000
 _MAX_WORKBOOK_BYTES = 2_000_000_000
 _ROWS_IN_SIGHT = 1000
+_NO_ROWS = ("", "```")  # the latter closes a table that was pasted from Markdown
 _QUOTING = 'write a cell with quotes in it as "a ""quoted"" word"'
 _SEPARATORS = re.compile(r"[\s_-]+")
 _HOLDS_ANSWERS = re.compile(r"answer|solution|ground_truth")
@@ -125,7 +126,7 @@ def _by_name(
         if any(str(cell).strip() for cell in cells[len(names) :]):
             count = f"{len(cells)} cells under {len(names)} headings"
             yield where, BadRow(f"{where}: {count}; put quotes around a cell with {delimiter!r}")
-        elif any(str(cell).strip() for cell in cells) and not _repeats(cells, names):
+        elif "".join(map(str, cells)).strip() not in _NO_ROWS and not _repeats(cells, names):
             yield where, dict(zip(names, cells, strict=False))
 
 

@@ -66,7 +66,7 @@ class _PackedLinear(nn.Module):
         self._parts = [(packed_weight_of(layer), layer.bias, _lora_of(layer)) for layer in layers]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.outputs(x.flatten(0, -2))[0].unflatten(0, x.shape[:-1])
+        return torch.unflatten(self.outputs(x.flatten(0, -2))[0], 0, x.shape[:-1])
 
     def outputs(self, x: Tensor) -> Sequence[Tensor]:
         outputs = []

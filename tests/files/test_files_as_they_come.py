@@ -279,3 +279,9 @@ def test_a_turn_of_weight_0_is_context_only(tmp_path, masked, mark):
 def test_a_message_that_would_train_otherwise_than_it_says_is_refused(tmp_path, message, problem):
     with pytest.raises(UsageError, match=problem):
         list(read_chats(write(tmp_path / "c.jsonl", [{"messages": [*ASKED, message]}])))
+
+
+def test_the_fence_around_a_pasted_table_is_no_row(tmp_path, caplog):
+    fenced = write(tmp_path / "fenced.csv", ["```csv", *CELLS, "```"])
+    assert pairs(fenced) == pairs(write(tmp_path / "plain.csv", CELLS))
+    assert not caplog.text

@@ -100,7 +100,7 @@ class RemoteHost:
 
     async def _reply_to(self, call: HostCall) -> HostReply:
         """Only a death takes a thread, since a new seat has to be waited for."""
-        reply = self._seat and await Pending(self._seat.ask(call))
+        reply = await Pending(self._seat.ask(call)) if self._seat else None
         return reply or await Pending(in_background(self._ask_another_worker, call))
 
     def _ask_another_worker(self, call: HostCall) -> HostReply:
