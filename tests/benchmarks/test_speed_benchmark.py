@@ -97,6 +97,7 @@ def test_spider_gives_both_sides_the_same_questions_in_the_models_format(
     monkeypatch.setattr(versus_trl, "take_step", take_step)
     monkeypatch.setattr(versus_trl, "fastest", lambda *_: {ROWS: 1})
     toy = f"--json --workloads spider --spider-model {model} --repeats 1 --tasks 2 --group-size 2"
+    toy += " --tune"
     monkeypatch.setattr("sys.argv", ["versus_trl.py", *toy.split()])
     versus_trl.main()
     result = json.loads(capsys.readouterr().out)["spider"]
