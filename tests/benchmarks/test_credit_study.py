@@ -63,3 +63,9 @@ def test_the_horizon_is_nearer_the_truth_without_ignoring_what_comes_late(name):
 def test_the_long_study_prints_a_row_for_each_world(capsys):
     long.main(turns=[8], batches=2)
     assert len(capsys.readouterr().out.splitlines()) == 1 + len(roads.worlds(8))
+
+
+def test_only_the_default_resists_a_bait_that_costs_two_far_gates():
+    trial = long.Trial(roads.worlds(32)["disguised bait, two locks"], batches=150, seed=1)
+    (_, default), (_, horizon) = (trial.measure(long.RULES[r]) for r in ("mt-grpo", "Horizon"))
+    assert horizon < 0.4 < 0.7 < default < 1.3

@@ -190,9 +190,10 @@ def test_an_expert_that_hangs_is_given_up_on(hangs_at_once, warmed, tmp_path, mo
 
 def test_a_group_with_a_success_gets_no_prefix(warmed, coin):
     policy = load(f"{warmed}/model")
-    trainer = trainer_for(policy, coin, solved_prefixes=True, group_size=12, tasks_per_step=1)
+    trainer = trainer_for(policy, coin, solved_prefixes=True, group_size=4, tasks_per_step=8)
     episodes = take_step(trainer, 0).episodes
-    assert len(episodes) == 12 and any(episode.success for episode in episodes)
+    solved = {e.group for e in episodes if e.success and not e.expert_turns}
+    assert solved and solved.isdisjoint(e.group for e in episodes if e.expert_turns)
 
 
 def test_information_gain_is_the_rise_in_the_answers_probability(warmed, coin):

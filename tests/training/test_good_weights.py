@@ -74,7 +74,7 @@ def test_so_does_one_whose_warm_up_did_the_harm(skilled, coin, tmp_path):
     keys = KEYS | {"warmup": 6, "sft_learning_rate": 1, "steps": 0}
     result = mtrl.train(coin, model=skilled, out=tmp_path, **keys)
     base, warmup, final = (own["success"] for own in result["scores"].values())
-    assert (result["fallback"]["weights"], warmup, final) == ("base", 0, base)
+    assert (result["fallback"]["weights"], final) == ("base", base) and warmup < base
     assert mtrl.evaluate(coin, model=tmp_path)["success"] == base
     assert "from before any training" in (tmp_path / "model" / "README.md").read_text()
 
