@@ -11,8 +11,6 @@ The protocol, which was fixed before any reported seed ran:
 - The score is that of the last three batches. On Taxi, whose batches vary more, it is of eight.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.
 - Ratios are geometric means over seeds, with Student's 95% interval on their logarithms.
-- `Horizon` deserves to be the default if, over all the quests together, the interval of its ratio
-  to `mt-grpo` lies under 1.
 """
 
 import json
@@ -33,7 +31,7 @@ from mtrl.comparison.config import Variant
 from mtrl.config.commands import with_defaults
 from mtrl.runs.plots import save_figure
 
-TRAINERS = ("mt-grpo", "grpo", "grpo-merged", "benchmarks.credit_study.horizon:Horizon")
+TRAINERS = ("mt-grpo", "grpo", "grpo-merged")
 _KEYS = with_defaults({}, {"model": "tiny", "eval_episodes": 1})
 _LARGE_STEPS = {"learning_rate": 1e-3, "max_kl": 0.16}
 

@@ -10,7 +10,6 @@ import cyclopts
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.credit_study.horizon import with_horizon
 from benchmarks.credit_study.roads import World, play, true_gradient, worlds
 from mtrl.trainers.credit.anchors import gigpo
 from mtrl.trainers.credit.groups import Advantages, Options, merged, outcome_only, two_turn_rule
@@ -28,7 +27,6 @@ RULES: dict[str, Rule] = {
     "mt-grpo-paper": lambda batch: [two_turn_rule(group, Options()) for group in batch],
     "mt-grpo": partial(look_ahead, options=Options(scale=False)),
     "discount 0.7": partial(look_ahead, options=Options(scale=False, discount=0.7)),
-    "Horizon": partial(with_horizon, options=Options(scale=False)),
 }
 
 

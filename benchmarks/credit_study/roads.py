@@ -41,12 +41,12 @@ class Gates:
     The outcome is the share of the gates that opened, and 1 more for all. With a `twist`, the
     first turn is instead an unpaid key that must be taken, or a paid bait that must be left. A
     disguised bait is paid under the name of a good reward. The wrong choice halves the outcome,
-    or shuts the gates of the last `locked` turns.
+    or with `locks` shuts the gates of the road's second half.
     """
 
     turns: int
     twist: Literal["", "key", "bait", "disguised bait"] = ""
-    locked: int = 0
+    locks: bool = False
 
     def step(self, k: int, state: State, acts: bool) -> tuple[State, dict[str, float]]:
         if k == 0 and self.twist:
@@ -61,13 +61,13 @@ class Gates:
                 return state, {"format": 0.02 * acts}
             case 2:
                 return state._replace(is_ready=state.is_ready and acts), {}
-        is_locked = state.has_erred and k > self.turns - self.locked
+        is_locked = self.locks and state.has_erred and k > self.turns / 2
         opens = acts and state.is_ready and not is_locked
         return state._replace(passed=state.passed + opens), {"gate": 0.1 * opens}
 
     def outcome(self, state: State) -> float:
         share = state.passed / (self.turns // _STRETCH)
-        return (share + (share == 1)) * (0.5 if state.has_erred and not self.locked else 1)
+        return (share + (share == 1)) * (0.5 if state.has_erred and not self.locks else 1)
 
     def is_over(self, state: State) -> bool:
         return False
@@ -102,10 +102,9 @@ def worlds(turns: int) -> dict[str, World]:
         "key": Gates(turns, "key"),
         "bait": Gates(turns, "bait"),
         "disguised bait": Gates(turns, "disguised bait"),
-        "key, locks": Gates(turns, "key", locked=turns // 2),
-        "bait, locks": Gates(turns, "bait", locked=turns // 2),
-        "disguised bait, locks": Gates(turns, "disguised bait", locked=turns // 2),
-        "disguised bait, two locks": Gates(turns, "disguised bait", locked=2 * _STRETCH),
+        "key, locks": Gates(turns, "key", locks=True),
+        "bait, locks": Gates(turns, "bait", locks=True),
+        "disguised bait, locks": Gates(turns, "disguised bait", locks=True),
     }
 
 

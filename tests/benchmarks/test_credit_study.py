@@ -51,21 +51,12 @@ def test_a_roads_true_gradient_is_the_sum_over_all_its_episodes(name):
 
 
 @pytest.mark.parametrize("name", ["key", "bait", "disguised bait", "bait, locks"])
-def test_the_horizon_is_nearer_the_truth_without_ignoring_what_comes_late(name):
+def test_the_default_counts_what_comes_late_and_a_discount_does_not(name):
     trial = long.Trial(roads.worlds(16)[name], batches=60, seed=1)
-    (cosine, share), (plain, _), (_, hasty) = (
-        trial.measure(long.RULES[rule]) for rule in ("Horizon", "mt-grpo", "discount 0.7")
-    )
-    assert cosine > plain + 0.05
+    (_, share), (_, hasty) = (trial.measure(long.RULES[r]) for r in ("mt-grpo", "discount 0.7"))
     assert hasty < 0.2 < 0.7 < share < 1.3
 
 
 def test_the_long_study_prints_a_row_for_each_world(capsys):
     long.main(turns=[8], batches=2)
     assert len(capsys.readouterr().out.splitlines()) == 1 + len(roads.worlds(8))
-
-
-def test_only_the_default_resists_a_bait_that_costs_two_far_gates():
-    trial = long.Trial(roads.worlds(32)["disguised bait, two locks"], batches=150, seed=1)
-    (_, default), (_, horizon) = (trial.measure(long.RULES[r]) for r in ("mt-grpo", "Horizon"))
-    assert horizon < 0.4 < 0.7 < default < 1.3

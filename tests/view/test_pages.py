@@ -291,6 +291,8 @@ def test_a_failure_is_found_by_its_cause_and_explained(browser, show, folder, mt
     browser.choose("#cause", "pick raised KeyError")
     browser.choose("#phase", "train")
     expect_groups(lambda record: record["step"] and "KeyError" in json.dumps(record))
+    # The pane follows the list a moment later.
+    browser.expect(".pane > .facts", lambda own: own and own[0].startswith("step"))
 
     browser.click("#episode-2")
     browser.expect(".place", lambda own: [text[:9] for text in own] == ["episode 2"])

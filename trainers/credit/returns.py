@@ -24,24 +24,13 @@ def look_ahead(groups: Sequence[Sequence[Episode]], options: Options) -> list[Ad
     other groups count. Failing that, all of the group's other episodes stand in, with a G of 0 for
     those that have ended. No baseline depends on the turn's action, so the gradient is unbiased.
     """
-    returns = [[returns_of(episode, options) for episode in group] for group in groups]
-    return against_peers(groups, returns, options.scale)
-
-
-def against_peers(
-    groups: Sequence[Sequence[Episode]],
-    returns: list[Advantages],
-    scale: bool,
-    shared_turns: int | None = None,
-) -> list[Advantages]:
-    """With `shared_turns`, only so many of an episode's first turns have peers in other groups."""
     visits = [
-        [list(zip(_states(e), to_go, strict=True)) for e, to_go in zip(*pair, strict=True)]
-        for pair in zip(groups, returns, strict=True)
+        [list(zip(_states(e), _returns(e, options), strict=True)) for e in group]
+        for group in groups
     ]
-    of_batch = _by_state([turns[:shared_turns] for of_group in visits for turns in of_group])
+    of_batch = _by_state([turns for of_group in visits for turns in of_group])
     pairs = zip(groups, visits, strict=True)
-    return [_of_group(group, of_group, of_batch, scale) for group, of_group in pairs]
+    return [_of_group(group, of_group, of_batch, options.scale) for group, of_group in pairs]
 
 
 def _of_group(
@@ -87,7 +76,7 @@ def _states(episode: Episode) -> Iterator[Hashable]:
         has_failed = turn.invalid
 
 
-def returns_of(episode: Episode, options: Options) -> list[float]:
+def _returns(episode: Episode, options: Options) -> list[float]:
     """`turn_coef` weighs the reward of a turn that got a reply."""
     returns, later = [], episode.outcome_reward
     for turn in reversed(episode.turns):
