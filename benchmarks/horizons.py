@@ -55,10 +55,10 @@ TASKS = {
     "search-4": Task(
         "search-qa, 4 turns", "mtrl/search-qa", "success", 0.6, {"steps": 30, **_LARGE_STEPS}
     ),
-    "quest-16": _quest(16, threshold=0.8),
     "taxi": Task(
         "Taxi, about 13 turns", "mtrl/gymnasium", "success", 0.85, {"max_demos": 16, "steps": 60}, 8
     ),
+    "quest-16": _quest(16, threshold=0.8),
     "quest-64": _quest(64, threshold=0.6)._replace(
         keys_by_trainer={"grpo": {"max_kl": 0.04}, "grpo-merged": {"max_kl": 0.04}}
     ),

@@ -16,6 +16,7 @@ from typing import Any, Generic, Literal, TypeVar
 _T = TypeVar("_T")
 _Task = Coroutine["Pending[Any]", None, Any]
 _STEPS_AWAY = 4
+_RETURNS_PER_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ class Scheduler:
         Once it has `enough`, it spends at most `patience` seconds waiting only for environments.
         """
         while True:
-            while not self._ready.empty():
-                self._resume(self._ready.get())
+            self._resume_the_ready()
             if self._decoding or self._due:
                 self._decode()
             elif not self._outside:
@@ -79,6 +79,13 @@ class Scheduler:
     def close(self) -> None:
         while self._results:
             self._results.popitem()[0].close()
+
+    def _resume_the_ready(self) -> None:
+        """A stream of calls that return must not hold up sampling, or episodes would bunch up."""
+        returns = 0
+        while not (self._ready.empty() or (self._decoding and returns >= _RETURNS_PER_STEP)):
+            returns += (task := self._ready.get()) in self._outside
+            self._resume(task)
 
     def _decode(self) -> None:
         is_idle, self._steps = not self._decoding, self._steps + 1

@@ -19,6 +19,7 @@ from mtrl.models.engine import Context
 from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.tree import node_pool
 from mtrl.rollouts.limits import Limits
+from mtrl.sampling.scheduler import Pending, run_together
 
 TOKENIZER = make_tokenizer()
 CHAT = TagRenderer(TOKENIZER, None, 200)
@@ -137,3 +138,25 @@ def test_it_runs_inside_an_event_loop_and_lets_a_tool_start_its_own(slow_tools):
     )
     for [episode] in (with_a_loop, asyncio.run(as_a_notebook_does())):
         assert episode.messages[3]["content"] == "ok"
+
+
+def test_a_crowd_of_calls_that_return_together_does_not_hold_up_sampling():
+    calls, waiting, batches = [Pending(outside="environment") for _ in range(100)], [], []
+
+    def step():
+        batches.append(len(waiting))
+        while waiting:
+            waiting.pop().future.set_result(None)
+        return False
+
+    async def episode(call):
+        await call
+        waiting.append(turn := Pending(decoded=step))
+        await turn
+
+    async def return_them_all():
+        for call in calls:
+            call.future.set_result(None)
+
+    run_together([*map(episode, calls), return_them_all()])
+    assert batches == [32, 32, 32, 4]

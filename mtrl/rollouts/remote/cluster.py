@@ -14,7 +14,7 @@ import ray
 
 from mtrl.errors import SetupError, named
 from mtrl.rollouts.remote.shipping import modules_to_ship
-from mtrl.rollouts.remote.worker import EnvWorker
+from mtrl.rollouts.remote.worker import EnvWorker, rare_full_collections
 
 _MOST_CALLS_AT_ONCE = 100_000
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
@@ -27,6 +27,7 @@ class Cluster:
         with ExitStack() as stack:
             if not ray.is_initialized():  # a program's own connection is used as it is
                 stack.enter_context(_connected(count, address))
+            stack.enter_context(rare_full_collections())
             kind = ray.remote(EnvWorker).options(
                 num_cpus=1 if address else 0,
                 scheduling_strategy="SPREAD",

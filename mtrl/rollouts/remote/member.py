@@ -1,6 +1,5 @@
 """An environment whose episodes are played on workers."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
@@ -42,10 +41,5 @@ class RemoteMember(Member):
         actors = self._stack.enter_context(actors_on(self._count, self._address))
         if self.env.max_parallel:  # a service's limits are counted within one process
             actors = actors[:1]
-        # A full collection scans torch and transformers, and would stall every episode at once.
-        if not gc.get_freeze_count():
-            gc.collect()
-            gc.freeze()
-            self._stack.callback(gc.unfreeze)
         placement = Placement(actors, package, digest_of(self.env.tasks))
         return self._stack.enter_context(closing(placement))

@@ -4,11 +4,12 @@ The trainer holds every episode's record, so an actor may die at any time.
 """
 
 import asyncio
+import gc
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from logging.handlers import QueueHandler
@@ -31,6 +32,7 @@ from mtrl.types import Task
 
 _T = TypeVar("_T")
 SECONDS_TO_GATHER = 0.02
+_COLLECTIONS_PER_FULL_ONE = 200
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,23 @@ def digest_of(tasks: Sequence[Task]) -> str:
     return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
+@contextmanager
+def rare_full_collections() -> Iterator[None]:
+    """A full garbage collection stalls every episode at once, and they then stay bunched up."""
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], _COLLECTIONS_PER_FULL_ONE)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 class EnvWorker:
     """Environments are made in one thread, and quick ones run there, as they do in the trainer."""
 
     def __init__(self) -> None:
-        self._thread = Worker()
+        self._thread, self._for_life = Worker(), ExitStack()
+        self._for_life.enter_context(rare_full_collections())
         self._pools: dict[str, EnvPool] = {}
         self._episodes: dict[str, tuple[EnvHost, Excerpt, ExitStack]] = {}
         self._running: dict[str, Future[HostReply | None]] = {}
