@@ -2,11 +2,11 @@
 
 python -m benchmarks.horizons OUT
 
-The protocol, which was fixed before any reported seed ran:
+The protocol, which was fixed before the reported runs. Their seeds had also served an earlier one.
 
 - All trainers get one `tiny`, one rubric, and the same tasks for a seed.
-- With seeds from 100 up, each tried two sizes of step on the quests and on Taxi, and takes the one
-  that did better. On `search-4` they all take the size of `quest-16`.
+- On the quests, each tried two sizes of step with seeds from 100 up, and takes the better one.
+  On `search-4` they all take the size of `quest-16`, and on Taxi the default size.
 - None of them imitates the expert where a group fails.
 - The score is that of the last three batches. On Taxi, whose batches vary more, it is of eight.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.

@@ -100,8 +100,9 @@ class RemoteHost:
 
     async def _reply_to(self, call: HostCall) -> HostReply:
         """Only a death takes a thread, since a new seat has to be waited for."""
-        reply = await Pending(self._seat.ask(call)) if self._seat else None
-        return reply or await Pending(in_background(self._ask_another_worker, call))
+        if self._seat and (reply := await Pending(self._seat.ask(call))):
+            return reply
+        return await Pending(in_background(self._ask_another_worker, call))
 
     def _ask_another_worker(self, call: HostCall) -> HostReply:
         while True:
