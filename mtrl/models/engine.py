@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mtrl.types import Mask, Row
@@ -162,3 +163,8 @@ class FlatDecoder:
         self._caches[context] = (output.get(self._cache_name), len(context.ids))
         logits: Tensor = output.logits[0, -1]
         return logits
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """CUDA stages the copy at once, so the host need not wait for the work that is queued."""
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")

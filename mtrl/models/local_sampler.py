@@ -13,8 +13,7 @@ from torch import Tensor
 from mtrl.chat.grammars.masks import Matcher
 from mtrl.chat.renderers.base import Renderer
 from mtrl.models.drafting import NGramDrafter
-from mtrl.models.engine import Context, Decoder, masked, packed, scaled
-from mtrl.models.tree.attention import upload
+from mtrl.models.engine import Context, Decoder, masked, packed, scaled, upload
 from mtrl.models.tree.nodes import Ints
 from mtrl.sampling.sampler import Completion, Draw, SamplingParams, TurnWriter
 from mtrl.sampling.scheduler import Pending

@@ -6,7 +6,7 @@ The kernel here suits any device: it calls PyTorch's attention once for each blo
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from mtrl.models.engine import upload
 from mtrl.models.products import onednn_takes_any_float32, through_onednn
 from mtrl.models.tree.nodes import Ints, PrefixTree, Span
-
-if TYPE_CHECKING:
-    from mtrl.models.tree.recurrence import Recurrence
+from mtrl.models.tree.recurrence import Recurrence
 
 _TREE_ATTENTION = "mtrl_tree"
 _BEYOND_THE_KERNELS = "position_bias", "sinks", "indices"
@@ -92,11 +91,6 @@ def tokens_and_depths(tree: PrefixTree, spans: Sequence[Span], device: torch.dev
     """[2, nodes], in the spans' order."""
     tokens = [tree.tokens[node] for span in spans for node in span.nodes.tolist()]
     return upload(np.stack([tokens, np.concatenate([span.depths for span in spans])]), device)
-
-
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """CUDA stages the copy at once, so the host need not wait for the work that is queued."""
-    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
 def head_sizes(config: Any) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtrl.models.engine import Context
+from mtrl.models.engine import Context, upload
 from mtrl.models.head import finished, logits_of, scale_and_cap
 from mtrl.models.memory import free_bytes
 from mtrl.models.tree.attention import (
@@ -19,7 +19,6 @@ from mtrl.models.tree.attention import (
     TreePass,
     head_sizes,
     taking_trees,
-    upload,
 )
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from mtrl.models.tree.attention import Scoring, upload
+from mtrl.models.engine import upload
+from mtrl.models.tree.attention import Scoring
 from mtrl.models.tree.nodes import Ints, Span
 
 _BLOCK = 128

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from mtrl.models.engine import CACHE_NAMES
-from mtrl.models.tree.attention import upload
+from mtrl.models.engine import CACHE_NAMES, upload
 from mtrl.models.tree.nodes import ROOT, Span
 
 State = dict[tuple[str, int], Tensor]
