@@ -93,16 +93,12 @@ class ExchangeEnv(ChatEnv):
         def start() -> None:
             self._runner = self.start(AgentSession(self._url, exchange.key, exchange), exchange.end)
 
-        try:
-            if not self._wait_for_the_agent(after=start):
-                cause = self._fault() or exchange.unsupported
-                cause = cause or _show_once(exchange.ending or AgentExit())
-                if upstream and exchange.other_model:
-                    cause += f". {exchange.about_the_other_model()}"
-                raise EnvFailure(f"the agent ended before it called the model: {cause}")
-        except BaseException:
-            self.on_end()
-            raise
+        if not self._wait_for_the_agent(after=start):
+            cause = self._fault() or exchange.unsupported
+            cause = cause or _show_once(exchange.ending or AgentExit())
+            if upstream and exchange.other_model:
+                cause += f". {exchange.about_the_other_model()}"
+            raise EnvFailure(f"the agent ended before it called the model: {cause}")
 
     def opening_messages(self) -> list[Message]:
         return self._pending.messages

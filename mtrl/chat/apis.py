@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from mtrl.errors import warn_once
+from mtrl.runtime.servers import BROKEN_OFF
 from mtrl.text import encodable
 from mtrl.types import Message
 
@@ -18,10 +19,7 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What these functions raise for JSON of another shape."""
 CUT_SHORT = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
 """How servers say that a token limit ended a reply."""
-UNFINISHED = (
-    *(*CUT_SHORT, "incomplete", "content_filter", "refusal"),
-    *("error", "failed", "abort", "cancelled", "insufficient_system_resource"),
-)
+UNFINISHED = (*CUT_SHORT, *BROKEN_OFF, "incomplete", "failed", "refusal")
 """The finish reasons and statuses of a reply that the model did not end by itself."""
 
 

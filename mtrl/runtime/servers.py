@@ -16,7 +16,7 @@ MISCONFIGURED = (401, 403, 404, 405)
 _T = TypeVar("_T")
 _RETRIED = (408, 409, 429)  # by the client, as is every status from 500
 # The finish reasons of vLLM, SGLang, OpenRouter, DeepSeek and OpenAI that no model chooses.
-_BROKEN_OFF = ("error", "abort", "cancelled", "insufficient_system_resource", "content_filter")
+BROKEN_OFF = ("error", "abort", "cancelled", "insufficient_system_resource", "content_filter")
 _MAX_REPLY_BYTES = 1 << 26
 BAD_REQUEST = (400, 413, 422)
 _REFUSED = {name: rf"\b{name}\b" for name in ("seed", "temperature", "stop")} | {
@@ -112,7 +112,7 @@ class Server:
         def unless_broken_off(reply: Any) -> _T:
             choice = (reply.get("choices") or [{}])[0]
             reason, error = choice.get("finish_reason"), reply.get("error") or choice.get("error")
-            if error or reason in _BROKEN_OFF:
+            if error or reason in BROKEN_OFF:
                 cause = self._redacted(str(error)) if error else f"finish_reason {reason}"
                 raise EnvFailure(f"{self.name} broke off its reply: {cause}")
             return read(reply)
