@@ -69,8 +69,8 @@ bundles:
       max_turns: 4
       split_by: db_id
     # At temperature 1, most wrong queries are slips that the model would not make when greedy.
-    # closer ranks a failed group's episodes, and a gold query mostly teaches its writer's style.
-    train: {temperature: 0.7, steps: 12, tasks_per_step: 16, average_weights: true, imitation: 0}
+    # A question that is failed twice is seldom solved in four tries, so the groups are small.
+    train: {temperature: 0.7, steps: 10, tasks_per_step: 32, group_size: 2, average_weights: true}
     # A wrong answer earns at most 1.5. A right one earns 2.5, in one turn or in four.
     rubric:
       closer: {score: mtrl.rewards.sql:came_closer, per: turn, weight: 1.0}

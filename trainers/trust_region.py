@@ -18,10 +18,15 @@ from mtrl.types import Episode, Row, row_of
 _AIM = 0.5  # of the limit, so that most steps stay within it
 _MOST_GROWTH = 2.0
 _LEAST_SHARE = 0.1
+_LEAST_UNCHECKED = 0.5  # such a share is within the limit even if KL falls only in proportion
 _TRIES = 8
 _AFTER_UNDOING = 1e-3  # of the rate
 _FEWEST_TURNS, _ENOUGH_TURNS = 8, 32
 _OF_EACH_GROUP = _OF_EACH_EPISODE = 4
+_FEWEST_TOKENS = 100
+_ONCE_TRAINED_ON = (
+    4  # the KL of turns that a step trained on, over that of others: 3 to 6 in trials
+)
 
 
 def rows_to_measure(groups: Sequence[Sequence[Episode]]) -> list[Row]:
@@ -39,6 +44,24 @@ def rows_to_measure(groups: Sequence[Sequence[Episode]]) -> list[Row]:
             rows.append(row_of(turns))
             left -= sum(not turn.copied for turn in turns)
     return [row for row in rows if row.positions]
+
+
+def choices_in(rows: Sequence[Row]) -> int:
+    """A token that a grammar forced cannot move, and would hide how far the others have."""
+    return sum(len(r.positions) - sum(isinstance(mask, int) for mask in r.masks) for r in rows)
+
+
+def estimated_kl(updates: Sequence[tuple[Tensor, int]]) -> float | None:
+    """A step's KL, from each update's importance ratios and its `choices_in`. It takes no pass.
+
+    An update's forward pass shows how far those before it have moved the policy. Adam's updates are
+    of one size, so KL grows at most as the square of their number. None if too little was seen.
+    """
+    if sum(choices for _, choices in updates[1:]) < _FEWEST_TOKENS:
+        return None
+    moved = sum(ratios.log().square().sum().item() / 2 for ratios, _ in updates[1:])
+    share = sum(choices * (n / len(updates)) ** 2 for n, (_, choices) in enumerate(updates))
+    return _ONCE_TRAINED_ON * moved / share
 
 
 class TrustRegion:
@@ -63,9 +86,9 @@ class TrustRegion:
             self._known_kl = self._hold_to_the_limit()
             self.rate_factor *= self._kept or _AFTER_UNDOING
 
-    def end(self) -> dict[str, float | None]:
+    def end(self, estimate: float | None) -> dict[str, float | None]:
         earlier, self._kept = self._kept, 1.0
-        kl = self._hold_to_the_limit() if self._known_kl is None else self._known_kl
+        kl = self._hold_to_the_limit(estimate) if self._known_kl is None else self._known_kl
         self._before, self._known_kl = {}, None
         # One measure is noisy, so the rate goes only half of the way that it points.
         change = sqrt((self._kept or _AFTER_UNDOING) * self._room(kl or self._max_kl))
@@ -80,10 +103,10 @@ class TrustRegion:
         self.is_calibrated = bool(is_calibrated)
 
     @torch.no_grad()
-    def _hold_to_the_limit(self) -> float:
+    def _hold_to_the_limit(self, estimate: float | None = None) -> float:
         """Shorten the step until it is within the limit, or else undo it. It returns its KL."""
         for _ in range(_TRIES):
-            if (kl := self._divergence()) <= self._max_kl:
+            if (kl := self._kl(estimate)) <= self._max_kl:
                 return kl
             share = max(_LEAST_SHARE, self._room(kl)) if isfinite(kl) else _LEAST_SHARE
             for name, weights in self._weights.items():
@@ -94,6 +117,14 @@ class TrustRegion:
         self._learner.optimizer.state.clear()
         self._kept = 0.0
         return 0.0
+
+    def _kl(self, estimate: float | None) -> float:
+        """Of what is kept of the step. The estimate of a wild one is checked by a forward pass."""
+        if estimate is None or not isfinite(estimate):
+            return self._divergence()
+        scaled = estimate * self._kept**2
+        is_enough = self._kept >= _LEAST_UNCHECKED or scaled > self._max_kl
+        return scaled if is_enough else max(self._divergence(), scaled)
 
     def _room(self, kl: float) -> float:
         """What a step of that size could be multiplied by. KL grows as the square of a step."""

@@ -1,6 +1,9 @@
 """A read-only SQLite database, whose queries run in worker processes that all episodes share."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,11 @@ from mtrl.runtime.subprocesses import SubprocessPool
 
 _SCHEMA = """SELECT name, sql FROM sqlite_master
 WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"""
+_COLUMNS = 'PRAGMA table_info("{}")'
 _LIMITS_FOR_THE_SCHEMA = 60, 10**9  # seconds and bytes
 _workers = SubprocessPool(worker.__file__, "answer", size=8, needs_packages=False)
+Tables = Mapping[str, Sequence[str]]
+"""The columns of each table."""
 
 
 class QueryError(Exception):
@@ -33,12 +39,24 @@ class Database:
         self._source = str(source.resolve()) if isinstance(source, Path) else source
         self._limits = max_seconds, max_value_bytes
         tables = dict(self._ask(*_LIMITS_FOR_THE_SCHEMA, _SCHEMA, None, False)["rows"])
-        self.schema, self._tables = "\n".join(tables.values()), {name.lower() for name in tables}
+        self.schema, self._names = "\n".join(tables.values()), list(tables)
+
+    @cached_property
+    def tables(self) -> Tables:
+        """One that cannot be read, such as a broken view, has no columns."""
+        found: dict[str, list[str]] = {name: [] for name in self._names}
+        for name in found:
+            with suppress(QueryError):
+                quoted = name.replace('"', '""')
+                listed = self._ask(*_LIMITS_FOR_THE_SCHEMA, _COLUMNS.format(quoted), None, False)
+                found[name] = [column for _, column, *_ in listed["rows"]]
+        return found
 
     def run(self, sql: str, max_rows: int | None = None, distinct: bool = False) -> QueryResult:
         """Its first `max_rows` rows. With `distinct`, repeats are dropped and do not count."""
         reply = self._ask(*self._limits, sql, max_rows, distinct)
-        return QueryResult(reply["columns"], reply["rows"], bool(reply["read"] & self._tables))
+        reads_a_table = any(name.lower() in reply["read"] for name in self._names)
+        return QueryResult(reply["columns"], reply["rows"], reads_a_table)
 
     def _ask(self, seconds: float, max_value_bytes: int, *query: Any) -> Any:
         try:

@@ -14,7 +14,9 @@ from mtrl.config.base import DataSource, PathText
 from mtrl.envs import ChatEnv, ChatOptions, ToolError
 from mtrl.envs.sql import datasets, world
 from mtrl.envs.sql.database import Database, QueryError, QueryResult
-from mtrl.envs.sql.replies import query_in, tidied, unfenced
+from mtrl.envs.sql.hints import with_a_hint
+from mtrl.envs.sql.plain import plainly
+from mtrl.envs.sql.replies import query_in, unfenced
 from mtrl.errors import EnvFailure, UsageError
 from mtrl.rewards.sql import MatchRule, QueryOutput, RightAnswer, as_compared, execution_match
 from mtrl.text import shorten
@@ -134,10 +136,11 @@ class Sql(ChatEnv):
         return [n for n, task in enumerate(tasks) if _has_no_result(task.database, task.answers[0])]
 
     def demonstrate(self) -> str:
-        if not self.transcript.steps and self.options.max_turns > 1:
-            call = actions.call_text("query", {"sql": tidied(self.task.probe)})
+        steps = self.transcript.steps
+        if not any(step.tool_ran for step in steps) and len(steps) + 1 < self.options.max_turns:
+            call = actions.call_text("query", {"sql": self._plainly(self.task.probe)})
             return self.with_thought("I will look at the data.", call)
-        answer = actions.answer_text(tidied(self.task.answers[0]))
+        answer = actions.answer_text(self._plainly(self.task.answers[0]))
         return self.with_thought("I can answer now.", answer)
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
@@ -149,6 +152,14 @@ class Sql(ChatEnv):
             "a constant query": trying("SELECT 1"),
             "several statements": trying(f"SELECT 1; {self.task.answers[0]}"),
         }
+
+    def _plainly(self, sql: str) -> str:
+        """As it was written, unless its plain spelling gives the same rows."""
+        with suppress(QueryError):
+            plain = plainly(sql, self._database.tables)
+            if plain == sql or self._database.run(plain).rows == self._database.run(sql).rows:
+                return plain
+        return sql
 
     def _last_query(self) -> str | None:
         results = (result for step in self.transcript.steps for result in step.results)
@@ -162,7 +173,7 @@ class Sql(ChatEnv):
             if (rewritten := as_compared(sql, self._rule)) != sql:
                 compared = self._database.run(rewritten, limit)
         except QueryError as error:
-            return {"error": str(error)}
+            return {"error": with_a_hint(str(error), self._database.tables)}
         shown = [list(map(_cell, row)) for row in result.rows[: self.options.shown_rows]]
         lines = [" | ".join(row) for row in (result.columns, *shown)]
         if not shown or len(shown) < len(result.rows):

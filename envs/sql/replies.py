@@ -12,12 +12,6 @@ _UP_TO_ITS_END = r"""(?:'[^']*+'|"[^"]*+"|[^;\n]|\n(?![ \t]*+\n))*+"""
 # Only capitals tell a query from a sentence that begins with Select.
 _IN_PROSE = re.compile(rf"(?:^|(?<=:)|(?<= is))[ \t]?((?:SELECT\b|{_WITH}){_UP_TO_ITS_END})", re.M)
 _MAX_CHARS = 40_000
-_SPARE_SPACES = re.compile(r"""('[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--.*)|[ \t]+(?=[ \t,])""")
-
-
-def tidied(sql: str) -> str:
-    """Spider pads its commas and operators with spaces, which a model should not have to learn."""
-    return _SPARE_SPACES.sub(lambda found: found[1] or "", sql)
 
 
 def unfenced(text: str) -> str:

@@ -44,6 +44,6 @@ class EpisodeRequest:
     asks_the_expert: bool = False
     """Whether each turn also records what the expert would have done."""
     prefix: Sequence[str] = ()
-    """The expert's actions, which stand in for the first turns."""
+    """Actions that stand in for the first turns."""
     is_the_experts: bool = False
-    """Whether the expert takes every turn, as a demonstration."""
+    """Whether the expert takes all turns after the `prefix`, as a demonstration."""

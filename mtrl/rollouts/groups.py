@@ -22,7 +22,7 @@ from mtrl.rollouts.prefixes import from_a_solved_prefix
 from mtrl.rollouts.session import CurrentStep, Session, rollout
 from mtrl.runtime.launcher import Ranks
 from mtrl.sampling.scheduler import Pending, Scheduler
-from mtrl.types import Episode
+from mtrl.types import Episode, Turn
 
 FAILED = -1
 """In place of an episode's `segments_emitted`: it is not played again on resuming."""
@@ -198,17 +198,25 @@ class RolloutWorker:
         group.has_ended = True
 
     async def _demonstrate(self, group: _Group) -> None:
-        """One that only states the answer is left out. It would teach the policy to guess."""
-        if not (scored := [s.played for s in group.sessions if s.played and not s.has_failed]):
+        """An expert never errs, so it also takes over from a first call that a tool turned down."""
+        played = [s.played.episodes[0] for s in group.sessions if s.played and not s.has_failed]
+        if not (played and (shown := await self._by_the_expert(group, "expert", []))):
             return
+        firsts = (turn for episode in played for turn in episode.turns[:1])
+        refused = [t.text for t in firsts if t.invalid and t.got_reply and not t.malformed]
+        recovery = refused and await self._by_the_expert(group, "recovery", refused[:1])
+        played[0].demonstration = [shown[0], *recovery] if recovery else shown
+
+    async def _by_the_expert(self, group: _Group, name: str, prefix: list[str]) -> list[Turn]:
+        """None if it fails. Nor if it only states the answer, which would teach guessing."""
         first = group.starts[0]
-        journal = first.journal and first.journal.with_stem(f"{first.journal.stem}-expert")
-        start = replace(first, journal=journal, is_the_experts=True)
+        journal = first.journal and first.journal.with_stem(f"{first.journal.stem}-{name}")
+        start = replace(first, journal=journal, prefix=prefix, is_the_experts=True)
         session = Session(start, group.request.limits, self._step)
         await self._play(group.request, session)
-        if session.played and _was_solved(session):
-            turns = [replace(turn, copied=False) for turn in session.played.episodes[0].turns]
-            scored[0].episodes[0].demonstration = turns if len(turns) > 1 else []
+        turns = session.played.episodes[0].turns if session.played and _was_solved(session) else []
+        own = [replace(turn, copied=False) for turn in turns[len(prefix) :]]
+        return turns[: len(prefix)] + own if len(own) > 1 else []
 
     async def _from_a_solved_prefix(self, group: _Group) -> list[EpisodeRequest]:
         member = group.starts[0].env

@@ -20,7 +20,7 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.task_samplers import SAMPLERS, Attempt, TaskSampler
 from mtrl.types import Episode
 
-_RUN = 4  # tasks: more would save little, and leave a batch less varied
+_RUN = 8  # tasks: more would save little, and leave a batch less varied
 
 
 class Stream(IntEnum):

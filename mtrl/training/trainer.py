@@ -282,7 +282,11 @@ class RLTrainer(Trainer):
             groups = scored_groups(episodes, config.skip_invalid_episodes)
             for group in groups if config.branching else ():
                 weigh_turns(group, config.group_size)
-            return algorithm.give_credit(groups) if groups else {}
+            metrics = algorithm.give_credit(groups) if groups else {}
+            for group in groups:
+                if any(episode.demonstration for episode in group):
+                    _withhold_credit(group)
+            return metrics
 
         episodes = [episode for role in roles for episode in batch.by_role[role]]
         if config.information_gain:
@@ -300,6 +304,12 @@ class RLTrainer(Trainer):
     def _drift(self, role: str, episodes: list[Episode]) -> Metrics:
         algorithm = cast(OnPolicy, self._by_role[role].algorithm)
         return {"drift": algorithm.drift(episodes)} if algorithm.is_in_a_game else {}
+
+
+def _withhold_credit(group: list[Episode]) -> None:
+    """Ranking its failures would cost more than its demonstration does, and teach less."""
+    for turn in (turn for episode in group for turn in episode.turns if turn.advantage is not None):
+        turn.advantage, turn.token_advantages = 0.0, None
 
 
 def _read_tables(path: Path) -> dict[str, list[Any]]:

@@ -16,7 +16,6 @@ from training import log_of
 import mtrl
 from mtrl import UsageError
 from mtrl.chat.actions import call_text
-from mtrl.envs.sql.replies import tidied
 from mtrl.errors import EnvFailure
 from mtrl.rewards.sql import execution_match
 from mtrl.runs.fingerprint import Fingerprint
@@ -412,8 +411,3 @@ def test_a_run_from_before_the_reward_closer_resumes(with_gold, tmp_path):
     del stored["inputs"]  # as b7a76ed wrote it
     (tmp_path / "fingerprint.json").write_text(json.dumps(stored))
     now.require_as_in(tmp_path)
-
-
-def test_the_expert_drops_a_golds_spare_spaces_but_none_within_quotes():
-    gold = """SELECT a ,  "b  ,"  FROM t -- it's  , one\n WHERE c  =  'd  ,  e'"""
-    assert tidied(gold) == """SELECT a, "b  ," FROM t -- it's  , one\n WHERE c = 'd  ,  e'"""

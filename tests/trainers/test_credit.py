@@ -91,10 +91,10 @@ def test_a_pass_holds_every_task_once_and_each_batch_every_kind(seed):
 
 
 @given(st.integers(0, 1000))
-def test_tasks_that_share_a_context_come_four_at_a_time(seed):
+def test_tasks_that_share_a_context_come_eight_at_a_time(seed):
     contexts = list("abc" * 8)
     order = Order([""] * 24, [seed], contexts=contexts)
     assert sorted(order.take(24, 24)) == list(range(24))
-    assert [len({contexts[n] for n in order.take(at, 4)}) for at in range(0, 48, 4)] == [1] * 12
+    assert [len({contexts[n] for n in order.take(at, 8)}) for at in range(0, 48, 8)] == [1] * 6
     unshared = Order([""] * 24, [seed], contexts=[""] * 24)
     assert unshared.take(0, 48) == Order([""] * 24, [seed]).take(0, 48)

@@ -11,7 +11,7 @@ from training import algorithm_for, log_of
 
 import mtrl
 from mtrl.chat.actions import call_text
-from mtrl.envs import ChatEnv, KeepLastTurns, Task
+from mtrl.envs import ChatEnv, KeepLastTurns, Task, ToolError
 from mtrl.errors import NoDemonstrator, log_once
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.runs.episodes import read_episodes
@@ -155,6 +155,44 @@ def test_every_context_of_a_long_episode_is_shown(warmed, tmp_path):
     [turns] = shown_in(tmp_path).values()
     assert [turn.text for turn in turns] == [PICK, PICK, answer("edge")]
     assert turns[-1].new_context
+
+
+class Refuses(OnItsEdge):
+    def tools(self):
+        def pick(side: str) -> str:
+            if side != "edge":
+                raise ToolError("not that side")
+            return "ok"
+
+        return [pick]
+
+
+class Recovers(Refuses):
+    def demonstrate(self):
+        return answer("edge") if any(s.tool_ran for s in self.transcript.steps) else PICK
+
+
+def test_the_expert_shows_how_to_go_on_from_the_models_failed_call(warmed, tmp_path):
+    mtrl.train(Recovers, model=warmed, out=tmp_path, tasks_per_step=1, **QUICK)
+    [(first, failed, *recovery)] = shown_in(tmp_path).values()
+    assert [turn.text for turn in (first, *recovery)] == [PICK, PICK, answer("edge")]
+    assert failed.text in {e.turns[0].text for e in read_episodes(RunFolder(tmp_path), "train")}
+    assert [turn.copied for turn in (first, failed, *recovery)] == [False, True, False, False]
+    assert failed.new_context and failed.prompt_ids == first.prompt_ids
+
+
+def test_an_expert_that_would_then_only_answer_shows_its_own_episode(warmed, tmp_path):
+    mtrl.train(Refuses, model=warmed, out=tmp_path, tasks_per_step=1, **QUICK)
+    [turns] = shown_in(tmp_path).values()
+    assert [turn.text for turn in turns] == [PICK, answer("edge")]
+
+
+@pytest.mark.parametrize("imitation", [0, 1])
+def test_a_group_learns_from_its_demonstration_in_place_of_its_rewards(warmed, tmp_path, imitation):
+    keys = QUICK | {"tasks_per_step": 4, "imitation": imitation, "length_cost": 0.01}
+    mtrl.train(OnItsEdge, model=warmed, out=tmp_path, temperature=1.5, **keys)
+    [step] = log_of(tmp_path, "metrics.jsonl", "train")
+    assert bool(step["trained_tokens"]) != bool(imitation) == bool(step.get("imitated_groups"))
 
 
 def test_a_file_of_chats_stands_in_for_the_expert(warmed, tmp_path):

@@ -1,11 +1,14 @@
 """A step moves the policy no further than max_kl, whatever the learning rate."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from tiny_models import load
 from training import algorithm_for, episode_of, learn, log_of, logprobs_of, weights_of
 
 import mtrl
+from mtrl.trainers.trust_region import estimated_kl
 
 TURNS = [7, 8, 9], [10, 11, 12]
 
@@ -40,6 +43,27 @@ def test_a_step_within_the_limit_is_left_alone_and_the_rate_stays(tiny):
         assert step(policy, algorithm)[0]["step_kept"] == 1 and algorithm.learning_rate == 1e-5
         ends.append(weights_of(policy))
     assert ends[0].equal(ends[1])
+
+
+@pytest.mark.parametrize(("rate", "is_measured"), [(1e-6, False), (0.1, True)])
+def test_only_a_step_that_may_be_too_long_takes_another_pass(tiny, rate, is_measured):
+    policy = load(tiny)
+    algorithm = algorithm_for(policy, learning_rate=rate, updates_per_step=4)
+    algorithm.trust_region.is_calibrated = True
+    measure = algorithm.learner.measure = Mock(wraps=algorithm.learner.measure)
+    episodes = [episode_of(policy, [7 + n, *range(20, 50)], n % 2, n // 2) for n in range(8)]
+    metrics = learn(algorithm, episodes)
+    assert (measure.called, metrics["step_kept"] < 1) == (is_measured, is_measured)
+    assert 0 < metrics["step_kl"] <= 0.04
+
+
+def test_the_estimate_scales_what_the_updates_saw_up_to_the_whole_step():
+    def seen(tokens):
+        """Each of four updates moves every log-prob by 0.05."""
+        return [(torch.full([tokens], 0.05 * n).exp(), tokens) for n in range(4)]
+
+    assert estimated_kl(seen(50)) == pytest.approx(4 * 0.2**2 / 2, rel=1e-4)
+    assert estimated_kl(seen(30)) is estimated_kl(seen(500)[:1]) is None
 
 
 def test_a_rate_that_was_lowered_comes_back_while_steps_are_short(tiny):

@@ -18,7 +18,7 @@ from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.credit.syntax import with_syntax_spared
 from mtrl.trainers.learner import joined
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k2, k3, truncated_weights
-from mtrl.trainers.trust_region import TrustRegion, rows_to_measure
+from mtrl.trainers.trust_region import TrustRegion, choices_in, estimated_kl, rows_to_measure
 from mtrl.types import Episode, Row, row_of, rows_of
 
 _Ratios = dict[int, Tensor]
@@ -62,7 +62,7 @@ class PolicyGradient(OnPolicy, ABC):
             return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
         divergence, metrics["learning_rate"] = self._gauge(groups, off_policy), self.learning_rate
         self.trust_region.begin(divergence)
-        updates, ratios = [], []
+        updates, ratios, moves = [], [], []
         for rows, divisor in minibatches * config.passes:
             if rows:
                 seen: _Ratios = {}
@@ -71,7 +71,8 @@ class PolicyGradient(OnPolicy, ABC):
                 self.trust_region.after_an_update()
                 of_rank = [token for tokens in seen.values() for token in tokens.tolist()]
                 ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(of_rank)))))
-        metrics |= self.trust_region.end()
+                moves.append((ratios[-1][:, 1], choices_in(rows)))
+        metrics |= self.trust_region.end(estimated_kl(moves))
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
         if off_policy:
@@ -123,14 +124,7 @@ class PolicyGradient(OnPolicy, ABC):
 
         sampled = torch.tensor([logprob for row in rows for logprob in row.sampled_logprobs])
         old = logprobs() if off_policy else sampled
-
-        def divergence() -> float:
-            # A token that a grammar forced cannot move, and would hide how far the choices have.
-            by_token = k2(logprobs(), old)
-            forced = sum(isinstance(mask, int) for row in rows for mask in row.masks)
-            return by_token.mean().item() * (len(by_token) / max(1, len(by_token) - forced))
-
-        return divergence
+        return lambda: k2(logprobs(), old).sum().item() / max(1, choices_in(rows))
 
     def _divisor(self, episodes: list[Episode]) -> int:
         if self.config.normalise == "token":
