@@ -13,18 +13,16 @@ from mtrl.envs.sql.database import Tables
 _TOKEN = re.compile(
     r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]|--.*|/\*(?s:.*?)\*/|\w+|\s+|."""
 )
-_CLAUSES = {"SELECT", "FROM", "JOIN", "ON", "WHERE", "GROUP", "HAVING", "ORDER", "LIMIT"}
-_COMPOUNDS = {"UNION", "INTERSECT", "EXCEPT"}
 _KEYWORDS = {
-    *(*_CLAUSES, *_COMPOUNDS, "AS", "BY", "AND", "OR", "NOT", "IN", "LIKE", "BETWEEN"),
-    *("ASC", "DESC", "DISTINCT", "COUNT", "SUM", "AVG", "MIN", "MAX"),
+    *("SELECT", "FROM", "JOIN", "ON", "WHERE", "GROUP", "HAVING", "ORDER", "LIMIT", "AS", "BY"),
+    *("UNION", "INTERSECT", "EXCEPT", "AND", "OR", "NOT", "IN", "LIKE", "BETWEEN", "ASC", "DESC"),
+    *("DISTINCT", "COUNT", "SUM", "AVG", "MIN", "MAX"),
 }
 
 
 @dataclass
 class _Select:
     outer: "_Select | None"
-    clause: str = ""
     tables: dict[str, str] = field(default_factory=dict)
     """By the name that this SELECT calls each, in lower case."""
 
@@ -34,11 +32,10 @@ class _Word:
     space: str
     text: str
     select: _Select
-    clause: str
 
 
 def plainly(sql: str, tables: Tables) -> str:
-    """It has no aliases of tables, and names a column's table only in ON or where it must.
+    """Tables go by their names, names are spelled as in the schema, and texts take single quotes.
 
     This reads no grammar, so check that the result means the same. A self-join does not.
     """
@@ -58,9 +55,8 @@ def plainly(sql: str, tables: Tables) -> str:
         holders = [t for t in select.tables.values() if _bare(name) in columns[t]]
         if after == "." and (table := _table_called(name, select)):
             spelled = columns[table].get(column, words[n + 2].text)
-            owners = [t for t in select.tables.values() if _bare(column) in columns[t]]
-            is_clear = owners == [table] and word.clause != "ON"
-            word.text = spelled if is_clear else f"{table}.{spelled}"
+            is_alone = list(select.tables.values()) == [table]
+            word.text = spelled if is_alone else f"{table}.{spelled}"
             words[n + 1].text = words[n + 2].text = ""
         elif not word.text or before in ("from", "join", "."):
             continue
@@ -80,16 +76,13 @@ def _words(sql: str) -> Iterator[_Word]:
         if token.isspace() or token.startswith(("--", "/*")):
             space = " "
             continue
-        keyword = token.upper()
         if token == "(":
             nesting.append(nesting[-1])
         elif token == ")" and len(nesting) > 1:
             nesting.pop()
-        elif keyword == "SELECT":
+        elif token.upper() == "SELECT":
             nesting[-1] = _Select(nesting[-2] if len(nesting) > 1 else None)
-        select = nesting[-1]
-        select.clause = keyword if keyword in _CLAUSES else select.clause
-        yield _Word("" if token in ",)" or last == "(" else space, token, select, select.clause)
+        yield _Word("" if token in ",)" or last == "(" else space, token, nesting[-1])
         space, last = "", token
 
 

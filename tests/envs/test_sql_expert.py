@@ -21,6 +21,7 @@ CREATE VIEW broken AS SELECT x FROM gone;
 INSERT INTO Owners VALUES (1, 'Ann', 'a'), (2, 'Bo', 'b'), (3, 'Cy', 'c');
 INSERT INTO Pets VALUES (7, 'Rex', 'Dog', 1, 2001), (8, 'Tom', 'Cat', 2, 2002);"""
 TABLES = {"Owners": ["id", "Name"], "Pets": ["id", "PetType"]}
+WORDS = "select", "from", "join", "as", "on", "pets", "id", "t1", "--"
 JOINED = "FROM Owners JOIN Pets ON Owners.id = Pets.owner"
 
 
@@ -49,7 +50,7 @@ def first_query(env):
         (
             "SELECT T1.name, T2.pettype FROM owners AS T1 JOIN pets AS T2 ON T1.ID = T2.owner "
             'WHERE T2.pettype != "it\'s  ,"',
-            f"SELECT Owners.Name, PetType {JOINED} WHERE PetType != 'it''s  ,'",
+            f"SELECT Owners.Name, Pets.PetType {JOINED} WHERE Pets.PetType != 'it''s  ,'",
         ),
         (
             "SELECT T1.name FROM owners AS T1 EXCEPT SELECT T1.name FROM pets AS T1",
@@ -71,13 +72,7 @@ def test_a_gold_that_needs_its_aliases_stays_as_it_is(env_with):
     assert first_query(env_with(gold)) == gold
 
 
-@given(
-    st.lists(
-        st.sampled_from(
-            [*"(),.'\" ;", *["select", "from", "join", "as", "on", "pets", "id", "t1", "--"]]
-        )
-    )
-)
+@given(st.lists(st.sampled_from([*"(),.'\" ;", *WORDS])))
 def test_no_text_makes_the_speller_or_the_hint_raise(pieces):
     text = " ".join(pieces)
     assert "--" not in plainly(text.replace("'", "").replace('"', ""), TABLES)
