@@ -43,6 +43,7 @@ _DATA = {"hotpotqa": "hotpotqa/hotpot_dev_distractor_v1.json", "spider": "spider
 _SPIDER_RUN = {
     "temperature": registry.require("mtrl/sql").train["temperature"],
     "max_turn_tokens": 128,
+    "learning_rate": 2e-5,  # about where max_kl holds a run after its first step
 }
 WORKLOADS = {
     "default": Workload("mtrl/search-qa", 512, ("continuous-128", 2), _DEFAULT_RUN),

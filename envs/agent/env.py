@@ -18,7 +18,7 @@ from mtrl.envs.agent.endpoint import endpoint
 from mtrl.envs.agent.exchange import AgentExit, AgentSession, Exchange, ModelReply, Request
 from mtrl.envs.agent.runners import AgentRunner, FunctionRunner, ProgramRunner
 from mtrl.envs.agent.upstream import Upstream
-from mtrl.envs.agent.variables import variables_for
+from mtrl.envs.agent.variables import fields_with_answers, variables_for
 from mtrl.envs.core.chat_env import ChatEnv, GymStep, Info
 from mtrl.envs.core.options import ChatOptions, from_flag
 from mtrl.envs.core.spaces import observation_of
@@ -293,7 +293,8 @@ class Agent(ExchangeEnv):
         if self._agent:
             return FunctionRunner(self._agent, self.transcript.task, session, on_end)
         chosen, task = self.options, self.transcript.task
-        variables = variables_for(task, session, chosen.variables, chosen.shows_answers)
+        hidden = None if chosen.shows_answers else fields_with_answers(self.tasks)
+        variables = variables_for(task, session, chosen.variables, hidden)
         return ProgramRunner(chosen.command or (), variables, on_end)
 
     def demonstrate(self) -> str:

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from mtrl.envs.agent.exchange import AgentSession
@@ -21,12 +22,16 @@ _BASIC = re.compile(
 _NAMES_AN_ANSWER = re.compile(
     r"answer|solution|gold|expected|ground.?truth|(^|_)(label|target|reference)s?$", re.I
 )
+_TASKS_TO_COMPARE = 50
 
 
 def variables_for(
-    task: Task, session: AgentSession, named: Collection[str], shows_answers: bool
+    task: Task, session: AgentSession, named: Collection[str], hidden: Collection[str] | None
 ) -> dict[str, str]:
-    """The basic variables but no proxy's password, the `named` ones, and the task."""
+    """The basic variables but no proxy's password, the `named` ones, and the task.
+
+    With `hidden`, the task has no answers, and its info has none of those fields.
+    """
     if unset := [name for name in named if name not in os.environ]:
         raise SetupError(f"variables: the environment variable {unset[0]} is not set")
     variables = {k: v for k, v in os.environ.items() if _BASIC.fullmatch(k) and not _has_a_login(k)}
@@ -35,10 +40,10 @@ def variables_for(
         hosts = variables.get(name) or variables.get(name.swapcase())
         variables[name] = f"{hosts},127.0.0.1" if hosts else "127.0.0.1"
     told = {name: getattr(task, name) for name in ("id", "question", "kind", "messages")}
-    if shows_answers:
+    if hidden is None:
         told |= {"answers": task.answers, "info": task.info}
     else:
-        told["info"] = _without_answers(as_json(task.info), set(task.answers))
+        told["info"] = _without_answers(as_json(task.info), task, hidden)
     anthropic = {
         "ANTHROPIC_BASE_URL": session.anthropic_base_url,
         "ANTHROPIC_API_KEY": session.api_key,
@@ -56,13 +61,40 @@ def _has_a_login(name: str) -> bool:
     return name.lower().endswith("_proxy") and "@" in os.environ[name]
 
 
-def _without_answers(info: Any, answers: set[str]) -> Any:
+def fields_with_answers(tasks: Sequence[Task]) -> set[str]:
+    """Those of `info` that mostly hold the answer. In one task, a number may equal it by chance."""
+    some = tasks[:: max(1, len(tasks) // _TASKS_TO_COMPARE)]
+    counts = Counter(
+        name
+        for task in some
+        for name in {name for name, v in _fields(as_json(task.info)) if _is_the_answer(v, task)}
+    )
+    return {name for name, count in counts.items() if count > len(some) / 2}
+
+
+def _fields(info: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(info, dict):
+        yield from info.items()
+        yield from _fields(list(info.values()))
+    elif isinstance(info, list):
+        yield from (field for item in info for field in _fields(item))
+
+
+def _is_the_answer(value: Any, task: Task) -> bool:
+    """A list of choices is not, since it holds wrong answers too."""
+    if isinstance(value, list):
+        return bool(value) and all(_is_the_answer(item, task) for item in value)
+    return not {str(value), str(value).removesuffix(".0")}.isdisjoint(task.answers)
+
+
+def _without_answers(info: Any, task: Task, hidden: Collection[str]) -> Any:
     if isinstance(info, list):
-        return [_without_answers(item, answers) for item in info]
+        return [_without_answers(item, task, hidden) for item in info]
     if not isinstance(info, dict):
         return info
     return {
-        name: _without_answers(value, answers)
+        name: _without_answers(value, task, hidden)
         for name, value in info.items()
-        if not (_NAMES_AN_ANSWER.search(name) or (isinstance(value, str) and value in answers))
+        if not (name in hidden or _NAMES_AN_ANSWER.search(name))
+        and not (isinstance(value, str) and value in task.answers)
     }

@@ -77,7 +77,7 @@ def log_probabilities(logits: Tensor, temperature: float, allowed: Tensor | None
     return masked(scaled(logits, temperature), allowed).log_softmax(-1)
 
 
-def packed(masks: Sequence[Mask], vocabulary: int, device: torch.device) -> Tensor | None:
+def mask_bits(masks: Sequence[Mask], vocabulary: int, device: torch.device) -> Tensor | None:
     """[masks, bytes], with a bit for each token that is allowed. None if all of them are."""
     if all(mask is None for mask in masks):
         return None
@@ -123,7 +123,7 @@ class FlatEngine:
             logits = output.logits[0]
             if len(logits) == len(ids):  # the model ignores logits_to_keep
                 logits = logits[positions - 1]
-            allowed = packed(row.masks, logits.shape[1], ids.device)
+            allowed = mask_bits(row.masks, logits.shape[1], ids.device)
             logprobs = log_probabilities(logits, temperature, allowed)
             yield [row], logprobs.gather(1, ids[positions, None])[:, 0], len(ids)
 

@@ -102,7 +102,7 @@ def target_logprobs(
     targets: Tensor,
     allowed: Tensor | None = None,
 ) -> Tensor:
-    """`allowed` is a grammar's masks, as `packed` gives them."""
+    """`allowed` is a grammar's masks, as `mask_bits` gives them."""
     learns = torch.is_grad_enabled() and any(p.requires_grad for p in head.parameters())
     if type(head) is nn.Linear and not (learns or cap):
         return _by_slices(head, temperature, hidden, targets, allowed)

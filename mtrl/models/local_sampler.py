@@ -13,7 +13,7 @@ from torch import Tensor
 from mtrl.chat.grammars.masks import Matcher
 from mtrl.chat.renderers.base import Renderer
 from mtrl.models.drafting import NGramDrafter
-from mtrl.models.engine import Context, Decoder, masked, packed, scaled, upload
+from mtrl.models.engine import Context, Decoder, mask_bits, masked, scaled, upload
 from mtrl.models.tree.nodes import Ints
 from mtrl.sampling.sampler import Completion, Draw, SamplingParams, TurnWriter
 from mtrl.sampling.scheduler import Pending
@@ -146,7 +146,7 @@ class LocalSampler:
         share, temperature = np.array(uniforms, float), np.array(temperatures, float)
 
         logits = logits.cpu() if logits.is_mps else logits  # MPS has no float64
-        if (allowed := packed(masks, logits.shape[1], logits.device)) is not None:
+        if (allowed := mask_bits(masks, logits.shape[1], logits.device)) is not None:
             # Contexts that share a row of logits may be under different grammars.
             logits, row = masked(scaled(logits[row], 1), allowed), np.arange(len(row))
         size = max(1, (_LOGITS_ON_A_CPU if logits.is_cpu else _LOGITS_ELSEWHERE) // logits.shape[1])

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mtrl.models.fast_layers import ADAPTER, FusedLayer
 from mtrl.models.packing import PackedWeight, packed_weight_of
-from mtrl.models.products import is_plain_linear, packed, product
+from mtrl.models.products import in_kernel_layout, is_plain_linear, product
 
 _NOISE_ROWS = 61
 
@@ -35,7 +35,7 @@ class _MergedLinear(nn.Module):
             weight = first.new_empty(self.out_features, first.shape[1], dtype=dtype)
             for layer, part in zip(layers, weight.split(self._widths), strict=True):
                 _merge_into(part, layer)
-        self.weight, self.bias = packed(weight) if packs else weight, None
+        self.weight, self.bias = in_kernel_layout(weight) if packs else weight, None
         if any(layer.bias is not None for layer in layers):
             biases = [
                 first.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach()

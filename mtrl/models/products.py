@@ -68,7 +68,7 @@ def add_product(out: Tensor, x: Tensor, w: Tensor) -> None:
         out += product(x, w.float() if w.dtype == out.dtype == torch.bfloat16 else w)
 
 
-def packed(w: Tensor) -> Tensor:
+def in_kernel_layout(w: Tensor) -> Tensor:
     """For `product`: in the layout of its kernel, which for few rows is much of the work."""
     return torch.ops.mkldnn._reorder_linear_weight(w, _TYPICAL_ROWS) if _suits_onednn(w) else w
 

@@ -47,7 +47,9 @@ def test_files_arrive_with_their_modes_and_links_unless_they_are_there(tmp_path)
     (data / "make").write_text("echo hello")
     (data / "make").chmod(0o775)
     (data / "build").symlink_to("make")
-    package = shipping.packed(EnvRecipe("mtrl/terminal", {"data": str(data)}, {}), with_files=True)
+    package = shipping.package_of(
+        EnvRecipe("mtrl/terminal", {"data": str(data)}, {}), with_files=True
+    )
     assert shipping.unpacked(package).options == {"data": str(data)}
 
     (data / "make").write_text("another machine's file")
@@ -60,7 +62,7 @@ def test_files_that_are_too_large_to_send_must_be_there(tmp_path, monkeypatch):
     monkeypatch.setattr(shipping, "MOST_BYTES", 5)
     (corpus := tmp_path / "corpus.txt").write_text("Many passages.")
     recipe = EnvRecipe("mtrl/search-qa", {"corpus": str(corpus)}, {})
-    package = shipping.packed(recipe, with_files=True)
+    package = shipping.package_of(recipe, with_files=True)
     assert shipping.unpacked(package) == recipe
     corpus.unlink()
     with pytest.raises(UsageError, match="too large to send"):

@@ -141,6 +141,22 @@ def test_a_program_sees_no_answer_and_no_secret_and_is_scored_all_the_same(monke
     assert json.loads(seen["variables"]["MTRL_TASK"])["answers"] == ["Bute"]
 
 
+def test_a_column_that_repeats_the_answer_is_hidden_but_not_one_that_equals_it_by_chance():
+    Path("agent.py").write_text(SHELL)
+    rows = [
+        {"question": f"Twice {n}?", "answer": str(2 * n), "n": n, "y": 2.0 * n}
+        | {"more": {"all": [str(2 * n)], "choices": ["1", str(2 * n)]}}
+        for n in range(5)
+    ]
+    with gym.make(
+        "mtrl/agent", command=[sys.executable, "agent.py"], data=rows, split="all"
+    ) as env:
+        tasks = [task.question for task in env.unwrapped.tasks]
+        chat, _ = env.reset(options={"task": tasks.index("Twice 0?")})
+    told = json.loads(json.loads(chat[0]["content"])["variables"]["MTRL_TASK"])
+    assert told["info"] == {"n": 0, "more": {"choices": ["1", "0"]}}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
 def test_a_programs_daemon_ends_with_its_episode():
     pid = run_the_program("Bute")[0]["pid"]

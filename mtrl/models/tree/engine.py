@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mtrl.models.engine import Outputs, packed
+from mtrl.models.engine import Outputs, mask_bits
 from mtrl.models.head import scale_and_cap, target_logprobs
 from mtrl.models.tree.attention import (
     BlockAttention,
@@ -165,7 +165,7 @@ def _under_masks(
     if all(mask is None for mask in masks):
         return logprobs(hidden, targets)
     free = [n for n, mask in enumerate(masks) if not isinstance(mask, int)] or [0]
-    allowed = packed([masks[n] for n in free], width, hidden.device)
+    allowed = mask_bits([masks[n] for n in free], width, hidden.device)
     found = logprobs(hidden[free], targets[free], allowed)
     return found.new_zeros(len(masks)).index_put((targets.new_tensor(free),), found)
 

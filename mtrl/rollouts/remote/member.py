@@ -11,7 +11,7 @@ from mtrl.rollouts.recipes import EnvRecipe
 from mtrl.rollouts.remote.cluster import actors_on
 from mtrl.rollouts.remote.host import RemoteHost
 from mtrl.rollouts.remote.placement import Placement
-from mtrl.rollouts.remote.shipping import packed
+from mtrl.rollouts.remote.shipping import package_of
 from mtrl.rollouts.remote.worker import digest_of
 
 
@@ -37,7 +37,7 @@ class RemoteMember(Member):
     @cached_property
     def _placement(self) -> Placement:
         """Ray starts with the first episode, since many pools are made only for their tasks."""
-        package = packed(cast(EnvRecipe, self.make), with_files=bool(self._address))
+        package = package_of(cast(EnvRecipe, self.make), with_files=bool(self._address))
         actors = self._stack.enter_context(actors_on(self._count, self._address))
         if self.env.max_parallel:  # a service's limits are counted within one process
             actors = actors[:1]

@@ -42,7 +42,7 @@ def modules_to_ship() -> list[str]:
     return sorted(paths)
 
 
-def packed(recipe: EnvRecipe, with_files: bool) -> bytes:
+def package_of(recipe: EnvRecipe, with_files: bool) -> bytes:
     """The bundles of registry files go along, since one environment may make another."""
     bundles = {n: b for n, b in registry.BUNDLES.items() if not b._is_from_python}
     bundles[recipe.name] = registry.BUNDLES[recipe.name]
