@@ -87,7 +87,7 @@ def _words(sql: str) -> Iterator[_Word]:
 
 
 def _table_called(name: str, select: _Select | None) -> str | None:
-    return select and (select.tables.get(name) or _table_called(name, select.outer))
+    return select.tables.get(name) or _table_called(name, select.outer) if select else None
 
 
 def _bare(name: str) -> str:
