@@ -1,7 +1,7 @@
 """The size of a step, set by how far the policy really moves.
 
 One learning rate moves two models by very different amounts, and one model by different amounts
-from step to step. So each step is measured, and one that went too far is taken back in part.
+from step to step. So each step is sized up, and one that went too far is taken back in part.
 """
 
 from collections.abc import Callable, Sequence

@@ -208,7 +208,7 @@ class RolloutWorker:
         played[0].demonstration = [shown[0], *recovery] if recovery else shown
 
     async def _by_the_expert(self, group: _Group, name: str, prefix: list[str]) -> list[Turn]:
-        """None if it fails. Nor if it only states the answer, which would teach guessing."""
+        """No turns if it fails, or only states the answer, which would teach guessing."""
         first = group.starts[0]
         journal = first.journal and first.journal.with_stem(f"{first.journal.stem}-{name}")
         start = replace(first, journal=journal, prefix=prefix, is_the_experts=True)
