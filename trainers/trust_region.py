@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mtrl.models.loading import load_tensors
+from mtrl.runtime.launcher import Ranks
 from mtrl.trainers.learner import Learner
 from mtrl.types import Episode, Row, row_of
 
@@ -24,9 +25,7 @@ _AFTER_UNDOING = 1e-3  # of the rate
 _FEWEST_TURNS, _ENOUGH_TURNS = 8, 32
 _OF_EACH_GROUP = _OF_EACH_EPISODE = 4
 _FEWEST_TOKENS = 100
-_ONCE_TRAINED_ON = (
-    4  # the KL of turns that a step trained on, over that of others: 3 to 6 in trials
-)
+_ONCE_TRAINED_ON = 4  # the KL of turns that a step trained on, over that of other turns
 
 
 def rows_to_measure(groups: Sequence[Sequence[Episode]]) -> list[Row]:
@@ -46,9 +45,13 @@ def rows_to_measure(groups: Sequence[Sequence[Episode]]) -> list[Row]:
     return [row for row in rows if row.positions]
 
 
-def choices_in(rows: Sequence[Row]) -> int:
-    """A token that a grammar forced cannot move, and would hide how far the others have."""
-    return sum(len(r.positions) - sum(isinstance(mask, int) for mask in r.masks) for r in rows)
+def choices_in(rows: Sequence[Row], ranks: Ranks) -> int:
+    """A token that a grammar forced cannot move, and would hide how far the others have.
+
+    A row has its masks only on the rank that computed it, and all ranks must agree on the step.
+    """
+    forced = sum(isinstance(mask, int) for row in rows for mask in row.masks)
+    return sum(len(row.positions) for row in rows) - sum(ranks.gather(forced))
 
 
 def estimated_kl(updates: Sequence[tuple[Tensor, int]]) -> float | None:

@@ -8,7 +8,8 @@ from tiny_models import load
 from training import algorithm_for, episode_of, learn, log_of, logprobs_of, weights_of
 
 import mtrl
-from mtrl.trainers.trust_region import estimated_kl
+from mtrl.trainers.trust_region import choices_in, estimated_kl
+from mtrl.types import Row
 
 TURNS = [7, 8, 9], [10, 11, 12]
 
@@ -64,6 +65,11 @@ def test_the_estimate_scales_what_the_updates_saw_up_to_the_whole_step():
 
     assert estimated_kl(seen(50)) == pytest.approx(4 * 0.2**2 / 2, rel=1e-4)
     assert estimated_kl(seen(30)) is estimated_kl(seen(500)[:1]) is None
+
+
+def test_every_rank_discounts_the_forced_tokens_of_all_ranks():
+    own, other = Row([1, 2, 3], [1, 2], masks=[7, None]), Row([1, 2, 3, 4], [1, 2, 3])
+    assert choices_in([own, other], Mock(gather=lambda forced: [forced, 2])) == 2
 
 
 def test_a_rate_that_was_lowered_comes_back_while_steps_are_short(tiny):

@@ -71,7 +71,7 @@ class PolicyGradient(OnPolicy, ABC):
                 self.trust_region.after_an_update()
                 of_rank = [token for tokens in seen.values() for token in tokens.tolist()]
                 ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(of_rank)))))
-                moves.append((ratios[-1][:, 1], choices_in(rows)))
+                moves.append((ratios[-1][:, 1], choices_in(rows, self.policy.ranks)))
         metrics |= self.trust_region.end(estimated_kl(moves))
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
@@ -124,7 +124,11 @@ class PolicyGradient(OnPolicy, ABC):
 
         sampled = torch.tensor([logprob for row in rows for logprob in row.sampled_logprobs])
         old = logprobs() if off_policy else sampled
-        return lambda: k2(logprobs(), old).sum().item() / max(1, choices_in(rows))
+
+        def divergence() -> float:
+            return k2(logprobs(), old).sum().item() / max(1, choices_in(rows, self.policy.ranks))
+
+        return divergence
 
     def _divisor(self, episodes: list[Episode]) -> int:
         if self.config.normalise == "token":
