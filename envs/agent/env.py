@@ -7,6 +7,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from time import monotonic
 from typing import Annotated, Any, ClassVar, cast
 
@@ -293,9 +294,13 @@ class Agent(ExchangeEnv):
         if self._agent:
             return FunctionRunner(self._agent, self.transcript.task, session, on_end)
         chosen, task = self.options, self.transcript.task
-        hidden = None if chosen.shows_answers else fields_with_answers(self.tasks)
+        hidden = None if chosen.shows_answers else self._fields_with_answers
         variables = variables_for(task, session, chosen.variables, hidden)
         return ProgramRunner(chosen.command or (), variables, on_end)
+
+    @cached_property
+    def _fields_with_answers(self) -> set[str]:
+        return fields_with_answers(self.tasks)
 
     def demonstrate(self) -> str:
         return str(self._expert(self.transcript)) if self._expert else super().demonstrate()
