@@ -1,4 +1,4 @@
-"""RL beside the warm-up alone and SFT in the same time: python -m benchmarks.beside_sft STUDY OUT
+"""The default run beside SFT in the same time: python -m benchmarks.beside_sft STUDY OUT
 
 Time is the processor's, so that other work on the machine does not change the comparison.
 Run it again with the same OUT to go on after an interruption.
@@ -17,6 +17,7 @@ from typing import Any, cast
 import gymnasium as gym
 
 from benchmarks.speed.jobs import SMOLLM2
+from mtrl.config.commands import TINY
 from mtrl.envs import ChatEnv
 from mtrl.evaluation.scores import by_name
 from mtrl.evaluation.stats import bootstrap_interval
@@ -27,22 +28,14 @@ from mtrl.runtime.progress import Progress
 from mtrl.training.api import open_run
 
 Keys = dict[str, Any]
-_SHARED = {"model": SMOLLM2, "trainer": "mt-grpo-paper", "max_kl": 1000}
-_GAMES = {"eval_episodes": 100, "max_turn_tokens": 24}
+_GAMES = {"model": SMOLLM2, "eval_episodes": 100, "max_turn_tokens": 24}
 _SMALL = _GAMES | {"options": {"train_games": 240}}
 _LARGE = _GAMES | {"options": {"rooms": 4, "objects": 6, "quest_length": 8, "train_games": 240}}
-_XQUAD = {"options": {"top_k": 1}, "eval_episodes": 190, "warmup": 96, "max_turn_tokens": 96}
-_XQUAD |= {"scale_rewards": False, "turn_coef": 4}
-_MORE_ANSWERS = {
-    "trainer": "mt-grpo",
-    "branching": True,
-    "group_size": 12,
-    "weights": {"f1": 1.0},
-    "learning_rate": 3e-4,
-}
+_XQUAD = {"model": SMOLLM2, "options": {"top_k": 1}, "eval_episodes": 190, "max_turn_tokens": 96}
 STUDIES: dict[str, tuple[str, Keys]] = {
+    "built-in": ("mtrl/search-qa", {"model": TINY, "eval_episodes": 400}),
+    "spider": ("mtrl/sql", {}),
     "xquad": ("mtrl/search-qa", _XQUAD),
-    "xquad-long": ("mtrl/search-qa", _XQUAD | _MORE_ANSWERS | {"steps": 72}),
     "w2-o3-q4": ("mtrl/textworld", _SMALL | {"warmup": 240, "steps": 16}),
     "w2-o3-q4-few": ("mtrl/textworld", _SMALL | {"max_demos": 32, "warmup": 96, "steps": 10}),
     "w4-o6-q8": ("mtrl/textworld", _LARGE | {"warmup": 240, "steps": 16}),
@@ -53,14 +46,13 @@ _RANDOM_EPISODES = 3
 class Stopwatch(Progress):
     """It runs during the steps after the warm-up."""
 
-    def __init__(self, trainer: str):
-        self._trainer, self._started, self.seconds = trainer, 0.0, 0.0
+    trainer, seconds, _started = "", 0.0, 0.0
 
     @contextmanager
     def bar(
         self, title: str, total: int, done: int = 0, at_once: int = 1
     ) -> Iterator[Callable[..., None]]:
-        if title == self._trainer:
+        if title == self.trainer:
             self._started = process_time()
         yield lambda units=1: None
 
@@ -72,14 +64,18 @@ def train(env: str, keys: Keys, out: Path, after: Path | None = None, seconds: f
     """It returns the seconds of its steps. With `after`, it goes on from that run's warm-up."""
     record = out.with_name(f"{out.name}.seconds")
     if not record.is_file():
-        watch = Stopwatch(keys["trainer"])
+        watch = Stopwatch()
         if after:
             checkpoints = Checkpoints(RunFolder(after))
             state = checkpoints.latest_state()
-            keys = keys | {"model": str(checkpoints.warmed_up(state)), "warmup": 0}
+            start = {"model": str(checkpoints.warmed_up(state))} if state.warmup_steps else {}
+            keys = keys | start | {"warmup": 0}
         if (out / "checkpoints").is_dir() and Checkpoints(RunFolder(out)).latest_state().steps:
             raise SystemExit(f"{out} was interrupted while it was being timed; remove it")
-        with open_run(env, keys, out, resume=out.exists(), progress=watch) as loop:
+        with open_run(
+            env, keys, out, resume=out.exists(), progress=watch, is_alone=not after
+        ) as loop:
+            watch.trainer = loop.record.trainer.config.trainer
             if after:
                 loop.adopt_score("base", state.scores["warmup"], state.solved["warmup"])
                 loop.callbacks = [lambda _: watch.seconds < seconds]
@@ -130,7 +126,7 @@ def main() -> None:
     parser.add_argument("--keys", type=json.loads, default={}, help="more settings, as JSON")
     arguments = parser.parse_args()
     env, keys = STUDIES[arguments.study]
-    keys, rl = _SHARED | keys | arguments.keys, arguments.out / "rl"
+    keys, rl = keys | arguments.keys, arguments.out / "rl"
     arguments.out.mkdir(parents=True, exist_ok=True)
     if env == "mtrl/textworld":
         print(f"random policy | {random_policy(env, keys['options'], 100):.1%}", flush=True)
@@ -142,14 +138,14 @@ def main() -> None:
     warm = scores(rl, "warmup") or scores(rl, "base")
     print_row("before the warm-up", scores(rl, "base"), warm)
     print_row("the warm-up alone", warm, warm)
-    print_row("RL", scores(rl, "final"), warm, seconds)
+    print_row("the default", scores(rl, "final"), warm, seconds)
     # With another seed it sees other demonstrations, unless max_demos holds it to the same few.
     sft = keys | {"trainer": "sft", "steps": 10**6, "seed": keys.get("seed", 0) + 1}
     title = "sft-same-demos" if keys.get("max_demos") else "sft-more-demos"
     spent = train(env, sft, arguments.out / title, after=rl, seconds=seconds)
     imitated = scores(arguments.out / title, "final")
     print_row(title, imitated, warm, spent)
-    print_row("RL, measured against that SFT", scores(rl, "final"), imitated, seconds)
+    print_row("the default, measured against that SFT", scores(rl, "final"), imitated, seconds)
 
 
 if __name__ == "__main__":

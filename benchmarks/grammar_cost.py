@@ -71,7 +71,7 @@ def take_step(env: str, config: TrainConfig, policy: Policy, number: int) -> tup
     masks._shared.cache_clear()  # or the replay would find the masks of the recording
     with pool_of(env, config, "train") as envs, patch("mtrl.models.policy.LocalSampler", Replaying):
         algorithm, started = MTGRPO(config, policy), process_time()
-        episodes = Collector(config, envs, LocalInference({"": policy})).batch(number)
+        episodes = Collector(config, envs, LocalInference({"": policy})).batch(number).episodes
         algorithm.give_credit(scored_groups(episodes))
         algorithm.update(episodes)
         turns = [(turn.ids, turn.advantage) for episode in episodes for turn in episode.turns]

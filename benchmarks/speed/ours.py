@@ -27,7 +27,7 @@ def step(env: str, config: TrainConfig) -> dict[str, Any]:
         _do_what_a_run_does_once(algorithm)
         meter = Meter(policy.model, policy.bf16 or policy.narrow)
         meter.start()
-        episodes = collector.batch(0)
+        episodes = collector.batch(0).episodes
         meter.sampled()
         algorithm.give_credit(scored_groups(episodes))
         metrics = algorithm.update(episodes)

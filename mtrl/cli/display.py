@@ -80,11 +80,11 @@ def show_training(result: Mapping[str, Any]) -> None:
         out.print(f"The model is that of step {result['chosen_step']}, the best on validation.")
     if gain := gain_text(result):
         out.print(gain)
-    if (imitated := result["imitated"])["groups"]:
+    if (imitated := result["imitated"])["tokens"]:
         share = imitated["tokens"] / (imitated["tokens"] + result["tokens"])
         out.print(
-            f"In {imitated['groups']:,} groups that failed, the model also imitated a "
-            f"demonstration. Those were {share:.0%} of the tokens."
+            f"The model also imitated demonstrations, {imitated['groups']:,} of them for groups "
+            f"that failed. They were {share:.0%} of the tokens."
         )
     _show_judging(result)
     folder = Path(result["out"])

@@ -34,7 +34,7 @@ class RolloutSettings(BatchSettings):
     branching: bool = False
     """Start most of a group's episodes in the middle of another, to compare single turns."""
     imitation: float | None = Field(None, ge=0)
-    """A failed group imitates the expert, at this share of sft's rate: in mt-grpo 1, else 0."""
+    """Beside RL, imitate demonstrations at this share of sft's rate: in mt-grpo 1, else 0."""
     solved_prefixes: bool = False
     """If a whole group fails, roll it out again after the first turns of the expert's solution."""
     segment_turns: int | None = Field(None, ge=1)

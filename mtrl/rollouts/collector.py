@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +20,7 @@ from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Stream, TaskSource
 from mtrl.runtime.background import in_background
 from mtrl.runtime.launcher import ALONE, Ranks
-from mtrl.types import AGENT, Episode, unaided
+from mtrl.types import AGENT, Episode, Turn, unaided
 
 _SHORT_EPISODE = 32  # turns, up to which an episode is quicker to play again than to journal
 
@@ -60,6 +60,20 @@ class InFlightGroup:
     """For each of its episodes, the segments that were handed over. None if the place is free."""
 
 
+@dataclass(frozen=True)
+class Collected:
+    episodes: list[Episode]
+    demonstrations: list[list[Turn]]
+    """Of other tasks than those of the episodes."""
+
+
+@dataclass(frozen=True)
+class _Played:
+    requests: list[GroupRequest]
+    results: list[GroupResult]
+    demonstrations: list[list[Turn]] = field(default_factory=list)
+
+
 class Collector:
     """A step's requests follow from its number, the groups `in_flight` and the `tasks.history`."""
 
@@ -85,32 +99,31 @@ class Collector:
         self.tasks = TaskSource(envs, config.seed, set_aside, config.task_sampler)
         runs_ahead = inference.can_run_ahead and not (config.segment_turns or config.partner_pool)
         self.max_staleness = config.max_staleness if runs_ahead else 0
-        self._ahead: dict[int, tuple[list[GroupRequest], Future[list[GroupResult]]]] = {}
+        self._ahead: dict[int, Future[_Played]] = {}
         places = config.tasks_per_step if config.segment_turns else 0
         self.in_flight = [InFlightGroup() for _ in range(places)]
         self._worker: RolloutWorker | None = None
 
-    def batch(self, step: int, name: str = "") -> list[Episode]:
+    def batch(self, step: int, name: str = "") -> Collected:
         """A step's episodes or segments. If a step takes several batches, each has a `name`."""
         self.inference.sync(step)
         if self.in_flight:
-            requests, results = self._next_segments(step)
+            played = self._next_segments(step)
         elif self.max_staleness:
-            requests, results = self.inference.ranks.once(partial(self._run_ahead, step))
+            played = self.inference.ranks.once(partial(self._run_ahead, step))
         else:
-            requests = self._requests(step, name)
-            share = partial(_play_share, requests, self.envs, self.inference, step)
-            results = _from_all_ranks(self.inference, share)
-        episodes = _episodes_of(results)
-        for request, result in zip(requests, results, strict=True):
-            if self._imitation:
+            played = self._play_a_step(step, self._requests(step, name))
+        requests, episodes, shown = played.requests, _episodes_of(played.results), []
+        if self._imitation:
+            for request, result in zip(requests, played.results, strict=True):
                 self._imitation.add_a_stored_chat(result.episodes, request.task)
+            shown = played.demonstrations + self._imitation.further_chats(step, episodes)
         if self.tasks.sampler:
             role, *others = self.inference.digests or [""]  # in a game, the role that begins counts
             counted = [e for e in unaided(episodes) if e.role == role or not others]
             ended = {r.group: r.task for r in requests if r.group not in self.open_groups}
             self.tasks.record(step, ended, counted)
-        return unless_all_failed(episodes)
+        return Collected(unless_all_failed(episodes), [turns for turns in shown if turns])
 
     def play(
         self, requests: Sequence[GroupRequest], envs: EnvPool, on_finished: OnFinished
@@ -165,29 +178,45 @@ class Collector:
         tasks = self.tasks.take(step * count, count, step - self.max_staleness)
         return [self._request(group, task, [step], journal) for group, task in enumerate(tasks)]
 
-    def _run_ahead(self, step: int) -> tuple[list[GroupRequest], list[GroupResult]]:
+    def _play_a_step(self, step: int, requests: list[GroupRequest], alone: bool = False) -> _Played:
+        """The groups, and then the expert on as many further tasks as their failures call for."""
+
+        def play_all(these: list[GroupRequest]) -> list[GroupResult]:
+            share = partial(_play_share, these, self.envs, self.inference, step)
+            return share(ALONE) if alone else _from_all_ranks(self.inference, share)
+
+        results = play_all(requests)
+        episodes = [episode for result in results for episode in result.episodes]
+        tasks = self._imitation.further_tasks(step, episodes) if self._imitation else []
+        further = [
+            replace(self._request(number, task, [step], f"step-{step}"), is_the_experts=True)
+            for number, task in enumerate(tasks, len(requests))
+        ]
+        shown = play_all(further) if further else []
+        return _Played(requests, results, [result.demonstration for result in shown])
+
+    def _run_ahead(self, step: int) -> _Played:
         """Batches play one at a time, each on the latest weights, while the trainer learns."""
 
         def play_after(
-            earlier: list[Future[list[GroupResult]]], requests: list[GroupRequest], number: int
-        ) -> list[GroupResult]:
+            earlier: list[Future[_Played]], requests: list[GroupRequest], number: int
+        ) -> _Played:
             wait(earlier)
-            return _play_share(requests, self.envs, self.inference, number, ALONE)
+            return self._play_a_step(number, requests, alone=True)
 
         reach = step + self.max_staleness + 1
         for number in range(step, min(reach, self._config.step_limit or reach)):
             if number not in self._ahead:
-                earlier, requests = [f for _, f in self._ahead.values()], self._requests(number)
-                self._ahead[number] = requests, in_background(play_after, earlier, requests, number)
-        requests, future = self._ahead[step]
-        results = future.result()
+                earlier, requests = list(self._ahead.values()), self._requests(number)
+                self._ahead[number] = in_background(play_after, earlier, requests, number)
+        played = self._ahead[step].result()
         del self._ahead[step]
-        return requests, results
+        return played
 
     def _wait_for_batches_ahead(self) -> None:
-        wait(future for _, future in self._ahead.values())
+        wait(self._ahead.values())
 
-    def _next_segments(self, step: int) -> tuple[list[GroupRequest], list[GroupResult]]:
+    def _next_segments(self, step: int) -> _Played:
         """Every rank refills the places alike, and then learns how far the others' have come."""
         free = [place for place in self.in_flight if place.segments_emitted is None]
         first = self._newest_group + 1
@@ -210,7 +239,7 @@ class Collector:
         results = {result.group: result for result in _from_all_ranks(self.inference, advance)}
         for place in self.in_flight:
             place.segments_emitted = results[place.group].segments_emitted
-        return requests, [results[place.group] for place in self.in_flight]
+        return _Played(requests, [results[place.group] for place in self.in_flight])
 
 
 def _play_share(

@@ -48,6 +48,7 @@ class Demonstrations:
         self._env, self._seed, self._chats, self._seconds = env, seed, None, seconds
         tasks = cast(ChatEnv, env.unwrapped).tasks
         kinds = [task.kind for task in tasks]
+        contexts = [] if source or most else [task.shared_context for task in tasks]
         self.questions: set[bytes] = set()
         """The keys of the tasks that a file's or a run's chats answer."""
         self.tools = tools or cast(ChatEnv, env.unwrapped).tool_schemas()
@@ -63,7 +64,8 @@ class Demonstrations:
             if left_out := len(chats) - len(self._chats):
                 warn_once(f"Warning: left out {left_out:,} chats that ask a held-out question.")
             kinds = [""] * len(self._chats)
-        self._order = Order(kinds, [seed, Stream.DEMONSTRATIONS], () if source else set_aside)
+        seeds = [seed, Stream.DEMONSTRATIONS]
+        self._order = Order(kinds, seeds, () if source else set_aside, contexts)
         self.distinct = min(len(self._order.items), most or len(kinds))
         self._few = self._order.take(0, self.distinct) if most else []
 
@@ -85,12 +87,12 @@ class Demonstrations:
         usable = self._few or range(len(self._chats))
         return {key: index for index in usable for key in _keys_of_a_chat(self._chats[index])}
 
+    def tasks_at(self, start: int, count: int) -> list[tuple[int, int]]:
+        """What the expert would demonstrate at those places, as numbers of a part and its task."""
+        return [(0, task) for task, _ in self._picks(start, count)]
+
     def take(self, start: int, count: int) -> list[Conversation]:
-        if self._few:
-            places = (divmod(place, len(self._few)) for place in range(start, start + count))
-            picks = [(self._few[place], repeat) for repeat, place in places]
-        else:
-            picks = [(index, 0) for index in self._order.take(start, count)]
+        picks = self._picks(start, count)
         if self._chats is not None:
             chats = [self._as_a_plain_chat(self._chats[index]) for index, _ in picks]
         else:
@@ -102,6 +104,13 @@ class Demonstrations:
         """Whether the episodes of `max_demos` have several contexts, which repeats draw from."""
         count = len(self._few)
         return self.take(0, count) != self.take(count, count)
+
+    def _picks(self, start: int, count: int) -> list[tuple[int, int]]:
+        """Each with how often it has come before, if it is one of a few."""
+        if not self._few:
+            return [(index, 0) for index in self._order.take(start, count)]
+        places = (divmod(place, len(self._few)) for place in range(start, start + count))
+        return [(self._few[place], repeat) for repeat, place in places]
 
     def _demonstrate_in_time(self, task: int, repeat: int) -> Conversation:
         if self._seconds is None:
@@ -149,6 +158,10 @@ class MixedDemonstrations:
     def __init__(self, parts: Sequence[Demonstrations], shares: Sequence[float]):
         self.parts, self._interleaving = parts, Interleaving(shares)
         self.distinct, self.questions = sum(part.distinct for part in parts), set[bytes]()
+
+    def tasks_at(self, start: int, count: int) -> list[tuple[int, int]]:
+        places = self._interleaving.take(start, count)
+        return [(part, self.parts[part].tasks_at(index, 1)[0][1]) for part, index in places]
 
     def take(self, start: int, count: int) -> list[Conversation]:
         places = self._interleaving.take(start, count)

@@ -49,6 +49,8 @@ class GroupRequest:
     """To resume a group: for each episode, the segments that are only replayed."""
     imitates: bool = False
     """Whether the expert demonstrates the task if no episode solves it."""
+    is_the_experts: bool = False
+    """Whether it asks only for a demonstration, and for no episodes of the policy."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class GroupResult:
     """Whole episodes, or their latest segments. Those that failed are among them."""
     segments_emitted: list[int] | None = None
     """What a request needs to resume the group from here. None once it has ended."""
+    demonstration: list[Turn] = field(default_factory=list)
+    """If the request `is_the_experts`, and the expert solved the task."""
 
 
 def requests_for(
@@ -73,6 +77,7 @@ class _Group:
     starts: Sequence[EpisodeRequest]
     sessions: list[Session] = field(default_factory=list)
     has_ended: bool = False
+    demonstration: list[Turn] = field(default_factory=list)
 
     @property
     def is_ready(self) -> bool:
@@ -94,7 +99,7 @@ class _Group:
         episodes = [episode for played in rollouts for episode in played.episodes]
         if self.has_ended:
             put_crashes_last([session.last for session in self.sessions if session.last])
-            return GroupResult(self.request.group, episodes)
+            return GroupResult(self.request.group, episodes, demonstration=self.demonstration)
         counts = [start.segments_emitted for start in self.starts]
         for session in self.sessions:
             handed_over = session.segments_emitted - bool(session.played)
@@ -129,7 +134,8 @@ class RolloutWorker:
         """A request for a group that is being played already changes nothing."""
         if all(group.request.group != request.group for group in self._playing):
             self._playing.append(group := _Group(request, self._starts_of(request)))
-            self._scheduler.start(self._play_group(group))
+            play = self._play_the_expert if request.is_the_experts else self._play_group
+            self._scheduler.start(play(group))
 
     def advance(self, step: int | None) -> list[GroupResult]:
         """Play every episode to its end, or to that of its segment, and ask the judges.
@@ -195,6 +201,10 @@ class RolloutWorker:
             await self._play_all(group, await self._from_a_solved_prefix(group))
         if group.request.imitates and not any(map(_was_solved, group.sessions)):
             await self._demonstrate(group)
+        group.has_ended = True
+
+    async def _play_the_expert(self, group: _Group) -> None:
+        group.demonstration = await self._by_the_expert(group, "expert", [])
         group.has_ended = True
 
     async def _demonstrate(self, group: _Group) -> None:

@@ -23,7 +23,7 @@ _STEP_LINE = {
     "success": ".0%",
     "reward": ".2f",
     "turns": ".1f",
-    "imitated_groups": "d",
+    "imitated_demos": "d",
     "entropy": ".3f",
     "ratio_gap": ".0e",
     "seconds": ".0f",

@@ -160,7 +160,7 @@ def open_run(
         imitation = None
         if kind.imitation_share(config) and preflight.has_whole_episodes(config, policies):
             [policy], context = policies.values(), Limits.of(config, *inference.contexts).context
-            imitation = Imitation(demos, envs, policy.renderer, context)
+            imitation = Imitation(config, demos, envs, policy.renderer, context)
         collector = Collector(
             config, envs, inference, set_aside, asks_the_expert, run.path / JOURNALS, imitation
         )

@@ -45,6 +45,7 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
     turns = [turn for episode in scored for turn in episode.turns if not turn.copied]
     groups = scored_groups(scored)
     ended = [episode.success for episode in episodes if episode.ending != "segment"]
+    shown = sum(bool(episode.demonstration) for episode in episodes)
     distinct = {(e.group, *(tuple(turn.ids) for turn in e.turns)) for e in scored}
     return {
         **{name: fmean(values) for name, values in by_name(map(measures, scored)).items()},
@@ -64,7 +65,7 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
             if any(turn.advantage is not None for episode in group for turn in episode.turns)
         ),
         "tokens_without_signal": _share_without_signal(groups),
-        **_imitated(episodes),
+        **({"imitated_groups": shown} if shown else {}),
         # The mean surprise of sampled tokens estimates entropy without bias, and costs nothing.
         "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs),
     }
@@ -76,12 +77,6 @@ def _share_without_signal(groups: Sequence[Sequence[Episode]]) -> float | None:
         return None
     idle = sum(e.sampled_tokens for group in groups if not _has_signal(group) for e in group)
     return idle / max(1, sum(episode.sampled_tokens for group in groups for episode in group))
-
-
-def _imitated(episodes: Sequence[Episode]) -> Metrics:
-    shown = [episode.demonstration for episode in episodes if episode.demonstration]
-    tokens = sum(len(turn.ids) for turns in shown for turn in turns if not turn.copied)
-    return {"imitated_groups": len(shown), "imitated_tokens": tokens} if shown else {}
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -38,7 +38,7 @@ from mtrl.trainers.credit.segments import credit_segments, place_late_rewards
 from mtrl.trainers.learner import WeightAverage
 from mtrl.training.information_gain import reward_information_gain
 from mtrl.training.partner_pool import PartnerPool
-from mtrl.types import Episode
+from mtrl.types import Episode, Turn
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Batch:
     step: int
     episodes: list[Episode]
     by_role: dict[str, list[Episode]]
+    demonstrations: list[list[Turn]] = field(default_factory=list)
+    """Beside those that its failed groups hold."""
 
 
 @dataclass(frozen=True)
@@ -73,15 +75,15 @@ class TrainState:
         if self._has_two_optimizers:
             self.warmup.learner.optimizer.state.clear()
 
-    def imitate(self, episodes: list[Episode], step: int) -> Metrics:
-        """The demonstrations of failed groups, which `max_kl` does not hold back.
+    def imitate(self, batch: Batch) -> Metrics:
+        """Updates on the batch's demonstrations, which `max_kl` does not hold back.
 
         An expert's wording is far from the model's, and would use up the limit of every step.
         """
         algorithm = self.algorithm
         share = algorithm.imitation_share(algorithm.config) * algorithm.learning_rate_factor
-        shown = [episode.demonstration for episode in episodes if episode.demonstration]
-        return self.warmup.imitate_turns(shown, share, step)
+        shown = [episode.demonstration for episode in batch.episodes if episode.demonstration]
+        return self.warmup.imitate_turns(shown + batch.demonstrations, share, batch.step)
 
     def weights(self) -> dict[str, torch.Tensor]:
         return self.policy.placement.all_whole(self.policy.trainable)
@@ -199,15 +201,16 @@ class RLTrainer(Trainer):
         for role in self._learning(step):
             if partners := self.pool and self.pool.partners_of(role, rng):
                 present, inference.policies = inference.policies, {**inference.policies, **partners}
-                batches[role] = self.collector.batch(step, name=role)
+                batches[role] = self.collector.batch(step, name=role).episodes
                 inference.policies = present
             else:
-                batches[role] = shared = shared or self.collector.batch(step)
+                shared = shared or self.collector.batch(step)
+                batches[role] = shared.episodes
         played = list({id(e): e for batch in batches.values() for e in batch}.values())
         if self.config.segment_turns:
             place_late_rewards(played, (episode for _, episode in self.unlogged))
         by_role = {role: self._played_by(role, batches.get(role, played)) for role in self._by_role}
-        return Batch(step, played, by_role)
+        return Batch(step, played, by_role, shared.demonstrations if shared else [])
 
     def give_credit(self, batch: Batch) -> list[Credited]:
         learners = self._of(self._learning(batch.step)).items()
@@ -225,7 +228,7 @@ class RLTrainer(Trainer):
             versions = (turn.version or 0 for episode in part.episodes for turn in episode.turns)
             lag = batch.step - min(versions, default=batch.step)
             metrics = part.metrics | part.algorithm.update(part.episodes, is_remote or lag > 0)
-            metrics |= self._by_role[part.roles[0]].imitate(part.episodes, batch.step)
+            metrics |= self._by_role[part.roles[0]].imitate(batch)
             metrics |= {"staleness": lag} if is_remote or self.config.segment_turns else {}
             by_role |= {role: by_role[role] | metrics for role in part.roles}
         return by_role

@@ -50,7 +50,7 @@ def test_first_update_ratios_are_one_through_several_turns(policy, monkeypatch):
     monkeypatch.setattr(SearchQA, "on_reply", lambda self, text: "Go on.")
     keys = {"tasks_per_step": 1, "group_size": 2, "temperature": 0.3, "max_turn_tokens": 40}
     trainer = trainer_for(policy, "mtrl/search-qa", {"max_turns": 3}, **keys)
-    episodes = trainer.collector.batch(0)
+    episodes = trainer.collector.batch(0).episodes
     longest = max(episodes, key=lambda episode: len(episode.turns))
     assert len(longest.turns) == 3
     longest.outcome = {"prize": 1}  # untrained, the model earns the same in every episode

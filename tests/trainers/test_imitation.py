@@ -1,6 +1,7 @@
-"""Where a whole group fails, the policy also learns from its task's demonstration."""
+"""Beside RL, the policy imitates: where a whole group fails, and after a warm-up."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -11,12 +12,16 @@ from training import algorithm_for, log_of
 
 import mtrl
 from mtrl.chat.actions import call_text
+from mtrl.config.commands import TrainConfig
 from mtrl.envs import ChatEnv, KeepLastTurns, Task, ToolError
 from mtrl.errors import NoDemonstrator, log_once
-from mtrl.rollouts.demonstrations import demonstration
+from mtrl.rollouts.demonstrations import Demonstrations, demonstration
+from mtrl.rollouts.imitation import Imitation
+from mtrl.rollouts.pool import EnvPool
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
-from mtrl.types import Turn
+from mtrl.trainers.algorithms.sft import SFT
+from mtrl.types import Episode, Turn
 
 QUICK = {"warmup": 0, "lora_rank": 0, "max_turn_tokens": 32, "eval_episodes": 4, "steps": 1}
 PICK = call_text("pick", {"side": "edge"})
@@ -85,8 +90,9 @@ def test_the_gradient_is_the_supervised_one_and_a_small_batch_takes_a_shorter_st
     torch.testing.assert_close(found, list(gradients), atol=1e-5, rtol=1e-4)
 
 
-def test_a_resumed_run_equals_an_unbroken_one(warmed, tmp_path):
-    keys = QUICK | {"model": warmed, "tasks_per_step": 2, "resume": True}
+@pytest.mark.parametrize("warmup", [0, 2])
+def test_a_resumed_run_equals_an_unbroken_one(warmed, tmp_path, warmup):
+    keys = QUICK | {"model": warmed, "tasks_per_step": 2, "resume": True, "warmup": warmup}
     results = [
         mtrl.train(OnItsEdge, out=tmp_path / name, **keys | {"steps": steps})
         for name, steps in (("whole", 3), ("broken", 1), ("broken", 3))
@@ -195,17 +201,92 @@ def test_a_group_learns_from_its_demonstration_in_place_of_its_rewards(warmed, t
     assert bool(step["trained_tokens"]) != bool(imitation) == bool(step.get("imitated_groups"))
 
 
-def test_a_file_of_chats_stands_in_for_the_expert(warmed, tmp_path):
+@pytest.fixture
+def demos(tmp_path):
     def chat(n):
         said = [("user", f"Toss {n}?"), ("assistant", answer(f"edge {n}"))]
         return json.dumps({"messages": [{"role": r, "content": text} for r, text in said]})
 
-    (demos := tmp_path / "chats.jsonl").write_text("\n".join(map(chat, range(0, 50, 2))))
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(map(chat, range(0, 50, 2))))
+    return path
+
+
+def test_a_file_of_chats_stands_in_for_the_expert(warmed, demos, tmp_path):
     mtrl.train(OnItsEdge, model=warmed, out=(run := tmp_path / "run"), demos=demos, **QUICK)
     played = {episode.task_id for episode in read_episodes(RunFolder(run), "train")}
     decode = load(f"{warmed}/model").renderer.decode
     said = {task: decode(turn.ids[:-1]) for task, [turn] in shown_in(run).items()}
     assert said == {task: answer(f"edge {task}") for task in played if int(task) % 2 == 0} != {}
+
+
+@pytest.fixture
+def imitated(warmed, tmp_path, monkeypatch):
+    """It trains, and returns the numbers of the tasks that each step imitated.
+
+    The warm-up hardly moves the model, and so it goes on failing where it must say edge.
+    """
+    decode, imitate_turns, steps = load(f"{warmed}/model").renderer.decode, SFT.imitate_turns, []
+
+    def record(self, demonstrations, *others):
+        prompts = (decode(turns[0].prompt_ids) for turns in demonstrations)
+        steps.append([int(re.findall(r"Toss (\d+)", prompt)[0]) for prompt in prompts])
+        return imitate_turns(self, demonstrations, *others)
+
+    def train(env, **keys):
+        keys = QUICK | {"warmup": 2, "sft_learning_rate": 1e-9, "tasks_per_step": 2} | keys
+        mtrl.train(env, model=warmed, out=tmp_path / "run", **keys)
+        return steps
+
+    monkeypatch.setattr(SFT, "imitate_turns", record)
+    return train
+
+
+def test_the_warmup_goes_on_with_the_demonstrations_that_come_next(imitated, tmp_path):
+    steps = imitated(OnItsEdge, steps=2)
+    coming = Demonstrations(OnItsEdge(split="train"), (), None, seed=0).take(2, 16)
+    expected = [int(re.findall(r"Toss (\d+)", str(chat))[0]) for chat in coming]
+    assert [task for step in steps for task in step[2:]] == expected
+    logged = log_of(tmp_path / "run", "metrics.jsonl", "train")
+    assert [(step["imitated_groups"], step["imitated_demos"]) for step in logged] == [(2, 10)] * 2
+
+
+def test_a_model_without_a_warmup_imitates_only_for_its_failed_groups(imitated):
+    assert list(map(len, imitated(OnItsEdge, warmup=0))) == [2]
+
+
+@pytest.mark.parametrize("env", [Mistaken, OnlyAnswers])
+def test_an_expert_that_errs_or_only_answers_is_not_imitated_after_the_warmup(imitated, env):
+    assert imitated(env) == [[]]
+
+
+@pytest.mark.parametrize(("failures", "further"), [(0, 0), (1, 4), (2, 8), (3, 8)])
+def test_imitation_fades_with_the_failures(failures, further):
+    config = TrainConfig(warmup=2, tasks_per_step=2, group_size=4)
+    envs, demos = EnvPool(OnItsEdge, 1), Demonstrations(OnItsEdge(), (), None, seed=0)
+    batch = [Episode("", 0, success=number >= failures) for number in range(8)]
+    batch.append(Episode("", 0, failure="the environment crashed"))
+    assert len(Imitation(config, demos, envs, None, None).further_tasks(0, batch)) == further
+
+
+def test_a_few_demonstrations_are_seen_four_times_and_no_others_at_all(imitated, tmp_path):
+    steps = imitated(OnItsEdge, max_demos=3, steps=3)
+    logged = log_of(tmp_path / "run", "metrics.jsonl", "train")
+    own = [step.get("imitated_groups", 0) for step in logged]
+    assert [len(step) - count for step, count in zip(steps, own, strict=True)] == [8, 2, 0]
+    assert len({task for step in steps for task in step}) == 3
+
+
+def test_the_warmup_goes_on_through_a_file_of_chats(imitated, demos):
+    [step] = imitated(Unshown, demos=demos)
+    assert len(set(step[-8:])) == 8
+    assert all(task % 2 == 0 for task in step)
+
+
+def test_tasks_that_are_kept_for_validation_are_never_imitated(imitated):
+    keys = {"tasks_per_step": 12, "steps": 2, "validate_every": 2, "sft_batch_size": 16}
+    steps = imitated(OnItsEdge, **keys)
+    seen = {task for step in steps for task in step}
+    assert len(seen) == len(OnItsEdge(split="train").tasks) - QUICK["eval_episodes"]
 
 
 def test_a_comparison_gives_no_side_the_expert_unasked(warmed, tmp_path):
@@ -235,3 +316,17 @@ def test_an_episode_that_the_expert_gives_up_is_ended():
     with pytest.raises(NoDemonstrator):
         demonstration(Holds(), 3)
     assert ended == ["3"]
+
+
+def test_demonstrations_that_share_a_context_come_together():
+    class Sharing(Task):
+        shared_context = property(lambda task: str(int(task.id) % 6))
+
+    class Shared(OnItsEdge):
+        def load_tasks(self):
+            return [Sharing(str(n), f"Toss {n}?") for n in range(48)]
+
+    demos = Demonstrations(Shared(split="all"), (), None, seed=0)
+    tasks = [task for _, task in demos.tasks_at(0, 48)]
+    assert sorted(tasks) == list(range(48))
+    assert all(len({task % 6 for task in tasks[n : n + 8]}) == 1 for n in range(0, 48, 8))

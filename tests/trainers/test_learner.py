@@ -142,7 +142,7 @@ def test_dropout_in_a_checkpoint_parts_neither(tmp_path):
 def test_a_group_shares_its_task_but_not_its_samples(warmed, coin):
     def tokens(parallel):
         keys = {"tasks_per_step": 2, "group_size": 32, "parallel_episodes": parallel}
-        episodes = trainer_for(load(f"{warmed}/model"), coin, **keys).collector.batch(0)
+        episodes = trainer_for(load(f"{warmed}/model"), coin, **keys).collector.batch(0).episodes
         assert len({(episode.group, episode.task_id) for episode in episodes}) == 2
         return [tuple(token for turn in e.turns for token in turn.ids) for e in episodes]
 

@@ -20,7 +20,7 @@ KEYS = {"tasks_per_step": 3, "max_turn_tokens": 32, "max_grad_norm": 1e9, "tempe
 @pytest.fixture(scope="module")
 def batch(warmed, coin):
     """Episodes of unequal lengths, one of them failed."""
-    episodes = trainer_for(load(f"{warmed}/model"), coin, **KEYS).collector.batch(0)
+    episodes = trainer_for(load(f"{warmed}/model"), coin, **KEYS).collector.batch(0).episodes
     episodes[0].turns.pop()
     episodes[5].failure = "down"
     return episodes

@@ -114,7 +114,7 @@ def test_a_task_sampler_learns_of_whole_episodes(warmed, coin):
     trainer = trainer_for(load(f"{warmed}/model"), coin, max_turn_tokens=32, **keys)
     collector, segments = trainer.collector, []
     while not collector.tasks.history:
-        segments += collector.batch(len(segments))
+        segments += collector.batch(len(segments)).episodes
     place = next(place for place in collector.in_flight if place.segments_emitted is None)
     episodes = [[s for s in segments if (s.group, s.member) == (place.group, n)] for n in range(4)]
     attempt = collector.tasks.history[0]

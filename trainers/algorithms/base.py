@@ -50,7 +50,7 @@ class Algorithm:
 
     @classmethod
     def imitation_share(cls, config: TrainConfig) -> float:
-        """Of the supervised rate, at which the policy imitates where a whole group has failed."""
+        """Of the supervised rate, at which the policy imitates beside RL."""
         return 0.0
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the warm-up, the `sft` trainer, and imitation in groups that failed."""
+"""Supervised fine-tuning: the warm-up, the `sft` trainer, and imitation beside RL."""
 
 from statistics import fmean
 
@@ -35,7 +35,9 @@ class SFT(Algorithm):
 
     def imitate_turns(self, demonstrations: list[list[Turn]], share: float, step: int) -> Metrics:
         """Beside RL, at that `share` of the rate. A batch that is not full takes a shorter step."""
-        size, losses = self.config.sft_batch_size, []
+        if not demonstrations:
+            return {}
+        size, losses, total = self.config.sft_batch_size, [], 0
         with self.policy.dropping_out(seed=hash((self.config.seed, step, -1))):
             for start in range(0, len(demonstrations), size):
                 batch = demonstrations[start : start + size]
@@ -43,7 +45,12 @@ class SFT(Algorithm):
                 tokens = sum(len(row.positions) for row in rows)
                 rate = self.learning_rate * share * len(batch) / size
                 losses.append(self.learner.update(rows, supervised_loss, tokens, rate).loss)
-        return {"imitation_loss": fmean(losses)} if losses else {}
+                total += tokens
+        return {
+            "imitated_demos": len(demonstrations),
+            "imitated_tokens": total,
+            "imitation_loss": fmean(losses),
+        }
 
     def _update(self, rows: list[Row], tokens: int) -> Update:
         return self.learner.update(rows, supervised_loss, tokens, self.learning_rate)
