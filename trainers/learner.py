@@ -17,7 +17,7 @@ from mtrl.models.engine import Batch, Engine, Outputs
 from mtrl.models.loading import load_tensors
 from mtrl.models.memory import is_out_of_memory
 from mtrl.models.placement import Placement
-from mtrl.types import Row
+from mtrl.rows import Row
 
 _log = logging.getLogger("mtrl")
 _T = TypeVar("_T")

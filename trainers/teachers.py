@@ -13,9 +13,9 @@ from mtrl.errors import UsageError
 from mtrl.files.records import is_url
 from mtrl.models.policy import Policy
 from mtrl.models.sources import load_policy
+from mtrl.rows import Row
 from mtrl.runtime.servers import Server, served_model
 from mtrl.sampling.servers.client import RETRIES
-from mtrl.types import Row
 
 KEY_VARIABLE = "MTRL_TEACHER_API_KEY"
 _REQUESTS_AT_ONCE, _TIMEOUT_SECONDS = 16, 600

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from mtrl.models.loading import load_tensors
+from mtrl.rows import Row, row_of
 from mtrl.runtime.launcher import Ranks
 from mtrl.trainers.learner import Learner
-from mtrl.types import Episode, Row, row_of
+from mtrl.types import Episode
 
 _AIM = 0.5  # of the limit, so that most steps stay within it
 _MOST_GROWTH = 2.0

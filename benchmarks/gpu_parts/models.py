@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from mtrl.config.commands import TrainConfig
 from mtrl.models.loading import pick_device, suited_to_device, uses_bf16
 from mtrl.models.policy import Policy
-from mtrl.types import Row
+from mtrl.rows import Row
 
 ON_A_GPU = torch.cuda.is_available()
 DEVICE = pick_device("cuda" if ON_A_GPU else "cpu")

@@ -17,7 +17,7 @@ from mtrl.models.memory import peak_mb
 from mtrl.models.policy import Policy
 from mtrl.models.products import is_plain_linear
 from mtrl.models.tree.decoder import TreeDecoder
-from mtrl.types import Row
+from mtrl.rows import Row
 
 _EPISODES, _LENGTH, _UNIT = (64, 2000, 100) if ON_A_GPU else (8, 200, 10)
 _STEPS = 50

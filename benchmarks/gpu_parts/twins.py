@@ -15,9 +15,9 @@ from mtrl.models.policy import Policy
 from mtrl.models.tree.decoder import CudaCapture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.probe import trial_logits
+from mtrl.rows import Row
 from mtrl.sampling.sampler import Sampler, SamplingParams
 from mtrl.sampling.scheduler import run_together
-from mtrl.types import Row
 
 _UNIT = 100 if ON_A_GPU else 10
 _STEPS = ((600, 100), (100, 1), (1, 1), (1, 1), (3, 2)) if ON_A_GPU else ((9, 3), (1, 1), (3, 2))

@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.speed.work import Work, clock, matmul_rate, seconds_to_read
 from mtrl.models.memory import peak_mb
-from mtrl.types import Episode, Row, row_of
+from mtrl.rows import Row, row_of
+from mtrl.types import Episode
 
 
 class Meter:

@@ -11,11 +11,11 @@ from mtrl.models.loading import suited_to_device
 from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.environments import pool_of
+from mtrl.rows import Row, rows_of
 from mtrl.sampling.sampler import SamplingParams
 from mtrl.sampling.scheduler import run_together
 from mtrl.trainers.algorithms.grpo import MTGRPO
 from mtrl.trainers.credit.groups import scored_groups
-from mtrl.types import Row, rows_of
 
 
 def step(env: str, config: TrainConfig) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from mtrl.models.packing import packed_weight_of
 from mtrl.models.products import is_plain_linear
 from mtrl.models.tree.attention import head_sizes
 from mtrl.models.tree.nodes import PrefixTree
-from mtrl.types import Row
+from mtrl.rows import Row
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mtrl.types import Mask, Row
+from mtrl.rows import Row
+from mtrl.types import Mask
 
 Batch = tuple[list[Row], Tensor, int]
 Outputs = Iterator[Batch]

@@ -16,9 +16,9 @@ from mtrl.errors import EnvFailure, UsageError
 from mtrl.models.engine import Engine
 from mtrl.models.loading import load_tensors
 from mtrl.models.tree.nodes import even_share
+from mtrl.rows import Row
 from mtrl.runtime import launcher
 from mtrl.runtime.launcher import ALONE, Ranks
-from mtrl.types import Row
 
 _T = TypeVar("_T")
 _PATIENCE = timedelta(hours=6)  # a rank may wait out another's slowest episode

@@ -38,10 +38,10 @@ from mtrl.models.sharding import Sharded, checkpoint_layers
 from mtrl.models.tree.decoder import CudaCapture, Decoding
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.probe import fastest_decoding, fastest_engine, flex_fits
+from mtrl.rows import Row
 from mtrl.runs.folder import TRAINED_ON
 from mtrl.runtime import launcher
 from mtrl.runtime.launcher import ALONE, Ranks
-from mtrl.types import Row
 
 _log = logging.getLogger("mtrl")
 _HEAD, _BIAS = "value_head.weight", "value_head.bias"

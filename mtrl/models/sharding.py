@@ -16,8 +16,8 @@ from transformers import GradientCheckpointingLayer
 from mtrl.errors import UsageError
 from mtrl.models.engine import Engine
 from mtrl.models.placement import Placement, Weights
+from mtrl.rows import Row
 from mtrl.runtime.launcher import Ranks
-from mtrl.types import Row
 
 
 def decoder_layers(model: Any, needed_for: str) -> list[nn.Module]:

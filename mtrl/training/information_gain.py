@@ -8,8 +8,9 @@ from statistics import fmean
 from mtrl.chat.actions import answer_text
 from mtrl.chat.renderers.base import Renderer, message_of
 from mtrl.errors import UsageError
+from mtrl.rows import Row
 from mtrl.trainers.algorithms.base import Algorithm
-from mtrl.types import Episode, Row, Task, context_ids
+from mtrl.types import Episode, Task, context_ids
 
 REWARD = "information_gain"
 

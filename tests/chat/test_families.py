@@ -20,7 +20,8 @@ from mtrl.chat.renderers.choice import renderer_for
 from mtrl.config.commands import ModelConfig
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
-from mtrl.types import Turn, row_of
+from mtrl.rows import row_of
+from mtrl.types import Turn
 
 ENV = partial(gym.make, "mtrl/search-qa", disable_env_checker=True)
 THINKERS = [n for n in FAMILIES if not re.match("llama|olmo|qwen2|qwen3_coder|deepseekv3_v5", n)]

@@ -14,7 +14,7 @@ from mtrl.chat.actions import call_text, message_text
 from mtrl.envs import Summarise, TurnBased
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
-from mtrl.types import row_of, rows_of
+from mtrl.rows import row_of, rows_of
 
 ASK, HAGGLE = "mtrl/ask-and-tell", "mtrl/negotiation"
 TASK = gym.make(ASK).unwrapped.tasks[1]

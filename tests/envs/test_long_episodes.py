@@ -19,7 +19,7 @@ from mtrl.rollouts import session
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
-from mtrl.types import row_of, rows_of
+from mtrl.rows import row_of, rows_of
 
 QUEST, WALK = "mtrl/long-quest", call_text("walk", {})
 POLICIES = {

@@ -13,7 +13,7 @@ from mtrl.chat.actions import call_text, message_text
 from mtrl.chat.chat_files import read_chats
 from mtrl.envs.search.corpus import read_corpus
 from mtrl.envs.tasks.questions import read_questions
-from mtrl.types import row_of
+from mtrl.rows import row_of
 
 ROWS = [{"question": f"Q{n}?", "answer": f"A{n}", "text": f"T{n}"} for n in range(20)]
 LINES = [json.dumps(row) for row in ROWS]

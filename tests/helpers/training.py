@@ -12,13 +12,14 @@ from mtrl.models.inference import LocalInference
 from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.demonstrations import Demonstrations
 from mtrl.rollouts.pool import EnvPool
+from mtrl.rows import Row
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.launch import resolve_config
 from mtrl.trainers.catalog import config_class, trainer_class
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.training.health import step_metrics
 from mtrl.training.trainer import RLTrainer
-from mtrl.types import Episode, Row, Turn
+from mtrl.types import Episode, Turn
 
 
 def weights_of(policy):

@@ -6,7 +6,7 @@ import torch
 from mtrl.config.commands import TrainConfig
 from mtrl.models.engine import Context
 from mtrl.models.policy import Policy
-from mtrl.types import Row
+from mtrl.rows import Row
 
 ARCHITECTURES = {
     "llama": {},

@@ -13,7 +13,7 @@ from mtrl.models.local_sampler import LocalSampler, quantiles
 from mtrl.models.tree.attention import blocks_of
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.nodes import PrefixTree
-from mtrl.types import Row
+from mtrl.rows import Row
 
 sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=12), min_size=1, max_size=6)
 

@@ -15,7 +15,8 @@ from training import log_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import mtrl
-from mtrl.types import Turn, row_of
+from mtrl.rows import row_of
+from mtrl.types import Turn
 
 IDS = torch.arange(3, 30)[None]
 SHORT = {"eval_episodes": 2, "max_turn_tokens": 4, "tasks_per_step": 1, "group_size": 2}

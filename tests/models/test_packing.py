@@ -8,7 +8,7 @@ from trees import ARCHITECTURES, draw, padded_batch, policy_of
 
 from mtrl.models import packing
 from mtrl.models.packing import packed_weight_of
-from mtrl.types import Row
+from mtrl.rows import Row
 
 pytestmark = pytest.mark.skipif(not packing._kernel_works(), reason="it needs an x86 build")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "attention_bias": True}

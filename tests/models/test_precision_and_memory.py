@@ -20,7 +20,7 @@ from mtrl.models import fast_layers
 from mtrl.models.loading import suited_to_device
 from mtrl.models.tree import attention, decoder, probe
 from mtrl.models.tree.engine import TreeEngine
-from mtrl.types import Row
+from mtrl.rows import Row
 
 
 @pytest.fixture(scope="module")

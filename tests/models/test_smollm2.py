@@ -14,7 +14,7 @@ from mtrl.envs.search.env import SearchQA
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
-from mtrl.types import row_of
+from mtrl.rows import row_of
 
 pytestmark = pytest.mark.pretrained
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,7 +19,7 @@ from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.nodes import ROOT, PrefixTree
 from mtrl.models.tree.recurrence import calls_of
-from mtrl.types import Row
+from mtrl.rows import Row
 
 FIVE = ["gemma2", "gpt_oss", "lfm2", "qwen3_5_text", "granitemoehybrid"]
 

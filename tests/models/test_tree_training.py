@@ -18,7 +18,7 @@ from mtrl.models.tree.attention import BlockAttention, Scoring, blocks_of
 from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree, even_share, plain_batches
 from mtrl.models.tree.probe import flex_fits
-from mtrl.types import Row
+from mtrl.rows import Row
 
 sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=10), min_size=1, max_size=9)
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

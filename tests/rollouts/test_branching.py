@@ -17,7 +17,7 @@ from mtrl.chat.actions import call_text
 from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.envs import ChatEnv, Task
 from mtrl.rollouts.limits import Limits
-from mtrl.types import rows_of
+from mtrl.rows import rows_of
 
 ROLL = call_text("roll", {})
 RUBRIC = {"right": {"score": "mtrl.rewards.answers:answer_is_exact", "per": "outcome"}}

@@ -25,7 +25,8 @@ from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.envs.search.env import SearchQA
 from mtrl.rollouts.demonstrations import demonstration
 from mtrl.rollouts.limits import Limits
-from mtrl.types import Turn, row_of, rows_of
+from mtrl.rows import row_of, rows_of
+from mtrl.types import Turn
 
 ROOMY, SAID = Limits(500), {"role": "assistant", "content": "!"}
 make_env = partial(gym.make, "mtrl/search-qa")

@@ -13,8 +13,8 @@ from benchmarks.scripted_inference import WholeTurns
 from mtrl import UsageError
 from mtrl.chat.renderers.tags import TagRenderer
 from mtrl.rollouts.limits import Limits
+from mtrl.rows import rows_of
 from mtrl.trainers.trl.inputs import columns_of
-from mtrl.types import rows_of
 
 TOKENIZER = make_tokenizer()
 END = TOKENIZER.eos_token_id

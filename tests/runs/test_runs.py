@@ -21,9 +21,9 @@ from mtrl.comparison.workers import PRELOADED
 from mtrl.config.commands import ModelConfig
 from mtrl.models import loading
 from mtrl.models.sources import load_policy
+from mtrl.rows import Row
 from mtrl.runs.folder import RunFolder
 from mtrl.runs.plots import draw_curve
-from mtrl.types import Row
 
 KEYS = {
     "warmup": 4,

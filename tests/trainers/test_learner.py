@@ -17,9 +17,10 @@ from training import (
 
 import mtrl
 from mtrl.config.commands import TrainConfig
+from mtrl.rows import Row, rows_of
 from mtrl.trainers.learner import Learner, WeightAverage
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio
-from mtrl.types import Episode, Row, Turn, rows_of
+from mtrl.types import Episode, Turn
 
 
 def negative(_, logprobs):

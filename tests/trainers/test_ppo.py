@@ -9,9 +9,10 @@ from tiny_models import load
 from training import algorithm_for, logprobs_of, weights_of
 
 from mtrl.models.policy import Critic
+from mtrl.rows import Row
 from mtrl.trainers.credit.gae import gae, step_rewards
 from mtrl.trainers.losses import clipped_value_loss
-from mtrl.types import Episode, Row, Turn
+from mtrl.types import Episode, Turn
 
 
 def near(values):

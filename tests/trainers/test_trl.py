@@ -10,9 +10,10 @@ from training import algorithm_for, gradient_of, learn, take_step, trainer_for, 
 from trl import GRPOConfig, GRPOTrainer
 
 import mtrl
+from mtrl.rows import row_of
 from mtrl.trainers import for_trl
 from mtrl.trainers.trl import algorithms
-from mtrl.types import Turn, row_of
+from mtrl.types import Turn
 
 KEYS = {"tasks_per_step": 3, "max_turn_tokens": 32, "max_grad_norm": 1e9, "temperature": 0.8}
 

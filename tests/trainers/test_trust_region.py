@@ -8,8 +8,8 @@ from tiny_models import load
 from training import algorithm_for, episode_of, learn, log_of, logprobs_of, weights_of
 
 import mtrl
+from mtrl.rows import Row
 from mtrl.trainers.trust_region import choices_in, estimated_kl
-from mtrl.types import Row
 
 TURNS = [7, 8, 9], [10, 11, 12]
 

@@ -12,10 +12,11 @@ from scripted import scored
 
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
 from mtrl.rollouts.episode_request import EpisodeRequest
+from mtrl.rows import rows_of
 from mtrl.runs.folder import read_config
 from mtrl.trainers.credit.branches import against_siblings, weigh_turns
 from mtrl.trainers.credit.groups import Options
-from mtrl.types import Episode, Turn, rows_of
+from mtrl.types import Episode, Turn
 
 TURNS, GROUP_SIZE, TREES = 3, 9, 2500
 CENTRED = Options(scale=False)

@@ -26,9 +26,9 @@ from vllm_server import VLLMStandIn
 import mtrl
 from mtrl.envs.tool_env import ToolEnv
 from mtrl.models.local_sampler import LocalSampler
+from mtrl.rows import rows_of
 from mtrl.runs.episodes import read_episodes
 from mtrl.runs.folder import RunFolder
-from mtrl.types import rows_of
 
 SIDE = {"enum": ["heads", "tails"]}
 THROW = {

@@ -3,10 +3,11 @@
 from statistics import fmean
 
 from mtrl.config.trainers import RolloutSettings
+from mtrl.rows import Row
 from mtrl.trainers.algorithms.base import Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.losses import supervised_loss
-from mtrl.types import Episode, Row, context_ids
+from mtrl.types import Episode, context_ids
 
 
 class DAgger(OnPolicy):

@@ -5,10 +5,11 @@ from contextlib import closing, contextmanager
 from statistics import fmean
 
 from mtrl.config.trainers import DistillSettings
+from mtrl.rows import row_of
 from mtrl.trainers.algorithms.base import Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.teachers import load_teacher
-from mtrl.types import Episode, row_of
+from mtrl.types import Episode
 
 
 class Distill(PolicyGradient):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mtrl.config.base import Settings as BaseSettings
 from mtrl.config.trainers import RLSettings
+from mtrl.rows import Row, row_of, rows_of
 from mtrl.runs.checkpoints import REFERENCE, TRUST_REGION
 from mtrl.trainers.algorithms.base import Files, Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
@@ -19,7 +20,7 @@ from mtrl.trainers.credit.syntax import with_syntax_spared
 from mtrl.trainers.learner import joined
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k2, k3, truncated_weights
 from mtrl.trainers.trust_region import TrustRegion, choices_in, estimated_kl, rows_to_measure
-from mtrl.types import Episode, Row, row_of, rows_of
+from mtrl.types import Episode
 
 _Ratios = dict[int, Tensor]
 """By the id of each row, so that a pass which is taken again does not count twice."""

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from mtrl.config.trainers import PPOSettings
 from mtrl.models.policy import Critic
+from mtrl.rows import Row
 from mtrl.runs.checkpoints import CRITIC, CRITIC_OPTIMIZER
 from mtrl.trainers.algorithms.base import Files, Metrics
 from mtrl.trainers.algorithms.policy_gradient import PolicyGradient
 from mtrl.trainers.credit.gae import gae, step_rewards
 from mtrl.trainers.learner import Learner, joined
 from mtrl.trainers.losses import clipped_value_loss
-from mtrl.types import Episode, Row, Turn, contexts_of
+from mtrl.types import Episode, Turn, contexts_of
 
 _LEAST_SPREAD = 1e-8
 

@@ -4,10 +4,11 @@ from statistics import fmean
 
 from mtrl.errors import UsageError
 from mtrl.rollouts.demonstrations import Demos
+from mtrl.rows import Row, row_of
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.learner import Update
 from mtrl.trainers.losses import supervised_loss
-from mtrl.types import Conversation, Row, Turn, contexts_of, row_of, turns_within
+from mtrl.types import Conversation, Turn, contexts_of, turns_within
 
 
 class SFT(Algorithm):

@@ -22,13 +22,14 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from mtrl.config.base import Settings as BaseSettings
 from mtrl.config.trainers import MTGRPOSettings, ScaledSettings
+from mtrl.rows import Row
 from mtrl.trainers.algorithms.base import Algorithm, Metrics
 from mtrl.trainers.algorithms.grpo import GRPO, MTGRPO
 from mtrl.trainers.algorithms.sft import SFT
 from mtrl.trainers.credit.groups import Options, outcome_only, scored_groups
 from mtrl.trainers.learner import Update
 from mtrl.trainers.trl.inputs import by_token, columns_of, reward_column
-from mtrl.types import Episode, Row
+from mtrl.types import Episode
 
 _LOSS_TYPES = {"token": "dapo", "sequence": "grpo", "constant": "dr_grpo"}
 _NO_LABEL = -100

@@ -10,9 +10,9 @@ from torch import nn
 from mtrl.errors import UsageError
 from mtrl.models.policy import Policy
 from mtrl.models.serving.weights import ServedWeights
+from mtrl.rows import Row
 from mtrl.sampling.sampler import Draw
 from mtrl.sampling.servers.client import InferenceClient
-from mtrl.types import Row
 
 _TRIAL_TOKENS = 16
 _LARGEST_MEAN_GAP = 0.25  # in nats; bf16 kernels differ by a few hundredths

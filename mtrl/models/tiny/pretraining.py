@@ -31,7 +31,8 @@ from mtrl.files.cache import cache_folder
 from mtrl.models.loading import as_os_error
 from mtrl.models.tiny.tokenizer import WORD, make_tokenizer, rare_words
 from mtrl.rollouts.demonstrations import Demos
-from mtrl.types import Message, Row, row_of
+from mtrl.rows import Row, row_of
+from mtrl.types import Message
 
 MAX_POSITIONS = 4096
 _HEAD_WIDTH = 16

@@ -22,7 +22,8 @@ from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.models.tree.recurrence import Recurrence, State, recurrent_layers
-from mtrl.types import Mask, Row
+from mtrl.rows import Row
+from mtrl.types import Mask
 
 _Readout = Callable[[Tensor, Tensor, list[Mask]], Tensor]
 """From hidden states, and the token that follows each and its mask, to an output for each."""

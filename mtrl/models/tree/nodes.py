@@ -17,7 +17,7 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
-from mtrl.types import Row
+from mtrl.rows import Row
 
 Ints = NDArray[np.int64]
 ROOT = -1
