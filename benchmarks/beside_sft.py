@@ -34,7 +34,7 @@ _LARGE = _GAMES | {"options": {"rooms": 4, "objects": 6, "quest_length": 8, "tra
 _XQUAD = {"model": SMOLLM2, "options": {"top_k": 1}, "eval_episodes": 190, "max_turn_tokens": 96}
 STUDIES: dict[str, tuple[str, Keys]] = {
     "built-in": ("mtrl/search-qa", {"model": TINY, "eval_episodes": 400}),
-    "spider": ("mtrl/sql", {}),
+    "spider": ("mtrl/sql", {"max_turn_tokens": 256}),  # what a default run finds for Granite
     "xquad": ("mtrl/search-qa", _XQUAD),
     "w2-o3-q4": ("mtrl/textworld", _SMALL | {"warmup": 240, "steps": 16}),
     "w2-o3-q4-few": ("mtrl/textworld", _SMALL | {"max_demos": 32, "warmup": 96, "steps": 10}),
