@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import cyclopts
+import numpy as np
 
 import mtrl
 from mtrl.comparison.config import CrossplayConfig
@@ -28,7 +29,8 @@ def main(out: Path, seeds: int = 3, steps: int = 30) -> None:
         success = ([100 * own[stage]["success"] for own in scores] for stage in ("warmup", "final"))
         cells = [f"{fmean(own):.1f}% ({', '.join(f'{v:.0f}' for v in own)})" for own in success]
         lasts = [list(RunFolder(run).read_log(METRICS))[-1][1] for run in runs]
-        cells += (f"{fmean(last[f'{role}/drift'] for last in lasts):.2f}" for role in ROLES)
+        drifts = [[last[f"{role}/drift"] for role in ROLES] for last in lasts]  # None if silent
+        cells += (f"{drift:.2f}" for drift in np.array(drifts, dtype=float).mean(0))
         print("", name, *cells, "", sep=" | ", flush=True)
 
     together = [str(out / f"both-{seed}") for seed in range(seeds)]

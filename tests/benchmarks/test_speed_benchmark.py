@@ -17,7 +17,7 @@ from benchmarks.speed.jobs import StepFailed
 from benchmarks.speed.summary import summarise, table
 from benchmarks.speed.trl_settings import ROWS
 from benchmarks.speed.work import Work
-from mtrl.types import Row
+from mtrl.rows import Row
 
 
 def test_the_quiz_takes_its_turns_whatever_the_model_does():
