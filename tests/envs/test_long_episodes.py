@@ -186,11 +186,11 @@ def test_a_slow_episode_holds_up_no_batch_and_its_stale_turns_are_corrected(
         return step(env, action)
 
     def counted(collector, number):
-        episodes = batch(collector, number)
-        batches.append({episode.group for episode in episodes})
+        collected = batch(collector, number)
+        batches.append({episode.group for episode in collected.episodes})
         if len(batches) == 3:
             released.set()
-        return episodes
+        return collected
 
     keys = {"model": warmed, "warmup": 0, "tasks_per_step": 3, "eval_episodes": 1, "out": tmp_path}
     keys |= {
