@@ -1,7 +1,7 @@
 """Which demonstrations a step of RL imitates.
 
 A group that fails gets that of its own task (arXiv 2509.04419). A model that has learned its task
-from demonstrations also gets the next ones, since they cost far less than what it would sample.
+from demonstrations also gets the next ones, since they cost less than groups of episodes.
 """
 
 from collections.abc import Sequence
