@@ -64,7 +64,7 @@ class InFlightGroup:
 class Collected:
     episodes: list[Episode]
     demonstrations: list[list[Turn]]
-    """Of other tasks than those of the episodes."""
+    """Those with which the warm-up goes on. A failed group holds its own."""
 
 
 @dataclass(frozen=True)
