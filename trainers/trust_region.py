@@ -116,6 +116,8 @@ class TrustRegion:
             for name, weights in self._weights.items():
                 weights.lerp_(self._before[name], 1 - share)
             self._kept *= share
+            if self._kept >= _LEAST_UNCHECKED:
+                return kl * share**2
         for name, weights in self._weights.items():
             weights.copy_(self._before[name])
         self._learner.optimizer.state.clear()
@@ -127,7 +129,7 @@ class TrustRegion:
         if estimate is None or not isfinite(estimate):
             return self._divergence()
         scaled = estimate * self._kept**2
-        is_enough = self._kept >= _LEAST_UNCHECKED or scaled > self._max_kl
+        is_enough = self._kept == 1 or scaled > self._max_kl
         return scaled if is_enough else max(self._divergence(), scaled)
 
     def _room(self, kl: float) -> float:

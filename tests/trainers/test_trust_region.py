@@ -58,6 +58,17 @@ def test_only_a_step_that_may_be_too_long_takes_another_pass(tiny, rate, is_meas
     assert 0 < metrics["step_kl"] <= 0.04
 
 
+def test_a_step_a_little_over_the_limit_is_measured_only_once(tiny):
+    policy = load(tiny)
+    _, whole = step(policy, algorithm_for(policy, learning_rate=1e-3, max_kl=1e9))
+    policy = load(tiny)
+    algorithm = algorithm_for(policy, learning_rate=1e-3, max_kl=whole / 1.5)
+    measure = algorithm.learner.measure = Mock(wraps=algorithm.learner.measure)
+    metrics, moved = step(policy, algorithm)
+    assert measure.call_count == 1 and metrics["step_kept"] == pytest.approx(3**-0.5, rel=1e-2)
+    assert moved <= whole / 1.5 and metrics["step_kl"] == pytest.approx(moved, rel=0.2)
+
+
 def test_the_estimate_scales_what_the_updates_saw_up_to_the_whole_step():
     def seen(tokens):
         """Each of four updates moves every log-prob by 0.05."""
