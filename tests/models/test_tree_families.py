@@ -1,5 +1,7 @@
 """Soft caps, sinks and recurrent layers on the prefix tree, against the model's own forward."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +51,16 @@ def assert_has_the_flat_gradient(policy, rows, *sizes):
 def test_every_weight_gets_the_flat_gradient_in_one_pass_and_through_trunks(saved, kind):
     policy = policy_of(saved(kind), 0, precision="fp32")
     assert_has_the_flat_gradient(policy, branching_rows(stem=100), 10_000, 130)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize(("length", "chunk"), [(12, 12), (70, 24)])
+def test_a_delta_net_pads_a_chain_only_to_even_chunks(saved, monkeypatch, kind, length, chunk):
+    policy = policy_of(saved(kind), 0, precision="fp32")
+    monkeypatch.setattr(torch.linalg, "solve_triangular", Mock(wraps=torch.linalg.solve_triangular))
+    list(policy.engine.score([Row([5] * (length + 1), [length])], 1, 1000))
+    calls = torch.linalg.solve_triangular.call_args_list
+    assert {call.args[0].shape[-1] for call in calls} == {chunk}
 
 
 def test_states_pass_through_checkpointed_layers_and_trunks_of_one_token(saved, monkeypatch):

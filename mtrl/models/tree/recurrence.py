@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from inspect import signature
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class RecurrentLayer(nn.Module):
 
     layer_idx: int
     cache_name: str
+    passes_on_a_chunk_size: bool
+    """To its kernel, as a gated delta net does. Mamba has it as an attribute."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
         if tree_pass := keywords.get("tree_pass"):
@@ -44,10 +47,14 @@ class RecurrentLayer(nn.Module):
     def advance(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
         """Read [chains, tokens, width]. This may overwrite `state`, which is empty at the root."""
         carried = _Carried(state)
-        given = {self.cache_name: Cache(layers=[carried] * (self.layer_idx + 1))}
-        # Mamba pads each chain to whole chunks. On a CPU, small ones are faster at any length.
-        if (usual := vars(self).get("chunk_size")) and inputs.is_cpu:
-            self.chunk_size = min(usual, _CHUNK_ON_A_CPU)
+        given: dict[str, Any] = {self.cache_name: Cache(layers=[carried] * (self.layer_idx + 1))}
+        usual = vars(self).get("chunk_size")
+        if inputs.is_cpu:  # chains are padded to whole chunks, and there small ones are faster
+            chunk = ceil(inputs.shape[1] / ceil(inputs.shape[1] / _CHUNK_ON_A_CPU))
+            if usual:
+                self.chunk_size = chunk
+            elif self.passes_on_a_chunk_size:
+                given["chunk_size"] = chunk
         try:
             return super().forward(inputs, **given), carried.state()
         finally:
@@ -64,6 +71,8 @@ def adopt_recurrent_layers(model: nn.Module) -> None:
             taken = signature(layer.forward).parameters
             if names := [name for name in CACHE_NAMES if name in taken]:
                 layer.__class__, layer.cache_name = _adopted(layer.__class__), names[0]
+                is_a_delta_net = type(layer).__name__.endswith("DeltaNet")
+                layer.passes_on_a_chunk_size = is_a_delta_net and "kwargs" in taken
 
 
 @cache
