@@ -138,14 +138,14 @@ def main() -> None:
     warm = scores(rl, "warmup") or scores(rl, "base")
     print_row("before the warm-up", scores(rl, "base"), warm)
     print_row("the warm-up alone", warm, warm)
-    print_row("the default", scores(rl, "final"), warm, seconds)
+    print_row(name := keys.get("trainer", "the default"), scores(rl, "final"), warm, seconds)
     # With another seed it sees other demonstrations, unless max_demos holds it to the same few.
     sft = keys | {"trainer": "sft", "steps": 10**6, "seed": keys.get("seed", 0) + 1}
     title = "sft-same-demos" if keys.get("max_demos") else "sft-more-demos"
     spent = train(env, sft, arguments.out / title, after=rl, seconds=seconds)
     imitated = scores(arguments.out / title, "final")
     print_row(title, imitated, warm, spent)
-    print_row("the default, measured against that SFT", scores(rl, "final"), imitated, seconds)
+    print_row(f"{name}, measured against that SFT", scores(rl, "final"), imitated, seconds)
 
 
 if __name__ == "__main__":
