@@ -83,6 +83,7 @@ def test_the_gradient_is_the_supervised_one_and_a_small_batch_takes_a_shorter_st
     gradients = torch.autograd.grad(-expected.mean(), list(weights))
     sft.learner.optimizer.register_step_pre_hook(record)
     turns = [Turn([5, 6], [11, 12]), Turn([13], [14]), Turn([7], [8], new_context=True)]
+    turns.append(Turn([9], [10], new_context=True, copied=True))  # as in a recovery's first turns
     metrics = sft.imitate_turns([turns], share=0.5, step=0)
     [(rate, found)] = seen
     assert rate == pytest.approx(1e-3 * 0.5 / 4)
@@ -187,6 +188,26 @@ def test_the_expert_shows_how_to_go_on_from_the_models_failed_call(warmed, tmp_p
     assert failed.new_context and failed.prompt_ids == first.prompt_ids
 
 
+class AsksAgain(OnItsEdge):
+    def demonstrate(self):
+        has_picked = any(step.action.text == PICK for step in self.transcript.steps)
+        return answer("edge") if has_picked else PICK
+
+
+@pytest.mark.parametrize(
+    ("keys", "corrects"),
+    [({"warmup": 2}, True), ({"warmup": 2, "max_demos": 50}, False), ({}, False)],
+)
+def test_a_warmed_up_model_is_corrected_unless_demonstrations_are_limited(
+    warmed, tmp_path, keys, corrects
+):
+    keys = QUICK | {"sft_learning_rate": 1e-9, "tasks_per_step": 1} | keys
+    mtrl.train(AsksAgain, model=warmed, out=tmp_path, **keys)
+    [turns] = shown_in(tmp_path).values()
+    assert any(turn.copied for turn in turns) == corrects
+    assert {turn.text for turn in turns if not turn.copied} == {PICK, answer("edge")}
+
+
 def test_an_expert_that_would_then_only_answer_shows_its_own_episode(warmed, tmp_path):
     mtrl.train(Refuses, model=warmed, out=tmp_path, tasks_per_step=1, **QUICK)
     [turns] = shown_in(tmp_path).values()
@@ -248,6 +269,25 @@ def test_the_warmup_goes_on_with_the_demonstrations_that_come_next(imitated, tmp
     assert [task for step in steps for task in step[2:]] == expected
     logged = log_of(tmp_path / "run", "metrics.jsonl", "train")
     assert [(step["imitated_groups"], step["imitated_demos"]) for step in logged] == [(2, 10)] * 2
+
+
+def test_in_a_mixture_the_warmup_goes_on_in_each_environment(warmed, tmp_path, monkeypatch):
+    class Asks(OnItsEdge):
+        def load_tasks(self):
+            return [Task(str(n), f"Flip {n}?", ("edge",)) for n in range(30)]
+
+    decode, seen = load(f"{warmed}/model").renderer.decode, []
+
+    def record(_, demonstrations, *others):
+        seen.extend(re.findall("Toss|Flip", decode(t[0].prompt_ids))[-1] for t in demonstrations)
+        return {}
+
+    monkeypatch.setattr(SFT, "imitate_turns", record)
+    keys = QUICK | {"warmup": 2, "sft_learning_rate": 1e-9, "tasks_per_step": 2}
+    mtrl.register("shown/toss", env=OnItsEdge)
+    mtrl.register("shown/flip", env=Asks)
+    mtrl.train(["shown/toss", "shown/flip"], model=warmed, out=tmp_path, **keys)
+    assert sorted(seen[2:]) == ["Flip"] * 4 + ["Toss"] * 4
 
 
 def test_a_model_without_a_warmup_imitates_only_for_its_failed_groups(imitated):

@@ -42,7 +42,8 @@ class SFT(Algorithm):
         with self.policy.dropping_out(seed=hash((self.config.seed, step, -1))):
             for start in range(0, len(demonstrations), size):
                 batch = demonstrations[start : start + size]
-                rows = [row_of(turns) for shown in batch for turns in contexts_of(shown)]
+                contexts = (turns for shown in batch for turns in contexts_of(shown))
+                rows = [row for row in map(row_of, contexts) if row.positions]
                 tokens = sum(len(row.positions) for row in rows)
                 rate = self.learning_rate * share * len(batch) / size
                 losses.append(self.learner.update(rows, supervised_loss, tokens, rate).loss)
