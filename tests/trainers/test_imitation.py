@@ -91,6 +91,15 @@ def test_the_gradient_is_the_supervised_one_and_a_small_batch_takes_a_shorter_st
     torch.testing.assert_close(found, list(gradients), atol=1e-5, rtol=1e-4)
 
 
+def test_an_experts_turn_that_overruns_the_context_is_not_imitated(tiny):
+    sft = algorithm_for(load(tiny), trainer="sft", max_context_tokens=40, sft_batch_size=1)
+    fits, overruns = Turn([5] * 30, [11, 12]), Turn([13], [14] * 8)
+    too_long = [Turn([5] * 39, [11, 12])]
+    metrics = sft.imitate_turns([too_long, [fits, overruns]], share=1, step=0)
+    assert (metrics["imitated_demos"], metrics["imitated_tokens"]) == (1, 2)
+    assert sft.imitate_turns([too_long], share=1, step=1) == {}
+
+
 @pytest.mark.parametrize("warmup", [0, 2])
 def test_a_resumed_run_equals_an_unbroken_one(warmed, tmp_path, warmup):
     keys = QUICK | {"model": warmed, "tasks_per_step": 2, "resume": True, "warmup": warmup}

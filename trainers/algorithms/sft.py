@@ -36,20 +36,19 @@ class SFT(Algorithm):
 
     def imitate_turns(self, demonstrations: list[list[Turn]], share: float, step: int) -> Metrics:
         """Beside RL, at that `share` of the rate. A batch that is not full takes a shorter step."""
-        if not demonstrations:
+        if not (lessons := [rows for rows in map(self._rows_of_turns, demonstrations) if rows]):
             return {}
         size, losses, total = self.config.sft_batch_size, [], 0
         with self.policy.dropping_out(seed=hash((self.config.seed, step, -1))):
-            for start in range(0, len(demonstrations), size):
-                batch = demonstrations[start : start + size]
-                contexts = (turns for shown in batch for turns in contexts_of(shown))
-                rows = [row for row in map(row_of, contexts) if row.positions]
+            for start in range(0, len(lessons), size):
+                batch = lessons[start : start + size]
+                rows = [row for lesson in batch for row in lesson]
                 tokens = sum(len(row.positions) for row in rows)
                 rate = self.learning_rate * share * len(batch) / size
                 losses.append(self.learner.update(rows, supervised_loss, tokens, rate).loss)
                 total += tokens
         return {
-            "imitated_demos": len(demonstrations),
+            "imitated_demos": len(lessons),
             "imitated_tokens": total,
             "imitation_loss": fmean(losses),
         }
@@ -60,5 +59,9 @@ class SFT(Algorithm):
     def _rows(self, chats: list[Conversation]) -> list[Row]:
         """Each chat's turns that fit the context whole. A chat with none is dropped."""
         written = (self.policy.renderer.turns(chat, chat.tools) for chat in chats)
-        fitting = (turns_within(turns, self._limits.context) for turns in written)
-        return [row_of(turns) for turns in fitting if turns]
+        return [row for turns in written for row in self._rows_of_turns(turns)]
+
+    def _rows_of_turns(self, turns: list[Turn]) -> list[Row]:
+        """Unlike a sampled turn, an expert's does not stop where the context ends."""
+        fitting = (turns_within(context, self._limits.context) for context in contexts_of(turns))
+        return [row for row in map(row_of, filter(None, fitting)) if row.positions]
