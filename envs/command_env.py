@@ -20,8 +20,7 @@ class CommandEnv(ChatEnv, ABC):
 
     def opening_messages(self) -> list[Message]:
         rules, scene = self.opening()
-        if self.options.think:
-            rules += "\nBegin each turn with <think>...</think>"
+        rules = "\n".join([rules, *self._request_to_think()])
         return [{"role": "system", "content": rules}, {"role": "user", "content": scene}]
 
     def on_action(self, action: Action) -> Step:

@@ -56,7 +56,8 @@ class TextArena(ChatEnv):
             ) from error
 
     def opening_messages(self) -> list[Message]:
-        return [{"role": "user", "content": self._news()}]
+        asked = [{"role": "system", "content": line} for line in self._request_to_think()]
+        return [*asked, {"role": "user", "content": self._news()}]
 
     def own_score(self) -> float:
         return self._reward

@@ -123,12 +123,13 @@ class ChatEnv(gym.Env[list[Message], str | Message], gym.utils.EzPickle):
 
     def write_system_prompt(self, instructions: str) -> str:
         """It says how to think and to answer. Showing the tools is left to the renderer."""
-        lines = [instructions]
-        if self.options.think:
-            lines.append(f"Begin each turn with {actions.THINK}...{actions.END_THINK}")
+        lines = [instructions, *self._request_to_think()]
         if self.answer_form != ChatEnv.answer_form or not self.has_own_hook("on_reply"):
             lines.append(f"When you know, reply {self.answer_form}")
         return "\n".join(lines)
+
+    def _request_to_think(self) -> list[str]:
+        return [f"Begin each turn with {actions.THINK}...{actions.END_THINK}"] * self.options.think
 
     def on_reply(self, text: str) -> str | None:
         """For a turn with no tool call: the next user message, or None to take `text` as answer.

@@ -69,7 +69,7 @@ class ChatOptions(Settings):
     max_turns: int = Field(4, ge=1)
     """The most turns in an episode, the answer included."""
     think: bool = False
-    """Ask for thinking before each action. It is allowed either way."""
+    """Ask for thinking before each action, where mtrl writes the prompt. It is always allowed."""
     max_result_chars: int = Field(20_000, ge=1)
     """A longer tool result is shortened, and says so."""
     max_tool_seconds: float | None = Field(None, gt=0, le=1e6)

@@ -103,7 +103,8 @@ class Game(ChatEnv):
 
     def _opening(self, role: str) -> list[Message]:
         instructions, task = self.briefing(role)
-        lines = [instructions, *[f"To end, reply {self.answer_form}"] * self.may_answer(role)]
+        lines = [instructions, *self._request_to_think()]
+        lines += [f"To end, reply {self.answer_form}"] * self.may_answer(role)
         return [{"role": "system", "content": "\n".join(lines)}, {"role": "user", "content": task}]
 
     def _set_role(self, role: str) -> None:

@@ -30,6 +30,13 @@ def test_passes_gymnasiums_checker_without_warnings(name):
     assert env.reset(seed=7) != env.reset(seed=8)
 
 
+@pytest.mark.parametrize("name", [*BUNDLES, "mtrl/gymnasium", "mtrl/textarena"])
+@pytest.mark.parametrize("think", [False, True])
+def test_the_prompt_asks_for_thinking_only_with_the_option(name, think):
+    with gym.make(name, think=think) as env:
+        assert ("Begin each turn with <think>" in env.reset(seed=0)[0][0]["content"]) == think
+
+
 def test_making_and_stepping_needs_no_torch_and_warns_of_nothing():
     program = (
         "import sys, gymnasium as gym\n"
