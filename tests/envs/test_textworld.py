@@ -28,6 +28,17 @@ def test_it_passes_check_and_audit():
     assert mtrl.check("mtrl/textworld", options=FEW, tasks=2)["failures"] == []
 
 
+def test_a_run_ends_on_an_average_unless_told_otherwise(tmp_path):
+    keys = {"model": "tiny", "options": FEW, "trainer": "sft", "steps": 2, "eval_episodes": 1}
+    keys["max_turn_tokens"] = 4
+    mtrl.train("mtrl/textworld", out=tmp_path / "default", **keys)
+    mtrl.train("mtrl/textworld", out=tmp_path / "last", average_weights=False, **keys)
+    default, last = (
+        (tmp_path / run / "model/model.safetensors").read_bytes() for run in ("default", "last")
+    )
+    assert default != last
+
+
 def test_a_game_is_the_one_that_tw_make_gives(tmp_path, monkeypatch):
     sizes = "--world-size 2 --nb-objects 3 --quest-length 4 --seed 8"
     program, made = str(Path(sys.executable).with_name("tw-make")), []
