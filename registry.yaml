@@ -161,7 +161,7 @@ bundles:
   mtrl/textworld:
     description: Finish the quest of a generated TextWorld game. It needs the extra textworld.
     env: mtrl.envs.textworld.env:TextWorld
-    # One slip loses a long quest, so success swings widely from one step's weights to the next.
+    # Success swings from step to step, and the last weights may be far from the best.
     train: {average_weights: true}
     # With --weights.progress 0 --weights.format 0, winning is the only reward.
     rubric:
