@@ -28,7 +28,7 @@ SHARES = {"host": 1, "0.5B": 2, "1.5B": 2, "7B": 3, "trl": 3, "tiny": 3}
 
 def run_part(name: str, seconds: float, scratch: str) -> Figures:
     """A part prints a line of JSON for each result, so those before a crash are kept."""
-    env = os.environ | QUIET | {"HF_HUB_OFFLINE": "1", "TMPDIR": scratch}
+    env = os.environ | QUIET | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "TMPDIR": scratch}
     command = [sys.executable, "-m", "benchmarks.gpu_parts", name]
     pipe, problem = subprocess.PIPE, None
     with subprocess.Popen(command, cwd=ROOT, env=env, stdout=pipe, start_new_session=True) as part:

@@ -7,14 +7,18 @@ from unittest.mock import patch
 os.environ["OMP_NUM_THREADS"] = "1"  # the test files run side by side
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-if not shutil.which("nvidia-smi"):
-    os.environ["TRITON_INTERPRET"] = "1"  # its kernels then take CPU tensors
 
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Most tests hold results to the rounding of a CPU, so only `-m gpu` gets to see a GPU."""
+    if config.option.markexpr != "gpu" or not shutil.which("nvidia-smi"):
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 def pytest_collection_modifyitems(items):

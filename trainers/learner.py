@@ -30,6 +30,7 @@ class Network(Protocol):
     trainable: dict[str, nn.Parameter]
     engine: Engine
     placement: Placement
+    pass_tokens: int
 
     def outputs(self, rows: Sequence[Row], temperature: float, max_tokens: int) -> Outputs: ...
 
@@ -52,7 +53,7 @@ class Learner:
 
     def __init__(self, network: Network, config: TrainConfig, momentum: float = 0.9):
         self._network, self._placement, self._config = network, network.placement, config
-        self.max_tokens = config.micro_batch_tokens
+        self.max_tokens = config.micro_batch_tokens or network.pass_tokens
         self.optimizer = torch.optim.AdamW(
             network.trainable.values(), betas=(momentum, 0.99), weight_decay=0.0, fused=True
         )

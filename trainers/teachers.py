@@ -52,7 +52,7 @@ class LocalTeacher:
         keys = {key: getattr(config, key) for key in ModelConfig.model_fields}
         keys |= {"model": config.teacher, "models": {}, "load_in_4bit": False}
         self._policy = load_policy(env, ModelConfig.model_construct(**keys))
-        self._max_tokens = config.micro_batch_tokens
+        self._max_tokens = config.micro_batch_tokens or self._policy.pass_tokens
         ours, theirs = student.tokenizer.get_vocab(), self._policy.tokenizer.get_vocab()
         if differing := sorted(token for token in ours if theirs.get(token) != ours[token]):
             difference = f"{len(differing):,} tokens differ, such as {differing[0]!r}"

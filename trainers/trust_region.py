@@ -26,6 +26,7 @@ _AFTER_UNDOING = 1e-3  # of the rate
 _FEWEST_TURNS, _ENOUGH_TURNS = 8, 32
 _OF_EACH_GROUP = _OF_EACH_EPISODE = 4
 _FEWEST_TOKENS = 100
+_LEAST_MOVEMENT = 0.1  # of a KL, since its rounding is known only roughly
 _ONCE_TRAINED_ON = 4  # the KL of turns that a step trained on, over that of other turns
 
 
@@ -63,9 +64,23 @@ def estimated_kl(updates: Sequence[tuple[Tensor, int]]) -> float | None:
     """
     if sum(choices for _, choices in updates[1:]) < _FEWEST_TOKENS:
         return None
-    moved = sum(ratios.log().square().sum().item() / 2 for ratios, _ in updates[1:])
+    moved = sum(beyond_rounding(_summed_kl(ratios), n, updates[0]) for ratios, n in updates[1:])
     share = sum(choices * (n / len(updates)) ** 2 for n, (_, choices) in enumerate(updates))
     return _ONCE_TRAINED_ON * moved / share
+
+
+def beyond_rounding(summed_kl: float, choices: int, first: tuple[Tensor, int]) -> float:
+    """The part of a KL that is movement. The `first` update's ratios show only rounding.
+
+    In bf16, two passes with the same weights can differ by as much as a step may move. Counted as
+    movement, that would lower the rate at every step.
+    """
+    rounding = _summed_kl(first[0]) * choices / max(1, first[1])
+    return max(summed_kl - rounding, _LEAST_MOVEMENT * summed_kl)
+
+
+def _summed_kl(ratios: Tensor) -> float:
+    return ratios.log().square().sum().item() / 2
 
 
 class TrustRegion:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.gpu_parts.models import DEVICE, ON_A_GPU, default_config, scripted_rows, tokens
+from benchmarks.gpu_parts.models import DEVICE, ON_A_GPU, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
 from benchmarks.speed.work import Work, clock, matmul_rate
 from mtrl.models.engine import Context
@@ -54,7 +54,7 @@ def decoding(policy: Policy) -> Figures:
 
 def training(policy: Policy) -> Figures:
     """Forward and backward over 4 groups of 8 episodes of 4 turns."""
-    rows, max_tokens = scripted_rows(4, 8, turns=4, unit=_UNIT), default_config().micro_batch_tokens
+    rows, max_tokens = scripted_rows(4, 8, turns=4, unit=_UNIT), policy.pass_tokens
 
     def tree_pass() -> None:
         for _, logprobs, _ in policy.outputs(rows, 1, max_tokens):

@@ -11,6 +11,7 @@ from benchmarks.gpu_parts.models import ON_A_GPU, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
 from mtrl.models.engine import Engine, FlatEngine
 from mtrl.models.head import logits_of
+from mtrl.models.pointwise import Pointwise
 from mtrl.models.policy import Policy
 from mtrl.models.tree.decoder import CudaCapture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
@@ -30,7 +31,8 @@ def paths_in_use(policy: Policy) -> Figures:
     paths = {
         "paged_attention": engine.decoding.paged,
         "cuda_graphs": bool(engine.decoding.capture),
-        "flex_attention": engine.flex,
+        "tree_attention": engine.sparse,
+        "layer_kernels": type(policy.model.base_model.layers[0].pointwise) is not Pointwise,
     }
     return paths | ({"error": "a path fell back"} if ON_A_GPU and not all(paths.values()) else {})
 
@@ -79,7 +81,7 @@ def float32_logits(policy: Policy) -> Figures:
 
 
 def tree_gradients(policy: Policy) -> Figures:
-    """With trunks, fused layers and FlexAttention, against one sequence at a time."""
+    """With trunks, fused layers and their kernels, against one sequence at a time."""
     rows = scripted_rows(groups=2, group_size=2, turns=2, unit=_UNIT // 2)
 
     def gradient(engine: Engine) -> Tensor:

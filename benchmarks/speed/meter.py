@@ -11,13 +11,17 @@ from mtrl.rows import Row, row_of
 from mtrl.types import Episode
 
 
+def steps_on(device: torch.device) -> int:
+    """The last is the one that counts. A GPU spends its first on compiling and allocating."""
+    return 1 if device.type == "cpu" else 2
+
+
 class Meter:
     """Make it once the model is loaded; call `start`, `sampled` and `stop` as the step goes."""
 
     def __init__(self, model: Any, bf16: bool):
         self._model, self._bf16 = model, bf16
         self._times: list[float] = []
-        self._tokens, self._passes = [0, 0], [0, 0]
         # Neither side is charged for paging in the weights and starting the thread pool.
         with torch.no_grad():
             model(torch.arange(8, device=model.device)[None])
@@ -25,6 +29,7 @@ class Meter:
 
     def start(self) -> None:
         self._memory_before = peak_mb(self._model.device)
+        self._tokens, self._passes = [0, 0], [0, 0]
         self._times = [clock(self._model.device)]
 
     def sampled(self) -> None:

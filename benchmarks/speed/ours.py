@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import Any
 
-from benchmarks.speed.meter import Meter
+from benchmarks.speed.meter import Meter, steps_on
 from benchmarks.speed.work import clock, matmul_rate
 from mtrl.config.commands import TrainConfig
 from mtrl.models.inference import LocalInference
@@ -26,12 +26,13 @@ def step(env: str, config: TrainConfig) -> dict[str, Any]:
         algorithm = MTGRPO(config, policy)
         _do_what_a_run_does_once(algorithm)
         meter = Meter(policy.model, policy.bf16 or policy.narrow)
-        meter.start()
-        episodes = collector.batch(0).episodes
-        meter.sampled()
-        algorithm.give_credit(scored_groups(episodes))
-        metrics = algorithm.update(episodes)
-        meter.stop()
+        for number in range(steps_on(policy.device)):
+            meter.start()
+            episodes = collector.batch(number).episodes
+            meter.sampled()
+            algorithm.give_credit(scored_groups(episodes))
+            metrics = algorithm.update(episodes)
+            meter.stop()
     report = meter.report(episodes, rows := rows_of(episodes))
     return report | {"ratio_gap": metrics["ratio_gap"]} | _pass_again(policy, rows, config)
 
@@ -51,7 +52,9 @@ def _pass_again(policy: Policy, rows: list[Row], config: TrainConfig) -> dict[st
     """
     device, seconds, possible_flops = policy.device, 0.0, 0.0
     started = clock(device)
-    batches = policy.outputs(rows, config.temperature, config.micro_batch_tokens)
+    batches = policy.outputs(
+        rows, config.temperature, config.micro_batch_tokens or policy.pass_tokens
+    )
     for batch in chain(batches, [None]):  # trunks go backward after their last rows
         if batch:
             batch[1].sum().backward()

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.scripted_inference import OneSampler, Request, WholeTurns
-from benchmarks.speed.meter import Meter
+from benchmarks.speed.meter import Meter, steps_on
 from mtrl.chat.renderers.choice import renderer_for
 from mtrl.config.commands import TrainConfig
 from mtrl.models.loading import pick_device, uses_bf16
@@ -50,16 +50,18 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
     episodes: list[Episode] = []
 
     def roll_out(prompts: list[str], trainer: Any) -> Columns:
-        tasks = TaskSource(envs, config.seed, (), None).take(0, config.tasks_per_step)
-        seed = [config.seed, Stream.ROLLOUTS, 0]
+        number = trainer.state.global_step // config.updates_per_step
+        source = TaskSource(envs, config.seed, (), None)
+        tasks = source.take(number * config.tasks_per_step, config.tasks_per_step)
+        seed = [config.seed, Stream.ROLLOUTS, number]
         inference = OneSampler(renderer, WholeTurns(partial(_generate, trainer)))
         episodes[:] = play(requests_for(tasks, config.group_size, seed, limits), envs, inference)
         meter.sampled()
         return columns_of(episodes, tokenizer.eos_token_id)
 
     class Timing(TrainerCallback):  # type: ignore[misc]
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            if not episodes:
+        def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+            if state.global_step % config.updates_per_step == 0:
                 meter.start()
 
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
@@ -74,7 +76,7 @@ def step(env: str, config: TrainConfig, settings: dict[str, Any]) -> dict[str, A
             seed=config.seed,
             use_cpu=device.type == "cpu",
             bf16=bf16,
-            max_steps=config.updates_per_step,
+            max_steps=steps_on(device) * config.updates_per_step,
             temperature=config.temperature,
             learning_rate=config.learning_rate_of("learning_rate"),
             num_generations=config.group_size,

@@ -114,7 +114,7 @@ class _Experiment:
         self._rate_keys, self._rates = {}, {}
         for variant in self._variants:
             key = self._rate_keys[variant] = trainer_class(variant.trainer).learning_rate_key
-            centre = variant.config(suited_to_device(config)).learning_rate_of(key)
+            centre = variant.config(config).learning_rate_of(key)
             self._rates[variant] = _rates_around(centre, config.rates)
         check_tracker(config.log_to)
         with pool_of(env, config, "train") as train, pool_of(env, config, "test") as test:

@@ -227,12 +227,10 @@ class OptimizerSettings(Settings):
     """The learning rate rises linearly over this many of the first steps."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
-    micro_batch_tokens: int = Field(1152, ge=1)
-    """The distinct tokens in one backward pass. On CUDA the default follows the memory."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The distinct tokens in one backward pass. By default 1,152, and on CUDA what fits."""
     gradient_checkpointing: bool = False
     """Compute each layer again in the backward pass: far less memory, for more time."""
-    flex_attention: bool = True
-    """On CUDA, train through FlexAttention where it compiles."""
     average_weights: bool = False
     """End on an average of the late steps' weights, which evens out their swings."""
 

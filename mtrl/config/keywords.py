@@ -68,9 +68,8 @@ class _RunKeywords(_ModelKeywords, total=False):
     lr_scheduler_type: Literal["constant", "linear", "cosine"]
     lr_warmup_steps: int
     max_grad_norm: float
-    micro_batch_tokens: int
+    micro_batch_tokens: int | None
     gradient_checkpointing: bool
-    flex_attention: bool
     average_weights: bool
     learning_rate: float | None
     tasks_per_step: int

@@ -16,10 +16,12 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from mtrl.models.pointwise import Pointwise, rms_norm
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
 from mtrl.models.tree.attention import Scoring, TreePass
 
 ADAPTER = "default"
+_PLAIN = Pointwise()
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _FAMILIES = {
     f"{name}DecoderLayer"
@@ -67,7 +69,11 @@ def _as_wide_as(x: Tensor, output: Tensor) -> Tensor:
 
 
 def lora_products(
-    layers: Sequence[Any], x: Tensor, gate: Tensor | None = None, gain: Tensor | None = None
+    layers: Sequence[Any],
+    x: Tensor,
+    gate: Tensor | None = None,
+    gain: Tensor | None = None,
+    pointwise: Pointwise = _PLAIN,
 ) -> tuple[Tensor, ...]:
     """The outputs of layers that share an input: x, times silu(`gate`) or a frozen `gain`.
 
@@ -78,8 +84,8 @@ def lora_products(
     x = x if x.is_cpu else x.to(dtype)  # on a CPU, the layer before has saved x as it is
     a = torch.cat([layer.lora_A[ADAPTER].weight for layer in layers]).to(dtype)
     bs = [layer.lora_B[ADAPTER].weight.to(dtype) for layer in layers]
-    scale = layers[0].scaling[ADAPTER]
-    outputs: tuple[Tensor, ...] = _LoraProducts.apply(x, gate, gain, scale, a, *bs, *chain(*frozen))
+    given = x, gate, gain, layers[0].scaling[ADAPTER], pointwise
+    outputs: tuple[Tensor, ...] = _LoraProducts.apply(*given, a, *bs, *chain(*frozen))
     return outputs
 
 
@@ -93,15 +99,22 @@ class _LoraProducts(torch.autograd.Function):
     @staticmethod
     @through_onednn()
     def forward(
-        ctx: Any, x: Tensor, gate: Any, gain: Any, scale: float, a: Tensor, *rest: Any
+        ctx: Any,
+        x: Tensor,
+        gate: Any,
+        gain: Any,
+        scale: float,
+        pointwise: Any,
+        a: Tensor,
+        *rest: Any,
     ) -> tuple[Tensor, ...]:
         count = len(rest) // 3
         bs, ws, biases = rest[:count], rest[count::2], rest[count + 1 :: 2]
-        h = x if gate is None else silu(gate).mul_(x)
+        h = x if gate is None else pointwise.gated(gate, x)
         h = (h if gain is None else h * gain).flatten(0, -2).to(a.dtype)
         thin = product(h, a).mul_(scale)
         ctx.save_for_backward(x, gate, gain, a, thin, *bs, *ws)
-        ctx.scale, outputs = scale, []
+        ctx.scale, ctx.pointwise, outputs = scale, pointwise, []
         for w, bias, low_rank, b in zip(ws, biases, thin.chunk(count, 1), bs, strict=True):
             # Added to an output that is rounded already, most of a young LoRA would be lost.
             add_product(out := product(low_rank, b), h, w)
@@ -127,12 +140,10 @@ class _LoraProducts(torch.autograd.Function):
             of_h = of_h.to(x.dtype)
             of_x = of_h = (of_h if gain is None else of_h.mul_(gain)).view(x.shape)
             if gate is not None:
-                opened = silu(gate)
-                of_x, h = of_h * opened, opened.mul_(x)
-                of_gate = torch.ops.aten.silu_backward(of_h.mul_(x), gate)
+                h, of_gate, of_x = ctx.pointwise.gated_backward(of_h, gate, x)
         of_a = product(of_thin.T, h.flatten(0, -2).T)
         of_a = of_a if gain is None else of_a * gain
-        return of_x, of_gate, None, None, of_a, *of_bs, *[None] * (2 * count)
+        return of_x, of_gate, None, None, None, of_a, *of_bs, *[None] * (2 * count)
 
 
 def _gated_forward(self: Any, x: Tensor) -> Any:
@@ -142,37 +153,8 @@ def _gated_forward(self: Any, x: Tensor) -> Any:
     return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))  # as while they are merged
 
 
-def normalised(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A Llama norm's output, and its weight where that has yet to be multiplied in."""
-    if x.is_cpu and x.dtype != torch.bfloat16:  # where there is no fused kernel for it
-        return _RMSNorm.apply(x, norm.variance_epsilon), norm.weight
-    return torch.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon), None
-
-
-def rms_norm(norm: Any, x: Tensor) -> Tensor:
-    unit, gain = normalised(norm, x)
-    return unit if gain is None else unit * gain
-
-
 def _norm_forward(self: Any, x: Tensor) -> Any:
     return rms_norm(self, x.to(self.weight.dtype))
-
-
-class _RMSNorm(torch.autograd.Function):
-    """x r, where r is 1 over the root of x's mean square. Backward needs only its output and r."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
-        squares: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
-        r = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(unit := x * r, r)
-        return unit
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        unit, r = ctx.saved_tensors
-        along = (gradients[0] * unit).mean(-1, keepdim=True)
-        return torch.addcmul(gradients[0], unit, along, value=-1).mul_(r), None
 
 
 class FusedLayer(nn.Module):
@@ -181,6 +163,7 @@ class FusedLayer(nn.Module):
     self_attn: Any
     enabled = True
     is_last = False
+    pointwise = _PLAIN
     merged: Sequence[Any] = ()
     """While sampling: one merged layer for each of its `siblings`."""
 
@@ -199,13 +182,14 @@ class FusedLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **keywords: Any) -> Any:
         tree_pass = keywords.get("tree_pass")
-        if not (tree_pass and self.enabled and (self.merged or self._has_only_loras())):
+        if not (tree_pass and (self.merged or self.trains_fused)):
             return super().forward(hidden_states, *args, **keywords)
-        attends_exactly = hidden_states.is_cpu and not torch.is_autocast_enabled("cpu")
-        with torch.autocast(hidden_states.device.type, enabled=False):
-            x = hidden_states.squeeze(0)
+        x, device = hidden_states.squeeze(0), hidden_states.device.type
+        is_narrow = torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False):
+            x = self.pointwise.residual(x) if is_narrow else x
             q, k, v = self._linear(0, x, norm=self.input_layernorm)
-            if attends_exactly:  # a CPU's attention is no faster in bf16
+            if x.is_cpu and not is_narrow:  # a CPU's attention is no faster in bf16
                 q, k, v = q.to(x.dtype), k.to(x.dtype), v.to(x.dtype)
             attended = self._attend(q, k, v, tree_pass, *keywords["position_embeddings"])
             if self.is_last and tree_pass.wanted is not None:
@@ -217,19 +201,24 @@ class FusedLayer(nn.Module):
             gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, 1)
             return x.add(self._linear(3, up, gate=gate)[0], alpha=share)[None]
 
-    def _has_only_loras(self) -> bool:
-        return all(isinstance(layer, LeanLinear) for layers in self.siblings for layer in layers)
+    @property
+    def trains_fused(self) -> bool:
+        linears = chain(*self.siblings)
+        return self.enabled and all(isinstance(layer, LeanLinear) for layer in linears)
 
     def _linear(
         self, number: int, x: Tensor, norm: Any = None, gate: Tensor | None = None
     ) -> Sequence[Tensor]:
         """The outputs of those siblings, for x after its norm, or times silu(gate)."""
+        pointwise, gain = self.pointwise, None
+        layers = [self.merged[number]] if self.merged else self.siblings[number]
+        if norm is not None:
+            x, gain = pointwise.normalised(norm, x, layers[0].weight.dtype)
         if not self.merged:
-            x, gain = (x, None) if norm is None else normalised(norm, x)
-            return lora_products(self.siblings[number], x, gate, gain)
-        x = x if norm is None else rms_norm(norm, x)
-        x = x if gate is None else silu(gate).mul_(x)
-        outputs: Sequence[Tensor] = self.merged[number].outputs(x)
+            return lora_products(layers, x, gate, gain, pointwise)
+        x = x if gain is None else x * gain
+        x = x if gate is None else pointwise.gated(gate, x)
+        outputs: Sequence[Tensor] = layers[0].outputs(x)
         return outputs
 
     def _attend(
@@ -242,9 +231,8 @@ class FusedLayer(nn.Module):
             q, k = rms_norm(attention.q_norm, q), rms_norm(attention.k_norm, k)
         if tree_pass.rotation is None:
             signed = torch.cat([-sin[0, :, : dim // 2], sin[0, :, dim // 2 :]], 1)
-            tree_pass.rotation = cos[0, :, None], signed[:, None]
-        cos, signed_sin = tree_pass.rotation
-        q, k = ((states * cos).addcmul_(states.roll(dim // 2, 2), signed_sin) for states in (q, k))
+            tree_pass.rotation = cos[0, :, None].contiguous(), signed[:, None]
+        q, k = self.pointwise.rotated(q, k, *tree_pass.rotation)
         window = getattr(attention, "sliding_window", None)
         if config.model_type == "mistral":
             window = config.sliding_window

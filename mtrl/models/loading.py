@@ -38,7 +38,6 @@ _PROCESSOR_FILES = (
 )
 _SAMPLED_WEIGHTS = 16_384
 _EPISODES_ON_A_GPU = 256
-_BYTES_FOR_1024_TOKENS = 10**10  # a 7B model's activations then take a third of the GPU
 
 
 def pick_device(name: str) -> torch.device:
@@ -51,16 +50,10 @@ def pick_device(name: str) -> torch.device:
 
 
 def suited_to_device(config: _Config) -> _Config:
-    """On CUDA, larger defaults for the sizes that the user has not set."""
-    if pick_device(config.device).type != "cuda":
+    """On CUDA, more episodes at a time, unless the user has set their number."""
+    if pick_device(config.device).type != "cuda" or "parallel_episodes" in config.model_fields_set:
         return config
-    memory = torch.cuda.get_device_properties().total_memory
-    sizes = {
-        "parallel_episodes": _EPISODES_ON_A_GPU,
-        "micro_batch_tokens": 1024 * max(1, int(memory) // _BYTES_FOR_1024_TOKENS),
-    }
-    unset = type(config).model_fields.keys() - config.model_fields_set
-    return config.model_copy(update={key: size for key, size in sizes.items() if key in unset})
+    return config.model_copy(update={"parallel_episodes": _EPISODES_ON_A_GPU})
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
@@ -150,6 +143,7 @@ def file_of(source: str, name: str) -> Any:
 def load_whole(kind: Any, source: str, dtype: torch.dtype | Literal["auto"], **options: Any) -> Any:
     """Refuse weights that do not fit. transformers would initialise them anew, and only log it."""
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options["use_kernels"] = False  # or on CUDA it would download code, and change its layers
     with _one_at_a_time, loading(source):
         model, info = kind.from_pretrained(source, dtype=dtype, trust_remote_code=False, **options)
     patterns = {_ANY_NUMBER.sub("#", name) for name in model.state_dict()}

@@ -3,12 +3,17 @@
 import ctypes
 import platform
 import sys
+from typing import Any
 
 import psutil
 import torch
 
+from mtrl.models.fast_layers import FusedLayer
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_KEPT_BYTES = 2_000_000_000
+_PASS_ON_A_CPU, _LONGEST_PASS = 1152, 32_768
+_KEPT_WHEN_FUSED, _KEPT_OTHERWISE = 20, 60  # numbers, for each feature of a token in each layer
 
 
 class _Heap:
@@ -40,6 +45,21 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available
+
+
+def pass_tokens(model: Any, device: torch.device, bf16: bool) -> int:
+    """On CUDA, so many that what backward needs takes about a third of the memory.
+
+    A small model keeps a GPU busy only in long passes, since launching a kernel takes longer.
+    """
+    if device.type != "cuda":
+        return _PASS_ON_A_CPU
+    config = model.config.get_text_config()
+    is_fused = any(isinstance(m, FusedLayer) and m.trains_fused for m in model.modules())
+    kept = (_KEPT_WHEN_FUSED if is_fused else _KEPT_OTHERWISE) * (2 if bf16 else 4)
+    room = torch.cuda.get_device_properties(device).total_memory / 3
+    tokens = room / (kept * config.num_hidden_layers * config.hidden_size)
+    return min(1024 * max(1, round(tokens / 1024)), _LONGEST_PASS)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

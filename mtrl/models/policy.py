@@ -29,7 +29,7 @@ from mtrl.models.loading import (
 )
 from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.lora import Adapter, add_lora, dropping_out, lora_config, save_adapter, weight_size
-from mtrl.models.memory import free_bytes, return_unused_memory, reuse_freed_memory
+from mtrl.models.memory import free_bytes, pass_tokens, return_unused_memory, reuse_freed_memory
 from mtrl.models.merging import merged_bytes, merged_linears, round_without_bias
 from mtrl.models.packing import drop_packed_weights, pack_frozen_weights, share_packed_weights
 from mtrl.models.placement import Placement
@@ -37,7 +37,7 @@ from mtrl.models.products import narrow_frozen_weights
 from mtrl.models.sharding import Sharded, checkpoint_layers
 from mtrl.models.tree.decoder import CudaCapture, Decoding
 from mtrl.models.tree.engine import TreeEngine
-from mtrl.models.tree.probe import fastest_decoding, fastest_engine, flex_fits
+from mtrl.models.tree.probe import fastest_decoding, fastest_engine, use_kernels
 from mtrl.rows import Row
 from mtrl.runs.folder import TRAINED_ON
 from mtrl.runtime import launcher
@@ -125,6 +125,8 @@ class Policy:
         )
         if lora_rank != 0 and not (loaded or shards or self.bf16 or self.narrow):
             pack_frozen_weights(self.model)
+        self.pass_tokens = pass_tokens(self.model, self.device, self.bf16)
+        """The default of `micro_batch_tokens`."""
         self._has_sampled = False
         self.trainable = self.placement.trainable
         if training and self.device.type == "cpu":
@@ -276,9 +278,10 @@ class Policy:
             checkpoint_layers(self.model)
         if isinstance(engine, TreeEngine):
             engine.decoding = Decoding(cache_bytes=config.kv_cache_gb and 1e9 * config.kv_cache_gb)
-            if training and training.flex_attention and self.device.type == "cuda":
+            if self.device.type == "cuda":
                 dtype = torch.bfloat16 if self.bf16 else torch.float32
-                engine.flex = flex_fits(self.model, self.device, dtype)
+                with self.autocast():
+                    use_kernels(self.model, engine, self.device, dtype)
         elif config.kv_cache_gb:
             _log.warning("kv_cache_gb has no effect without the prefix tree.")
         return engine
@@ -301,6 +304,7 @@ class Critic:
 
     def __init__(self, policy: Policy):
         self._policy, self.engine, self.placement = policy, policy.engine, policy.placement
+        self.pass_tokens = policy.pass_tokens
         width = policy.model.get_output_embeddings().weight.shape[1]
         self.trainable = policy.copy_of_trainable() | {
             _HEAD: nn.Parameter(torch.zeros(width, device=policy.device)),

@@ -36,7 +36,6 @@ MACHINE_KEYS = {
     "micro_batch_tokens",
     "checkpoint_seconds",
     "gradient_checkpointing",
-    "flex_attention",
     "fsdp",
     "env_workers",
     "ray_address",

@@ -36,6 +36,7 @@ def migrated_config(keys: dict[str, Any], version: int) -> dict[str, Any]:
         if isinstance(options := keys.get("options") or {}, dict):
             keys["options"] = {"prompt_version": 1, **options}
     if version <= 2:
+        keys.pop("flex_attention", None)  # a kernel of mtrl's own took its place
         keys.pop("unbiased_branching", None)  # every tree is unbiased now
         if isinstance(keys.get("options"), dict):
             keys["options"] = migrated_options(keys["options"])

@@ -24,7 +24,10 @@ from mtrl.models.tree.decoder import BUCKETS, CudaCapture, Decoding, TreeDecoder
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed"),
+]
 STEPS = ((9, 12), (1, 1), (1, 2), (3, 1))
 
 
@@ -134,7 +137,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from mtrl.models.tree.paged_attention import kernel_sizes
-from mtrl.models.tree.triton_kernels import attend_tiles, combine_splits
+from mtrl.models.kernels.paged import attend_tiles, combine_splits
 
 def build(kernel, types, constants):
     types = types | dict.fromkeys(constants, "constexpr")

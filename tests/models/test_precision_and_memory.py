@@ -18,6 +18,7 @@ from mtrl.config.commands import EvalConfig, TrainConfig
 from mtrl.envs.partners import partner
 from mtrl.models import fast_layers
 from mtrl.models.loading import suited_to_device
+from mtrl.models.memory import pass_tokens
 from mtrl.models.tree import attention, decoder, probe
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.rows import Row
@@ -90,18 +91,27 @@ def test_a_cpu_takes_bf16_only_when_asked(wide):
     assert all(isinstance(policy.engine, TreeEngine) and not policy.bf16 for policy in policies)
 
 
-def test_a_gpu_gets_larger_sizes_unless_the_user_set_them(monkeypatch):
+def test_a_gpu_plays_more_episodes_at_once_unless_the_user_set_that(monkeypatch):
     assert suited_to_device(config := TrainConfig(device="cpu")) == config
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(
-        torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=85e9)
-    )
     configs = map(suited_to_device, (TrainConfig(), TrainConfig(parallel_episodes=64)))
-    assert [(c.parallel_episodes, c.micro_batch_tokens) for c in configs] == [
-        (256, 8192),
-        (64, 8192),
-    ]
+    assert [config.parallel_episodes for config in configs] == [256, 64]
     assert suited_to_device(EvalConfig()) == EvalConfig(parallel_episodes=256)
+
+
+@pytest.mark.parametrize(
+    ("layers", "width", "lora_rank", "tokens"),
+    [(24, 896, 4, 32768), (28, 3584, 4, 7168), (28, 3584, 0, 2048), (80, 8192, 0, 1024)],
+)
+def test_a_gpus_passes_are_as_long_as_the_model_allows(
+    tiny, monkeypatch, layers, width, lora_rank, tokens
+):
+    card = SimpleNamespace(total_memory=85e9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    policy = load(tiny, lora_rank)
+    policy.model.config.update({"num_hidden_layers": layers, "hidden_size": width})
+    assert pass_tokens(policy.model, torch.device("cuda"), bf16=True) == tokens
+    assert policy.pass_tokens == 1152
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])

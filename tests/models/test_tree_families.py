@@ -72,7 +72,7 @@ def test_states_pass_through_checkpointed_layers_and_trunks_of_one_token(saved, 
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
-def test_caps_and_sinks_are_exact_as_a_gpu_computes_them_without_flex(saved, monkeypatch, kind):
+def test_caps_and_sinks_are_exact_as_a_gpu_computes_them_without_triton(saved, monkeypatch, kind):
     monkeypatch.setattr(attention, "_has_own_backward", lambda *_: False)
     policy = policy_of(saved(kind), 0, precision="fp32")
     assert_has_the_flat_gradient(policy, branching_rows(stem=20), 10_000)

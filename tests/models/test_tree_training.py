@@ -1,27 +1,19 @@
-"""What makes the training pass fast and small: trunks, checkpointing and the attention kernels."""
+"""What makes the training pass fast and small: trunks, checkpointing and blocks of attention."""
 
-from itertools import product
-
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import load, save_model
-from torch.nn.attention.flex_attention import flex_attention
-from trees import ARCHITECTURES, branching_rows, gradients, padded_batch, policy_of
+from tiny_models import save_model
+from trees import branching_rows, gradients, padded_batch, policy_of
 
 from mtrl.models import lora
 from mtrl.models.policy import Critic
 from mtrl.models.tree import attention, nodes
-from mtrl.models.tree.attention import BlockAttention, Scoring, blocks_of
-from mtrl.models.tree.flex_attention import FlexAttention
-from mtrl.models.tree.nodes import PrefixTree, even_share, plain_batches
-from mtrl.models.tree.probe import flex_fits
+from mtrl.models.tree.nodes import even_share, plain_batches
 from mtrl.rows import Row
 
 sequences = st.lists(st.lists(st.integers(2, 4), min_size=2, max_size=10), min_size=1, max_size=9)
-on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 def distinct(rows):
@@ -151,94 +143,3 @@ def test_bf16_gradients_pass_through_trunks(tiny, monkeypatch, as_on_a_gpu):
     exact = gradient(prefix_tree=False)
     for keys in ({}, {"gradient_checkpointing": True}):
         assert (gradient(precision="bf16", **keys) - exact).norm() < 0.05 * exact.norm()
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize(
-    "scoring", [Scoring(0.3), Scoring(0.3, 7), Scoring(0.3, 7, 2.0, torch.arange(4.0))]
-)
-@pytest.mark.parametrize("past", [0, 150])
-def test_flex_attention_sees_what_the_blocks_see(past, scoring):
-    """Forward only: on a CPU it has no backward."""
-    (tree, spans), cpu = sorted_spans([r.ids for r in branching_rows()], past), torch.device("cpu")
-    q, k, v = (
-        torch.from_numpy(np.random.default_rng(n).normal(size=(len(tree), heads, 16))).float()
-        for n, heads in enumerate((4, 2, 2))
-    )
-    flex, blocks = (
-        kernel.attend(q[past:], k, v, scoring)
-        for kernel in (FlexAttention(spans, cpu), BlockAttention(spans, cpu))
-    )
-    torch.testing.assert_close(flex, blocks, atol=1e-5, rtol=0)
-
-
-def sorted_spans(batch, past=0):
-    tree, every = PrefixTree(), sorted(batch)
-    known = tree.insert(every[0][:past]).path
-    return tree, [span for ids in every if len((span := tree.insert(ids, known)).nodes)]
-
-
-@given(st.integers(0, 999), st.sampled_from([None, 5, 200]), st.sampled_from([0, 140]))
-def test_the_block_mask_skips_and_trusts_only_what_it_may(seed, window, past):
-    rng = np.random.default_rng(seed)
-    batch = [
-        [0] * 150 + np.repeat(rng.integers(2, size=3), rng.integers(1, 200)).tolist()
-        for _ in "abcd"
-    ]
-    _, spans = sorted_spans(batch, past)
-    mask = FlexAttention(spans, torch.device("cpu")).mask(window)
-    queries, keys = map(torch.arange, mask.seq_lengths)
-    sees = mask.mask_mod(0, 0, queries[:, None], keys)
-    [block] = blocks_of(spans, 10**12, max_queries=10**6)
-    assert (sees[: block.queries, block.keys].numpy() == block.visible(window)).all()
-    assert sees.any(1).all()  # or a row of padding would be NaN
-    by_block = sees.view(len(queries) // 128, 128, -1, 128)
-    for row, (some, every) in enumerate(
-        zip(by_block.any((1, 3)), by_block.all((1, 3)), strict=True)
-    ):
-        partial = mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]].tolist()
-        whole = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist()
-        assert whole == every.nonzero()[:, 0].tolist()
-        needed = (some & ~every).nonzero()[:, 0].tolist()
-        assert set(needed) <= set(partial) if window else needed == partial
-
-
-@pytest.mark.parametrize("cap", [None, 50.0])
-def test_flex_attention_compiles_one_graph_for_every_pass(monkeypatch, cap):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return lambda *given: [
-            next(t for t in given if getattr(t, "ndim", 0) == 4 and t.is_floating_point())
-        ]
-
-    compiled = torch.compile(flex_attention, backend=backend, fullgraph=True)
-    monkeypatch.setattr("mtrl.models.tree.flex_attention.flex_attention", compiled)
-    for length, past, window in product((3, 100, 127, 300, 900), (0, 1, 128), (None, 7)):
-        tree, spans = sorted_spans([[0] * 128 + [n] * length for n in (1, 2)], past)
-        q, k, v = (torch.zeros(len(tree), heads, 16) for heads in (4, 2, 2))
-        FlexAttention(spans, torch.device("cpu")).attend(q[past:], k, v, Scoring(0.3, window, cap))
-    assert len(graphs) == 1
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-def test_where_flex_attention_cannot_train_that_is_said(tiny, caplog):
-    assert not flex_fits(load(tiny).model, torch.device("cpu"), torch.float32)
-    assert "FlexAttention is not used" in caplog.text
-
-
-@pytest.mark.gpu
-@on_cuda
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-def test_flex_gradients_equal_the_flat_ones_on_cuda(tmp_path, kind, checkpointing):
-    folder, rows = save_model(tmp_path, kind, head_dim=64, **ARCHITECTURES[kind]), branching_rows()
-    keys = {"device": "cuda", "precision": "fp32"}
-    flex = policy_of(folder, gradient_checkpointing=checkpointing, **keys)
-    flat = policy_of(folder, prefix_tree=False, **keys)
-    assert flex.engine.flex
-    expected = gradients(flat.model, flat.outputs(rows, 1, 1), rows)
-    for max_tokens in (10_000, 230):
-        actual = gradients(flex.model, flex.outputs(rows, 1, max_tokens), rows)
-        assert (actual - expected).norm() < 1e-3 * expected.norm()

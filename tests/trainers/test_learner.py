@@ -155,13 +155,3 @@ def test_sft_teaches_the_format(warmed, coin):
     scores = mtrl.evaluate(coin, model=warmed, temperature=1, split="all")
     assert scores["tool_use"] > 0.7
     assert 0.1 < scores["success"] < 0.8
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-@pytest.mark.parametrize(("precision", "gap"), [("fp32", 1e-3), ("auto", 0.25)])
-@pytest.mark.parametrize("name", ["mt-grpo", "mt-ppo", "trl-mt-grpo"])
-def test_training_on_cuda(warmed, coin, precision, gap, name):
-    policy = load(f"{warmed}/model", 4, device="cuda", precision=precision)
-    trainer = trainer_for(policy, coin, trainer=name)
-    assert all(take_step(trainer, number).metrics["ratio_gap"] < gap for number in range(2))

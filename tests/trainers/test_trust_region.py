@@ -78,6 +78,28 @@ def test_the_estimate_scales_what_the_updates_saw_up_to_the_whole_step():
     assert estimated_kl(seen(30)) is estimated_kl(seen(500)[:1]) is None
 
 
+@pytest.mark.parametrize("moved", [0, 0.02, 0.05])
+def test_the_estimate_does_not_take_rounding_for_movement(moved):
+    """Here rounding alone has a KL of 0.002, which the estimate would multiply by 14."""
+    noise = 0.063 * torch.randn(4, 5000, generator=torch.Generator().manual_seed(0))
+    seen = [((moved * n + noise[n]).exp(), 5000) for n in range(4)]
+    assert estimated_kl(seen) == pytest.approx(4 * (4 * moved) ** 2 / 2, abs=0.004)
+
+
+@pytest.mark.parametrize("updates", [1, 2])
+def test_a_sampler_that_rounds_differently_does_not_lower_the_rate(tiny, updates):
+    policy, rng = load(tiny), torch.Generator().manual_seed(0)
+    algorithm = algorithm_for(policy, learning_rate=1e-6, updates_per_step=updates)
+    spread = 0.25 if updates == 1 else 0.07
+    for _ in range(3):
+        episodes = [episode_of(policy, [7 + n, *range(20, 80)], n % 2, n // 2) for n in range(8)]
+        for turn in (episode.turns[0] for episode in episodes):
+            noise = spread * torch.randn(len(turn.ids), generator=rng)
+            turn.logprobs = (torch.tensor(turn.logprobs) + noise).tolist()
+        assert learn(algorithm, episodes)["step_kept"] == 1
+    assert algorithm.learning_rate == 1e-6
+
+
 def test_every_rank_discounts_the_forced_tokens_of_all_ranks():
     own, other = Row([1, 2, 3], [1, 2], masks=[7, None]), Row([1, 2, 3, 4], [1, 2, 3])
     assert choices_in([own, other], Mock(gather=lambda forced: [forced, 2])) == 2

@@ -19,7 +19,13 @@ from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.credit.syntax import with_syntax_spared
 from mtrl.trainers.learner import joined
 from mtrl.trainers.losses import clipped_policy_loss, importance_ratio, k2, k3, truncated_weights
-from mtrl.trainers.trust_region import TrustRegion, choices_in, estimated_kl, rows_to_measure
+from mtrl.trainers.trust_region import (
+    TrustRegion,
+    beyond_rounding,
+    choices_in,
+    estimated_kl,
+    rows_to_measure,
+)
 from mtrl.types import Episode
 
 _Ratios = dict[int, Tensor]
@@ -62,17 +68,17 @@ class PolicyGradient(OnPolicy, ABC):
         if not every_row:
             return {"ratio_gap": self._gap_on(groups[0][0]), "trained_tokens": 0}
         divergence, metrics["learning_rate"] = self._gauge(groups, off_policy), self.learning_rate
-        self.trust_region.begin(divergence)
-        updates, ratios, moves = [], [], []
+        updates, ratios, moves = [], [], list[tuple[Tensor, int]]()
+        self.trust_region.begin(lambda: divergence(moves[0]))
         for rows, divisor in minibatches * config.passes:
             if rows:
                 seen: _Ratios = {}
                 loss, rate = partial(self._loss, seen, off_policy), self.learning_rate
                 updates.append(self.learner.update(rows, loss, divisor, rate, config.temperature))
-                self.trust_region.after_an_update()
                 of_rank = [token for tokens in seen.values() for token in tokens.tolist()]
                 ratios.append(torch.tensor(list(chain(*self.policy.ranks.gather(of_rank)))))
                 moves.append((ratios[-1][:, 1], choices_in(rows, self.policy.ranks)))
+                self.trust_region.after_an_update()
         metrics |= self.trust_region.end(estimated_kl(moves))
         to_sampler, to_old, _ = torch.cat(ratios).T
         clipped = (to_old < 1 - config.clip) | (to_old > 1 + (config.clip_high or config.clip))
@@ -116,7 +122,9 @@ class PolicyGradient(OnPolicy, ABC):
                 rows.append(row)
         return rows
 
-    def _gauge(self, groups: list[list[Episode]], off_policy: bool) -> Callable[[], float]:
+    def _gauge(
+        self, groups: list[list[Episode]], off_policy: bool
+    ) -> Callable[[tuple[Tensor, int]], float]:
         """What tells how far the policy has moved from where it is now, on some of the batch."""
         rows, temperature = rows_to_measure(groups), self.config.temperature
 
@@ -126,8 +134,9 @@ class PolicyGradient(OnPolicy, ABC):
         sampled = torch.tensor([logprob for row in rows for logprob in row.sampled_logprobs])
         old = logprobs() if off_policy else sampled
 
-        def divergence() -> float:
-            return k2(logprobs(), old).sum().item() / max(1, choices_in(rows, self.policy.ranks))
+        def divergence(first_update: tuple[Tensor, int]) -> float:
+            summed, choices = k2(logprobs(), old).sum().item(), choices_in(rows, self.policy.ranks)
+            return beyond_rounding(summed, choices, first_update) / max(1, choices)
 
         return divergence
 

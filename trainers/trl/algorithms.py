@@ -56,7 +56,7 @@ class TRLGRPO(GRPO):
         tasks = len(episodes) // config.group_size
         updates = largest_divisor(len(episodes), min(config.updates_per_step, tasks))
         share = len(episodes) // updates
-        rows = micro_batch_rows(share, max(lengths), config.micro_batch_tokens)
+        rows = micro_batch_rows(share, max(lengths), self.learner.max_tokens)
         make_trainer = partial(
             self._trainer_of(episodes),
             train_dataset=Dataset.from_dict({"prompt": [str(n) for n in range(tasks)]}),
@@ -132,7 +132,7 @@ def _token_advantages(episode: Episode) -> list[float]:
 class TRLSFT(SFT):
     def _update(self, rows: list[Row], tokens: int) -> Update:
         lengths = [len(row.ids) for row in rows]
-        at_once = micro_batch_rows(len(rows), max(lengths), self.config.micro_batch_tokens)
+        at_once = micro_batch_rows(len(rows), max(lengths), self.learner.max_tokens)
         columns = {"input_ids": [row.ids for row in rows], "labels": list(map(_labels, rows))}
         [log] = run_trl_step(
             self,

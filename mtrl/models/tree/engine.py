@@ -19,9 +19,9 @@ from mtrl.models.tree.attention import (
     tokens_and_depths,
 )
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
-from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.models.tree.recurrence import Recurrence, State, recurrent_layers
+from mtrl.models.tree.sparse_attention import SparseAttention
 from mtrl.rows import Row
 from mtrl.types import Mask
 
@@ -58,7 +58,7 @@ class _Computed:
 
 class TreeEngine:
     def __init__(self, model: Any):
-        self._model, self.flex, self.decoding = model, False, Decoding()
+        self._model, self.sparse, self.decoding = model, False, Decoding()
         self._is_recurrent = bool(recurrent_layers(model))
 
     def decoder(self) -> TreeDecoder:
@@ -142,7 +142,7 @@ class TreeEngine:
         new = list(output_of)[len(past.output_of) :]
         parents, targets = self._indices([key[:2] for key in new]).view(-1, 2).T
         inputs = tokens_and_depths(tree, spans, self._model.device)
-        kernel = (FlexAttention if self.flex else BlockAttention)(spans, self._model.device)
+        kernel = (SparseAttention if self.sparse else BlockAttention)(spans, self._model.device)
         tree_pass = TreePass(kernel, with_past)
         if self._is_recurrent:
             states, kept = {past.nodes - 1: past.recurrent}, {length - 1} if length else set()

@@ -55,8 +55,7 @@ class PagedAttention:
         self._table, self._tiles = table, tiles
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        # Not every build of torch comes with Triton.
-        from mtrl.models.tree.triton_kernels import attend_tiles, combine_splits
+        from mtrl.models.kernels.paged import attend_tiles, combine_splits
 
         (queries, heads, dim), kv_heads = q.shape, k.shape[1]
         if v.shape != k.shape:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from mtrl.models.batched_decoding import BatchedDecoder
 from mtrl.models.engine import Context, Decoder, Engine, FlatDecoder, FlatEngine
-from mtrl.models.fast_layers import fuse_layers
+from mtrl.models.fast_layers import FusedLayer, fuse_layers
 from mtrl.models.head import finished, logits_of, scale_and_cap
+from mtrl.models.pointwise import Pointwise
 from mtrl.models.tree.attention import (
     BlockAttention,
+    Kernel,
     Scoring,
     TreePass,
     head_sizes,
@@ -25,7 +27,6 @@ from mtrl.models.tree.attention import (
 )
 from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
-from mtrl.models.tree.flex_attention import FlexAttention
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.models.tree.recurrence import (
     Recurrence,
@@ -34,6 +35,7 @@ from mtrl.models.tree.recurrence import (
     adopt_recurrent_layers,
     recurrent_layers,
 )
+from mtrl.models.tree.sparse_attention import SparseAttention
 
 _log = logging.getLogger("mtrl")
 _LEAST_ROUNDING, _TIMES_THE_ROUNDING, _BF16_STEP = 5e-2, 3, 2**-9
@@ -77,16 +79,23 @@ def _engine_without_a_tree(model: Any) -> FlatEngine:
     return FlatEngine(model)
 
 
-def flex_fits(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether FlexAttention compiles for this model and any length, and agrees with the blocks."""
+def use_kernels(model: Any, engine: TreeEngine, device: torch.device, dtype: torch.dtype) -> None:
+    """Triton's, as far as they give the results of plain torch."""
+    notice = "The tree attention kernel is not used (%s), so training is several times slower."
+    engine.sparse = _works(lambda: _try_sparse_attention(model, device, dtype), notice)
+    layers = [layer for layer in model.modules() if isinstance(layer, FusedLayer) and layer.enabled]
 
-    def try_lengths() -> None:
-        _try_flex(model, device, dtype, past=0, branch=130)
-        _try_flex(model, device, dtype, past=140, branch=250)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            _try_flex(model, device, dtype, past=140, branch=570)
+    def try_pointwise() -> None:
+        from mtrl.models.kernels.pointwise import TritonPointwise
 
-    return _works(try_lengths, "FlexAttention is not used (%s), so attention runs block by block.")
+        for layer in layers:
+            layer.pointwise = TritonPointwise()
+        _try_tree(model)
+
+    is_there = model.device.type == device.type  # one that will be sharded is not
+    if layers and is_there and not _works(try_pointwise, "The layers' kernels are not used (%s)."):
+        for layer in layers:
+            layer.pointwise = Pointwise()
 
 
 def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]) -> Decoding:
@@ -231,27 +240,28 @@ def _try_carrying(model: Any, layer: RecurrentLayer, hidden: Tensor) -> None:
             raise NotImplementedError("its recurrent layers cannot go on from a state")
 
 
-def _try_flex(model: Any, device: torch.device, dtype: torch.dtype, past: int, branch: int) -> None:
+def _try_sparse_attention(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     heads, kv_heads, dim = head_sizes(config := model.config.get_text_config())
     has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
     sinks = torch.linspace(0, 6, heads, device=device) if has_sinks else None
     scoring = Scoring(dim**-0.5, None, getattr(config, "attn_logit_softcapping", None), sinks)
     tree = PrefixTree()
-    known = tree.insert([0] * past).path
-    spans = [tree.insert([0] * 150 + [token] * branch, known) for token in (1, 2)]
+    known = tree.insert([0] * 40).path
+    spans = [tree.insert([0] * 50 + [token] * 70, known) for token in (1, 2)]
     generator = torch.Generator(device).manual_seed(0)
     states = [
         torch.randn(len(tree), count, dim, generator=generator, device=device).to(dtype)
         for count in (heads, kv_heads, kv_heads)
     ]
 
-    def output_and_gradients(kernel: FlexAttention | BlockAttention) -> Tensor:
+    @torch.autocast(device.type, enabled=False)
+    def output_and_gradients(kernel: Kernel) -> Tensor:
         q, k, v = (tensor.requires_grad_() for tensor in states)
-        output = kernel.attend(q[past:], k, v, scoring)
+        output = kernel.attend(q[len(known) :], k, v, scoring)
         gradients = torch.autograd.grad(output.square().sum(), states)
         return torch.cat([tensor.flatten().float() for tensor in (output, *gradients)])
 
     expected = output_and_gradients(BlockAttention(spans, device))
-    error = (output_and_gradients(FlexAttention(spans, device)) - expected).norm()
+    error = (output_and_gradients(SparseAttention(spans, device)) - expected).norm()
     if not error <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm():
         raise NotImplementedError("it gives other results than plain attention")

@@ -1,13 +1,9 @@
-"""The kernels of `paged_attention`, which explains their inputs.
-
-Triton reads a kernel's annotations as its own types, and so only constants have them.
-"""
+"""The kernels of `paged_attention`, which explains their inputs."""
 
 import triton
 import triton.language as tl
 
 
-# Triton would otherwise compile anew whenever such an integer becomes 1, or a multiple of 16.
 @triton.jit(
     do_not_specialize=["window", "table_stride", "tiles_stride"],
     do_not_specialize_on_alignment=["tiles"],
