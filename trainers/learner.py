@@ -88,13 +88,14 @@ class Learner:
         """It leaves this rank's part of the gradient, and returns the totals over all ranks."""
 
         def attempt() -> tuple[float, int]:
-            loss, computed = 0.0, 0
+            parts, computed = [], 0
             with closing(self._own_outputs(rows, temperature)) as batches:
                 for batch_rows, outputs, count in batches:
                     part = token_loss(batch_rows, outputs).sum() / tokens
                     part.backward()
-                    loss, computed = loss + part.item(), computed + count
-            return loss, computed
+                    parts.append(part.detach())  # reading it now would wait for a GPU
+                    computed += count
+            return sum(part.item() for part in parts), computed
 
         loss, computed = self._within_memory(attempt, rows)
         losses, counts = zip(*self._placement.ranks.gather((loss, computed)), strict=True)

@@ -62,7 +62,7 @@ def _replay_nothing(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 class _Clocked(LocalSampler):
     def __init__(self) -> None:
-        decoding = Decoding(paged=True, capture=lambda: _replay_nothing, cache_bytes=1e15)
+        decoding = Decoding(paged=True, capture=_replay_nothing, cache_bytes=1e15)
         super().__init__(TreeDecoder(_NoModel(), decoding), guesses=False)
         self.times: list[float] = []
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.gpu_parts.models import ON_A_GPU, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
-from mtrl.models.engine import Engine, FlatEngine
+from mtrl.models.engine import FlatEngine, Outputs
 from mtrl.models.head import logits_of
 from mtrl.models.pointwise import Pointwise
 from mtrl.models.policy import Policy
@@ -44,7 +44,7 @@ def paged_attention(policy: Policy) -> Figures:
 
 def cuda_graphs(policy: Policy) -> Figures:
     """Without a GPU there is only the padding: a replay runs the pass again."""
-    capture: Any = CudaCapture if ON_A_GPU else lambda: lambda run: run
+    capture: Any = CudaCapture() if ON_A_GPU else lambda run: run
     return _against_blocks(policy, Decoding(paged=True, capture=capture))
 
 
@@ -81,18 +81,32 @@ def float32_logits(policy: Policy) -> Figures:
 
 
 def tree_gradients(policy: Policy) -> Figures:
-    """With trunks, fused layers and their kernels, against one sequence at a time."""
-    rows = scripted_rows(groups=2, group_size=2, turns=2, unit=_UNIT // 2)
+    """With trunks, fused layers and their kernels, against one sequence at a time in float32.
 
-    def gradient(engine: Engine) -> Tensor:
-        for _, logprobs, _ in policy.autocasting(engine.score(rows, 1, 5 * _UNIT)):
+    In bf16, it may be off by half as much again as one sequence at a time is.
+    """
+    rows = scripted_rows(groups=2, group_size=2, turns=2, unit=_UNIT // 2)
+    flat = FlatEngine(policy.model)
+
+    def gradient(batches: Outputs) -> Tensor:
+        for _, logprobs, _ in batches:
             logprobs.sum().backward()
         whole = torch.cat([cast(Tensor, w.grad).flatten() for w in policy.trainable.values()])
         policy.model.zero_grad()
         return whole
 
-    limit = 0.1 if policy.bf16 else 1e-4
-    return _difference(gradient(policy.engine), gradient(FlatEngine(policy.model)), limit)
+    tree = gradient(policy.outputs(rows, 1, 5 * _UNIT))
+    plain = gradient(policy.autocasting(flat.score(rows, 1, 1)))
+    narrow = [w for w in policy.model.parameters() if w.dtype == torch.bfloat16]
+    try:
+        for weights in narrow:
+            weights.data = weights.data.float()
+        exact = gradient(flat.score(rows, 1, 1))
+    finally:
+        for weights in narrow:
+            weights.data = weights.data.bfloat16()
+    rounding = ((plain - exact).norm() / exact.norm()).item()
+    return _difference(tree, exact, max(1e-4, 1.5 * rounding)) | {"of_the_plain_path": rounding}
 
 
 CHECKS = (

@@ -79,6 +79,9 @@ class Filler(ChatEnv):
     def write_system_prompt(self, instructions: str) -> str:
         return _words(0, self.options.opening_words, self.options.vocabulary)
 
+    def solved(self) -> bool:
+        return False  # or both sides would be timed on searching random words for an answer
+
 
 @cache
 def _words(seed: int, count: int, vocabulary: int) -> str:

@@ -164,7 +164,7 @@ class Policy:
                 _log.warning("A merged copy of the model does not fit, so sampling is slower.")
             engine = self.engine
             if first and isinstance(engine, TreeEngine) and self.device.type == "cuda":
-                engine.decoding = fastest_decoding(self.model, engine.decoding, CudaCapture)
+                engine.decoding = fastest_decoding(self.model, engine.decoding, CudaCapture())
             # Speculative decoding costs the host more time than it saves a GPU.
             yield LocalSampler(engine.decoder(), self.device.type != "cuda", version, self.renderer)
 

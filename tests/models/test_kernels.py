@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scripted import HELPERS
 from tiny_models import save_model
 from trees import ARCHITECTURES, branching_rows, draw, gradients, policy_of
 
@@ -164,31 +165,11 @@ def test_kernels_that_fail_their_checks_give_way(tiny, monkeypatch, caplog):
     assert "layers' kernels are not used" in caplog.text
 
 
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from mtrl.models.kernels import sparse
-from mtrl.models.tree.sparse_attention import kernel_sizes
-
-types = dict.fromkeys(["q", "k", "v", "out", "of_out", "of_q", "sinks"], "*bf16")
-types |= dict.fromkeys(["sums", "means", "of_k", "of_v"], "*fp32") | {"scale": "fp32"}
-types |= dict.fromkeys(["owners", "starts", "blocks", "last_below", "depths"], "*i32")
-constants = kernel_sizes(28, 4, 128, 128, 2) | {"CAP": 50.0}
-options = {"num_stages": constants.pop("num_stages")}
-types |= dict.fromkeys(constants, "constexpr")
-for kernel in (sparse.attend, sparse.query_gradients, sparse.key_gradients):
-    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
-    aligned = [n for n, kind in enumerate(signature.values()) if kind[0] == "*"]
-    hints = {(n,): [["tt.divisibility", 16]] for n in aligned}
-    source = ASTSource(kernel, signature, constants, hints)
-    print(triton.compile(source, GPUTarget("cuda", 90, 32), options).metadata.shared)
-"""
-
-
 @pytest.mark.slow
-def test_attention_compiles_for_an_h100_within_a_consumer_gpus_shared_memory(tmp_path):
+def test_the_kernels_compile_for_an_h100_within_a_consumer_gpus_shared_memory(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True)
+    command = [sys.executable, HELPERS / "compile_kernels.py"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert [0 < int(shared) <= 99 * 1024 for shared in done.stdout.split()] == [True] * 3
+    names, shared = zip(*map(str.split, done.stdout.splitlines()), strict=True)
+    assert len(set(names)) == 8 and max(map(int, shared)) <= 99 * 1024

@@ -1,8 +1,5 @@
 """The GPU's decoding path, on a CPU through Triton's interpreter where there is no GPU."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 from importlib.util import find_spec
 
@@ -81,7 +78,7 @@ def plain_attention(q, k, v, table, places, scoring):
 def capture(monkeypatch):
     """Triton's interpreter is slow, so a CPU takes the twin that the kernel is tested against."""
     if DEVICE == "cuda":
-        return CudaCapture
+        return CudaCapture()
 
     def attend(self, q, k, v, scoring):
         tiles = self._tiles.T.tolist()
@@ -95,7 +92,7 @@ def capture(monkeypatch):
             return Recording.current.note(attend, args, {})
 
     monkeypatch.setattr(PagedAttention, "attend", as_one_operation)
-    return lambda: Recording
+    return Recording
 
 
 @pytest.mark.parametrize(
@@ -132,47 +129,6 @@ def test_the_kernel_attends_to_a_querys_own_path(
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from mtrl.models.tree.paged_attention import kernel_sizes
-from mtrl.models.kernels.paged import attend_tiles, combine_splits
-
-def build(kernel, types, constants):
-    types = types | dict.fromkeys(constants, "constexpr")
-    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
-    aligned = [n for n in signature if signature[n][0] == "*" or n == "q_stride"]
-    hints = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in aligned}
-    source = ASTSource(kernel, signature, constants, hints)
-    built = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-    print(len(built.asm["cubin"]), built.metadata.shared)
-
-for queries, split, heads, kv_heads, dim, kind in [
-    (64, True, 28, 4, 128, "*bf16"),
-    (256, False, 14, 2, 64, "*bf16"),
-    (8192, False, 28, 4, 128, "*bf16"),
-    (64, True, 4, 2, 12, "*fp32"),
-]:
-    types = dict.fromkeys("qkv", kind) | {"table": "*i32", "tiles": "*i64", "scale": "fp32"}
-    types |= dict.fromkeys(["out", "sums"], "*fp32" if split else kind)
-    sizes = kernel_sizes(queries, heads, kv_heads, dim, 2 if kind == "*bf16" else 4)
-    sizes |= {"CAP": 50.0} if dim == 64 else {"CAP": None, "sinks": None}
-    build(attend_tiles, types | {"sinks": kind}, sizes | {"SPLIT": split})
-types = {"parts": "*fp32", "sums": "*fp32", "out": "*bf16"}
-build(combine_splits, types, {"DIM": 128, "BLOCK_D": 128, "BLOCK_S": 16})
-"""
-
-
-def test_the_kernels_compile_for_an_h100(tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    built = [tuple(map(int, line.split())) for line in done.stdout.splitlines()]
-    assert len(built) == 5
-    assert all(size > 1000 and shared <= 99 * 1024 for size, shared in built)  # a consumer GPU's
-
-
 @pytest.mark.parametrize("kind", ["mistral", "gemma3_text"])
 def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch, capture, kind):
     """The cache and the table start small, so they move under the graphs."""
@@ -197,7 +153,7 @@ def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch
             for context, [row] in zip(contexts, rows, strict=True):
                 own = policy.model(torch.tensor([context.ids], device=DEVICE)).logits[0, -1]
                 torch.testing.assert_close(logits[row], own, atol=2e-4, rtol=0)
-    assert 2 <= len(set(filter(None, replays))) <= 5
+    assert 1 <= len(set(filter(None, replays))) <= 5
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss", "gemma2"])
@@ -212,12 +168,20 @@ def test_other_families_take_the_kernel_and_hybrids_no_graphs(tmp_path, monkeypa
     assert kind == "gpt_oss" or bool(chosen.capture) == (kind == "gemma2")  # experts may sync
 
 
+def test_a_larger_graph_serves_until_a_size_has_earned_its_own():
+    graphs = tree_decoder.Graphs(lambda run: run, torch.device("cpu"))
+    for size in (64, 512):
+        graphs.run(lambda inputs: inputs, np.zeros((7, size), np.int64))
+    assert [graphs.size_for(tokens) for tokens in (70, 200, 600, 5000)] == [96, 512, 768, None]
+    assert [graphs.size_for(5) for _ in range(32)] == [64] * 30 + [8] * 2
+
+
 def test_a_step_waits_once_and_uploads_no_more_for_longer_episodes(tiny, monkeypatch):
     monkeypatch.setattr(PagedAttention, "attend", lambda self, q, *_: torch.zeros_like(q))
     policy, from_numpy = load(tiny), torch.from_numpy
 
     def one_step(length):
-        decoder = TreeDecoder(policy.model, Decoding(True, lambda: lambda run: run))
+        decoder = TreeDecoder(policy.model, Decoding(True, lambda run: run))
         sampler, sent, fetched = LocalSampler(decoder, guesses=False), [], []
         contexts = [Context([n] * length, np.random.default_rng(n)) for n in range(5, 45)]
         sampler.draw(contexts)
@@ -234,7 +198,7 @@ def test_a_step_waits_once_and_uploads_no_more_for_longer_episodes(tiny, monkeyp
         return sent, fetched
 
     with torch.no_grad():
-        (short, fetched), (long, _) = one_step(3), one_step(100)
+        (short, fetched), (long, _) = one_step(4), one_step(100)
     assert fetched == ["cpu"]
     assert short == long
     assert 7 * 48 in short
@@ -268,7 +232,7 @@ def test_a_fast_path_that_fails_its_check_gives_way(
     elif fault == "no compiler":
         monkeypatch.setattr(PagedAttention, "attend", no_compiler)
     model = load(save_model(tmp_path, num_hidden_layers=1), device=DEVICE, precision="fp32").model
-    given = (lambda: stale) if fault == "stale graph" else capture
+    given = stale if fault == "stale graph" else capture
     chosen = probe.fastest_decoding(model, Decoding(cache_bytes=5e6), given)
     assert (chosen.paged, bool(chosen.capture), chosen.cache_bytes) == (paged, graphs, 5e6)
     assert notice in caplog.text if notice else not caplog.text

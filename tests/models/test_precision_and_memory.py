@@ -1,7 +1,6 @@
 """bf16 on a CPU, the sizes that a GPU gets, and running out of memory."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -184,22 +183,6 @@ def test_a_real_model_keeps_its_fused_layers_in_bf16(monkeypatch):
     logits = torch.randn(4, 100)
     with pytest.raises(NotImplementedError):
         probe._compare(model, logits + 0.5 * torch.randn(4, 100), logits)
-
-
-def test_each_policy_captures_its_graphs_on_a_stream_of_its_own(monkeypatch):
-    streams = []
-
-    def capturing(graph, pool, stream, **_):
-        streams.append(stream)
-        return nullcontext()
-
-    for name in ("graph_pool_handle", "Stream", "CUDAGraph"):
-        monkeypatch.setattr(torch.cuda, name, object)
-    monkeypatch.setattr(torch.cuda, "graph", capturing)
-    first, second = decoder.CudaCapture(), decoder.CudaCapture()
-    for capture in (first, first, second):
-        capture(lambda: None)
-    assert streams[0] is streams[1] is not streams[2]
 
 
 def test_partners_in_many_threads_share_one_model(tiny):

@@ -15,7 +15,7 @@ from trees import branching_rows, draw, gradients, padded_batch, policy_of
 
 import mtrl
 from mtrl.models.engine import Context, FlatEngine
-from mtrl.models.tree import attention, nodes, recurrence
+from mtrl.models.tree import attention, recurrence
 from mtrl.models.tree import decoder as tree_decoder
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
@@ -64,7 +64,7 @@ def test_a_delta_net_pads_a_chain_only_to_even_chunks(saved, monkeypatch, kind, 
 
 
 def test_states_pass_through_checkpointed_layers_and_trunks_of_one_token(saved, monkeypatch):
-    monkeypatch.setattr(nodes, "_LEAST_TRUNK", 1)
+    monkeypatch.setattr("mtrl.models.tree.engine._PASS_COST_ON_A_CPU", 1)
     policy = policy_of(saved("granitemoehybrid"), 0, precision="fp32", gradient_checkpointing=True)
     policy.model.config.use_cache = False
     every = [[5, 6, 7, a, b, b, 9, 9] for a in (8, 9) for b in (3, 4)] + [[5, 6, 7, 4, 4]]

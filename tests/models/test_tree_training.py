@@ -36,7 +36,7 @@ def test_any_division_computes_each_node_once_and_keeps_the_gradient(doubled, ba
     rows = rows_of(batch)
     expected = gradients(doubled.model, padded_batch(doubled.model, rows, 1), rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nodes, "_LEAST_TRUNK", 1)
+        patch.setattr("mtrl.models.tree.engine._PASS_COST_ON_A_CPU", 1)
         actual = gradients(doubled.model, doubled.engine.score(rows, 1, max_tokens), rows)
         with torch.no_grad():
             batches = list(doubled.engine.score(rows, 1, max_tokens))
@@ -51,7 +51,7 @@ def test_shares_and_single_passes_hold_every_row_once(doubled, batch, max_tokens
     passes = plain_batches(rows, max_tokens)
     for parts in (passes, [even_share(rows, rank, ranks) for rank in range(ranks)]):
         assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
-    assert all(nodes.divide(own, max_tokens) == [own] for own in passes)
+    assert all(nodes.divide(own, max_tokens, 96) == [own] for own in passes)
 
 
 def test_ranks_get_equal_work_and_whole_groups():

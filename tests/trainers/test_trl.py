@@ -1,6 +1,7 @@
 """The TRL adapters, and our gradients against TRL's."""
 
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -66,6 +67,18 @@ def test_a_rewritten_chat_is_refused(warmed, coin, batch):
     episodes[1].turns[1].new_context = True
     with pytest.raises(mtrl.UsageError, match="rewrites its chat"):
         learn(algorithm_for(load(f"{warmed}/model"), trainer="trl-grpo", **KEYS), episodes)
+
+
+def test_padding_as_on_an_h100_does_not_change_the_update(warmed, coin, monkeypatch):
+    def trained():
+        policy = load(f"{warmed}/model", 4)
+        before = weights_of(policy)
+        take_step(trainer_for(policy, coin, trainer="trl-mt-grpo", **KEYS), 0)
+        return weights_of(policy) - before
+
+    plain, padding = trained(), partial(GRPOConfig, pad_to_multiple_of=128)
+    monkeypatch.setattr("mtrl.trainers.trl.algorithms.GRPOConfig", padding)
+    assert (trained() - plain).norm() < 0.01 * plain.norm()
 
 
 def test_trl_sends_nothing_and_leaves_the_model_as_our_sampler_needs_it(warmed, coin, monkeypatch):

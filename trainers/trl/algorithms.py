@@ -15,6 +15,7 @@ from unittest.mock import patch
 import torch
 from datasets import Dataset
 from huggingface_hub import constants
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback
@@ -115,9 +116,10 @@ class _GivenAdvantages(GRPOTrainer):  # type: ignore[misc]
         return batch | {"advantages": self._given.to(batch["advantages"])}
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **keywords: Any) -> Any:
-        # TRL trims a micro-batch's padding from every tensor but this one.
-        trimmed = inputs["advantages"][:, : inputs["completion_ids"].size(1)]
-        return super().compute_loss(model, inputs | {"advantages": trimmed}, *args, **keywords)
+        # TRL trims or pads a micro-batch in every tensor but this one.
+        given, width = inputs["advantages"], inputs["completion_ids"].size(1)
+        fitted = pad(given, (0, width - given.size(1)))
+        return super().compute_loss(model, inputs | {"advantages": fitted}, *args, **keywords)
 
 
 def _has_credit(episode: Episode) -> bool:

@@ -92,7 +92,7 @@ def _norm(x, weight, out, of_out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.conste
     else:
         of_unit = tl.load(of_out + places, inside, 0.0).to(tl.float32) * gain
         result = (of_unit - unit * (tl.sum(of_unit * unit, 0) / WIDTH)) * r
-    tl.store(out + places, result.to(out.dtype.element_ty), inside)
+    tl.store(out + places, result, inside)
 
 
 @triton.jit
@@ -101,16 +101,16 @@ def _gate(
 ):
     """h = silu(gate) x. Given `of_h`, it also writes `of_gate`, and x's gradient over `of_h`."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside, kind = row * WIDTH + columns, columns < WIDTH, h.dtype.element_ty
+    places, inside = row * WIDTH + columns, columns < WIDTH
     before = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     passed = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     opening = tl.sigmoid(before)
-    tl.store(h + places, (before * opening * passed).to(kind), inside)
+    tl.store(h + places, before * opening * passed, inside)
     if of_h is not None:
         gradient = tl.load(of_h + places, inside, 0.0).to(tl.float32)
         slope = opening * (1 + before * (1 - opening))
-        tl.store(of_gate + places, (gradient * passed * slope).to(kind), inside)
-        tl.store(of_h + places, (gradient * before * opening).to(of_h.dtype.element_ty), inside)
+        tl.store(of_gate + places, gradient * passed * slope, inside)
+        tl.store(of_h + places, gradient * before * opening, inside)
 
 
 @triton.jit
@@ -133,4 +133,4 @@ def _rotate_row(row, out, node, columns, partners, kept, taken, WIDTH: tl.conste
     result = (
         tl.load(row + columns, inside, 0.0) * kept + tl.load(row + partners, inside, 0.0) * taken
     )
-    tl.store(out + node * WIDTH + columns, result.to(out.dtype.element_ty), inside)
+    tl.store(out + node * WIDTH + columns, result, inside)

@@ -1,5 +1,6 @@
 """Sampling through a prefix tree, with one KV cache across turns, and CUDA graphs of its passes."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -34,10 +35,9 @@ _SHARE_OF_FREE_MEMORY = 0.7
 _NODES_ON_A_CPU = 32_768  # a CPU gains little from a larger batch, and its memory is shared
 _PADDING = np.tile([0, 0, 1], (max(BUCKETS), 1))
 _LEAST_TABLE = 64, 4096
-
-
-def bucket_of(tokens: int) -> int | None:
-    return next((size for size in BUCKETS if size >= tokens), None)
+_BYTES_FOR_A_CAPTURE = 4e9
+_NEARLY_FREE_TOKENS = 128  # up to here, a pass takes as long as reading the weights
+_PASSES_WORTH_A_GRAPH = 30
 
 
 class CudaCapture:
@@ -48,10 +48,18 @@ class CudaCapture:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, run: Callable[[], Tensor]) -> Replay:
+        # torch.cuda.graph always empties the cache, and every update would have to fill it again.
+        if torch.cuda.mem_get_info()[0] < _BYTES_FOR_A_CAPTURE:
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
-        # Tools' threads may use the GPU meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            output = run()
+        with torch.cuda.stream(self._stream):
+            # Tools' threads may use the GPU meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                output = run()
+            finally:
+                graph.capture_end()
+        self._keeper_of_the_pool = graph  # for the next batch's graphs
 
         def replay() -> Tensor:
             graph.replay()
@@ -67,16 +75,27 @@ class _Graph:
 
 
 class Graphs:
-    """One graph for each shape of input. They hold the addresses of all that the pass reads."""
+    """One graph for each number of tokens. They hold the addresses of all that the pass reads."""
 
     def __init__(self, capture: Capture, device: torch.device):
         self._capture, self._device = capture, device
-        self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._graphs: dict[int, _Graph] = {}
+        self._wishes = Counter[int]()
+
+    def size_for(self, tokens: int) -> int | None:
+        """A new graph costs as much as many passes, so at first a somewhat larger one serves."""
+        if (own := next((size for size in BUCKETS if size >= tokens), None)) is None:
+            return None
+        self._wishes[own] += 1
+        most = (
+            own if self._wishes[own] > _PASSES_WORTH_A_GRAPH else max(2 * own, _NEARLY_FREE_TOKENS)
+        )
+        return min((size for size in self._graphs if own <= size <= most), default=own)
 
     def run(self, forward: Callable[[Tensor], Tensor], inputs: Ints) -> Tensor:
-        """A shape's first pass runs plainly, which compiles its kernels. The second is captured."""
-        if (graph := self._graphs.get(inputs.shape)) is None:
-            graph = self._graphs[inputs.shape] = _Graph(upload(inputs, self._device))
+        """A size's first pass runs plainly, which compiles its kernels. The second is captured."""
+        if (graph := self._graphs.get(size := inputs.shape[1])) is None:
+            graph = self._graphs[size] = _Graph(upload(inputs, self._device))
             return forward(graph.inputs)
         graph.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
         graph.replay = graph.replay or self._capture(lambda: forward(graph.inputs))
@@ -89,7 +108,7 @@ class Decoding:
 
     paged: bool = False
     """Attend through the Triton kernel, and not block by block."""
-    capture: Callable[[], Capture] | None = None
+    capture: Capture | None = None
     """With `paged`: pad passes to a few sizes, and replay each as a graph."""
     cache_bytes: float | None = None
     """The KV cache's ceiling. By default it is a share of the free memory."""
@@ -199,7 +218,8 @@ class TreeDecoder:
     def _paged_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
         capture, count = self._decoding.capture, len(nodes)
         spans = self._spans(stretches) if self._is_recurrent else ()
-        size = bucket_of(count) if capture else None
+        self._graphs = self._graphs or (Graphs(capture, self._device) if capture else None)
+        size = self._graphs.size_for(count) if self._graphs else None
         # Each token of padding attends to itself, in the root's slot.
         stretches = np.concatenate([stretches, _PADDING[: (size or count) - count]])
         tiles = tiles_of(stretches, size or count, self._group)
@@ -207,11 +227,10 @@ class TreeDecoder:
         inputs[0, :count], inputs[2, :count] = self.pool.tokens(nodes), nodes
         inputs[1], inputs[3:, : tiles.shape[1]] = _expand(stretches)[1], tiles
         rows = upload(wanted, self._device)
-        if not (capture and size):
+        if not (self._graphs and size):
             sent = upload(inputs, self._device)
             kernel = PagedAttention(self._table, sent[3:, : tiles.shape[1]])
             return self._forward(kernel, sent, rows, spans)
-        self._graphs = self._graphs or Graphs(capture(), self._device)
         hidden = self._graphs.run(
             lambda sent: self._forward(PagedAttention(self._table, sent[3:]), sent), inputs
         )

@@ -25,6 +25,7 @@ from mtrl.models.tree.sparse_attention import SparseAttention
 from mtrl.rows import Row
 from mtrl.types import Mask
 
+_PASS_COST_ON_A_CPU = 96  # tokens
 _Readout = Callable[[Tensor, Tensor, list[Mask]], Tensor]
 """From hidden states, and the token that follows each and its mask, to an output for each."""
 
@@ -77,8 +78,10 @@ class TreeEngine:
         return self._outputs(rows, lambda hidden, *_: hidden, max_tokens)
 
     def _outputs(self, rows: Sequence[Row], readout: _Readout, max_tokens: int) -> Outputs:
+        # A GPU gets through a quarter of a pass while the host launches another's kernels.
+        pass_cost = max_tokens // 4 if self._model.device.type == "cuda" else _PASS_COST_ON_A_CPU
         with taking_trees(self._model.base_model):  # checkpointed layers run in backward too
-            yield from self._walk(divide(rows, max_tokens), _Computed(), readout, 0)
+            yield from self._walk(divide(rows, max_tokens, pass_cost), _Computed(), readout, 0)
 
     def _walk(
         self, parts: list[Trunk | list[Row]], past: _Computed, readout: _Readout, uncounted: int

@@ -22,7 +22,6 @@ from mtrl.rows import Row
 Ints = NDArray[np.int64]
 ROOT = -1
 _SLACK = 1.2  # for subtrees that do not pack evenly
-_LEAST_TRUNK = 96  # computing fewer tokens again costs less than a pass of their own
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,15 @@ class Trunk:
     parts: "list[Trunk | list[Row]]"
 
 
-def divide(rows: Sequence[Row], max_tokens: int) -> list[Trunk | list[Row]]:
-    """Each row is in one list of rows. A row that is too long for any pass goes alone."""
+def divide(rows: Sequence[Row], max_tokens: int, pass_cost: int) -> list[Trunk | list[Row]]:
+    """Each row is in one list of rows. A row that is too long for any pass goes alone.
+
+    A pass of its own takes as long as `pass_cost` tokens, so fewer are computed again instead.
+    """
     tree = _SortedRows(rows)
     if (nodes := sum(tree.new)) > max_tokens:  # as many passes, but of one size, take less memory
         max_tokens = min(max_tokens, int(_SLACK * nodes / ceil(nodes / max_tokens)))
-    return tree.divide(range(len(rows)), 0, max_tokens) if rows else []
+    return tree.divide(range(len(rows)), 0, max_tokens, pass_cost) if rows else []
 
 
 def plain_batches(rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
@@ -113,20 +115,23 @@ class _SortedRows:
         self._shared = [shared_length(*pair) for pair in pairwise([[], *inputs])]
         self.new = [n - shared for n, shared in zip(self.lengths, self._shared, strict=True)]
 
-    def divide(self, subtree: range, start: int, max_tokens: int) -> list[Trunk | list[Row]]:
+    def divide(
+        self, subtree: range, start: int, max_tokens: int, pass_cost: int
+    ) -> list[Trunk | list[Row]]:
         """The first `start` tokens of its rows are in trunks already."""
         if self._is_one_pass(subtree, start, max_tokens):
             return [self._take([subtree])]
         fork = min(self._shared[row] for row in subtree[1:])
         repeats = self._nodes(subtree, fork) // max(_room(start, max_tokens) - (fork - start), 1)
-        if (fork - start) * max(repeats, 1) >= _LEAST_TRUNK:
-            return [Trunk(fork, self._take([subtree]), self.divide(subtree, fork, max_tokens))]
+        if (fork - start) * max(repeats, 1) >= pass_cost:
+            below = self.divide(subtree, fork, max_tokens, pass_cost)
+            return [Trunk(fork, self._take([subtree]), below)]
 
         edges = [subtree.start, *(n for n in subtree[1:] if self._shared[n] == fork), subtree.stop]
         parts, bins, free = list[Trunk | list[Row]](), list[list[range]](), list[int]()
         for child in (range(*pair) for pair in pairwise(edges)):
             if not self._is_one_pass(child, start, max_tokens):
-                parts += self.divide(child, start, max_tokens)
+                parts += self.divide(child, start, max_tokens, pass_cost)
                 continue
             nodes = self._nodes(child, fork)
             at = next((n for n, room in enumerate(free) if nodes <= max(room, 0)), len(bins))

@@ -1,6 +1,7 @@
 """Trying each fast path on the model in hand. One that fails gives way, with a notice."""
 
 import logging
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -98,7 +99,7 @@ def use_kernels(model: Any, engine: TreeEngine, device: torch.device, dtype: tor
             layer.pointwise = Pointwise()
 
 
-def fastest_decoding(model: Any, plain: Decoding, capture: Callable[[], Capture]) -> Decoding:
+def fastest_decoding(model: Any, plain: Decoding, capture: Capture) -> Decoding:
     """The paged kernel and graphs, as far as they give the logits of attention by blocks."""
     expected = trial_logits(model, Decoding())
     paged, graphed = Decoding(paged=True), Decoding(paged=True, capture=capture)
@@ -174,7 +175,8 @@ def _logits_at_each_step(model: Any, decoder: Decoder, steps: Sequence[Sequence[
 def _try_for_syncs(model: Any) -> None:
     """A pass that waits for the GPU cannot be captured, and trying may leave CUDA unusable."""
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         trial_logits(model, Decoding(paged=True), _STEPS[-1:])
     finally:
