@@ -13,8 +13,9 @@ from mtrl.models.engine import FlatEngine, Outputs
 from mtrl.models.head import logits_of
 from mtrl.models.pointwise import Pointwise
 from mtrl.models.policy import Policy
-from mtrl.models.tree.decoder import CudaCapture, Decoding, TreeDecoder
+from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
+from mtrl.models.tree.graphs import CudaCapture
 from mtrl.models.tree.probe import trial_logits
 from mtrl.rows import Row
 from mtrl.sampling.sampler import Sampler, SamplingParams

@@ -35,8 +35,9 @@ from mtrl.models.packing import drop_packed_weights, pack_frozen_weights, share_
 from mtrl.models.placement import Placement
 from mtrl.models.products import narrow_frozen_weights
 from mtrl.models.sharding import Sharded, checkpoint_layers
-from mtrl.models.tree.decoder import CudaCapture, Decoding
+from mtrl.models.tree.decoder import Decoding
 from mtrl.models.tree.engine import TreeEngine
+from mtrl.models.tree.graphs import CudaCapture
 from mtrl.models.tree.probe import fastest_decoding, fastest_engine, use_kernels
 from mtrl.rows import Row
 from mtrl.runs.folder import TRAINED_ON

@@ -1,7 +1,9 @@
 """The GPU's decoding path, on a CPU through Triton's interpreter where there is no GPU."""
 
+from collections import Counter
 from functools import partial
 from importlib.util import find_spec
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -15,9 +17,10 @@ from trees import ARCHITECTURES
 from mtrl.models.engine import Context
 from mtrl.models.local_sampler import LocalSampler
 from mtrl.models.tree import decoder as tree_decoder
-from mtrl.models.tree import node_pool, paged_attention, probe
+from mtrl.models.tree import node_pool, paged_attention, probe, state_cache
 from mtrl.models.tree.attention import Scoring
-from mtrl.models.tree.decoder import BUCKETS, CudaCapture, Decoding, TreeDecoder
+from mtrl.models.tree.decoder import Decoding, TreeDecoder
+from mtrl.models.tree.graphs import BUCKETS, CudaCapture, Graphs
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -38,7 +41,7 @@ class Recording(TorchDispatchMode):
         self.calls, Recording.current = [], self
         with self:
             self.output = run()
-        Recording.current = None
+        Recording.current, self.has_just_run = None, True  # a capture would have run nothing
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         assert operation not in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero)
@@ -50,7 +53,8 @@ class Recording(TorchDispatchMode):
         return result
 
     def __call__(self):
-        for operation, args, kwargs, result in self.calls:
+        calls, self.has_just_run = [] if self.has_just_run else self.calls, False
+        for operation, args, kwargs, result in calls:
             again = operation(*args, **kwargs)
             for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
                 if old.data_ptr() != new.data_ptr():
@@ -149,7 +153,7 @@ def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch
             for context in contexts:
                 context.ids += rng.integers(3, 300, 9 if step == 0 else rng.integers(1, 3)).tolist()
             logits, rows = decoder.next_logits(contexts, [[]] * 2)
-            replays += [graph.replay for graph in decoder._graphs._graphs.values()]
+            replays += [graph.replay for graph in decoder._usable_graphs()._graphs.values()]
             for context, [row] in zip(contexts, rows, strict=True):
                 own = policy.model(torch.tensor([context.ids], device=DEVICE)).logits[0, -1]
                 torch.testing.assert_close(logits[row], own, atol=2e-4, rtol=0)
@@ -157,7 +161,7 @@ def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss", "gemma2"])
-def test_other_families_take_the_kernel_and_hybrids_no_graphs(tmp_path, monkeypatch, capture, kind):
+def test_other_families_take_the_kernel_and_graphs(tmp_path, monkeypatch, capture, kind):
     monkeypatch.setattr(
         probe, "trial_logits", lambda m, d, *_, f=probe.trial_logits: f(m, d, STEPS)
     )
@@ -165,11 +169,38 @@ def test_other_families_take_the_kernel_and_hybrids_no_graphs(tmp_path, monkeypa
     model = load(folder, device=DEVICE, precision="fp32").model
     chosen = probe.fastest_decoding(model, Decoding(), capture)
     assert chosen.paged
-    assert kind == "gpt_oss" or bool(chosen.capture) == (kind == "gemma2")  # experts may sync
+    assert kind == "gpt_oss" or chosen.capture  # experts may sync
+
+
+@pytest.mark.parametrize("cache_bytes", [None, 9000], ids=["roomy", "evicting"])
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "nemotron_h"])
+@torch.no_grad()
+def test_a_hybrid_decodes_by_graphs_while_new_messages_wait_their_turn(
+    tmp_path, monkeypatch, capture, kind, cache_bytes
+):
+    monkeypatch.setattr(state_cache, "_STEPS_FOR_NEW_MESSAGES", 2)
+    folder = save_model(tmp_path, kind, initializer_range=0.1, **ON_THE_TREE[kind])
+    model, rng = load(folder, None, device=DEVICE, precision="fp32").model, np.random.default_rng(0)
+    decoder, replays, waits = TreeDecoder(model, Decoding(True, capture, cache_bytes)), set(), 0
+    contexts = [Context([*range(3, 9), *[n] * n], rng) for n in (3, 3, 4, 5, 6, 7, 8, 9)]
+    served = Counter()
+    for _ in range(24):
+        logits, rows = decoder.next_logits(contexts, [[]] * len(contexts))
+        replays |= {graph.replay for graph in decoder._usable_graphs()._graphs.values()}
+        waits += not all(rows)
+        for context, row in compress(zip(contexts, rows, strict=True), rows):
+            alone = model(torch.tensor([context.ids], device=DEVICE), use_cache=False).logits
+            torch.testing.assert_close(logits[row], alone[0, -1:], atol=1e-4, rtol=0)
+            context.ids += rng.integers(
+                3, 5, rng.integers(2, 15) if rng.random() < 0.15 else 1
+            ).tolist()
+            served[context] += 1
+    assert waits and replays - {None} and bool(decoder.pool.evictions) == bool(cache_bytes)
+    assert cache_bytes or min(served.values()) >= 8
 
 
 def test_a_larger_graph_serves_until_a_size_has_earned_its_own():
-    graphs = tree_decoder.Graphs(lambda run: run, torch.device("cpu"))
+    graphs = Graphs(lambda run: run, torch.device("cpu"))
     for size in (64, 512):
         graphs.run(lambda inputs: inputs, np.zeros((7, size), np.int64))
     assert [graphs.size_for(tokens) for tokens in (70, 200, 600, 5000)] == [96, 512, 768, None]

@@ -155,24 +155,33 @@ def test_a_hybrid_reads_a_prefix_once_across_groups_and_turns(saved):
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8),
     st.sets(st.integers(0, 30), max_size=3),
     st.sampled_from([0, 4, 1000]),
+    st.booleans(),
 )
-def test_chains_cover_the_tree_and_each_follows_the_state_that_it_needs(batch, kept, call_cost):
+def test_chains_cover_the_tree_and_each_follows_the_state_that_it_needs(
+    batch, kept, call_cost, in_pieces
+):
     tree, parents = PrefixTree(), {}
     for ids in batch:
         path = tree.insert(ids).path.tolist()
         parents |= dict(zip(path, [ROOT, *path], strict=False))
     known, covered = {ROOT}, set()
-    for chains in calls_of(parents, (), kept, call_cost):
+    for chains in calls_of(parents, (), kept, call_cost, in_pieces):
         assert len({(chain.saves, chain.parent == ROOT) for chain in chains}) == 1
         assert not chains[0].saves or len({len(chain.nodes) for chain in chains}) == 1
         for chain in chains:
             assert chain.parent in known
             assert [parents[node] for node in chain.nodes] == [chain.parent, *chain.nodes[:-1]]
-            assert not chain.saves or len(chain.nodes) > 1 or chain.nodes[0] in kept
+            assert in_pieces or not chain.saves or len(chain.nodes) > 1 or chain.nodes[0] in kept
             covered.update(chain.nodes)
         known |= {chain.nodes[-1] for chain in chains if chain.saves}
     assert covered == parents.keys()
     assert kept & covered <= known
+
+
+def test_messages_of_sixty_lengths_are_read_in_six_calls():
+    parents = {100 * n + k: 100 * n + k - 1 for n in range(1, 61) for k in range(1, n + 1)}
+    known, ends = {100 * n for n in range(1, 61)}, {101 * n for n in range(1, 61)}
+    assert [len(calls_of(parents, known, ends, 0, cut)) for cut in (False, True)] == [60, 6]
 
 
 def test_a_state_without_a_gradient_is_caught_though_the_logits_are_right(

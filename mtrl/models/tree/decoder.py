@@ -1,7 +1,6 @@
-"""Sampling through a prefix tree, with one KV cache across turns, and CUDA graphs of its passes."""
+"""Sampling through a prefix tree, with one KV cache across turns."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,85 +20,18 @@ from mtrl.models.tree.attention import (
     head_sizes,
     taking_trees,
 )
+from mtrl.models.tree.graphs import BUCKETS, Capture, Graphs
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
 from mtrl.models.tree.recurrence import Recurrence, recurrent_layers
+from mtrl.models.tree.state_cache import BLANK, SCRATCH, HybridStates
 
-BUCKETS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
-"""A pass is padded to one of these numbers of tokens. A longer one keeps a GPU busy as it is."""
-Replay = Callable[[], Tensor]
-Capture = Callable[[Callable[[], Tensor]], Replay]
 _PASS_ON_A_CPU, _PASS_ELSEWHERE = 768, 8192
 _SHARE_OF_FREE_MEMORY = 0.7
 _NODES_ON_A_CPU = 32_768  # a CPU gains little from a larger batch, and its memory is shared
 _PADDING = np.tile([0, 0, 1], (max(BUCKETS), 1))
 _LEAST_TABLE = 64, 4096
-_BYTES_FOR_A_CAPTURE = 4e9
-_NEARLY_FREE_TOKENS = 128  # up to here, a pass takes as long as reading the weights
-_PASSES_WORTH_A_GRAPH = 30
-
-
-class CudaCapture:
-    """Its graphs share their memory, so an output is good only until the next replay of any."""
-
-    def __init__(self) -> None:
-        # cuBLAS keeps a workspace for each stream, which goes with the graphs that first used it.
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def __call__(self, run: Callable[[], Tensor]) -> Replay:
-        # torch.cuda.graph always empties the cache, and every update would have to fill it again.
-        if torch.cuda.mem_get_info()[0] < _BYTES_FOR_A_CAPTURE:
-            torch.cuda.empty_cache()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            # Tools' threads may use the GPU meanwhile.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                output = run()
-            finally:
-                graph.capture_end()
-        self._keeper_of_the_pool = graph  # for the next batch's graphs
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-
-@dataclass
-class _Graph:
-    inputs: Tensor
-    replay: Replay | None = None
-
-
-class Graphs:
-    """One graph for each number of tokens. They hold the addresses of all that the pass reads."""
-
-    def __init__(self, capture: Capture, device: torch.device):
-        self._capture, self._device = capture, device
-        self._graphs: dict[int, _Graph] = {}
-        self._wishes = Counter[int]()
-
-    def size_for(self, tokens: int) -> int | None:
-        """A new graph costs as much as many passes, so at first a somewhat larger one serves."""
-        if (own := next((size for size in BUCKETS if size >= tokens), None)) is None:
-            return None
-        self._wishes[own] += 1
-        most = (
-            own if self._wishes[own] > _PASSES_WORTH_A_GRAPH else max(2 * own, _NEARLY_FREE_TOKENS)
-        )
-        return min((size for size in self._graphs if own <= size <= most), default=own)
-
-    def run(self, forward: Callable[[Tensor], Tensor], inputs: Ints) -> Tensor:
-        """A size's first pass runs plainly, which compiles its kernels. The second is captured."""
-        if (graph := self._graphs.get(size := inputs.shape[1])) is None:
-            graph = self._graphs[size] = _Graph(upload(inputs, self._device))
-            return forward(graph.inputs)
-        graph.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
-        graph.replay = graph.replay or self._capture(lambda: forward(graph.inputs))
-        return graph.replay()
 
 
 @dataclass(frozen=True)
@@ -149,32 +81,28 @@ class TreeDecoder:
         narrow = torch.is_autocast_enabled(self._device.type)
         item = 2 if narrow else model.get_input_embeddings().weight.element_size()
         recurrent = len(recurrent_layers(model))
-        self._is_recurrent, self._kept = bool(recurrent), set[int]()
         # In some hybrids every layer is of both kinds.
         attending = config.num_hidden_layers - recurrent or recurrent
         node_bytes = 2 * attending * kv_heads * dim * item
         ceiling = partial(_ceiling, decoding.cache_bytes, node_bytes, self._device)
         # A graph does not outlive a move of the cache, and so there it moves less often.
-        self.pool = NodePool(ceiling, 3 if decoding.capture else 1.5, self._is_recurrent)
+        self.pool = NodePool(ceiling, 3 if decoding.capture else 1.5, bool(recurrent))
         self.cache = KVCache()
+        self._hybrid = HybridStates(self.pool, self._device, decoding.paged) if recurrent else None
         self._table = torch.zeros(0, 0, dtype=torch.int32, device=self._device)
-        self._graphs: Graphs | None = None
+        self._graphs: dict[object, Graphs] = {}
 
     def next_logits(
         self, contexts: Sequence[Context], guesses: Sequence[list[int]]
     ) -> tuple[Tensor, list[list[int]]]:
-        # A recurrent state cannot go back to before a wrong guess.
-        step = self.pool.plan(contexts, [[]] * len(contexts) if self._is_recurrent else guesses)
-        if self._is_recurrent:
-            self._kept = self.pool.resting_nodes()
+        step = self._hybrid.plan(contexts) if self._hybrid else self.pool.plan(contexts, guesses)
         if self.cache.capacity < self.pool.capacity:
-            self._graphs = None
             self.cache.grow(self.pool.capacity)
         if self._decoding.paged:
             self._update_table(step)
         logits = finished(logits_of(self._head, self._hidden(step)), self._scale, self._cap)
-        if self._is_recurrent:
-            self.pool.drop_passed_states(step)
+        if self._hybrid:
+            self.pool.keep_states(self.pool.resting_nodes())
         return logits, [step.rows.get(c, []) for c in contexts]
 
     def _hidden(self, step: Plan) -> Tensor:
@@ -187,9 +115,9 @@ class TreeDecoder:
         if len(nodes) <= limit:
             return run(stretches, nodes, wanted)
         size = -(-len(nodes) // -(-len(nodes) // limit))  # passes of one size
-        if self._is_recurrent:  # a later pass goes on from these
+        if self._hybrid:  # a later pass goes on from these
             parents = (span.path[span.start - 1] for span in self._spans(stretches) if span.start)
-            self._kept |= {*map(int, parents), *nodes[size - 1 :: size].tolist()}
+            self._hybrid.kept |= {*map(int, parents), *nodes[size - 1 :: size].tolist()}
         states, places = [], []
         for start in range(0, len(nodes), size):
             places.append(np.flatnonzero(wanted // size == start // size))
@@ -212,41 +140,54 @@ class TreeDecoder:
         nodes, wanted = nodes[queries], queries.argsort()[wanted]
         depths = np.concatenate([span.depths for span in spans])
         inputs = upload(np.stack([self.pool.tokens(nodes), depths, nodes]), self._device)
+        recurrence: Recurrence | None = None
+        if hybrid := self._hybrid:
+            slots = hybrid.slots_for_single_steps(nodes)
+            recurrence = (
+                hybrid.chains(spans) if slots is None else hybrid.steps(upload(slots, self._device))
+            )
         kernel = BlockAttention(spans, self._device)
-        return self._forward(kernel, inputs, upload(wanted, self._device), spans)
+        return self._forward(kernel, recurrence, inputs, upload(wanted, self._device))
 
     def _paged_pass(self, stretches: Ints, nodes: Ints, wanted: Ints) -> Tensor:
-        capture, count = self._decoding.capture, len(nodes)
-        spans = self._spans(stretches) if self._is_recurrent else ()
-        self._graphs = self._graphs or (Graphs(capture, self._device) if capture else None)
-        size = self._graphs.size_for(count) if self._graphs else None
+        count, hybrid = len(nodes), self._hybrid
+        slots = hybrid.slots_for_single_steps(nodes) if hybrid else None
+        chains = hybrid.chains(self._spans(stretches)) if hybrid and slots is None else None
+        graphs = None if chains else self._usable_graphs()
+        size = graphs.size_for(count) if graphs else None
         # Each token of padding attends to itself, in the root's slot.
         stretches = np.concatenate([stretches, _PADDING[: (size or count) - count]])
         tiles = tiles_of(stretches, size or count, self._group)
-        inputs = np.zeros((7, size or count), np.int64)
+        inputs = np.zeros((7 if slots is None else 9, size or count), np.int64)
         inputs[0, :count], inputs[2, :count] = self.pool.tokens(nodes), nodes
-        inputs[1], inputs[3:, : tiles.shape[1]] = _expand(stretches)[1], tiles
+        inputs[1], inputs[3:7, : tiles.shape[1]] = _expand(stretches)[1], tiles
+        if slots is not None:
+            inputs[7:, :count], inputs[7:, count:] = slots, [[BLANK], [SCRATCH]]
         rows = upload(wanted, self._device)
-        if not (self._graphs and size):
-            sent = upload(inputs, self._device)
-            kernel = PagedAttention(self._table, sent[3:, : tiles.shape[1]])
-            return self._forward(kernel, sent, rows, spans)
-        hidden = self._graphs.run(
-            lambda sent: self._forward(PagedAttention(self._table, sent[3:]), sent), inputs
-        )
-        return hidden.index_select(0, rows)
+
+        def forward(sent: Tensor) -> Tensor:
+            """A graph's shapes are fixed, so it takes every tile and gives every row."""
+            kernel = PagedAttention(self._table, sent[3:7, : size or tiles.shape[1]])
+            recurrence = chains or (hybrid.steps(sent[7:]) if hybrid else None)
+            return self._forward(kernel, recurrence, sent, None if size else rows)
+
+        if graphs and size:
+            return graphs.run(forward, inputs).index_select(0, rows)
+        return forward(upload(inputs, self._device))
+
+    def _usable_graphs(self) -> Graphs | None:
+        """They hold the addresses of the caches and the table, which move when they grow."""
+        sizes = self.cache.capacity, self._table.shape, self._hybrid and self._hybrid.cache.capacity
+        if self._decoding.capture and sizes not in self._graphs:
+            self._graphs = {sizes: Graphs(self._decoding.capture, self._device)}
+        return self._graphs.get(sizes)
 
     def _forward(
-        self,
-        kernel: Kernel,
-        inputs: Tensor,
-        wanted: Tensor | None = None,
-        spans: Sequence[Span] = (),
+        self, kernel: Kernel, recurrence: Recurrence | None, inputs: Tensor, wanted: Tensor | None
     ) -> Tensor:
         """The first rows of `inputs` are the queries' tokens, depths and nodes."""
         tree_pass = TreePass(kernel, partial(self.cache.write, inputs[2]))
-        if self._is_recurrent:
-            tree_pass.recurrence = Recurrence(spans, self.pool.states, self._kept, self._device)
+        tree_pass.recurrence = recurrence
         with taking_trees(self._body):
             return tree_pass.run(self._body, inputs[0], inputs[1], wanted)
 
@@ -257,7 +198,7 @@ class TreeDecoder:
         if needed[0] > old.shape[0] or needed[1] > old.shape[1]:
             sizes = zip(needed, old.shape, _LEAST_TABLE, strict=True)
             shape = [has if n <= has else max(2 * n, least) for n, has, least in sizes]
-            self._table, self._graphs = old.new_zeros(shape), None
+            self._table = old.new_zeros(shape)
             self._table[: old.shape[0], : old.shape[1]] = old
         places = rows * self._table.shape[1] + depths
         sent = upload(np.array([places, np.fromiter(step.changed_nodes, np.int64)]), self._device)

@@ -20,7 +20,7 @@ from mtrl.models.tree.attention import (
 )
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
-from mtrl.models.tree.recurrence import Recurrence, State, recurrent_layers
+from mtrl.models.tree.recurrence import State, TrainedChains, recurrent_layers
 from mtrl.models.tree.sparse_attention import SparseAttention
 from mtrl.rows import Row
 from mtrl.types import Mask
@@ -149,7 +149,7 @@ class TreeEngine:
         tree_pass = TreePass(kernel, with_past)
         if self._is_recurrent:
             states, kept = {past.nodes - 1: past.recurrent}, {length - 1} if length else set()
-            tree_pass.recurrence = Recurrence(spans, states, kept, self._model.device)
+            tree_pass.recurrence = TrainedChains(spans, states, kept, self._model.device)
         hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
         if self._is_recurrent and length:
             computed.recurrent = states[length - 1]

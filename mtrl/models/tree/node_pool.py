@@ -12,7 +12,7 @@ which its prompt left the others. Any cached nodes after that are computed again
 
 import logging
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -20,7 +20,6 @@ import numpy as np
 
 from mtrl.models.engine import Context
 from mtrl.models.tree.nodes import Ints
-from mtrl.models.tree.recurrence import States
 
 _log = logging.getLogger("mtrl")
 ROOT = 0
@@ -82,7 +81,8 @@ class NodePool:
 
     def __init__(self, ceiling: Callable[[int], int], growth: float, is_recurrent: bool = False):
         self._ceiling, self._growth, self._is_recurrent = ceiling, growth, is_recurrent
-        self.states: States = {}
+        self.states: dict[int, int] = {}
+        """From a node to the slot of the recurrent layers' states after it."""
         self._child: dict[int, int] = {}
         self._keys = array("q", [_FREE])  # for each node, its parent and token as one number
         self._free: list[int] = []
@@ -98,6 +98,9 @@ class NodePool:
     def tokens(self, nodes: Ints) -> Ints:
         return np.frombuffer(self._keys, np.int64)[nodes] & ((1 << _TOKEN_BITS) - 1)
 
+    def parents(self, nodes: Ints) -> Ints:
+        return np.frombuffer(self._keys, np.int64)[nodes] >> _TOKEN_BITS
+
     def paths_by_row(self) -> dict[int, Path]:
         return {path.row: path for path in self._paths.values()}
 
@@ -105,12 +108,12 @@ class NodePool:
         """Those whose recurrent states a later step may go on from."""
         return {node for path in self._paths.values() for node in (path.nodes[-1], path.fork)}
 
-    def drop_passed_states(self, done: Plan) -> None:
-        """A state that outlasts a step gets its own memory, or it would hold on to its batch's."""
-        self.states = {node: self.states[node] for node in self.resting_nodes() - {ROOT}}
-        for node in self.states.keys() - done.query_of.keys():
-            for state in self.states[node].values():
-                state |= {name: t.clone() for name, t in state.items() if t._base is not None}
+    def keep_states(self, kept: Set[int]) -> None:
+        self.states = {node: slot for node, slot in self.states.items() if node in kept}
+
+    def needs_one_token(self, context: Context) -> bool:
+        path = self._paths.get(context)
+        return path is not None and path.known == len(context.ids) - 1
 
     def plan(self, contexts: Sequence[Context], guesses: Sequence[list[int]]) -> Plan:
         plan, asking = Plan(), dict(zip(contexts, guesses, strict=True))

@@ -26,13 +26,14 @@ from mtrl.models.tree.attention import (
     taking_trees,
     tokens_and_depths,
 )
-from mtrl.models.tree.decoder import Capture, Decoding, TreeDecoder
+from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
+from mtrl.models.tree.graphs import Capture, Replay
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.models.tree.recurrence import (
-    Recurrence,
     RecurrentLayer,
     States,
+    TrainedChains,
     adopt_recurrent_layers,
     recurrent_layers,
 )
@@ -106,12 +107,10 @@ def fastest_decoding(model: Any, plain: Decoding, capture: Capture) -> Decoding:
     notice = "The paged attention kernel is not used (%s), so sampling is many times slower."
     if not _works(lambda: _compare(model, trial_logits(model, paged), expected), notice):
         return plain
-    if recurrent_layers(model):  # a graph cannot follow their states, which move at every step
-        return replace(plain, paged=True)
 
     def try_graphs() -> None:
         if model.device.type == "cuda":
-            _try_for_syncs(model)
+            trial_logits(model, Decoding(paged=True, capture=_without_syncs), _STEPS[-1:] * 3)
         _compare(model, trial_logits(model, graphed), expected)
 
     works = _works(try_graphs, "CUDA graphs are not used (%s), so sampling is slower.")
@@ -167,20 +166,24 @@ def _logits_at_each_step(model: Any, decoder: Decoder, steps: Sequence[Sequence[
     for gains in steps:
         for context, gain in zip(contexts, gains, strict=True):
             context.ids += rng.integers(vocabulary, size=gain).tolist()
-        every, rows = decoder.next_logits(contexts, [[]] * len(contexts))
-        logits += [every[row] for of_context in rows for row in of_context]
+        found: dict[Context, Tensor] = {}
+        while waiting := [context for context in contexts if context not in found]:
+            every, rows = decoder.next_logits(waiting, [[]] * len(waiting))
+            found |= {c: every[own[0]] for c, own in zip(waiting, rows, strict=True) if own}
+        logits += [found[context] for context in contexts]
     return torch.stack(logits)
 
 
-def _try_for_syncs(model: Any) -> None:
+def _without_syncs(run: Replay) -> Replay:
     """A pass that waits for the GPU cannot be captured, and trying may leave CUDA unusable."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
-        trial_logits(model, Decoding(paged=True), _STEPS[-1:])
+        run()
     finally:
         torch.cuda.set_sync_debug_mode(before)
+    return run
 
 
 @torch.no_grad()
@@ -202,7 +205,7 @@ def _try_tree(model: Any) -> None:
     spans = [tree.insert(ids) for ids in _SEQUENCES]
     tree_pass = TreePass(BlockAttention(spans, device))
     states: States = {}
-    tree_pass.recurrence = Recurrence(spans, states, {len(tree) - 1}, device)
+    tree_pass.recurrence = TrainedChains(spans, states, {len(tree) - 1}, device)
     with taking_trees(model.base_model):
         hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
     logits = finished(logits_of(model.get_output_embeddings(), hidden), *scale_and_cap(model))
@@ -256,7 +259,6 @@ def _try_sparse_attention(model: Any, device: torch.device, dtype: torch.dtype) 
         for count in (heads, kv_heads, kv_heads)
     ]
 
-    @torch.autocast(device.type, enabled=False)
     def output_and_gradients(kernel: Kernel) -> Tensor:
         q, k, v = (tensor.requires_grad_() for tensor in states)
         output = kernel.attend(q[len(known) :], k, v, scoring)

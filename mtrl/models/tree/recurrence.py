@@ -5,13 +5,14 @@ starts from the state after its parent node, which the layer is handed as its ca
 ordinary tensors of the graph, so the gradients of a node's branches add up in its state.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from inspect import signature
 from math import ceil
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -124,12 +125,17 @@ class Chain:
 
 
 def calls_of(
-    parents: dict[int, int], known: Collection[int], kept: Collection[int], call_cost: int
+    parents: dict[int, int],
+    known: Collection[int],
+    kept: Collection[int],
+    call_cost: int,
+    in_pieces: bool = False,
 ) -> list[list[Chain]]:
     """Batches of chains that cover the nodes in `parents`, each after those that it continues.
 
     The states after the `known` nodes are there already, and those after the `kept` are wanted.
     Where that costs at most `call_cost` tokens, each branch of a stem reads that stem again.
+    A pass that needs no backward may go `in_pieces`.
     """
     children, starts = defaultdict[int, list[int]](list), list[tuple[int, list[int]]]()
     for node, parent in parents.items():
@@ -152,7 +158,8 @@ def calls_of(
                 starts += [(parent, [*nodes, child]) for child in below]
             else:
                 leaves.append(Chain(parent, nodes, saves=False))
-        calls, starts = calls + list(alike.values()), later
+        calls += _in_pieces(alike.values()) if in_pieces else alike.values()
+        starts = later
     return calls + list(_padded_batches(leaves, call_cost))
 
 
@@ -167,23 +174,46 @@ def _padded_batches(leaves: Iterable[Chain], call_cost: int) -> Iterator[list[Ch
     yield from [batch] if batch else []
 
 
-class Recurrence:
-    """The recurrent layers' part in one pass. It adds the `kept` nodes' states to `states`."""
+def _in_pieces(batches: Collection[list[Chain]]) -> list[list[Chain]]:
+    """Chains that save cannot be padded. Cut by the powers of two, any lengths take few calls."""
+    pieces = defaultdict[tuple[int, bool], list[Chain]](list)
+    for whole in (whole for batch in batches for whole in batch):
+        parent, nodes = whole.parent, whole.nodes
+        while nodes:
+            size = 1 << (len(nodes).bit_length() - 1)
+            pieces[size, parent == ROOT].append(Chain(parent, nodes[:size], saves=True))
+            parent, nodes = nodes[size - 1], nodes[size:]
+    return min(list(batches), [pieces[key] for key in sorted(pieces, reverse=True)], key=len)
+
+
+class Recurrence(Protocol):
+    """The recurrent layers' part in one pass."""
+
+    def run(self, layer: RecurrentLayer, inputs: Tensor) -> Tensor:
+        """From [nodes, width] to the same."""
+
+
+class Chains(ABC):
+    """A pass as calls on batches of chains. A subclass keeps the states between them."""
 
     def __init__(
-        self, spans: Sequence[Span], states: States, kept: Collection[int], device: torch.device
+        self,
+        spans: Sequence[Span],
+        known: Collection[int],
+        kept: Collection[int],
+        device: torch.device,
+        in_pieces: bool = False,
     ):
         parents: dict[int, int] = {}  # in the order of the pass's rows
         for span in spans:
             nodes = span.nodes.tolist()
             first = int(span.path[span.start - 1]) if span.start else ROOT
             parents.update(zip(nodes, [first, *nodes], strict=False))
-        self._states, self._kept = states, kept
         cost = _CALL_ON_A_CPU if device.type == "cpu" else _CALL_ELSEWHERE
-        self._calls = calls_of(parents, states, kept, cost)
+        self.calls = calls_of(parents, known, kept, cost, in_pieces)
         row_of = {node: row for row, node in enumerate(parents)}
         rows, places, self._sizes = list[int](), np.empty(len(parents), np.int64), list[int]()
-        for chains in self._calls:
+        for chains in self.calls:
             # For a single token, layers take a shortcut that has no backward.
             length = len(chains[0].nodes) if chains[0].saves else max(2, len(chains[0].nodes))
             self._sizes.append(length * len(chains))
@@ -194,20 +224,39 @@ class Recurrence:
         self._rows, self._places = upload(np.array(rows), device), upload(places, device)
 
     def run(self, layer: RecurrentLayer, inputs: Tensor) -> Tensor:
-        """From [nodes, width] to the same."""
         outputs, after = [], dict[int, State]()
-        batches = inputs.index_select(0, self._rows).split(self._sizes)
-        for chains, batch in zip(self._calls, batches, strict=True):
-            parents = [chain.parent for chain in chains if chain.parent != ROOT]
-            before = [after.get(node) or self._states[node][layer] for node in parents]
-            state = {name: torch.stack([s[name] for s in before]) for name in (before or [{}])[0]}
-            output, state = layer.advance(batch.unflatten(0, (len(chains), -1)), state)
-            outputs.append(output.flatten(0, 1))
-            if chains[0].saves:
-                for chain, *tensors in zip(
-                    chains, *map(Tensor.unbind, state.values()), strict=True
-                ):
-                    after[chain.nodes[-1]] = dict(zip(state, tensors, strict=True))
-        for node in after.keys() & self._kept:  # a checkpointed layer comes by twice
-            self._states.setdefault(node, {}).setdefault(layer, after[node])
+        for number, batch in enumerate(inputs.index_select(0, self._rows).split(self._sizes)):
+            by_chain = batch.unflatten(0, (len(self.calls[number]), -1))
+            outputs.append(self._call(layer, number, by_chain, after).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._places)
+
+    @abstractmethod
+    def _call(
+        self, layer: RecurrentLayer, number: int, inputs: Tensor, after: dict[int, State]
+    ) -> Tensor:
+        """`after` lasts for one run of the layer, and may hold the states of its earlier calls."""
+
+
+class TrainedChains(Chains):
+    """Its states are tensors of the autograd graph. It adds the `kept` nodes' to `states`."""
+
+    def __init__(
+        self, spans: Sequence[Span], states: States, kept: Collection[int], device: torch.device
+    ):
+        super().__init__(spans, states, kept, device)
+        self._states, self._kept = states, kept
+
+    def _call(
+        self, layer: RecurrentLayer, number: int, inputs: Tensor, after: dict[int, State]
+    ) -> Tensor:
+        chains = self.calls[number]
+        parents = [chain.parent for chain in chains if chain.parent != ROOT]
+        before = [after.get(node) or self._states[node][layer] for node in parents]
+        state = {name: torch.stack([s[name] for s in before]) for name in (before or [{}])[0]}
+        outputs, state = layer.advance(inputs, state)
+        if chains[0].saves:
+            for chain, *tensors in zip(chains, *map(Tensor.unbind, state.values()), strict=True):
+                after[node := chain.nodes[-1]] = dict(zip(state, tensors, strict=True))
+                if node in self._kept:  # a checkpointed layer comes by twice
+                    self._states.setdefault(node, {}).setdefault(layer, after[node])
+        return outputs
