@@ -350,8 +350,3 @@ def context_ids(earlier: Sequence[Turn], turn: Turn) -> list[int]:
         pieces += before.spoken, before.prompt_ids
         turn = before
     return list(chain.from_iterable(reversed(pieces)))
-
-
-def as_the_expert(turns: Sequence[Turn], k: int) -> Turn:
-    """Turn k with its `expert_ids` in place of its own, as a context by itself."""
-    return Turn(context_ids(turns[:k], turns[k]), turns[k].expert_ids or [], new_context=True)

@@ -64,7 +64,7 @@ class InFlightGroup:
 class Collected:
     episodes: list[Episode]
     demonstrations: list[list[Turn]]
-    """Corrections, and those with which the warm-up goes on. A failed group holds its own."""
+    """Those with which the warm-up goes on. A failed group holds its own."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,6 @@ class Collector:
             self._asks_the_expert,
             self.journals and self.journals / journal,
             imitates=bool(self._imitation and self._imitation.may_ask_the_expert(task)),
-            corrects=bool(self._imitation and self._imitation.corrects),
         )
 
     def _requests(self, step: int, name: str = "") -> list[GroupRequest]:
@@ -194,7 +193,7 @@ class Collector:
             for number, task in enumerate(tasks, len(requests))
         ]
         shown = play_all(further) if further else []
-        return _Played(requests, results, [result.demonstration for result in results + shown])
+        return _Played(requests, results, [result.demonstration for result in shown])
 
     def _run_ahead(self, step: int) -> _Played:
         """Batches play one at a time, each on the latest weights, while the trainer learns."""

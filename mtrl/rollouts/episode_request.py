@@ -46,4 +46,4 @@ class EpisodeRequest:
     prefix: Sequence[str] = ()
     """Actions that stand in for the first turns."""
     is_the_experts: bool = False
-    """Whether the expert takes all turns after the `prefix`, and is asked at each turn of it."""
+    """Whether the expert takes all turns after the `prefix`, as a demonstration."""

@@ -14,7 +14,6 @@ import numpy as np
 
 from mtrl.rollouts.actors import Inference
 from mtrl.rollouts.branching import trunk_count, unbiased_branches
-from mtrl.rollouts.corrections import corrected, mistakes_in, refused_call_in
 from mtrl.rollouts.episode_request import EpisodeRequest
 from mtrl.rollouts.judging import Rollout, ask_the_judges, put_crashes_last
 from mtrl.rollouts.limits import Limits
@@ -50,8 +49,6 @@ class GroupRequest:
     """To resume a group: for each episode, the segments that are only replayed."""
     imitates: bool = False
     """Whether the expert demonstrates the task if no episode solves it."""
-    corrects: bool = False
-    """With `imitates`: whether the expert corrects the failed episodes of any group."""
     is_the_experts: bool = False
     """Whether it asks only for a demonstration, and for no episodes of the policy."""
 
@@ -64,7 +61,7 @@ class GroupResult:
     segments_emitted: list[int] | None = None
     """What a request needs to resume the group from here. None once it has ended."""
     demonstration: list[Turn] = field(default_factory=list)
-    """The expert's, unless the whole group failed. Then one of its episodes holds it."""
+    """If the request `is_the_experts`, and the expert solved the task."""
 
 
 def requests_for(
@@ -202,36 +199,25 @@ class RolloutWorker:
             trunk.release()
         if group.request.solved_prefixes and not any(map(_was_solved, group.sessions)):
             await self._play_all(group, await self._from_a_solved_prefix(group))
-        if group.request.imitates:
+        if group.request.imitates and not any(map(_was_solved, group.sessions)):
             await self._demonstrate(group)
         group.has_ended = True
 
     async def _play_the_expert(self, group: _Group) -> None:
-        group.demonstration = await self._by_the_expert(group, "expert")
+        group.demonstration = await self._by_the_expert(group, "expert", [])
         group.has_ended = True
 
     async def _demonstrate(self, group: _Group) -> None:
+        """An expert never errs, so it also takes over from a first call that a tool turned down."""
         played = [s.played.episodes[0] for s in group.sessions if s.played and not s.has_failed]
-        failed, corrects = [e for e in played if not e.success], group.request.corrects
-        all_failed = len(failed) == len(played)
-        if not (failed and (all_failed or corrects)):
+        if not (played and (shown := await self._by_the_expert(group, "expert", []))):
             return
-        if not (shown := await self._by_the_expert(group, "expert")):
-            return
-        max_turns = group.starts[0].env.env.options.max_turns
-        mistakes = mistakes_in(failed, shown, max_turns) if corrects else refused_call_in(failed)
-        recoveries = {
-            mistake: await self._by_the_expert(group, f"recovery-{number}", mistake.actions)
-            for number, mistake in enumerate(mistakes)
-        }
-        if all_failed:
-            failed[0].demonstration = corrected(shown, recoveries) or shown
-        else:
-            group.demonstration = corrected(shown, recoveries)
+        firsts = (turn for episode in played for turn in episode.turns[:1])
+        refused = [t.text for t in firsts if t.invalid and t.got_reply and not t.malformed]
+        recovery = refused and await self._by_the_expert(group, "recovery", refused[:1])
+        played[0].demonstration = [shown[0], *recovery] if recovery else shown
 
-    async def _by_the_expert(
-        self, group: _Group, name: str, prefix: Sequence[str] = ()
-    ) -> list[Turn]:
+    async def _by_the_expert(self, group: _Group, name: str, prefix: list[str]) -> list[Turn]:
         """No turns if it fails, or only states the answer, which would teach guessing."""
         first = group.starts[0]
         journal = first.journal and first.journal.with_stem(f"{first.journal.stem}-{name}")

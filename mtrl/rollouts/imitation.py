@@ -1,8 +1,7 @@
 """Which demonstrations a step of RL imitates.
 
 A group that fails gets that of its own task (arXiv 2509.04419). A model that has learned its task
-from demonstrations also gets the next ones, since they cost less than groups of episodes, and the
-expert's corrections of its mistakes.
+from demonstrations also gets the next ones, since they cost less than groups of episodes.
 """
 
 from collections.abc import Sequence
@@ -28,16 +27,6 @@ class Imitation:
     renderer: Renderer
     max_tokens: int | None
 
-    @property
-    def _was_warmed_up(self) -> bool:
-        """Any other model has habits of its own."""
-        return bool(self.config.warmup) or self.config.model == TINY
-
-    @property
-    def corrects(self) -> bool:
-        """`max_demos` allows no more of the expert than those demonstrations."""
-        return self._was_warmed_up and not self.config.max_demos
-
     def may_ask_the_expert(self, task: int) -> bool:
         member = self.envs.member_of(task)
         sources = zip(self.envs.members, self.demos.parts, strict=False)
@@ -62,7 +51,7 @@ class Imitation:
     def _further(self, step: int, batch: Sequence[Episode]) -> tuple[int, int]:
         """A start and a count. Each step has its own stretch, so resuming needs no record."""
         config = self.config
-        if not self._was_warmed_up:
+        if not (config.warmup or config.model == TINY):  # it has habits of its own
             return 0, 0
         stretch = config.tasks_per_step * config.group_size
         start = config.warmup + step * stretch

@@ -310,13 +310,13 @@ class Session:
         return self._chats[role]
 
     async def _write(self, chat: Chat, turn: Turn, room: TokenBudget) -> Reply:
-        start, actor, number = self.start, self._step.actor(self._role), len(chat.episode.turns)
-        if start.is_the_experts and number >= len(start.prefix):
+        actor, number = self._step.actor(self._role), len(chat.episode.turns)
+        if number < len(self.start.prefix):
+            return actor.take_over(chat, turn, self.start.prefix[number])
+        if self.start.is_the_experts:
             return actor.take_over(chat, turn, await self._host.demonstrate())
-        if start.asks_the_expert or start.is_the_experts:
+        if self.start.asks_the_expert:
             turn.expert_ids = actor.written(chat, turn, await self._host.demonstrate())
-        if number < len(start.prefix):
-            return actor.take_over(chat, turn, start.prefix[number])
         return await actor.write(chat, turn, room, self._journal)
 
     def _note_the_request(self, chat: Chat, turn: Turn) -> None:

@@ -83,7 +83,6 @@ def test_the_gradient_is_the_supervised_one_and_a_small_batch_takes_a_shorter_st
     gradients = torch.autograd.grad(-expected.mean(), list(weights))
     sft.learner.optimizer.register_step_pre_hook(record)
     turns = [Turn([5, 6], [11, 12]), Turn([13], [14]), Turn([7], [8], new_context=True)]
-    turns.append(Turn([9], [10], new_context=True, copied=True))  # as in a recovery's first turns
     metrics = sft.imitate_turns([turns], share=0.5, step=0)
     [(rate, found)] = seen
     assert rate == pytest.approx(1e-3 * 0.5 / 4)
@@ -195,26 +194,6 @@ def test_the_expert_shows_how_to_go_on_from_the_models_failed_call(warmed, tmp_p
     assert failed.text in {e.turns[0].text for e in read_episodes(RunFolder(tmp_path), "train")}
     assert [turn.copied for turn in (first, failed, *recovery)] == [False, True, False, False]
     assert failed.new_context and failed.prompt_ids == first.prompt_ids
-
-
-class AsksAgain(OnItsEdge):
-    def demonstrate(self):
-        has_picked = any(step.action.text == PICK for step in self.transcript.steps)
-        return answer("edge") if has_picked else PICK
-
-
-@pytest.mark.parametrize(
-    ("keys", "corrects"),
-    [({"warmup": 2}, True), ({"warmup": 2, "max_demos": 50}, False), ({}, False)],
-)
-def test_a_warmed_up_model_is_corrected_unless_demonstrations_are_limited(
-    warmed, tmp_path, keys, corrects
-):
-    keys = QUICK | {"sft_learning_rate": 1e-9, "tasks_per_step": 1} | keys
-    mtrl.train(AsksAgain, model=warmed, out=tmp_path, **keys)
-    [turns] = shown_in(tmp_path).values()
-    assert any(turn.copied for turn in turns) == corrects
-    assert {turn.text for turn in turns if not turn.copied} == {PICK, answer("edge")}
 
 
 def test_an_expert_that_would_then_only_answer_shows_its_own_episode(warmed, tmp_path):

@@ -3,11 +3,11 @@
 from statistics import fmean
 
 from mtrl.config.trainers import RolloutSettings
-from mtrl.rows import Row, row_of
+from mtrl.rows import Row
 from mtrl.trainers.algorithms.base import Metrics, OnPolicy
 from mtrl.trainers.credit.groups import scored_groups
 from mtrl.trainers.losses import supervised_loss
-from mtrl.types import Episode, as_the_expert
+from mtrl.types import Episode, context_ids
 
 
 class DAgger(OnPolicy):
@@ -38,11 +38,12 @@ class DAgger(OnPolicy):
 
     def _rows(self, episodes: list[Episode]) -> list[Row]:
         """The expert's turn in place of each sampled one. The prefix tree shares their contexts."""
-        rows = (
-            row_of([as_the_expert(episode.turns, k)])
-            for episode in episodes
-            for k, turn in enumerate(episode.turns)
-            if turn.expert_ids and not turn.copied
-        )
-        limit = self._limits.context
-        return [row for row in rows if not limit or len(row.ids) <= limit]
+        rows, limit = [], self._limits.context
+        for episode in episodes:
+            for k, turn in enumerate(episode.turns):
+                if turn.expert_ids and not turn.copied:
+                    context = context_ids(episode.turns[:k], turn)
+                    ids = context + turn.expert_ids
+                    if not limit or len(ids) <= limit:
+                        rows.append(Row(ids, list(range(len(context), len(ids)))))
+        return rows
