@@ -21,8 +21,8 @@ def jobs_of(part: str) -> dict[str, Callable[[], Any]]:
 
     if part == "host":
         return {"machine": machine, "host_ms_per_step": host.ms_per_step}
-    if part == "trl":
-        return {"step": runs.step_beside_trl}
+    if part in ("trl", "hybrid"):
+        return {"step": partial(runs.step_beside_trl, "0.5B" if part == "trl" else part)}
     if part == "tiny":
         return {"learning": runs.tiny_learns}
     policy = random_policy(part)

@@ -1,4 +1,4 @@
-"""Random models with the shapes of Qwen2.5, and scripted episodes for them."""
+"""Random models with the shapes of Qwen2.5 and of Qwen3.5-0.8B, and scripted episodes."""
 
 import platform
 from importlib.metadata import version
@@ -27,8 +27,10 @@ _REAL = {
     "0.5B": (24, 14, 2, 64, 4864),
     "1.5B": (28, 12, 2, 128, 8960),
     "7B": (28, 28, 4, 128, 18944),
+    "hybrid": (24, 8, 2, 256, 3584),
 }
 _TOY = {"0.5B": (2, 7, 1, 8, 96), "1.5B": (2, 6, 1, 16, 128), "7B": (2, 14, 2, 16, 256)}
+_TOY |= {"hybrid": (4, 4, 2, 16, 64)}
 
 
 def machine() -> dict[str, str]:
@@ -52,6 +54,13 @@ def word_tokenizer(vocabulary: int) -> Any:
 
 def random_model(size: str, kind: str = "qwen2") -> Any:
     layers, heads, kv_heads, dim, width = (_REAL if ON_A_GPU else _TOY)[size]
+    shape = {"hidden_size": heads * dim}
+    if size == "hybrid":
+        kind, shape = (
+            "qwen3_5_text",
+            {"hidden_size": heads * dim // 2, "linear_num_value_heads": 16},
+        )
+        shape |= {"linear_key_head_dim": dim // 2, "linear_value_head_dim": dim // 2}
     config = AutoConfig.for_model(
         kind,
         vocab_size=VOCABULARY,
@@ -59,11 +68,11 @@ def random_model(size: str, kind: str = "qwen2") -> Any:
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
         head_dim=dim,
-        hidden_size=heads * dim,
         intermediate_size=width,
         tie_word_embeddings=size != "7B",
         max_position_embeddings=32768,
         eos_token_id=2,
+        **shape,
     )
     dtype = torch.bfloat16 if uses_bf16("auto", DEVICE) else torch.float32
     torch.manual_seed(0)

@@ -11,22 +11,23 @@ from benchmarks.speed.summary import summarise
 from benchmarks.speed.trl_settings import ROWS
 
 _LEAST_GAIN = 0.1
+_TRL_ROWS = {"0.5B": 16, "hybrid": 8}  # in a backward pass, which then takes most of 80 GB
 
 
-def step_beside_trl() -> Figures:
-    """8 groups of 8 scripted episodes of 4 turns, at 0.5B. TRL uses `generate`, untuned."""
+def step_beside_trl(size: str) -> Figures:
+    """8 groups of 8 scripted episodes of 4 turns. TRL uses `generate`."""
     if not find_spec("trl"):
         return {"skipped": "TRL is not installed"}
     unit = 50 if ON_A_GPU else 4
     options = {"vocabulary": VOCABULARY, "opening_words": 8 * unit, "words": 3 * unit}
     with TemporaryDirectory() as folder:
         # transformers would give a Qwen2 folder Qwen's own kind of tokenizer.
-        random_model("0.5B", "llama").save_pretrained(folder)
+        random_model(size, "llama").save_pretrained(folder)
         word_tokenizer(VOCABULARY).save_pretrained(folder)
         keys: Keys = {"model": folder, "device": DEVICE.type, "options": options}
         keys |= {"tool_format": "tags"}  # its tokenizer can write no call
         keys |= {"tasks_per_step": 8, "group_size": 8, "max_turn_tokens": unit}
-        sides = [take_step("speed/scripted", keys, trl) for trl in (None, {ROWS: 8})]
+        sides = [take_step("speed/scripted", keys, trl) for trl in (None, {ROWS: _TRL_ROWS[size]})]
     result = summarise(sides[:1], sides[1:])
     shown = ("rollout_seconds", "update_seconds", "turns", "tokens", "peak_memory_mb")
     return {name: result[name] for name in ("speedup", "memory_ratio")} | {

@@ -11,6 +11,7 @@ import mtrl
 from benchmarks.gpu_parts import host, runs
 from benchmarks.gpu_parts.__main__ import main
 from benchmarks.speed import jobs, meter, side
+from benchmarks.speed.trl_settings import ROWS
 
 pytestmark = pytest.mark.slow
 
@@ -42,14 +43,17 @@ def test_it_times_the_host(part, monkeypatch):
     assert figures["host_ms_per_step"]["4x120"] > 0 and "torch" in figures["machine"]
 
 
-def test_it_takes_the_same_step_as_trl(part, monkeypatch):
+@pytest.mark.parametrize("name", ["trl", "hybrid"])
+def test_it_takes_the_same_step_as_trl(part, monkeypatch, name):
     def take_step(env, keys, trl):
         keys = keys | {"tasks_per_step": 1}
-        return side.run(env, keys, trl) if trl else jobs.take_step(env, keys)
+        if trl or name == "hybrid":
+            return side.run(env, keys, trl and {ROWS: 8})
+        return jobs.take_step(env, keys)
 
     monkeypatch.setattr(runs, "take_step", take_step)
     monkeypatch.setattr(meter, "matmul_rate", lambda *_: 1e9)
-    step = part("trl")["step"]
+    step = part(name)["step"]
     assert step["mtrl"]["turns"] == step["trl"]["turns"] > 0
 
 
