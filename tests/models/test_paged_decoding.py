@@ -12,7 +12,7 @@ from model_kinds import ON_THE_TREE
 from tiny_models import load, save_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
-from trees import ARCHITECTURES
+from trees import ARCHITECTURES, draw
 
 from mtrl.models.engine import Context
 from mtrl.models.local_sampler import LocalSampler
@@ -197,6 +197,19 @@ def test_a_hybrid_decodes_by_graphs_while_new_messages_wait_their_turn(
             served[context] += 1
     assert waits and replays - {None} and bool(decoder.pool.evictions) == bool(cache_bytes)
     assert cache_bytes or min(served.values()) >= 8
+
+
+def test_a_second_batch_starts_with_the_first_ones_room_and_captures_once(tiny, monkeypatch):
+    monkeypatch.setattr(PagedAttention, "attend", lambda self, q, *_: torch.zeros_like(q))
+    monkeypatch.setattr(node_pool, "_LEAST_CAPACITY", 1)
+    policy, captures = load(tiny), []
+    policy.engine.decoding = Decoding(True, lambda run: captures.append(run) or run)
+    counts = []
+    for _ in range(2):
+        with policy.sampler() as sampler:
+            draw(sampler, [[5], [6]], 30)
+        counts.append(len(captures) - sum(counts))
+    assert counts[0] > 2 and counts[1] == 1
 
 
 def test_a_larger_graph_serves_until_a_size_has_earned_its_own():

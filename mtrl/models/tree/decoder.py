@@ -25,7 +25,7 @@ from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import Ints, Span
 from mtrl.models.tree.paged_attention import PagedAttention, tiles_of
 from mtrl.models.tree.recurrence import Recurrence, recurrent_layers
-from mtrl.models.tree.state_cache import BLANK, SCRATCH, HybridStates
+from mtrl.models.tree.state_cache import BLANK, SCRATCH, HybridStates, StateCache
 
 _PASS_ON_A_CPU, _PASS_ELSEWHERE = 768, 8192
 _SHARE_OF_FREE_MEMORY = 0.7
@@ -44,6 +44,14 @@ class Decoding:
     """With `paged`: pad passes to a few sizes, and replay each as a graph."""
     cache_bytes: float | None = None
     """The KV cache's ceiling. By default it is a share of the free memory."""
+
+
+@dataclass
+class Capacities:
+    """Those that a decoder's caches reached. The next starts with them, and keeps its graphs."""
+
+    nodes: int = 0
+    states: int = 0
 
 
 class KVCache:
@@ -71,7 +79,7 @@ class KVCache:
 
 
 class TreeDecoder:
-    def __init__(self, model: Any, decoding: Decoding):
+    def __init__(self, model: Any, decoding: Decoding, reached: Capacities | None = None):
         self._body, self._head = model.base_model, model.get_output_embeddings()
         self._decoding, self._device = decoding, model.device
         self._scale, self._cap = scale_and_cap(model)
@@ -86,9 +94,12 @@ class TreeDecoder:
         node_bytes = 2 * attending * kv_heads * dim * item
         ceiling = partial(_ceiling, decoding.cache_bytes, node_bytes, self._device)
         # A graph does not outlive a move of the cache, and so there it moves less often.
-        self.pool = NodePool(ceiling, 3 if decoding.capture else 1.5, bool(recurrent))
+        growth, self._reached = 3 if decoding.capture else 1.5, reached or Capacities()
+        self.pool = NodePool(ceiling, growth, bool(recurrent), self._reached.nodes)
         self.cache = KVCache()
-        self._hybrid = HybridStates(self.pool, self._device, decoding.paged) if recurrent else None
+        states = StateCache(self._reached.states)
+        hybrid = HybridStates(self.pool, states, self._device, calls_are_dear=decoding.paged)
+        self._hybrid = hybrid if recurrent else None
         self._table = torch.zeros(0, 0, dtype=torch.int32, device=self._device)
         self._graphs: dict[object, Graphs] = {}
 
@@ -177,8 +188,10 @@ class TreeDecoder:
 
     def _usable_graphs(self) -> Graphs | None:
         """They hold the addresses of the caches and the table, which move when they grow."""
-        sizes = self.cache.capacity, self._table.shape, self._hybrid and self._hybrid.cache.capacity
+        nodes, states = self.cache.capacity, self._hybrid.cache.capacity if self._hybrid else 0
+        sizes = nodes, states, self._table.shape
         if self._decoding.capture and sizes not in self._graphs:
+            self._reached.nodes, self._reached.states = nodes, states
             self._graphs = {sizes: Graphs(self._decoding.capture, self._device)}
         return self._graphs.get(sizes)
 

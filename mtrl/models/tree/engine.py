@@ -18,7 +18,7 @@ from mtrl.models.tree.attention import (
     taking_trees,
     tokens_and_depths,
 )
-from mtrl.models.tree.decoder import Decoding, TreeDecoder
+from mtrl.models.tree.decoder import Capacities, Decoding, TreeDecoder
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.models.tree.recurrence import State, TrainedChains, recurrent_layers
 from mtrl.models.tree.sparse_attention import SparseAttention
@@ -60,10 +60,10 @@ class _Computed:
 class TreeEngine:
     def __init__(self, model: Any):
         self._model, self.sparse, self.decoding = model, False, Decoding()
-        self._is_recurrent = bool(recurrent_layers(model))
+        self._is_recurrent, self._reached = bool(recurrent_layers(model)), Capacities()
 
     def decoder(self) -> TreeDecoder:
-        return TreeDecoder(self._model, self.decoding)
+        return TreeDecoder(self._model, self.decoding, self._reached)
 
     def single_passes(self, rows: Sequence[Row], max_tokens: int) -> list[list[Row]]:
         return plain_batches(rows, max_tokens)

@@ -79,7 +79,14 @@ class Plan:
 class NodePool:
     """`ceiling` takes the present number of slots, and gives the most that there may be."""
 
-    def __init__(self, ceiling: Callable[[int], int], growth: float, is_recurrent: bool = False):
+    def __init__(
+        self,
+        ceiling: Callable[[int], int],
+        growth: float,
+        is_recurrent: bool = False,
+        least: int = 0,
+    ):
+        self._least = max(least, _LEAST_CAPACITY)
         self._ceiling, self._growth, self._is_recurrent = ceiling, growth, is_recurrent
         self.states: dict[int, int] = {}
         """From a node to the slot of the recurrent layers' states after it."""
@@ -223,7 +230,7 @@ class NodePool:
             return True
         self._sweep()
         in_use = self.capacity - len(self._free)
-        wish = max(_LEAST_CAPACITY, int(self._growth * (in_use + needed)))
+        wish = max(self._least, int(self._growth * (in_use + needed)))
         if len(self._free) < needed + self.capacity // 8:
             self._grow_to(min(wish, self._ceiling(self.capacity)))
         others = [c for c in self._paths if c is not context and c not in plan.rows]

@@ -24,9 +24,9 @@ _STEPS_FOR_NEW_MESSAGES = 30
 
 
 class StateCache:
-    def __init__(self) -> None:
+    def __init__(self, capacity: int):
         self._stores: dict[nn.Module, State] = {}
-        self.capacity = SCRATCH + 1
+        self.capacity = max(capacity, SCRATCH + 1)
 
     def free_slots(self, count: int, taken: Iterable[int]) -> list[int]:
         """The cache moves if it must grow for them."""
@@ -112,10 +112,12 @@ class StoredChains(Chains):
 class HybridStates:
     """The recurrent side of a decoder."""
 
-    def __init__(self, pool: NodePool, device: torch.device, calls_are_dear: bool):
+    def __init__(
+        self, pool: NodePool, cache: StateCache, device: torch.device, calls_are_dear: bool
+    ):
         """On a GPU calls are dear: one that reads new messages costs as much as many steps."""
         self._pool, self._device, self._calls_are_dear = pool, device, calls_are_dear
-        self.cache, self._waited = StateCache(), 0.0
+        self.cache, self._waited = cache, 0.0
         self.kept: set[int] = set()
         """The nodes whose states must outlast the current pass."""
 
