@@ -48,7 +48,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def pass_tokens(model: Any, device: torch.device, bf16: bool) -> int:
-    """On CUDA, so many that what backward needs takes about a third of the memory.
+    """On CUDA, so many that what backward needs takes a third of the memory, or more in a hybrid.
 
     A small model keeps a GPU busy only in long passes, since launching a kernel takes longer.
     """

@@ -67,6 +67,8 @@ class Policy:
         weights: Mapping[str, Tensor] | None = None,
     ):
         self.device, self.ranks = pick_device(config.device), ranks
+        if self.device.type == "cuda":  # it plans anew for each length, and ours seldom come back
+            torch.backends.cuda.enable_cudnn_sdp(False)
         training = config if isinstance(config, RunKeys) else None
         adapter = None if loaded else Adapter.at(config.model)
         self.source = adapter.base if adapter else config.model

@@ -143,7 +143,8 @@ def test_forced_tokens_do_not_hide_how_far_a_step_went(run, model):
     for turn in moved[0].turns:
         turn.logprobs = [logprob and logprob - 0.2 for logprob in turn.logprobs]
     assert choices < episodes[0].sampled_tokens / 2
-    assert algorithm._gauge([moved], False)() == pytest.approx(0.2**2 / 2, rel=0.01)
+    without_rounding = torch.ones(1), 1
+    assert algorithm._gauge([moved], False)(without_rounding) == pytest.approx(0.2**2 / 2, rel=0.01)
 
 
 def test_forced_tokens_take_no_decoding_step(model, monkeypatch):
