@@ -240,8 +240,9 @@ def _try_carrying(model: Any, layer: RecurrentLayer, hidden: Tensor) -> None:
     _, state = layer.advance(inputs[:, :-2], {})
     outputs = layer.advance(inputs[:, -2:], state)[0], layer(inputs)[:, -2:]
     carried, whole = (torch.autograd.grad(o.square().sum(), inputs)[0][0] for o in outputs)
+    rounding = 1e-7 * whole.norm()  # a layer that forgets fast leaves the first inputs no more
     for part in (slice(3), slice(3, -2)):
-        if not (carried[part] - whole[part]).norm() <= 0.2 * whole[part].norm():
+        if not (carried[part] - whole[part]).norm() <= 0.2 * whole[part].norm() + rounding:
             raise NotImplementedError("its recurrent layers cannot go on from a state")
 
 
