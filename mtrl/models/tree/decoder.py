@@ -97,9 +97,10 @@ class TreeDecoder:
         growth, self._reached = 3 if decoding.capture else 1.5, reached or Capacities()
         self.pool = NodePool(ceiling, growth, bool(recurrent), self._reached.nodes)
         self.cache = KVCache()
-        states = StateCache(self._reached.states)
-        hybrid = HybridStates(self.pool, states, self._device, calls_are_dear=decoding.paged)
-        self._hybrid = hybrid if recurrent else None
+        self._hybrid: HybridStates | None = None
+        if recurrent:
+            states = StateCache(self._reached.states)
+            self._hybrid = HybridStates(self.pool, states, self._device, decoding.paged)
         self._table = torch.zeros(0, 0, dtype=torch.int32, device=self._device)
         self._graphs: dict[object, Graphs] = {}
 
