@@ -43,12 +43,16 @@ def install(extra: str) -> None:
     if stamp.exists():
         return
     print(f"Installing into {VENV}; this happens once.", file=sys.stderr)
+    make_venv()
+    pip(["--editable", f"{ROOT}[{extra}]" if extra else str(ROOT)])
+    stamp.touch()
+
+
+def make_venv() -> None:
     venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     # On Linux, PyPI's torch brings several GB of CUDA libraries.
     if sys.platform == "linux" and not has_nvidia_gpu() and not has_torch():
         pip([CPU_TORCH], ["--index-url", CPU_INDEX, CPU_TORCH])
-    pip(["--editable", f"{ROOT}[{extra}]" if extra else str(ROOT)])
-    stamp.touch()
 
 
 def has_nvidia_gpu() -> bool:
