@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
-from tiny_models import make_tokenizer, save_model
+from tiny_models import load, make_tokenizer, save_model
 from training import log_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -213,3 +213,7 @@ def test_the_text_model_in_a_multimodal_wrapper_trains(kind, text, vision, rank,
     end = AutoModelForImageTextToText.from_pretrained(tmp_path / "run/model").state_dict()
     changed = [name for name, own in start.state_dict().items() if not own.equal(end[name])]
     assert changed and all("language_model" in n or "lm_head" in n for n in changed)
+
+
+def test_a_model_takes_no_kernels_from_the_hub(tiny):
+    assert not load(tiny).model.use_kernels
