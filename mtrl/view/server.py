@@ -39,6 +39,7 @@ def serving(viewer: Viewer, port: int = 0) -> Iterator[str]:
         ("X-Viewer", uuid4().hex),  # an open page notices by it that another viewer has the port
     ]
     config = uvicorn.Config(_app(viewer), headers=headers, log_config=None, ws="none")
+    config.timeout_graceful_shutdown = 1  # or a browser's open connection may hold it for ever
     server = uvicorn.Server(config)
 
     def keep_reading() -> None:

@@ -3,9 +3,11 @@
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from functools import partial
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -15,6 +17,7 @@ from mtrl import UsageError
 from mtrl.comparison.summary import Trial
 from mtrl.runs.episodes import episode_record
 from mtrl.runs.folder import EPISODES, EVAL_CONFIG, METRICS, RunFolder, is_in_use, locked
+from mtrl.runtime.background import in_background
 from mtrl.types import Episode, Turn
 from mtrl.view import curves, export
 from mtrl.view.viewer import Viewer
@@ -372,3 +375,16 @@ def test_a_file_drops_no_more_episodes_than_it_must(episodes):
         for n in range(episodes)
     ]
     assert len(export._chosen(groups, 100)) == 100
+
+
+def test_it_stops_though_a_client_never_finishes(release):
+    def serve(client):
+        with served(next(release.rglob(EPISODES)).parent) as url:
+            client.connect(("127.0.0.1", urlsplit(url).port))
+            client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 1000)
+            for _ in range(200):  # meanwhile the replies that it does not read fill its socket
+                httpx.get(url, trust_env=False, verify=False)
+        return "stopped"
+
+    with socket.socket() as client:
+        assert in_background(serve, client).result(timeout=30) == "stopped"
