@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from mtrl.config.commands import TrainConfig
-from mtrl.models.loading import pick_device, suited_to_device, uses_bf16
+from mtrl.models.loading import pick_device, uses_bf16
 from mtrl.models.policy import Policy
 from mtrl.rows import Row
 
@@ -56,10 +56,8 @@ def random_model(size: str, kind: str = "qwen2") -> Any:
     layers, heads, kv_heads, dim, width = (_REAL if ON_A_GPU else _TOY)[size]
     shape = {"hidden_size": heads * dim}
     if size == "hybrid":
-        kind, shape = (
-            "qwen3_5_text",
-            {"hidden_size": heads * dim // 2, "linear_num_value_heads": 16},
-        )
+        kind = "qwen3_5_text"
+        shape = {"hidden_size": heads * dim // 2, "linear_num_value_heads": 16}
         shape |= {"linear_key_head_dim": dim // 2, "linear_value_head_dim": dim // 2}
     config = AutoConfig.for_model(
         kind,
@@ -80,13 +78,9 @@ def random_model(size: str, kind: str = "qwen2") -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def default_config() -> TrainConfig:
-    return suited_to_device(TrainConfig(device=DEVICE.type, tool_format="tags"))
-
-
 def random_policy(size: str) -> Policy:
     """With the default settings, and a LoRA that is not zero."""
-    config = default_config()
+    config = TrainConfig(device=DEVICE.type, tool_format="tags")
     policy = Policy(config, config.lora_rank, loaded=(word_tokenizer(512), random_model(size)))
     for name, weights in policy.trainable.items():
         if "lora_B" in name:

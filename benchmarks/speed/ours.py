@@ -34,7 +34,7 @@ def step(env: str, config: TrainConfig) -> dict[str, Any]:
             metrics = algorithm.update(episodes)
             meter.stop()
     report = meter.report(episodes, rows := rows_of(episodes))
-    return report | {"ratio_gap": metrics["ratio_gap"]} | _pass_again(policy, rows, config)
+    return report | {"ratio_gap": metrics["ratio_gap"]} | _pass_again(algorithm, rows)
 
 
 def _do_what_a_run_does_once(algorithm: MTGRPO) -> None:
@@ -45,16 +45,15 @@ def _do_what_a_run_does_once(algorithm: MTGRPO) -> None:
     algorithm.trust_region.is_calibrated = True
 
 
-def _pass_again(policy: Policy, rows: list[Row], config: TrainConfig) -> dict[str, float]:
+def _pass_again(algorithm: MTGRPO, rows: list[Row]) -> dict[str, float]:
     """Forward and backward as in any later step, which finds its memory paged in.
 
     A shared machine's speed drifts within seconds, so its rate is taken between micro-batches.
     """
+    policy = algorithm.policy
     device, seconds, possible_flops = policy.device, 0.0, 0.0
     started = clock(device)
-    batches = policy.outputs(
-        rows, config.temperature, config.micro_batch_tokens or policy.pass_tokens
-    )
+    batches = policy.outputs(rows, algorithm.config.temperature, algorithm.learner.max_tokens)
     for batch in chain(batches, [None]):  # trunks go backward after their last rows
         if batch:
             batch[1].sum().backward()

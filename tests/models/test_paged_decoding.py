@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 from importlib.util import find_spec
 from itertools import compress
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -157,7 +158,7 @@ def test_graphs_of_paged_passes_give_the_models_own_logits(tmp_path, monkeypatch
             for context, [row] in zip(contexts, rows, strict=True):
                 own = policy.model(torch.tensor([context.ids], device=DEVICE)).logits[0, -1]
                 torch.testing.assert_close(logits[row], own, atol=2e-4, rtol=0)
-    assert 1 <= len(set(filter(None, replays))) <= 5
+    assert 2 <= len(set(filter(None, replays))) <= 5
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss", "gemma2"])
@@ -210,6 +211,18 @@ def test_a_second_batch_starts_with_the_first_ones_room_and_captures_once(tiny, 
             draw(sampler, [[5], [6]], 30)
         counts.append(len(captures) - sum(counts))
     assert counts[0] > 2 and counts[1] == 1
+
+
+def test_each_policy_captures_its_graphs_on_a_stream_of_its_own(monkeypatch):
+    entered = MagicMock()
+    fakes = {"graph_pool_handle": object, "Stream": object, "CUDAGraph": MagicMock}
+    for name, fake in (fakes | {"stream": entered, "mem_get_info": lambda: (1e11, 1e11)}).items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    first, second = CudaCapture(), CudaCapture()
+    for capture in (first, first, second):
+        capture(lambda: None)
+    streams = [call.args[0] for call in entered.call_args_list]
+    assert streams[0] is streams[1] is not streams[2]
 
 
 def test_a_larger_graph_serves_until_a_size_has_earned_its_own():
