@@ -19,7 +19,7 @@ Outputs = Iterator[Batch]
 
 Call backward on each before taking the next. The gradient is whole only after the last.
 """
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers 5.17 has the last two
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # not every family has the first
 _BITS = [1 << n for n in range(8)]
 _FORBIDDEN = -1e30  # not -inf, since a running softmax may meet a slice with nothing allowed
 

@@ -6,6 +6,7 @@ four products, and after its attention the last layer computes only the rows tha
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import cache
 from inspect import signature
 from itertools import chain
@@ -16,7 +17,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from mtrl.models.pointwise import Pointwise, rms_norm
+from mtrl.models.pointwise import Pointwise, rms_norm, unit_rms
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
 from mtrl.models.tree.attention import Scoring, TreePass
 
@@ -34,23 +35,35 @@ def make_lean(model: nn.Module) -> None:
     for layer in model.modules():  # parents come first, and so are tried with peft's own layers
         if type(layer) is LoraLinear and is_plain_linear(layer.base_layer):
             layer.__class__ = LeanLinear
-        elif type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):
-            # In bf16 the squares need the model's own care. Some norms have no weight.
-            if getattr(getattr(layer, "weight", None), "dtype", None) == torch.float32:
-                _adopt_if_equal(layer, _norm_forward, layer.weight)
+        elif "RMSNorm" in type(layer).__name__:
+            _adopt_a_norm(layer)
         elif set(dict(layer.named_children())) == _GATED_PARTS:
             up = getattr(layer.up_proj, "base_layer", layer.up_proj)
-            if is_plain_linear(up):
-                _adopt_if_equal(layer, _gated_forward, up.weight)
+            if is_plain_linear(up) and _is_equal(layer, _gated_forward, up.weight):
+                layer.__class__ = _subclass(layer.__class__, forward=_gated_forward)
+
+
+def _adopt_a_norm(layer: Any) -> None:
+    """Its trial is in float32, with a weight that tells the kinds apart. Some norms have none."""
+    if getattr(layer, "weight", None) is not None:
+        twin = deepcopy(layer).float()
+        twin.weight.data = torch.linspace(0.5, 2, twin.weight.shape[-1]).to(twin.weight)
+        if forward := next((f for f in _NORMS if _is_equal(twin, f, twin.weight)), None):
+            layer.__class__ = _subclass(layer.__class__, forward=forward)
 
 
 @torch.no_grad()
-def _adopt_if_equal(layer: Any, forward: Callable[..., Tensor], weight: Tensor) -> None:
+def _is_equal(layer: Any, forward: Callable[..., Tensor], weight: Tensor) -> bool:
     """Layers of one name differ between architectures, so `forward` must pass a trial first."""
-    if len(signature(layer.forward).parameters) == 1:
-        x = torch.linspace(-30, 60, weight.shape[-1]).to(weight)[None, None]
-        if torch.allclose(layer(x), forward(layer, x)):
-            layer.__class__ = _subclass(layer.__class__, forward=forward)
+    count = len(signature(layer.forward).parameters)
+    x = torch.linspace(-30, 60, weight.shape[-1]).to(weight)[None, None]
+    inputs = (x, x.cos())[:count]
+    if count != len(signature(forward).parameters) - 1:
+        return False
+    try:
+        return torch.allclose(layer(*inputs), forward(layer, *inputs))
+    except AttributeError:  # it names its epsilon otherwise
+        return False
 
 
 @cache
@@ -153,8 +166,24 @@ def _gated_forward(self: Any, x: Tensor) -> Any:
     return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))  # as while they are merged
 
 
-def _norm_forward(self: Any, x: Tensor) -> Any:
-    return rms_norm(self, x.to(self.weight.dtype))
+def _llama_norm(self: Any, x: Tensor) -> Tensor:
+    return unit_rms(x, self.variance_epsilon).mul(self.weight)
+
+
+def _gemma_norm(self: Any, x: Tensor) -> Tensor:
+    unit = unit_rms(x, self.eps)
+    return unit.addcmul(unit, self.weight).to(x.dtype)
+
+
+def _norm_and_gate(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return (_llama_norm(self, x) * silu(gate)).to(x.dtype)
+
+
+def _gate_and_norm(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return _llama_norm(self, x * silu(gate))
+
+
+_NORMS = _llama_norm, _gemma_norm, _norm_and_gate, _gate_and_norm
 
 
 class FusedLayer(nn.Module):

@@ -41,10 +41,23 @@ def rms_norm(norm: Any, x: Tensor) -> Tensor:
     return unit if gain is None else unit * gain
 
 
+def unit_rms(x: Tensor, epsilon: float) -> Tensor:
+    """An RMS norm with no weight."""
+    if _has_a_fused_norm(x):
+        with torch.autocast(x.device.type, enabled=False):  # which would copy x to float32
+            return torch.rms_norm(x, x.shape[-1:], None, epsilon)
+    unit: Tensor = _RMSNorm.apply(x, epsilon)
+    return unit
+
+
 def _normalised(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    if x.is_cpu and x.dtype != torch.bfloat16:  # where there is no fused kernel for it
-        return _RMSNorm.apply(x, norm.variance_epsilon), norm.weight
-    return torch.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon), None
+    if _has_a_fused_norm(x):
+        return torch.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon), None
+    return _RMSNorm.apply(x, norm.variance_epsilon), norm.weight
+
+
+def _has_a_fused_norm(x: Tensor) -> bool:
+    return not x.is_cpu or x.dtype == torch.bfloat16
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -10,9 +10,12 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from mtrl.models.kernels.mixers import TritonMixers
 from mtrl.models.kernels.pointwise import TritonPointwise
 from mtrl.models.tree import paged_attention
 from mtrl.models.tree.attention import Scoring
+from mtrl.models.tree.chains import Chains
+from mtrl.models.tree.mixers import AlongChains, Scan
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.models.tree.sparse_attention import SparseAttention
 
@@ -46,3 +49,9 @@ norm = SimpleNamespace(weight=x[0].detach(), variance_epsilon=1e-6)
 pointwise.normalised(norm, x.float(), x.dtype)[0].sum().backward()
 pointwise.rotated(q, k, v[:, :1].detach(), v[:, :1].detach())
 pointwise.gated_backward(pointwise.gated(x, x), x, x)
+
+mixers, along = TritonMixers(), AlongChains(Chains([PrefixTree().insert([1] * 600)], [], q.device))
+along.convolve(None, mixers, x, x[:4].detach()).sum().backward()
+inputs = Scan(k, k, q, *torch.zeros(2, 600, 28), 0.1, corrects=True)
+along.scan(None, mixers, inputs).sum().backward()
+mixers.step(inputs, torch.zeros(1, *inputs.state_shape), torch.zeros(2, 600, dtype=torch.int64))

@@ -5,7 +5,8 @@ _LINEAR |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 _HYBRIDS = {
     "qwen3_5_text": _LINEAR,
-    "qwen3_next": _LINEAR | {"mlp_only_layers": [0, 1]},
+    "qwen3_next": _LINEAR | {"linear_num_value_heads": 4, "mlp_only_layers": [0, 1]},
+    "olmo_hybrid": _LINEAR | {"linear_value_head_dim": 12},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "granitemoehybrid": {
         "layer_types": ["mamba", "attention"],
@@ -14,7 +15,7 @@ _HYBRIDS = {
     },
     "nemotron_h": {
         "layers_block_type": ["mamba", "attention"],
-        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1},
+        **{"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2},
         **{"ssm_state_size": 4, "chunk_size": 16},
     },
 }

@@ -10,25 +10,28 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from model_kinds import ON_THE_TREE
 from scripted import HELPERS
 from tiny_models import save_model
 from trees import ARCHITECTURES, branching_rows, draw, gradients, policy_of
+from twins import DEVICE, NARROW, assert_all_near, random, with_gradients
 
 from mtrl.models.engine import FlatEngine
 from mtrl.models.pointwise import Pointwise
 from mtrl.models.tree import sparse_attention
 from mtrl.models.tree.attention import Scoring, blocks_of
+from mtrl.models.tree.mixers import Mixers
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.models.tree.probe import use_kernels
+from mtrl.models.tree.recurrence import recurrent_layers
 from mtrl.models.tree.sparse_attention import SparseAttention
 from mtrl.rows import Row
 
 pytest.importorskip("triton")
+from mtrl.models.kernels.mixers import TritonMixers
 from mtrl.models.kernels.pointwise import TritonPointwise
 
 pytestmark = pytest.mark.gpu
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-NARROW = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter lacks bf16
 
 
 def sorted_spans(batch, past=0):
@@ -41,26 +44,6 @@ def sees(spans, window):
     """[queries, nodes]"""
     [block] = blocks_of(spans, 10**12, max_queries=10**6)
     return block.visible(window)[:, block.keys.argsort()]
-
-
-def random(*shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(DEVICE) for shape in shapes]
-
-
-def with_gradients(function, inputs, dtype):
-    """Its outputs, and the gradients of their sum under random weights."""
-    inputs = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
-    outputs = function(*inputs)
-    weights = [
-        w.to(o.dtype) for w, o in zip(random(*(o.shape for o in outputs)), outputs, strict=True)
-    ]
-    return [*outputs, *torch.autograd.grad(outputs, inputs, weights)]
-
-
-def assert_all_near(actual, expected, dtype):
-    for ours, exact in zip(actual, expected, strict=True):
-        assert (ours - exact).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * exact.norm()
 
 
 @pytest.mark.parametrize(
@@ -156,6 +139,24 @@ def test_a_model_with_the_kernels_samples_and_learns_as_itself(tmp_path, kind, c
     assert scored.tolist() == pytest.approx(sampled, abs=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_next", "nemotron_h"])
+def test_a_hybrid_with_the_kernels_learns_as_itself_through_trunks(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("mtrl.models.tree.engine._PASS_COST_ON_A_CPU", 1)
+    policy = with_kernels(save_model(tmp_path, kind, initializer_range=0.1, **ON_THE_TREE[kind]))
+    assert [type(layer.mixers) for layer in recurrent_layers(policy.model)] == [TritonMixers]
+    rows = branching_rows(stem=9)[1:4]
+    actual = gradients(policy.model, policy.outputs(rows, 1, 40), rows)
+    expected = gradients(policy.model, FlatEngine(policy.model).score(rows, 1, 1), rows)
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_convolution_with_a_wrong_gradient_gives_way(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(TritonMixers, "scatter", lambda *_: None)
+    policy = with_kernels(save_model(tmp_path, "lfm2", **ON_THE_TREE["lfm2"]))
+    assert [type(layer.mixers) for layer in recurrent_layers(policy.model)] == [Mixers]
+    assert "recurrent layers' kernels are not used" in caplog.text
+
+
 def test_kernels_that_fail_their_checks_give_way(tiny, monkeypatch, caplog):
     monkeypatch.setattr(SparseAttention, "attend", lambda self, q, k, v, _: q * k.sum() * v.sum())
     monkeypatch.setattr(TritonPointwise, "gated", lambda self, gate, x: x)
@@ -172,4 +173,4 @@ def test_the_kernels_compile_for_an_h100_within_a_consumer_gpus_shared_memory(tm
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     names, shared = zip(*map(str.split, done.stdout.splitlines()), strict=True)
-    assert len(set(names)) == 8 and max(map(int, shared)) <= 99 * 1024
+    assert len(set(names)) == 14 and max(map(int, shared)) <= 99 * 1024

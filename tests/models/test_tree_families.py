@@ -1,12 +1,8 @@
 """Soft caps, sinks and recurrent layers on the prefix tree, against the model's own forward."""
 
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from model_kinds import ON_THE_TREE
 from tiny_models import load, save_model
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -15,12 +11,10 @@ from trees import branching_rows, draw, gradients, padded_batch, policy_of
 
 import mtrl
 from mtrl.models.engine import Context, FlatEngine
-from mtrl.models.tree import attention, recurrence
+from mtrl.models.tree import attention, probe, recurrence
 from mtrl.models.tree import decoder as tree_decoder
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
-from mtrl.models.tree.nodes import ROOT, PrefixTree
-from mtrl.models.tree.recurrence import calls_of
 from mtrl.rows import Row
 
 FIVE = ["gemma2", "gpt_oss", "lfm2", "qwen3_5_text", "granitemoehybrid"]
@@ -53,14 +47,13 @@ def test_every_weight_gets_the_flat_gradient_in_one_pass_and_through_trunks(save
     assert_has_the_flat_gradient(policy, branching_rows(stem=100), 10_000, 130)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next"])
-@pytest.mark.parametrize(("length", "chunk"), [(12, 12), (70, 24)])
-def test_a_delta_net_pads_a_chain_only_to_even_chunks(saved, monkeypatch, kind, length, chunk):
-    policy = policy_of(saved(kind), 0, precision="fp32")
-    monkeypatch.setattr(torch.linalg, "solve_triangular", Mock(wraps=torch.linalg.solve_triangular))
-    list(policy.engine.score([Row([5] * (length + 1), [length])], 1, 1000))
-    calls = torch.linalg.solve_triangular.call_args_list
-    assert {call.args[0].shape[-1] for call in calls} == {chunk}
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "granitemoehybrid"])
+def test_a_recurrent_layer_reads_each_node_once_in_one_call(saved, kind):
+    policy, rows, seen = policy_of(saved(kind), 0), branching_rows(stem=20), []
+    [layer] = recurrence.recurrent_layers(policy.model)
+    layer.out_proj.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
+    [(_, _, nodes)] = policy.engine.score(rows, 1, 1000)
+    assert seen == [nodes]
 
 
 def test_states_pass_through_checkpointed_layers_and_trunks_of_one_token(saved, monkeypatch):
@@ -151,50 +144,12 @@ def test_a_hybrid_reads_a_prefix_once_across_groups_and_turns(saved):
     assert computed == [104, 10, 2]
 
 
-@given(
-    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8),
-    st.sets(st.integers(0, 30), max_size=3),
-    st.sampled_from([0, 4, 1000]),
-    st.booleans(),
-)
-def test_chains_cover_the_tree_and_each_follows_the_state_that_it_needs(
-    batch, kept, call_cost, in_pieces
-):
-    tree, parents = PrefixTree(), {}
-    for ids in batch:
-        path = tree.insert(ids).path.tolist()
-        parents |= dict(zip(path, [ROOT, *path], strict=False))
-    known, covered = {ROOT}, set()
-    for chains in calls_of(parents, (), kept, call_cost, in_pieces):
-        assert len({(chain.saves, chain.parent == ROOT) for chain in chains}) == 1
-        assert not chains[0].saves or len({len(chain.nodes) for chain in chains}) == 1
-        for chain in chains:
-            assert chain.parent in known
-            assert [parents[node] for node in chain.nodes] == [chain.parent, *chain.nodes[:-1]]
-            assert in_pieces or not chain.saves or len(chain.nodes) > 1 or chain.nodes[0] in kept
-            covered.update(chain.nodes)
-        known |= {chain.nodes[-1] for chain in chains if chain.saves}
-    assert covered == parents.keys()
-    assert kept & covered <= known
-
-
-def test_messages_of_sixty_lengths_are_read_in_six_calls():
-    parents = {100 * n + k: 100 * n + k - 1 for n in range(1, 61) for k in range(1, n + 1)}
-    known, ends = {100 * n for n in range(1, 61)}, {101 * n for n in range(1, 61)}
-    assert [len(calls_of(parents, known, ends, 0, cut)) for cut in (False, True)] == [60, 6]
-
-
-def test_a_state_without_a_gradient_is_caught_though_the_logits_are_right(
-    saved, monkeypatch, caplog
-):
-    update = recurrence._Carried.update_recurrent_state
-    monkeypatch.setattr(
-        recurrence._Carried,
-        "update_recurrent_state",
-        lambda self, state, *rest: update(self, state.detach(), *rest),
-    )
-    assert isinstance(load(saved("granitemoehybrid")).engine, FlatEngine)
-    assert "its recurrent layers cannot go on from a state" in caplog.text
+def test_a_scan_that_ignores_the_tree_is_caught_though_the_logits_pass(saved, monkeypatch, caplog):
+    monkeypatch.delitem(recurrence._ALONG_THE_TREE, "torch_chunk_gated_delta_rule")
+    monkeypatch.setattr(recurrence, "_adopted", recurrence._adopted.__wrapped__)
+    monkeypatch.setattr(probe, "_compare", lambda *_: None)
+    assert isinstance(load(saved("qwen3_5_text")).engine, FlatEngine)
+    assert "its recurrent layers have a scan of another kind" in caplog.text
 
 
 def test_one_sequence_at_a_time_keeps_count_of_positions_for_the_model(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from model_kinds import ON_THE_TREE
 from tiny_models import save_model
 from trees import branching_rows, gradients, padded_batch, policy_of
 
@@ -112,20 +113,23 @@ def test_checkpointing_runs_layers_again_for_the_same_gradient(
     assert more == 2 * once > 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3", "gemma3_text", "qwen3_5_text", "granitemoehybrid"]
+)
 def test_the_lean_layers_give_the_gradient_of_pefts_and_the_models_own(tmp_path, monkeypatch, kind):
-    folder, rows = save_model(tmp_path, kind), branching_rows(stem=20)
+    folder = save_model(tmp_path, kind, **ON_THE_TREE.get(kind, {}))
+    rows = branching_rows(stem=20)
 
     def gradient_and_classes():
         model = policy_of(folder).model
         for weights in (w for w in model.parameters() if w.ndim == 1):  # norms and biases
             weights.data += 0.3 * torch.randn(weights.shape)
-        layer = model.model.layers[0]
-        own = ["transformers" in type(m).__module__ for m in (layer.mlp, layer.input_layernorm)]
+        parts = (m for name, m in model.named_modules() if name.endswith(("norm", "mlp")))
+        own = {type(m).__name__ for m in parts if "transformers" in type(m).__module__}
         return gradients(model, padded_batch(model, rows, 1), rows), own
 
     lean, own = gradient_and_classes()
-    assert own == [kind == "gemma3_text"] * 2  # which gates by GELU, and adds 1 to its norms
+    assert own <= {"Gemma3MLP", "GraniteMoeHybridMLP"}  # one gates by GELU, and one has two layers
     monkeypatch.setattr(lora, "make_lean", lambda model: None)
     plain, _ = gradient_and_classes()
     assert 0 < (lean - plain).norm() < 1e-5 * plain.norm()

@@ -18,9 +18,11 @@ from mtrl.models.tree.attention import (
     taking_trees,
     tokens_and_depths,
 )
+from mtrl.models.tree.chains import Chains
 from mtrl.models.tree.decoder import Capacities, Decoding, TreeDecoder
+from mtrl.models.tree.mixers import AlongChains
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
-from mtrl.models.tree.recurrence import State, TrainedChains, recurrent_layers
+from mtrl.models.tree.recurrence import recurrent_layers
 from mtrl.models.tree.sparse_attention import SparseAttention
 from mtrl.rows import Row
 from mtrl.types import Mask
@@ -39,21 +41,18 @@ class _Computed:
     outputs: Tensor | None = None
     output_of: dict[tuple[int, int, Mask], int] = field(default_factory=dict)
     """From a node, the token after it and that token's mask, to its row of `outputs`."""
-    recurrent: dict[nn.Module, State] = field(default_factory=dict)
+    recurrent: dict[nn.Module, Tensor] = field(default_factory=dict)
     """The recurrent layers' states after a trunk's last node."""
 
     def tensors(self) -> list[Tensor]:
-        carried = [tensor for state in self.recurrent.values() for tensor in state.values()]
-        return [*self.states.values(), *carried, *([] if self.outputs is None else [self.outputs])]
+        outputs = [] if self.outputs is None else [self.outputs]
+        return [*self.states.values(), *self.recurrent.values(), *outputs]
 
     def as_leaves(self) -> "_Computed":
         """Detached copies, at which the backward passes of a trunk's parts stop and accumulate."""
         states = {slot: _leaf(tensor) for slot, tensor in self.states.items()}
         outputs = None if self.outputs is None else _leaf(self.outputs)
-        recurrent = {
-            layer: {name: _leaf(tensor) for name, tensor in state.items()}
-            for layer, state in self.recurrent.items()
-        }
+        recurrent = {owner: _leaf(tensor) for owner, tensor in self.recurrent.items()}
         return _Computed(self.nodes, states, outputs, self.output_of, recurrent)
 
 
@@ -88,13 +87,10 @@ class TreeEngine:
     ) -> Outputs:
         """`uncounted` are the trunks' tokens, which are reported with the first rows after them."""
         for part in parts:
-            if not isinstance(part, Trunk):
-                yield self._finish(part, past, readout, uncounted)
-            elif self._is_recurrent and part.length == past.nodes + 1:
-                # A recurrent layer's step by a single token has no backward.
-                yield from self._walk(part.parts, past, readout, uncounted)
-            else:
+            if isinstance(part, Trunk):
                 yield from self._through(part, past, readout, uncounted)
+            else:
+                yield self._finish(part, past, readout, uncounted)
             uncounted = 0
 
     def _through(self, trunk: Trunk, past: _Computed, readout: _Readout, uncounted: int) -> Outputs:
@@ -148,11 +144,10 @@ class TreeEngine:
         kernel = (SparseAttention if self.sparse else BlockAttention)(spans, self._model.device)
         tree_pass = TreePass(kernel, with_past)
         if self._is_recurrent:
-            states, kept = {past.nodes - 1: past.recurrent}, {length - 1} if length else set()
-            tree_pass.recurrence = TrainedChains(spans, states, kept, self._model.device)
+            chains = Chains(spans, [length - 1] if length else [], self._model.device)
+            keep = computed.recurrent.setdefault
+            tree_pass.recurrence = AlongChains(chains, past.recurrent.get, keep)
         hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
-        if self._is_recurrent and length:
-            computed.recurrent = states[length - 1]
         if new:
             added = readout(hidden, targets, [mask for *_, mask in new])
             computed.outputs = added if past.outputs is None else torch.cat([past.outputs, added])

@@ -26,17 +26,13 @@ from mtrl.models.tree.attention import (
     taking_trees,
     tokens_and_depths,
 )
+from mtrl.models.tree.chains import Chains
 from mtrl.models.tree.decoder import Decoding, TreeDecoder
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.graphs import Capture, Replay
+from mtrl.models.tree.mixers import AlongChains, Mixers
 from mtrl.models.tree.nodes import PrefixTree
-from mtrl.models.tree.recurrence import (
-    RecurrentLayer,
-    States,
-    TrainedChains,
-    adopt_recurrent_layers,
-    recurrent_layers,
-)
+from mtrl.models.tree.recurrence import RecurrentLayer, adopt_recurrent_layers, recurrent_layers
 from mtrl.models.tree.sparse_attention import SparseAttention
 
 _log = logging.getLogger("mtrl")
@@ -98,6 +94,11 @@ def use_kernels(model: Any, engine: TreeEngine, device: torch.device, dtype: tor
     if layers and is_there and not _works(try_pointwise, "The layers' kernels are not used (%s)."):
         for layer in layers:
             layer.pointwise = Pointwise()
+    notice = "The recurrent layers' kernels are not used (%s), so they are several times slower."
+    recurrent = recurrent_layers(model) if is_there else []
+    if recurrent and not _works(lambda: _try_mixers(model, dtype), notice):
+        for each in recurrent:
+            each.mixers = Mixers()
 
 
 def fastest_decoding(model: Any, plain: Decoding, capture: Capture) -> Decoding:
@@ -204,14 +205,15 @@ def _try_tree(model: Any) -> None:
     tree = PrefixTree()
     spans = [tree.insert(ids) for ids in _SEQUENCES]
     tree_pass = TreePass(BlockAttention(spans, device))
-    states: States = {}
-    tree_pass.recurrence = TrainedChains(spans, states, {len(tree) - 1}, device)
+    states: dict[torch.nn.Module, Tensor] = {}
+    chains = Chains(spans, [len(tree) - 1], device)
+    tree_pass.recurrence = AlongChains(chains, keep=states.setdefault)
     with taking_trees(model.base_model):
         hidden = tree_pass.run(model.base_model, *tokens_and_depths(tree, spans, device))
     logits = finished(logits_of(model.get_output_embeddings(), hidden), *scale_and_cap(model))
     if not tree_pass.windows:
         raise NotImplementedError("it does not use the attention interface")
-    if len(states.get(len(tree) - 1, ())) != len(recurrent):
+    if any(states.keys().isdisjoint(layer.modules()) for layer in recurrent):
         raise NotImplementedError("it does not hand the tree to its recurrent layers")
     windowed = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if windowed and tree_pass.windows == {None}:
@@ -223,27 +225,57 @@ def _try_tree(model: Any) -> None:
     logits, rows = TreeDecoder(model, Decoding()).next_logits(contexts, [[]] * len(contexts))
     _compare(model, logits[[row for [row] in rows]].float(), expected[:, -1])
     if recurrent:
-        for layer in {type(layer): layer for layer in recurrent}.values():
-            _try_carrying(model, layer, hidden)
+        for layer in _one_of_each_kind(recurrent):
+            _try_branches_apart(model, layer)
         decoders = TreeDecoder(model, Decoding()), FlatDecoder(model)
         _compare(model, *(_logits_at_each_step(model, each, _SHORT_STEPS) for each in decoders))
 
 
-@torch.enable_grad()
-def _try_carrying(model: Any, layer: RecurrentLayer, hidden: Tensor) -> None:
-    """Whether outputs depend on earlier inputs through the state as they do within one call.
+def _one_of_each_kind(layers: list[RecurrentLayer]) -> list[RecurrentLayer]:
+    return list({type(layer): layer for layer in layers}.values())
 
-    Some layers take up a state only for a single token, which logits in bf16 may not show. The
-    first inputs here lie beyond the convolution's reach, so their gradient shows nothing else.
-    """
-    inputs = hidden[None].detach().requires_grad_()
-    _, state = layer.advance(inputs[:, :-2], {})
-    outputs = layer.advance(inputs[:, -2:], state)[0], layer(inputs)[:, -2:]
-    carried, whole = (torch.autograd.grad(o.square().sum(), inputs)[0][0] for o in outputs)
-    rounding = 1e-7 * whole.norm()  # a layer that forgets fast leaves the first inputs no more
-    for part in (slice(3), slice(3, -2)):
-        if not (carried[part] - whole[part]).norm() <= 0.2 * whole[part].norm() + rounding:
-            raise NotImplementedError("its recurrent layers cannot go on from a state")
+
+@torch.enable_grad()
+def _on_two_branches(model: Any, layer: RecurrentLayer, length: int) -> tuple[Tensor, Tensor]:
+    """A stem and two branches of one length: the last's outputs, and all inputs' gradients."""
+    tree, embeddings = PrefixTree(), model.get_input_embeddings().weight
+    spans = [tree.insert([0] * length + [token] * length) for token in (1, 2)]
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(
+        1, len(tree), model.config.get_text_config().hidden_size, generator=generator
+    )
+    inputs = inputs.to(embeddings).requires_grad_()
+    outputs = layer.along(AlongChains(Chains(spans, [], inputs.device)), inputs)[
+        0, -length:
+    ].float()
+    return outputs, torch.autograd.grad(outputs.square().sum(), inputs)[0][0].float()
+
+
+def _try_branches_apart(model: Any, layer: RecurrentLayer) -> None:
+    """A scan that we do not know would read across branches, which logits in bf16 may not show."""
+    if _on_two_branches(model, layer, 2)[1][2:4].any():
+        raise NotImplementedError("its recurrent layers have a scan of another kind")
+
+
+def _try_mixers(model: Any, dtype: torch.dtype) -> None:
+    from mtrl.models.kernels.mixers import TritonMixers
+
+    layers = _one_of_each_kind(recurrent_layers(model))
+    expected = [part for layer in layers for part in _on_two_branches(model, layer, 70)]
+    for layer in recurrent_layers(model):
+        layer.mixers = TritonMixers()
+    actual = [part for layer in layers for part in _on_two_branches(model, layer, 70)]
+    for ours, plain in zip(actual, expected, strict=True):
+        _compare_kernels(ours, plain, dtype)
+    _try_tree(model)
+
+
+def _compare_kernels(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    if (
+        not (actual - expected).norm()
+        <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm()
+    ):
+        raise NotImplementedError("it gives other results than plain torch")
 
 
 def _try_sparse_attention(model: Any, device: torch.device, dtype: torch.dtype) -> None:
@@ -267,6 +299,4 @@ def _try_sparse_attention(model: Any, device: torch.device, dtype: torch.dtype) 
         return torch.cat([tensor.flatten().float() for tensor in (output, *gradients)])
 
     expected = output_and_gradients(BlockAttention(spans, device))
-    error = (output_and_gradients(SparseAttention(spans, device)) - expected).norm()
-    if not error <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm():
-        raise NotImplementedError("it gives other results than plain attention")
+    _compare_kernels(output_and_gradients(SparseAttention(spans, device)), expected, dtype)

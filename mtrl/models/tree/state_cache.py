@@ -5,27 +5,28 @@ and a CUDA graph can replay it.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mtrl.models.engine import Context, upload
+from mtrl.models.tree.chains import Chains
+from mtrl.models.tree.mixers import AlongChains, Mixers, Scan
 from mtrl.models.tree.node_pool import NodePool, Plan
 from mtrl.models.tree.nodes import ROOT, Ints, Span
-from mtrl.models.tree.recurrence import Chains, RecurrentLayer, State
 
 BLANK, SCRATCH = 0, 1
-"""The slots that padding reads and writes."""
+"""The slots that padding reads and writes. The first also holds the root's states."""
 _GROWTH = 1.25
-_STEPS_FOR_NEW_MESSAGES = 30
+_STEPS_FOR_NEW_MESSAGES = 8
 
 
 class StateCache:
     def __init__(self, capacity: int):
-        self._stores: dict[nn.Module, State] = {}
+        self.stores: dict[nn.Module, Tensor] = {}
         self.capacity = max(capacity, SCRATCH + 1)
 
     def free_slots(self, count: int, taken: Iterable[int]) -> list[int]:
@@ -34,79 +35,40 @@ class StateCache:
         if (missing := count - len(free)) > 0:
             before, self.capacity = self.capacity, int(_GROWTH * (self.capacity + missing))
             free += range(before, self.capacity)
-            for state in self._stores.values():
-                for name, store in state.items():
-                    state[name] = self._store_like(store)
-                    state[name][:before] = store
+            for owner, store in self.stores.items():
+                self.stores[owner] = self._store_like(store)
+                self.stores[owner][:before] = store
         return free[:count]
 
-    def read(self, layer: nn.Module, slots: Tensor) -> State:
-        return {name: store.index_select(0, slots) for name, store in self._stores[layer].items()}
+    def read(self, slots: Tensor, owner: nn.Module) -> Tensor | None:
+        return self.stores[owner].index_select(0, slots) if owner in self.stores else None
 
-    def write(self, layer: nn.Module, slots: Tensor, state: State) -> None:
-        if layer not in self._stores:
-            self._stores[layer] = {name: self._store_like(rows) for name, rows in state.items()}
-        for name, store in self._stores[layer].items():
-            store.index_copy_(0, slots, state[name].to(store.dtype))
+    def write(self, slots: Tensor, owner: nn.Module, states: Tensor) -> None:
+        if owner not in self.stores:
+            self.stores[owner] = self._store_like(states)
+        self.stores[owner].index_copy_(0, slots, states)
 
     def _store_like(self, rows: Tensor) -> Tensor:
         return rows.new_zeros(self.capacity, *rows.shape[1:])
 
 
 class SingleSteps:
-    """A pass in which every token goes on from a stored state. `slots` are [(from, to), tokens]."""
+    """A `Recurrence` in which every token goes on from a stored state.
+
+    `slots` are [(from, to), tokens]. No token writes to a slot that another one reads.
+    """
 
     def __init__(self, cache: StateCache, slots: Tensor):
-        self._cache, self._slots = cache, slots
+        self._stores, self._slots = cache.stores, slots
 
-    def run(self, layer: RecurrentLayer, inputs: Tensor) -> Tensor:
-        outputs, state = layer.advance(inputs[:, None], self._cache.read(layer, self._slots[0]))
-        self._cache.write(layer, self._slots[1], state)
-        return outputs[:, 0]
+    def convolve(self, owner: nn.Module, mixers: Mixers, x: Tensor, weight: Tensor) -> Tensor:
+        store = self._stores[owner]
+        window = torch.cat([store.index_select(0, self._slots[0]), x[:, None]], 1)
+        store.index_copy_(0, self._slots[1], window[:, 1:])
+        return (window * weight.float().contiguous()).sum(1).to(x.dtype)
 
-
-class StoredChains(Chains):
-    """Any other pass. It adds the `kept` nodes to `slots`, which are those of nodes' states."""
-
-    def __init__(
-        self,
-        spans: Sequence[Span],
-        cache: StateCache,
-        slots: dict[int, int],
-        kept: Collection[int],
-        device: torch.device,
-        in_pieces: bool,
-    ):
-        super().__init__(spans, slots, kept, device, in_pieces)
-        uses = Counter(own.parent for own in chain(*self.calls))
-        owner: dict[int, int] = {}  # a state that only one chain needs gives that chain its slot
-        for own in (own for own in chain(*self.calls) if own.saves):
-            passes_by = uses[own.parent] == 1 and own.parent not in kept and own.parent not in slots
-            owner[own.nodes[-1]] = (
-                owner.get(own.parent, own.nodes[-1]) if passes_by else own.nodes[-1]
-            )
-        owners = set(owner.values())
-        fresh = dict(zip(owners, cache.free_slots(len(owners), slots.values()), strict=True))
-        written = {node: fresh[first] for node, first in owner.items()}
-        readable = written | slots
-
-        def sent(numbers: list[int]) -> Tensor | None:
-            return upload(np.array(numbers), device) if numbers else None
-
-        self._cache = cache
-        self._from = [
-            sent([readable[c.parent] for c in cs if c.parent != ROOT]) for cs in self.calls
-        ]
-        self._to = [sent([written[c.nodes[-1]] for c in cs if c.saves]) for cs in self.calls]
-        slots |= {node: slot for node, slot in written.items() if node in kept}
-
-    def _call(self, layer: RecurrentLayer, number: int, inputs: Tensor, _: object) -> Tensor:
-        before, after = self._from[number], self._to[number]
-        state = {} if before is None else self._cache.read(layer, before)
-        outputs, state = layer.advance(inputs, state)
-        if after is not None:
-            self._cache.write(layer, after, state)
-        return outputs
+    def scan(self, owner: nn.Module, mixers: Mixers, inputs: Scan) -> Tensor:
+        return mixers.step(inputs, self._stores[owner], self._slots)
 
 
 class HybridStates:
@@ -139,17 +101,27 @@ class HybridStates:
     def slots_for_single_steps(self, nodes: Ints) -> Ints | None:
         """If every node's parent has a state: [(that state's slot, one for the node), nodes]."""
         pool = self._pool
-        before = [pool.states.get(parent) for parent in pool.parents(nodes).tolist()]
-        if None in before:
+        before = [pool.states.get(parent, BLANK) for parent in pool.parents(nodes).tolist()]
+        if BLANK in before:
             return None
-        pool.keep_states(self.kept)  # a layer reads all its slots before it writes any
-        after = self.cache.free_slots(len(nodes), pool.states.values())
+        readers = Counter(before)
+        pool.keep_states(self.kept)
+        taken = {*pool.states.values()}
+        stays = [readers[slot] == 1 and slot not in taken for slot in before]
+        fresh = iter(self.cache.free_slots(stays.count(False), [*taken, *before]))
+        after = [slot if stay else next(fresh) for slot, stay in zip(before, stays, strict=True)]
         pool.states.update(zip(nodes.tolist(), after, strict=True))
         return np.array([before, after])
 
     def steps(self, slots: Tensor) -> SingleSteps:
         return SingleSteps(self.cache, slots)
 
-    def chains(self, spans: Sequence[Span]) -> StoredChains:
-        slots, in_pieces = self._pool.states, self._calls_are_dear
-        return StoredChains(spans, self.cache, slots, self.kept, self._device, in_pieces)
+    def chains(self, spans: Sequence[Span]) -> AlongChains:
+        """A layer reads all its slots before it writes any, so it may write over them."""
+        pool, cache, chains = self._pool, self.cache, Chains(spans, self.kept, self._device)
+        before = [BLANK if node == ROOT else pool.states[node] for node in chains.starts]
+        pool.keep_states(self.kept.difference(chains.ends))
+        after = cache.free_slots(len(chains.ends), pool.states.values())
+        pool.states.update(zip(chains.ends, after, strict=True))
+        read, written = (upload(np.array(s, np.int64), self._device) for s in (before, after))
+        return AlongChains(chains, partial(cache.read, read), partial(cache.write, written))
