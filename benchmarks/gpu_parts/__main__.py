@@ -26,7 +26,7 @@ def jobs_of(part: str) -> dict[str, Callable[[], Any]]:
     if part == "tiny":
         return {"learning": runs.tiny_learns}
     policy = random_policy(part)
-    jobs = (*twins.CHECKS, speeds.decoding, speeds.training)
+    jobs = (*twins.CHECKS, speeds.decoding, speeds.training, speeds.short_update)
     return {job.__name__: partial(job, policy) for job in jobs}
 
 

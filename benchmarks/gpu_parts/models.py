@@ -1,4 +1,4 @@
-"""Random models with the shapes of Qwen2.5 and of Qwen3.5-0.8B, and scripted episodes."""
+"""Random models with the shapes of Qwen2.5, Qwen3.5-0.8B and Granite 4.0 H 350M; and episodes."""
 
 import platform
 from importlib.metadata import version
@@ -28,9 +28,10 @@ _REAL = {
     "1.5B": (28, 12, 2, 128, 8960),
     "7B": (28, 28, 4, 128, 18944),
     "hybrid": (24, 8, 2, 256, 3584),
+    "mamba": (32, 12, 4, 64, 2048),
 }
 _TOY = {"0.5B": (2, 7, 1, 8, 96), "1.5B": (2, 6, 1, 16, 128), "7B": (2, 14, 2, 16, 256)}
-_TOY |= {"hybrid": (4, 4, 2, 16, 64)}
+_TOY |= {"hybrid": (4, 4, 2, 16, 64), "mamba": (3, 2, 1, 8, 32)}
 
 
 def machine() -> dict[str, str]:
@@ -54,11 +55,16 @@ def word_tokenizer(vocabulary: int) -> Any:
 
 def random_model(size: str, kind: str = "qwen2") -> Any:
     layers, heads, kv_heads, dim, width = (_REAL if ON_A_GPU else _TOY)[size]
-    shape = {"hidden_size": heads * dim}
+    shape: dict[str, Any] = {"hidden_size": heads * dim}
     if size == "hybrid":
         kind = "qwen3_5_text"
         shape = {"hidden_size": heads * dim // 2, "linear_num_value_heads": 16}
         shape |= {"linear_key_head_dim": dim // 2, "linear_value_head_dim": dim // 2}
+    elif size == "mamba":
+        kind, kinds = "granitemoehybrid", ["mamba", "mamba", "attention", *["mamba"] * 5] * 4
+        shape |= {"layer_types": kinds[:layers], "position_embedding_type": "nope"}
+        shape |= {"mamba_n_heads": 4 * heads, "mamba_d_head": dim // 2, "mamba_d_state": 2 * dim}
+        shape |= {"shared_intermediate_size": width, "num_local_experts": 0}
     config = AutoConfig.for_model(
         kind,
         vocab_size=VOCABULARY,

@@ -11,13 +11,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.gpu_parts.models import DEVICE, ON_A_GPU, scripted_rows, tokens
 from benchmarks.speed.jobs import Figures
 from benchmarks.speed.work import Work, clock, matmul_rate
+from mtrl.config.commands import TrainConfig
 from mtrl.models.engine import Context
 from mtrl.models.head import target_logprobs
 from mtrl.models.memory import peak_mb
 from mtrl.models.policy import Policy
 from mtrl.models.products import is_plain_linear
 from mtrl.models.tree.decoder import TreeDecoder
+from mtrl.models.tree.engine import TreeEngine
 from mtrl.rows import Row
+from mtrl.trainers.learner import Learner
+from mtrl.trainers.losses import supervised_loss
 
 _EPISODES, _LENGTH, _UNIT = (64, 2000, 100) if ON_A_GPU else (8, 200, 10)
 _STEPS = 50
@@ -76,6 +80,21 @@ def training(policy: Policy) -> Figures:
         "distinct_share": work.tokens / sum(len(row.ids) - 1 for row in rows),
         "peak_memory_mb": peak,
     }
+
+
+def short_update(policy: Policy) -> Figures:
+    """An optimiser's step on two demonstrations of 400 tokens, as a default run takes many."""
+    engine, rows = cast(TreeEngine, policy.engine), scripted_rows(2, 1, turns=2, unit=_UNIT // 2)
+    learner, graphs, figures = Learner(policy, TrainConfig()), engine.short_passes, Figures()
+
+    def update() -> None:
+        learner.update(rows, supervised_loss, len(rows), learning_rate=0)
+
+    for name, in_use in (("ms_without_graphs", None), ("ms", graphs)):
+        engine.short_passes = in_use
+        _seconds(update, 2)
+        figures[name] = 1e3 * _seconds(update, 5)
+    return figures
 
 
 def _padded_pass(policy: Policy, rows: list[Row], at_once: int) -> None:

@@ -32,6 +32,7 @@ def paths_in_use(policy: Policy) -> Figures:
     paths = {
         "paged_attention": engine.decoding.paged,
         "cuda_graphs": bool(engine.decoding.capture),
+        "training_graphs": bool(engine.short_passes),
         "tree_attention": engine.sparse,
         "layer_kernels": type(policy.model.base_model.layers[0].pointwise) is not Pointwise,
     }

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from mtrl.models.fast_layers import FusedLayer
+from mtrl.models.tree.graphs import CudaCapture
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_KEPT_BYTES = 2_000_000_000
@@ -41,7 +42,9 @@ def free_bytes(device: torch.device) -> int:
     """What tensors could still take, with what torch has reserved and does not use."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return torch.cuda.mem_get_info(device)[0] + max(
+            0, cached - sum(CudaCapture.held_bytes.values())
+        )
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available

@@ -38,7 +38,7 @@ from mtrl.models.sharding import Sharded, checkpoint_layers
 from mtrl.models.tree.decoder import Decoding
 from mtrl.models.tree.engine import TreeEngine
 from mtrl.models.tree.graphs import CudaCapture
-from mtrl.models.tree.probe import fastest_decoding, fastest_engine, use_kernels
+from mtrl.models.tree.probe import fastest_decoding, fastest_engine, use_kernels, use_short_passes
 from mtrl.rows import Row
 from mtrl.runs.folder import TRAINED_ON
 from mtrl.runtime import launcher
@@ -128,6 +128,10 @@ class Policy:
         )
         if lora_rank != 0 and not (loaded or shards or self.bf16 or self.narrow):
             pack_frozen_weights(self.model)
+        is_plain = training and not (training.gradient_checkpointing or training.lora_dropout)
+        if is_plain and self._lora and not shards and isinstance(self.engine, TreeEngine):
+            with self.autocast():
+                use_short_passes(self.model, self.engine, CudaCapture)
         self.pass_tokens = pass_tokens(self.model, self.device, self.bf16)
         """The default of `micro_batch_tokens`."""
         self._has_sampled = False
@@ -186,6 +190,12 @@ class Policy:
             if batch is None:
                 return
             yield batch
+
+    def return_gpu_memory(self) -> None:
+        """For a server on the same GPU."""
+        if isinstance(self.engine, TreeEngine) and self.engine.short_passes:
+            self.engine.short_passes.release()
+        torch.cuda.empty_cache()
 
     def share_frozen_weights(self, other: "Policy") -> None:
         """This has no effect unless the two policies differ only in their LoRA's weights."""

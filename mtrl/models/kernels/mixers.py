@@ -18,7 +18,7 @@ from mtrl.models.tree.chains import Chains
 from mtrl.models.tree.mixers import Mixers, Scan
 
 _CHANNELS, _VALUES = 1024, 32
-_SCANNING, _DIFFERENTIATING = {"num_stages": 2}, {"num_warps": 8, "num_stages": 1}
+_SCANNING, _DIFFERENTIATING = {"num_stages": 1}, {"num_warps": 8, "num_stages": 1}
 
 
 class TritonMixers(Mixers):

@@ -68,6 +68,8 @@ def prepare_chunks(
     """It writes y, P and, for a scan that corrects, T."""
     chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     first, count = tl.load(chunks + 2 * chunk), tl.load(chunks + 2 * chunk + 1)
+    if count == 0:
+        return
     rows, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
     gates, own = (first + rows) * HEADS + head, (chunk * HEADS + head) * CHUNK + rows
     y = tl.cumsum(tl.load(g + gates, rows < count, 0.0), 0)
@@ -100,6 +102,8 @@ def scan_chains(
 ):  # fmt: skip
     """A program takes some columns of one head along a chain. Backward needs `entering`, and u."""
     chain, head, start = chains + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * BV
+    if tl.load(chain + 1) == 0:
+        return
     rows, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
     cells, is_cell = state_places(start, K, V, BK, BV)
     state = tl.load(states + (tl.load(chain + 2) * HEADS + head) * (K * V) + cells, is_cell, 0.0)
@@ -135,6 +139,8 @@ def scan_chains_backward(
 ):  # fmt: skip
     """It writes the gradients of R and of each chunk's next S, and adds to the chain's start."""
     chain, head, start = chains + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * BV
+    if tl.load(chain + 1) == 0:
+        return
     rows, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
     cells, is_cell = state_places(start, K, V, BK, BV)
     of_s = tl.load(of_states + (tl.load(chain + 3) * HEADS + head) * (K * V) + cells, is_cell, 0.0)
@@ -171,6 +177,8 @@ def chunk_gradients(
     """Those of q and k are for each head, and have yet to be summed over a group."""
     chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     first, count = tl.load(chunks + 2 * chunk), tl.load(chunks + 2 * chunk + 1)
+    if count == 0:
+        return
     rows, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
     gates, own = (first + rows) * HEADS + head, chunk * HEADS + head
     y, last = tl.load(logs + own * CHUNK + rows), tl.load(logs + own * CHUNK + CHUNK - 1)

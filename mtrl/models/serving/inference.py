@@ -70,7 +70,8 @@ class ServedInference(LocalInference):
         for policy in dict.fromkeys(self.policies.values()):
             self._weights.publish(policy, version)
         if not self.can_run_ahead:
-            torch.cuda.empty_cache()
+            for policy in self.policies.values():
+                policy.return_gpu_memory()
             self.ranks.gather(None)  # the server wakes only once every rank has made room
 
     @contextmanager

@@ -6,7 +6,7 @@ one after each chain. A scan takes a chain in *chunks* of a few rows, each as ma
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from mtrl.models.engine import upload
 from mtrl.models.tree.nodes import ROOT, Ints, Span
 
+_MOST_CHAINS, _MOST_LEVELS = 48, 8
 _CHUNK_SIZES = 2, 4, 8, 16, 32
 _CHUNK_COST, _LEVEL_COST = 8, 32  # in rows
 
@@ -94,17 +95,10 @@ class Chains:
 
     def by_chain(self, size: int) -> ByChain:
         if size not in self._by_chain:
-            counts = -(-self._lengths // size)
-            _, _, firsts, lengths = self._chunks(size)
-            levels = self._levels(np.ones_like(counts))
-            after = len(self.starts) + np.arange(len(counts))
-            table = np.stack([np.cumsum(counts) - counts, counts, self._sources, after], 1)
-            self._by_chain[size] = ByChain(
-                self._sent(np.stack([firsts, lengths], 1)),
-                self._by_level(table[levels.argsort()], np.bincount(levels)),
-                int(after[-1]) + 1,
-                self._sent(self._wanted),
-            )
+            chunks, table, widths = self._for_a_kernel(size)
+            states, wanted = len(self.starts) + len(table), self._sent(self._wanted)
+            levels = self._by_level(table, widths)
+            self._by_chain[size] = ByChain(self._sent(chunks), levels, states, wanted)
         return self._by_chain[size]
 
     @cached_property
@@ -129,6 +123,16 @@ class Chains:
             self._by_level(place[wanted[in_turn]], np.bincount(levels[wanted], None, len(widths))),
             self._sent(in_turn.argsort()),
         )
+
+    def _for_a_kernel(self, size: int) -> tuple[Ints, Ints, Ints]:
+        """The chunks, the chains level by level, and how many each level has."""
+        counts = -(-self._lengths // size)
+        levels, after = (
+            self._levels(np.ones_like(counts)),
+            len(self.starts) + np.arange(len(counts)),
+        )
+        table = np.stack([np.cumsum(counts) - counts, counts, self._sources, after], 1)
+        return np.stack(self._chunks(size)[2:], 1), table[levels.argsort()], np.bincount(levels)
 
     def _cost(self, size: int) -> int:
         counts = -(-self._lengths // size)
@@ -157,3 +161,34 @@ class Chains:
 
     def _sent(self, values: np.ndarray) -> Tensor:
         return upload(np.ascontiguousarray(values), self._device)
+
+
+class PaddedChains(Chains):
+    """For a CUDA graph: with empty chunks and chains, all trees of a size have the same shapes."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device):
+        super().__init__(spans, (), device)
+        deepest = self._levels(np.ones_like(self._lengths)).max()
+        self.fits = len(self._lengths) <= _MOST_CHAINS and deepest < _MOST_LEVELS
+
+    def reload(self, other: "PaddedChains") -> None:
+        """Write that tree over what this one has on the device."""
+        for width, (taps, _) in self._taps.items():
+            taps.copy_(other.taps(width)[0])
+        for size, plan in self._by_chain.items():
+            new = other.by_chain(size)
+            for mine, theirs in zip(
+                (plan.chunks, *plan.levels), (new.chunks, *new.levels), strict=True
+            ):
+                mine.copy_(theirs)
+
+    def by_chain(self, size: int) -> ByChain:
+        return replace(super().by_chain(size), states=1 + _MOST_CHAINS)
+
+    def _for_a_kernel(self, size: int) -> tuple[Ints, Ints, Ints]:
+        chunks, table, widths = super()._for_a_kernel(size)
+        spare = len(self._parent_rows) // size + _MOST_CHAINS - len(chunks)
+        padded = np.zeros((_MOST_LEVELS, _MOST_CHAINS, 4), np.int64)
+        padded[: len(widths)][np.arange(_MOST_CHAINS) < widths[:, None]] = table
+        widths = np.full(_MOST_LEVELS, _MOST_CHAINS)
+        return np.pad(chunks, ((0, spare), (0, 0))), padded.reshape(-1, 4), widths

@@ -23,6 +23,7 @@ from mtrl.models.tree.decoder import Capacities, Decoding, TreeDecoder
 from mtrl.models.tree.mixers import AlongChains
 from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
 from mtrl.models.tree.recurrence import recurrent_layers
+from mtrl.models.tree.short_passes import ShortPasses
 from mtrl.models.tree.sparse_attention import SparseAttention
 from mtrl.rows import Row
 from mtrl.types import Mask
@@ -60,6 +61,7 @@ class TreeEngine:
     def __init__(self, model: Any):
         self._model, self.sparse, self.decoding = model, False, Decoding()
         self._is_recurrent, self._reached = bool(recurrent_layers(model)), Capacities()
+        self.short_passes: ShortPasses | None = None
 
     def decoder(self) -> TreeDecoder:
         return TreeDecoder(self._model, self.decoding, self._reached)
@@ -79,6 +81,8 @@ class TreeEngine:
     def _outputs(self, rows: Sequence[Row], readout: _Readout, max_tokens: int) -> Outputs:
         # A GPU gets through a quarter of a pass while the host launches another's kernels.
         pass_cost = max_tokens // 4 if self._model.device.type == "cuda" else _PASS_COST_ON_A_CPU
+        if self.short_passes:
+            self.short_passes.keep_within(max_tokens)
         with taking_trees(self._model.base_model):  # checkpointed layers run in backward too
             yield from self._walk(divide(rows, max_tokens, pass_cost), _Computed(), readout, 0)
 
@@ -141,13 +145,20 @@ class TreeEngine:
         new = list(output_of)[len(past.output_of) :]
         parents, targets = self._indices([key[:2] for key in new]).view(-1, 2).T
         inputs = tokens_and_depths(tree, spans, self._model.device)
-        kernel = (SparseAttention if self.sparse else BlockAttention)(spans, self._model.device)
-        tree_pass = TreePass(kernel, with_past)
-        if self._is_recurrent:
-            chains = Chains(spans, [length - 1] if length else [], self._model.device)
-            keep = computed.recurrent.setdefault
-            tree_pass.recurrence = AlongChains(chains, past.recurrent.get, keep)
-        hidden = tree_pass.run(self._model.base_model, inputs[0], inputs[1], parents - past.nodes)
+        is_whole = torch.is_grad_enabled() and not (past.nodes or length)
+        every = self.short_passes.hidden(spans, inputs) if is_whole and self.short_passes else None
+        if every is None:
+            kernel = (SparseAttention if self.sparse else BlockAttention)(spans, inputs.device)
+            tree_pass = TreePass(kernel, with_past)
+            if self._is_recurrent:
+                chains = Chains(spans, [length - 1] if length else [], inputs.device)
+                keep = computed.recurrent.setdefault
+                tree_pass.recurrence = AlongChains(chains, past.recurrent.get, keep)
+            hidden = tree_pass.run(
+                self._model.base_model, inputs[0], inputs[1], parents - past.nodes
+            )
+        else:
+            hidden = every.index_select(0, parents)
         if new:
             added = readout(hidden, targets, [mask for *_, mask in new])
             computed.outputs = added if past.outputs is None else torch.cat([past.outputs, added])

@@ -1,8 +1,10 @@
-"""CUDA graphs of decoding passes, whose kernels take less time to run than to launch."""
+"""CUDA graphs, and those of decoding, whose kernels take less time to run than to launch."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +24,9 @@ _PASSES_WORTH_A_GRAPH = 30
 class CudaCapture:
     """Its graphs share their memory, so an output is good only until the next replay of any."""
 
+    held_bytes: ClassVar[WeakKeyDictionary["CudaCapture", int]] = WeakKeyDictionary()
+    """What each has reserved, which nothing else can use."""
+
     def __init__(self) -> None:
         # cuBLAS keeps a workspace for each stream, which goes with the graphs that first used it.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
@@ -30,7 +35,7 @@ class CudaCapture:
         # torch.cuda.graph always empties the cache, and every update would have to fill it again.
         if torch.cuda.mem_get_info()[0] < _BYTES_FOR_A_CAPTURE:
             torch.cuda.empty_cache()
-        graph = torch.cuda.CUDAGraph()
+        graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
         with torch.cuda.stream(self._stream):
             # Tools' threads may use the GPU meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -39,6 +44,9 @@ class CudaCapture:
             finally:
                 graph.capture_end()
         self._keeper_of_the_pool = graph  # for the next batch's graphs
+        self.held_bytes[self] = (
+            self.held_bytes.get(self, 0) + torch.cuda.memory_reserved() - reserved
+        )
 
         def replay() -> Tensor:
             graph.replay()

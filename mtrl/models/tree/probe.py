@@ -33,7 +33,9 @@ from mtrl.models.tree.graphs import Capture, Replay
 from mtrl.models.tree.mixers import AlongChains, Mixers
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.models.tree.recurrence import RecurrentLayer, adopt_recurrent_layers, recurrent_layers
+from mtrl.models.tree.short_passes import ShortPasses
 from mtrl.models.tree.sparse_attention import SparseAttention
+from mtrl.rows import Row
 
 _log = logging.getLogger("mtrl")
 _LEAST_ROUNDING, _TIMES_THE_ROUNDING, _BF16_STEP = 5e-2, 3, 2**-9
@@ -118,6 +120,30 @@ def fastest_decoding(model: Any, plain: Decoding, capture: Capture) -> Decoding:
     return replace(plain, paged=True, capture=capture if works else None)
 
 
+def use_short_passes(model: Any, engine: TreeEngine, new_capture: Callable[[], Capture]) -> None:
+    """If they give the gradient of the same passes without graphs. They need Triton's kernels."""
+    if not engine.sparse or any(type(layer.mixers) is Mixers for layer in recurrent_layers(model)):
+        return
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradient(ids: list[int]) -> Tensor:
+        [(_, logprobs, _)] = engine.score([Row(ids, [2, 3]), Row([5, 9, 7, 7], [3])], 1, 1024)
+        with torch.autocast(model.device.type, enabled=False):
+            return torch.cat([g.flatten() for g in torch.autograd.grad(logprobs.sum(), weights)])
+
+    def replayed(capture: Callable[[], Capture]) -> Tensor:
+        engine.short_passes = ShortPasses(model, capture)
+        *_, on_another_tree = map(gradient, (_SEQUENCES[1], _SEQUENCES[1], _SEQUENCES[0]))
+        return on_another_tree
+
+    def try_graphs() -> None:
+        expected = replayed(lambda: _without_syncs)
+        _compare(model, replayed(new_capture), expected)
+
+    if not _works(try_graphs, "CUDA graphs are not used in training (%s), so it is slower."):
+        engine.short_passes = None
+
+
 def _works(trial: Callable[[], None], notice: str) -> bool:
     try:
         trial()
@@ -177,6 +203,8 @@ def _logits_at_each_step(model: Any, decoder: Decoder, steps: Sequence[Sequence[
 
 def _without_syncs(run: Replay) -> Replay:
     """A pass that waits for the GPU cannot be captured, and trying may leave CUDA unusable."""
+    if not torch.cuda.is_available():
+        return run
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

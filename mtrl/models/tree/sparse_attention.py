@@ -6,8 +6,8 @@ and a kernel visits only the pairs of blocks in which some query may see some ke
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +22,7 @@ _BLOCK, _BYTES_OF_A_BLOCK = 64, 16384  # so that a program's blocks fit in share
 _BLOCKS_IN_A_SHARE = 8
 
 
-@dataclass(frozen=True)
-class _Visits:
+class _Visits(NamedTuple):
     by_query: tuple[Tensor, ...]
     """Where each block of queries starts in a list of blocks of keys, and that list."""
     by_key: tuple[Tensor, ...]
@@ -39,16 +38,25 @@ class _Visits:
 class SparseAttention:
     """`spans` are those of sorted rows, less any opening that an earlier pass has computed."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device):
-        self._past, self._device = spans[0].start, device
-        self._queries = sum(len(span.nodes) for span in spans)
+    def __init__(self, spans: Sequence[Span], device: torch.device, reloads: bool = False):
+        """If it `reloads`, its lists have room for any tree of as many nodes."""
+        self._device, self._reloads = device, reloads
+        self._visits: dict[tuple[int | None, int], _Visits] = {}
+        self.reload(spans)
+
+    def reload(self, spans: Sequence[Span]) -> None:
+        """Lists that it has on the device are written over, for a graph that reads them there."""
+        self._past, self._queries = spans[0].start, sum(len(span.nodes) for span in spans)
         # No query sees a node of padding.
         size = (self._past + self._queries) // _BLOCK * _BLOCK + 2 * _BLOCK
         self._last_below, self._depths = np.full(size, -1), np.zeros(size, np.int64)
         for span in spans:
             self._last_below[span.path] = span.path[-1]
             self._depths[span.path] = np.arange(len(span.path))
-        self._visits: dict[tuple[int | None, int], _Visits] = {}
+        for kind, visits in self._visits.items():
+            new = self._listed(self.visible_blocks(*kind))
+            for listed, values in zip(chain(*visits), chain(*new), strict=True):
+                listed.copy_(values)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         sizes = kernel_sizes(q.shape[1], k.shape[1], q.shape[2], v.shape[2], q.element_size())
@@ -79,9 +87,14 @@ class SparseAttention:
         keys, queries = visible.T.nonzero()
         within = np.arange(len(keys)) - np.searchsorted(keys, keys)
         shares = np.flatnonzero(within % _BLOCKS_IN_A_SHARE == 0)
+        owners, blocks = keys[shares], visible.nonzero()[1]
+        if self._reloads:  # the spare shares are empty
+            spare = len(visible) * -(-len(visible) // _BLOCKS_IN_A_SHARE) - len(shares)
+            owners, shares = np.pad(owners, (0, spare)), np.append(shares, [len(keys)] * spare)
+            blocks, queries = (np.resize(listed, visible.size) for listed in (blocks, queries))
         return _Visits(
-            sent(np.append(0, visible.sum(1).cumsum()), visible.nonzero()[1]),
-            sent(keys[shares], np.append(shares, len(keys)), queries),
+            sent(np.append(0, visible.sum(1).cumsum()), blocks),
+            sent(owners, np.append(shares, len(keys)), queries),
             sent(self._last_below, self._depths),
         )
 
