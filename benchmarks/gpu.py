@@ -22,7 +22,7 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.speed.jobs import QUIET, Figures  # noqa: E402
 
-SHARES = {"host": 1, "0.5B": 2, "1.5B": 2, "7B": 3, "trl": 3, "hybrid": 6, "tiny": 3}
+SHARES = {"host": 1, "0.5B": 2, "1.5B": 2, "7B": 3, "trl": 3, "hybrid": 6, "mamba": 6, "tiny": 3}
 """The parts in order. Each may take twice its share of the time that is left."""
 
 
@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the results as one object")
     parser.add_argument("--parts", nargs="+", choices=SHARES, default=list(SHARES))
-    parser.add_argument("--minutes", type=float, default=12, help="the most that it may take")
+    parser.add_argument("--minutes", type=float, default=15, help="the most that it may take")
     arguments = parser.parse_args()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no part outlives it

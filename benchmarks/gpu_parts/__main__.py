@@ -21,7 +21,7 @@ def jobs_of(part: str) -> dict[str, Callable[[], Any]]:
 
     if part == "host":
         return {"machine": machine, "host_ms_per_step": host.ms_per_step}
-    if part in ("trl", "hybrid"):
+    if part in ("trl", "hybrid", "mamba"):
         return {"step": partial(runs.step_beside_trl, "0.5B" if part == "trl" else part)}
     if part == "tiny":
         return {"learning": runs.tiny_learns}

@@ -14,7 +14,7 @@ from mtrl.models.tree.graphs import CudaCapture
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_KEPT_BYTES = 2_000_000_000
 _PASS_ON_A_CPU, _LONGEST_PASS = 1152, 32_768
-_KEPT_WHEN_FUSED, _KEPT_OTHERWISE = 20, 60  # numbers, for each feature of a token in each layer
+_KEPT_WHEN_FUSED, _KEPT_OTHERWISE = 20, 40  # numbers, for each feature of a token in each layer
 
 
 class _Heap:
@@ -51,7 +51,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def pass_tokens(model: Any, device: torch.device, bf16: bool) -> int:
-    """On CUDA, so many that what backward needs takes a third of the memory, or more in a hybrid.
+    """On CUDA, so many that what backward needs takes a third of the memory.
 
     A small model keeps a GPU busy only in long passes, since launching a kernel takes longer.
     """

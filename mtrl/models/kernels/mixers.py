@@ -17,8 +17,13 @@ from mtrl.models.kernels.scan import (
 from mtrl.models.tree.chains import Chains
 from mtrl.models.tree.mixers import Mixers, Scan
 
-_CHANNELS, _VALUES = 1024, 32
-_SCANNING, _DIFFERENTIATING = {"num_stages": 1}, {"num_warps": 8, "num_stages": 1}
+_CHANNELS, _KEYS, _CELLS = 1024, 64, 4096
+# Products of 64 rows on four warps would take Hopper's wgmma, which the assembler in Triton 3.6
+# gets wrong for some of these shapes (triton-lang/triton#11366). Left without `maxnreg`, it gives a
+# kernel that spills so few registers that it is 20 times slower.
+_CHUNK = 32
+_SCANNING = {"num_warps": 2, "num_stages": 1, "maxnreg": 255}
+_DIFFERENTIATING = _SCANNING | {"num_warps": 4}
 
 
 class TritonMixers(Mixers):
@@ -38,7 +43,7 @@ class TritonMixers(Mixers):
         q, k, v, g, beta = (tensor.contiguous() for tensor in inputs[:5])
         sizes, out = _sizes(k, v), torch.empty_like(v)
         del sizes["CHUNK"]
-        _step[*v.shape[:2], triton.cdiv(v.shape[2], _VALUES)](
+        _step[*v.shape[:2], triton.cdiv(v.shape[2], sizes["BV"])](
             q, k, v, g, beta, store, *slots, out, inputs.scale, inputs.corrects, **sizes
         )
         return out
@@ -47,16 +52,17 @@ class TritonMixers(Mixers):
 def _sizes(k: Tensor, v: Tensor) -> dict[str, int]:
     """float32 has no tensor cores, and there large chunks would only take long to compile."""
     width = max(16, triton.next_power_of_2(k.shape[2]))
-    chunk = 16 if k.element_size() == 4 else max(16, min(64, 8192 // width))
+    chunk = 16 if k.element_size() == 4 else _CHUNK
     shape = {"GROUPS": k.shape[1], "HEADS": v.shape[1], "K": k.shape[2], "V": v.shape[2]}
-    return shape | {"CHUNK": chunk, "BK": width, "BV": _VALUES}
+    return shape | {"CHUNK": chunk, "BK": width, "BV": max(16, min(32, _CELLS // width))}
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         q, k, v, g, beta, before, scale, corrects, chains = inputs
-        sizes, heads, blocks = _sizes(k, v), v.shape[1], triton.cdiv(v.shape[2], _VALUES)
+        sizes, heads = _sizes(k, v), v.shape[1]
+        blocks = triton.cdiv(v.shape[2], sizes["BV"])
         plan = chains.by_chain(size := sizes["CHUNK"])
         each = len(plan.chunks), heads
         logs, scores = g.new_empty(*each, size), v.new_empty(*each, size, size)
@@ -92,7 +98,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, beta, entering, u, *prepared), plan = ctx.saved_tensors, ctx.plan
-        sizes, heads, blocks = _sizes(k, v), v.shape[1], triton.cdiv(v.shape[2], _VALUES)
+        sizes, heads = _sizes(k, v), v.shape[1]
+        blocks = triton.cdiv(v.shape[2], sizes["BV"])
         of_states = beta.new_zeros(plan.states, *entering.shape[1:])
         of_states.index_copy_(0, plan.wanted, gradients[1])
         passed = torch.empty_like(entering), torch.empty_like(v), gradients[0].contiguous()
@@ -105,7 +112,7 @@ class _Scan(torch.autograd.Function):
         chunk_gradients[len(entering), heads](
             *(q, k, v, beta, *prepared[:2], entering, u, *passed, of_q, of_k, *of_rest, ctx.scale),
             CORRECTS=prepared[3] is not None,
-            **sizes,
+            **sizes | {"BK": min(sizes["BK"], _KEYS)},
             **_DIFFERENTIATING,
         )
         of_q, of_k = (t.sum(2) if t.shape[2] > 1 else t.squeeze(2) for t in (of_q, of_k))
@@ -147,7 +154,7 @@ def _step(
 ):  # fmt: skip
     node, head, start = tl.program_id(0), tl.program_id(1), tl.program_id(2) * BV
     own, keys, values = node * HEADS + head, tl.arange(0, BK), start + tl.arange(0, BV)
-    cells, is_cell = state_places(start, K, V, BK, BV)
+    cells, is_cell = state_places(0, start, K, V, BK, BV)
     state = tl.load(store + (tl.load(before + node) * HEADS + head) * (K * V) + cells, is_cell, 0.0)
     state *= tl.exp(tl.load(g + own))
     of_the_group = (node * GROUPS + head // (HEADS // GROUPS)) * K + keys

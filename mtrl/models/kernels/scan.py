@@ -41,9 +41,9 @@ def _store(tensor, tile, first, count, head, start, HEADS: tl.constexpr, DIM: tl
 
 
 @triton.jit
-def state_places(start, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr):
-    """Those of some columns of one head's state, and which are real."""
-    keys, values = tl.arange(0, BK), start + tl.arange(0, BV)
+def state_places(key, value, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr):
+    """Those of a block of one head's state, and which are real."""
+    keys, values = key + tl.arange(0, BK), value + tl.arange(0, BV)
     return keys[:, None] * V + values[None, :], (keys < K)[:, None] & (values < V)[None, :]
 
 
@@ -105,7 +105,7 @@ def scan_chains(
     if tl.load(chain + 1) == 0:
         return
     rows, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
-    cells, is_cell = state_places(start, K, V, BK, BV)
+    cells, is_cell = state_places(0, start, K, V, BK, BV)
     state = tl.load(states + (tl.load(chain + 2) * HEADS + head) * (K * V) + cells, is_cell, 0.0)
     begin = tl.load(chain)
     for number in range(tl.load(chain + 1).to(tl.int32)):
@@ -142,7 +142,7 @@ def scan_chains_backward(
     if tl.load(chain + 1) == 0:
         return
     rows, group = tl.arange(0, CHUNK), head // (HEADS // GROUPS)
-    cells, is_cell = state_places(start, K, V, BK, BV)
+    cells, is_cell = state_places(0, start, K, V, BK, BV)
     of_s = tl.load(of_states + (tl.load(chain + 3) * HEADS + head) * (K * V) + cells, is_cell, 0.0)
     end = tl.load(chain) + tl.load(chain + 1)
     for number in range(tl.load(chain + 1).to(tl.int32)):
@@ -184,51 +184,62 @@ def chunk_gradients(
     y, last = tl.load(logs + own * CHUNK + rows), tl.load(logs + own * CHUNK + CHUNK - 1)
     betas = tl.load(beta + gates, rows < count, 0.0)
 
-    # What reaches Q and K through the states, and then the gradients of P and A.
-    by_reading, by_writing = tl.zeros([CHUNK, BK], tl.float32), tl.zeros([CHUNK, BK], tl.float32)
-    by_recalling = tl.zeros([CHUNK, BK], tl.float32)
     of_p, of_a = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    of_betas, carried = tl.zeros([CHUNK], tl.float32), tl.zeros([BV], tl.float32)
+    of_betas = tl.zeros([CHUNK], tl.float32)
     for start in range(0, V, BV):
-        cells, is_cell = state_places(start, K, V, BK, BV)
-        state = tl.load(entering + own * (K * V) + cells, is_cell, 0.0)
-        of_next = tl.load(of_leaving + own * (K * V) + cells, is_cell, 0.0)
         of_read = _load(of_out, first, count, head, start, HEADS, V, CHUNK, BV)
         of_written = _load(of_r, first, count, head, start, HEADS, V, CHUNK, BV)
         written = _load(u, first, count, head, start, HEADS, V, CHUNK, BV)
         values = _load(v, first, count, head, start, HEADS, V, CHUNK, BV).to(tl.float32)
         _store(of_v, of_written * betas[:, None], first, count, head, start, HEADS, V)
         of_betas += tl.sum(of_written * values, 1)
-        carried += tl.sum(state.to(tl.float32) * of_next, 0)
-        by_reading += _dot(of_read, tl.trans(state))
-        by_writing += _dot(written, tl.trans(of_next))
         of_p += _dot(of_read, tl.trans(written))
         if CORRECTS:
-            by_recalling += _dot(of_written, tl.trans(state))
-            of_a += _dot(of_written, tl.trans(written))
-
-    queries = _load(q, first, count, group, 0, GROUPS, K, CHUNK, BK)
-    keys = _load(k, first, count, group, 0, GROUPS, K, CHUNK, BK)
-    by_reading *= (scale * tl.exp(y))[:, None]
-    of_keys = by_writing * tl.exp(last - y)[:, None]
-    of_y, of_rest = tl.sum(by_reading * queries, 1), tl.sum(of_keys * keys, 1)
+            of_a -= _dot(of_written, tl.trans(written))
     decays, is_under = _decays(y, CHUNK), rows[:, None] > rows[None, :]
-    of_p *= decays * scale
-    of_pairs = of_p * _dot(queries, tl.trans(keys))
-    narrow_p = of_p.to(keys.dtype)
-    _store(of_q, by_reading + _dot(narrow_p, keys), first, count, head, 0, HEADS, K)
-    if CORRECTS:
-        by_recalling *= -tl.exp(y)[:, None]
-        recalled = tl.sum(by_recalling * keys, 1)
-        of_a = tl.where(is_under, -of_a * decays, 0.0)
-        overlapping = of_a * _dot(keys, tl.trans(keys))
-        of_betas += recalled + tl.sum(overlapping, 1)
-        of_y += recalled * betas
-        of_pairs += overlapping * betas[:, None]
-        narrow_a = (of_a * betas[:, None]).to(keys.dtype)
-        of_keys += by_recalling * betas[:, None]
-        of_keys += _dot(narrow_a, keys) + _dot(tl.trans(narrow_a), keys)
-    _store(of_k, of_keys + _dot(tl.trans(narrow_p), queries), first, count, head, 0, HEADS, K)
+    of_p, of_a = of_p * decays * scale, tl.where(is_under, of_a * decays, 0.0)
+    narrow_p, narrow_a = of_p.to(k.dtype.element_ty), (of_a * betas[:, None]).to(k.dtype.element_ty)
+
+    # Q and K go in blocks of columns, or these sums would not fit in the registers.
+    of_y, of_rest = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    of_pairs, carried = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([BK], tl.float32)
+    for column in range(0, K, BK):
+        by_reading, by_writing = (
+            tl.zeros([CHUNK, BK], tl.float32),
+            tl.zeros([CHUNK, BK], tl.float32),
+        )
+        by_recalling = tl.zeros([CHUNK, BK], tl.float32)
+        for start in range(0, V, BV):
+            cells, is_cell = state_places(column, start, K, V, BK, BV)
+            state = tl.load(entering + own * (K * V) + cells, is_cell, 0.0)
+            of_next = tl.load(of_leaving + own * (K * V) + cells, is_cell, 0.0)
+            carried += tl.sum(state.to(tl.float32) * of_next, 1)
+            of_read = _load(of_out, first, count, head, start, HEADS, V, CHUNK, BV)
+            by_reading += _dot(of_read, tl.trans(state))
+            written = _load(u, first, count, head, start, HEADS, V, CHUNK, BV)
+            by_writing += _dot(written, tl.trans(of_next))
+            if CORRECTS:
+                of_written = _load(of_r, first, count, head, start, HEADS, V, CHUNK, BV)
+                by_recalling += _dot(of_written, tl.trans(state))
+        queries = _load(q, first, count, group, column, GROUPS, K, CHUNK, BK)
+        keys = _load(k, first, count, group, column, GROUPS, K, CHUNK, BK)
+        by_reading *= (scale * tl.exp(y))[:, None]
+        _store(of_q, by_reading + _dot(narrow_p, keys), first, count, head, column, HEADS, K)
+        of_keys = by_writing * tl.exp(last - y)[:, None]
+        of_y += tl.sum(by_reading * queries, 1)
+        of_rest += tl.sum(of_keys * keys, 1)
+        of_pairs += of_p * _dot(queries, tl.trans(keys))
+        if CORRECTS:
+            by_recalling *= -tl.exp(y)[:, None]
+            recalled = tl.sum(by_recalling * keys, 1)
+            overlapping = of_a * _dot(keys, tl.trans(keys))
+            of_betas += recalled + tl.sum(overlapping, 1)
+            of_y += recalled * betas
+            of_pairs += overlapping * betas[:, None]
+            of_keys += by_recalling * betas[:, None]
+            of_keys += _dot(narrow_a, keys) + _dot(tl.trans(narrow_a), keys)
+        of_keys += _dot(tl.trans(narrow_p), queries)
+        _store(of_k, of_keys, first, count, head, column, HEADS, K)
 
     # A g is in the y of its own row and of later ones, and in what decays until the chunk's end.
     of_pairs = tl.where(is_under, of_pairs, 0.0)

@@ -6,10 +6,11 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtrl.models.engine import Outputs, mask_bits
+from mtrl.models.engine import Outputs, mask_bits, upload
 from mtrl.models.head import scale_and_cap, target_logprobs
 from mtrl.models.tree.attention import (
     BlockAttention,
@@ -165,7 +166,7 @@ class TreeEngine:
         return computed, wanted
 
     def _indices(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._model.device)
+        return upload(np.array(values, np.int64), self._model.device)
 
 
 def _under_masks(
