@@ -23,7 +23,7 @@ _CHANNELS, _KEYS, _CELLS = 1024, 64, 4096
 # kernel that spills so few registers that it is 20 times slower.
 _CHUNK = 32
 _SCANNING = {"num_warps": 2, "num_stages": 1, "maxnreg": 255}
-_DIFFERENTIATING = _SCANNING | {"num_warps": 4}
+_DIFFERENTIATING = _SCANNING | {"num_warps": 4, "num_stages": 2}
 
 
 class TritonMixers(Mixers):
