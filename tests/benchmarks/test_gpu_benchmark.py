@@ -43,11 +43,11 @@ def test_it_times_the_host(part, monkeypatch):
     assert figures["host_ms_per_step"]["4x120"] > 0 and "torch" in figures["machine"]
 
 
-@pytest.mark.parametrize("name", ["trl", "hybrid"])
+@pytest.mark.parametrize("name", ["trl", "hybrid", "mamba"])
 def test_it_takes_the_same_step_as_trl(part, monkeypatch, name):
     def take_step(env, keys, trl):
         keys = keys | {"tasks_per_step": 1}
-        if trl or name == "hybrid":
+        if trl or name != "trl":
             return side.run(env, keys, trl and {ROWS: 8})
         return jobs.take_step(env, keys)
 

@@ -23,6 +23,13 @@ ON_THE_TREE = _HYBRIDS | {
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 2},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0},
 }
+WITHOUT_KERNELS = {
+    "kimi_linear": {
+        **{"layer_types": _LINEAR["layer_types"], "linear_num_heads": 2, "linear_head_dim": 8},
+        **{"kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+        **{"num_key_value_heads": 4, "head_dim": 8, "mlp_layer_types": ["dense"] * 2},
+    },
+}
 OFF_THE_TREE = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
     "llama4_text": {"intermediate_size_mlp": 16, **_EXPERTS},

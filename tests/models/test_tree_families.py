@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from model_kinds import ON_THE_TREE
+from model_kinds import ON_THE_TREE, WITHOUT_KERNELS
 from tiny_models import load, save_model
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import log_of
@@ -26,7 +26,7 @@ def saved(tmp_path_factory):
 
     def folder_of(kind):
         if kind not in folders:
-            settings = ON_THE_TREE[kind] | {"initializer_range": 0.1}
+            settings = (ON_THE_TREE | WITHOUT_KERNELS)[kind] | {"initializer_range": 0.1}
             folders[kind] = save_model(tmp_path_factory.mktemp(kind), kind, **settings)
         return folders[kind]
 
@@ -41,7 +41,7 @@ def assert_has_the_flat_gradient(policy, rows, *sizes):
         assert (actual - expected).norm() <= 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", ON_THE_TREE)
+@pytest.mark.parametrize("kind", ON_THE_TREE | WITHOUT_KERNELS)
 def test_every_weight_gets_the_flat_gradient_in_one_pass_and_through_trunks(saved, kind):
     policy = policy_of(saved(kind), 0, precision="fp32")
     assert_has_the_flat_gradient(policy, branching_rows(stem=100), 10_000, 130)
@@ -106,7 +106,7 @@ def test_in_bf16_the_tree_is_taken_and_scores_what_it_sampled(saved, monkeypatch
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 5000], ids=["roomy", "evicting"])
-@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "granitemoehybrid"])
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text", "granitemoehybrid", "kimi_linear"])
 @torch.no_grad()
 def test_episodes_that_fork_pause_and_end_get_their_own_logits(
     saved, monkeypatch, kind, cache_bytes

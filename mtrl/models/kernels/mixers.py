@@ -35,6 +35,8 @@ class TritonMixers(Mixers):
         _along_taps(of_x, gradient, taps, weight, backward=True)
 
     def scan(self, inputs: Scan, chains: Chains, before: Tensor) -> tuple[Tensor, Tensor]:
+        if inputs.g.ndim > 2:
+            raise NotImplementedError("its decay differs between keys")
         tensors = (tensor.contiguous() for tensor in inputs[:5])
         outputs: tuple[Tensor, Tensor] = _Scan.apply(*tensors, before, *inputs[5:], chains)
         return outputs

@@ -24,7 +24,7 @@ class Scan(NamedTuple):
     v: Tensor
     """[nodes, heads, values]"""
     g: Tensor
-    """[nodes, heads] in float32, as is beta."""
+    """[nodes, heads] in float32, as is beta. In Kimi's variant, g has one for each key."""
     beta: Tensor
     scale: float
     corrects: bool
@@ -66,12 +66,17 @@ class Mixers:
         q, k, v = map(in_chunks, inputs[:3])
         g, beta = (in_chunks(gate) * plan.is_real[:, None, None, :, None] for gate in inputs[3:5])
         logs = g.cumsum(3)
-        between = _decay(logs - logs.mT).tril()
         since_start, until_end = _decay(logs), _decay(logs[..., -1:, :] - logs)
-        scores, writes = (q @ k.mT) * between, beta
+        between = _decay(logs.unsqueeze(4) - logs.unsqueeze(3))
+
+        def with_earlier_keys(rows: Tensor) -> Tensor:
+            if between.shape[5] == 1:
+                return ((rows @ k.mT) * between.squeeze(5)).tril()
+            return (rows.unsqueeze(4) * k.unsqueeze(3) * between).sum(5).tril()
+
+        scores, writes = with_earlier_keys(q), beta
         if inputs.corrects:
-            overlaps = (k @ k.mT) * between * beta
-            betas = beta.squeeze(4).diag_embed()
+            overlaps, betas = with_earlier_keys(k) * beta, beta.squeeze(4).diag_embed()
             writes = torch.linalg.solve_triangular(overlaps, betas, upper=False, unitriangular=True)
 
         states, outputs, after = before.unflatten(1, (groups, -1)), [], []
@@ -80,13 +85,9 @@ class Mixers:
         for sources, wanted, *level in zip(plan.sources, plan.wanted, *parts, strict=True):
             q, k, v, scores, writes, since_start, until_end = level
             states = states.index_select(0, sources)
-            u = (
-                writes @ v.addcmul(k @ states, since_start, value=-1)
-                if inputs.corrects
-                else writes * v
-            )
-            outputs.append((scores @ u).addcmul(q @ states, since_start))
-            states = (k.mT @ (u * until_end)).addcmul(states, since_start[..., -1:, :])
+            u = writes @ (v - (k * since_start) @ states) if inputs.corrects else writes * v
+            outputs.append((scores @ u).add_((q * since_start) @ states))
+            states = ((k * until_end).mT @ u).addcmul_(states, since_start[..., -1:, :].mT)
             after += [states.index_select(0, wanted).flatten(1, 2)] if len(wanted) else []
         by_row = torch.cat([output.movedim(3, 1) for output in outputs]).flatten(0, 1)
         output = by_row.index_select(0, plan.places).flatten(1, 2) * inputs.scale
@@ -98,7 +99,7 @@ class Mixers:
         q, k, v, g, beta = (
             t.float().reshape(len(t), groups, t.shape[1] // groups, 1, -1) for t in inputs[:5]
         )
-        states = store.index_select(0, slots[0]).unflatten(1, (groups, -1)).mul_(g.exp())
+        states = store.index_select(0, slots[0]).unflatten(1, (groups, -1)).mul_(g.exp().mT)
         read, recalled = (torch.cat([q, k], 3) @ states).chunk(2, 3)
         u = beta * (v - recalled if inputs.corrects else v)
         store.index_copy_(0, slots[1], states.addcmul_(k.mT, u).flatten(1, 2))

@@ -95,6 +95,7 @@ def _mamba2_scan(
 _ALONG_THE_TREE = {
     "causal_conv1d_forward": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_scan_forward": _mamba2_scan,
     "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,  # so a layer calls the two apart
 }
