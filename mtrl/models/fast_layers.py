@@ -17,7 +17,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from mtrl.models.pointwise import Pointwise, rms_norm, unit_rms
+from mtrl.models.pointwise import NORMS, Pointwise, rms_norm
 from mtrl.models.products import add_product, is_plain_linear, product, through_onednn
 from mtrl.models.tree.attention import Scoring, TreePass
 
@@ -45,24 +45,21 @@ def make_lean(model: nn.Module) -> None:
 
 def _adopt_a_norm(layer: Any) -> None:
     """Its trial is in float32, with a weight that tells the kinds apart. Some norms have none."""
-    if getattr(layer, "weight", None) is not None:
+    if getattr(layer, "weight", None) is not None and layer.weight.ndim == 1:
         twin = deepcopy(layer).float()
-        twin.weight.data = torch.linspace(0.5, 2, twin.weight.shape[-1]).to(twin.weight)
-        if forward := next((f for f in _NORMS if _is_equal(twin, f, twin.weight)), None):
+        twin.weight.data = torch.linspace(0.5, 2, len(twin.weight)).to(twin.weight)
+        if forward := next((f for f in NORMS if _is_equal(twin, f, twin.weight)), None):
             layer.__class__ = _subclass(layer.__class__, forward=forward)
 
 
 @torch.no_grad()
 def _is_equal(layer: Any, forward: Callable[..., Tensor], weight: Tensor) -> bool:
     """Layers of one name differ between architectures, so `forward` must pass a trial first."""
-    count = len(signature(layer.forward).parameters)
     x = torch.linspace(-30, 60, weight.shape[-1]).to(weight)[None, None]
-    inputs = (x, x.cos())[:count]
-    if count != len(signature(forward).parameters) - 1:
-        return False
+    inputs = (x, x.cos())[: len(signature(layer.forward).parameters)]
     try:
         return torch.allclose(layer(*inputs), forward(layer, *inputs))
-    except AttributeError:  # it names its epsilon otherwise
+    except Exception:  # it takes other inputs, or has other attributes
         return False
 
 
@@ -164,26 +161,6 @@ def _gated_forward(self: Any, x: Tensor) -> Any:
         gate, up = lora_products([self.gate_proj, self.up_proj], x)
         return _as_wide_as(x, lora_products([self.down_proj], up, gate)[0])
     return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))  # as while they are merged
-
-
-def _llama_norm(self: Any, x: Tensor) -> Tensor:
-    return unit_rms(x, self.variance_epsilon).mul(self.weight)
-
-
-def _gemma_norm(self: Any, x: Tensor) -> Tensor:
-    unit = unit_rms(x, self.eps)
-    return unit.addcmul(unit, self.weight).to(x.dtype)
-
-
-def _norm_and_gate(self: Any, x: Tensor, gate: Tensor) -> Tensor:
-    return (_llama_norm(self, x) * silu(gate)).to(x.dtype)
-
-
-def _gate_and_norm(self: Any, x: Tensor, gate: Tensor) -> Tensor:
-    return _llama_norm(self, x * silu(gate))
-
-
-_NORMS = _llama_norm, _gemma_norm, _norm_and_gate, _gate_and_norm
 
 
 class FusedLayer(nn.Module):

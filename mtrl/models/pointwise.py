@@ -50,6 +50,27 @@ def unit_rms(x: Tensor, epsilon: float) -> Tensor:
     return unit
 
 
+def _llama_norm(self: Any, x: Tensor) -> Tensor:
+    return unit_rms(x, self.variance_epsilon).mul(self.weight)
+
+
+def _gemma_norm(self: Any, x: Tensor) -> Tensor:
+    unit = unit_rms(x, self.eps)
+    return unit.addcmul(unit, self.weight).to(x.dtype)
+
+
+def _norm_and_gate(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return (_llama_norm(self, x) * silu(gate)).to(x.dtype)
+
+
+def _gate_and_norm(self: Any, x: Tensor, gate: Tensor) -> Tensor:
+    return _llama_norm(self, x * silu(gate))
+
+
+NORMS = _llama_norm, _gemma_norm, _norm_and_gate, _gate_and_norm
+"""Forwards that can replace those of transformers' norms, with fewer kernels and less to keep."""
+
+
 def _normalised(norm: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     if _has_a_fused_norm(x):
         return torch.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.variance_epsilon), None

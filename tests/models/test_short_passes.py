@@ -70,6 +70,18 @@ def test_one_graph_serves_other_trees_and_new_weights(tmp_path, replays, kind):
     assert replays == [64, 64]  # the first shows the size, and the last is too long
 
 
+def test_no_graph_is_replayed_on_weights_that_have_moved(tmp_path, replays):
+    policy, rows = with_graphs(save_model(tmp_path, **HEADS)), forking(5, 4)
+    replays.clear()
+    for _ in range(2):
+        assert_learns_as_itself(policy, rows)
+    frozen = policy.model.get_input_embeddings().weight
+    frozen.data, old = frozen.data.clone(), frozen.data
+    old.zero_()
+    assert_learns_as_itself(policy, rows)
+    assert replays == [16]
+
+
 def test_a_hybrids_tree_of_too_many_chains_runs_plainly(tmp_path, replays):
     policy = with_graphs(save_model(tmp_path, "lfm2", **HEADS, **ON_THE_TREE["lfm2"]))
     replays.clear()

@@ -22,7 +22,7 @@ from mtrl.models.tree.attention import (
 from mtrl.models.tree.chains import Chains
 from mtrl.models.tree.decoder import Capacities, Decoding, TreeDecoder
 from mtrl.models.tree.mixers import AlongChains
-from mtrl.models.tree.nodes import PrefixTree, Trunk, divide, plain_batches
+from mtrl.models.tree.nodes import PrefixTree, Span, Trunk, divide, plain_batches
 from mtrl.models.tree.recurrence import recurrent_layers
 from mtrl.models.tree.short_passes import ShortPasses
 from mtrl.models.tree.sparse_attention import SparseAttention
@@ -137,24 +137,11 @@ class TreeEngine:
         if not (spans := [span for span in spans if len(span.nodes)]):
             return computed, wanted
 
-        def with_past(slot: Slot, added: Tensor) -> Tensor:
-            whole = torch.cat([past.states[slot], added]) if past.nodes else added
-            if length and slot not in computed.states:  # a checkpointed layer comes by twice
-                computed.states[slot] = whole
-            return whole
-
         new = list(output_of)[len(past.output_of) :]
         parents, targets = self._indices([key[:2] for key in new]).view(-1, 2).T
         inputs = tokens_and_depths(tree, spans, self._model.device)
-        is_whole = torch.is_grad_enabled() and not (past.nodes or length)
-        every = self.short_passes.hidden(spans, inputs) if is_whole and self.short_passes else None
-        if every is None:
-            kernel = (SparseAttention if self.sparse else BlockAttention)(spans, inputs.device)
-            tree_pass = TreePass(kernel, with_past)
-            if self._is_recurrent:
-                chains = Chains(spans, [length - 1] if length else [], inputs.device)
-                keep = computed.recurrent.setdefault
-                tree_pass.recurrence = AlongChains(chains, past.recurrent.get, keep)
+        if (every := None if past.nodes or length else self._replayed(spans, inputs)) is None:
+            tree_pass = self._pass_after(past, spans, computed if length else None)
             hidden = tree_pass.run(
                 self._model.base_model, inputs[0], inputs[1], parents - past.nodes
             )
@@ -164,6 +151,28 @@ class TreeEngine:
             added = readout(hidden, targets, [mask for *_, mask in new])
             computed.outputs = added if past.outputs is None else torch.cat([past.outputs, added])
         return computed, wanted
+
+    def _replayed(self, spans: list[Span], inputs: Tensor) -> Tensor | None:
+        graphs = self.short_passes if torch.is_grad_enabled() else None
+        return graphs.hidden(spans, inputs) if graphs else None
+
+    def _pass_after(self, past: _Computed, spans: list[Span], trunk: _Computed | None) -> TreePass:
+        """A trunk's pass leaves its states there. A checkpointed layer comes by twice."""
+
+        def with_past(slot: Slot, added: Tensor) -> Tensor:
+            whole = torch.cat([past.states[slot], added]) if past.nodes else added
+            if trunk:
+                trunk.states.setdefault(slot, whole)
+            return whole
+
+        device = self._model.device
+        kernel = (SparseAttention if self.sparse else BlockAttention)(spans, device)
+        tree_pass = TreePass(kernel, with_past)
+        if self._is_recurrent:
+            ends, kept = ([trunk.nodes - 1], trunk.recurrent) if trunk else ([], {})
+            chains = Chains(spans, ends, device)
+            tree_pass.recurrence = AlongChains(chains, past.recurrent.get, kept.setdefault)
+        return tree_pass
 
     def _indices(self, values: Sequence[Any]) -> Tensor:
         return upload(np.array(values, np.int64), self._model.device)

@@ -16,7 +16,7 @@ BUCKETS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048
 """A pass is padded to one of these numbers of tokens. A longer one keeps a GPU busy as it is."""
 Replay = Callable[[], Tensor]
 Capture = Callable[[Callable[[], Tensor]], Replay]
-_BYTES_FOR_A_CAPTURE = 4e9
+_MEMORY_FOR_A_CAPTURE = 0.2  # of the GPU's
 _NEARLY_FREE_TOKENS = 128  # up to here, a pass takes as long as reading the weights
 _PASSES_WORTH_A_GRAPH = 30
 
@@ -33,7 +33,8 @@ class CudaCapture:
 
     def __call__(self, run: Callable[[], Tensor]) -> Replay:
         # torch.cuda.graph always empties the cache, and every update would have to fill it again.
-        if torch.cuda.mem_get_info()[0] < _BYTES_FOR_A_CAPTURE:
+        free, total = torch.cuda.mem_get_info()
+        if free < _MEMORY_FOR_A_CAPTURE * total:
             torch.cuda.empty_cache()
         graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
         with torch.cuda.stream(self._stream):
@@ -44,9 +45,8 @@ class CudaCapture:
             finally:
                 graph.capture_end()
         self._keeper_of_the_pool = graph  # for the next batch's graphs
-        self.held_bytes[self] = (
-            self.held_bytes.get(self, 0) + torch.cuda.memory_reserved() - reserved
-        )
+        grown = torch.cuda.memory_reserved() - reserved
+        self.held_bytes[self] = self.held_bytes.get(self, 0) + grown
 
         def replay() -> Tensor:
             graph.replay()

@@ -98,7 +98,7 @@ def use_kernels(model: Any, engine: TreeEngine, device: torch.device, dtype: tor
             layer.pointwise = Pointwise()
     notice = "The recurrent layers' kernels are not used (%s), so they are several times slower."
     recurrent = recurrent_layers(model) if is_there else []
-    if recurrent and not _works(lambda: _try_mixers(model, dtype), notice):
+    if recurrent and not _works(lambda: _try_mixers(model), notice):
         for each in recurrent:
             each.mixers = Mixers()
 
@@ -159,7 +159,7 @@ def _compare(model: Any, actual: Tensor, expected: Tensor) -> None:
     narrow = narrow or any(weights.element_size() == 2 for weights in model.parameters())
     is_close = error <= (_LEAST_ROUNDING if narrow else 1e-4)
     if not (is_close or (narrow and error <= _TIMES_THE_ROUNDING * _rounding_error(model))):
-        raise NotImplementedError("it gives other logits than the plain path")
+        raise NotImplementedError("it gives other results than the plain path")
 
 
 @torch.no_grad()
@@ -266,17 +266,14 @@ def _one_of_each_kind(layers: list[RecurrentLayer]) -> list[RecurrentLayer]:
 @torch.enable_grad()
 def _on_two_branches(model: Any, layer: RecurrentLayer, length: int) -> tuple[Tensor, Tensor]:
     """A stem and two branches of one length: the last's outputs, and all inputs' gradients."""
-    tree, embeddings = PrefixTree(), model.get_input_embeddings().weight
+    tree, width = PrefixTree(), model.config.get_text_config().hidden_size
     spans = [tree.insert([0] * length + [token] * length) for token in (1, 2)]
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(
-        1, len(tree), model.config.get_text_config().hidden_size, generator=generator
-    )
-    inputs = inputs.to(embeddings).requires_grad_()
-    outputs = layer.along(AlongChains(Chains(spans, [], inputs.device)), inputs)[
-        0, -length:
-    ].float()
-    return outputs, torch.autograd.grad(outputs.square().sum(), inputs)[0][0].float()
+    noise = torch.randn(2, len(tree), width, generator=torch.Generator().manual_seed(0))
+    inputs, weights = noise.to(model.get_input_embeddings().weight)
+    along = AlongChains(Chains(spans, [], inputs.device))
+    outputs = layer.along(along, inputs.requires_grad_()[None])[0, -length:].float()
+    [gradient] = torch.autograd.grad((outputs * weights[:length]).sum(), inputs)
+    return outputs.detach(), gradient.float()
 
 
 def _try_branches_apart(model: Any, layer: RecurrentLayer) -> None:
@@ -285,7 +282,7 @@ def _try_branches_apart(model: Any, layer: RecurrentLayer) -> None:
         raise NotImplementedError("its recurrent layers have a scan of another kind")
 
 
-def _try_mixers(model: Any, dtype: torch.dtype) -> None:
+def _try_mixers(model: Any) -> None:
     from mtrl.models.kernels.mixers import TritonMixers
 
     layers = _one_of_each_kind(recurrent_layers(model))
@@ -294,16 +291,8 @@ def _try_mixers(model: Any, dtype: torch.dtype) -> None:
         layer.mixers = TritonMixers()
     actual = [part for layer in layers for part in _on_two_branches(model, layer, 70)]
     for ours, plain in zip(actual, expected, strict=True):
-        _compare_kernels(ours, plain, dtype)
+        _compare(model, ours, plain)
     _try_tree(model)
-
-
-def _compare_kernels(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    if (
-        not (actual - expected).norm()
-        <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm()
-    ):
-        raise NotImplementedError("it gives other results than plain torch")
 
 
 def _try_sparse_attention(model: Any, device: torch.device, dtype: torch.dtype) -> None:
@@ -327,4 +316,6 @@ def _try_sparse_attention(model: Any, device: torch.device, dtype: torch.dtype) 
         return torch.cat([tensor.flatten().float() for tensor in (output, *gradients)])
 
     expected = output_and_gradients(BlockAttention(spans, device))
-    _compare_kernels(output_and_gradients(SparseAttention(spans, device)), expected, dtype)
+    error = (output_and_gradients(SparseAttention(spans, device)) - expected).norm()
+    if not error <= (1e-3 if dtype == torch.float32 else 3e-2) * expected.norm():
+        raise NotImplementedError("it gives other results than plain attention")

@@ -37,8 +37,7 @@ class ShortPasses:
         self._places = {
             f"{path}.{name}": (module, name)
             for path, module in self._body.named_modules()
-            for name, weight in module.named_parameters(recurse=False)
-            if weight.requires_grad
+            for name, _ in module.named_parameters(recurse=False)
         }
         self._awaiting_backward, self._max_tokens = WeakSet[Any](), 0
         self.release()
@@ -62,7 +61,8 @@ class ShortPasses:
         if size > _SHARE_OF_A_PASS * self._max_tokens or self._awaiting_backward:
             return None
         weights = {path: module._parameters[name] for path, (module, name) in self._places.items()}
-        key = size, *(weight.data_ptr() for weight in weights.values())  # a critic has its own
+        # A graph holds addresses. A critic has other weights, and frozen ones may be replaced.
+        key = size, *(weight.data_ptr() for weight in weights.values())
         self._seen[key] += 1
         if self._seen[key] == 1:  # a plain pass compiles the kernels
             return None
@@ -71,12 +71,11 @@ class ShortPasses:
         if chains and not chains.fits:
             return None
         tree = _Tree(pad(inputs, (0, size - nodes)), spans, chains)
-        if key not in self._graphs:
-            self._graphs[key] = _Graphs(self._body, weights, tree, self._capture)
-        self._graphs[key].load(tree)
-        hidden: Tensor = _Replay.apply(
-            self._graphs[key], self._awaiting_backward, *weights.values()
-        )
+        learned = {path: weight for path, weight in weights.items() if weight.requires_grad}
+        if not (graphs := self._graphs.get(key)):
+            graphs = self._graphs[key] = _Graphs(self._body, learned, tree, self._capture)
+        graphs.load(tree)
+        hidden: Tensor = _Replay.apply(graphs, self._awaiting_backward, *learned.values())
         return hidden
 
 
