@@ -7,6 +7,8 @@ The protocol, which was fixed before the reported runs. Their seeds had also ser
 - All trainers get one `tiny`, one rubric, and the same tasks for a seed.
 - On the quests, each tried two sizes of step with seeds from 100 up, and takes the better one.
   On `search-4` they all take the size of `quest-16`, and on Taxi the default size.
+- SmolLM2 was not tuned. It takes one update in a step where a default run takes four, so all
+  trainers get four times the default rate, under the default `max_kl`.
 - None of them imitates the expert where a group fails.
 - The score is that of the last three batches. On Taxi, whose batches vary more, it is of eight.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.
@@ -27,6 +29,7 @@ from matplotlib.figure import Figure
 from scipy.stats import t as student
 
 import mtrl
+from benchmarks.speed.jobs import SMOLLM2
 from mtrl.comparison.config import Variant
 from mtrl.config.commands import with_defaults
 from mtrl.runs.plots import save_figure
@@ -63,12 +66,23 @@ TASKS = {
         keys_by_trainer={"grpo": {"max_kl": 0.04}, "grpo-merged": {"max_kl": 0.04}}
     ),
 }
+PRETRAINED = {
+    "smollm2-64": Task(
+        "long-quest, 64 turns, SmolLM2",
+        "mtrl/long-quest",
+        "milestones",
+        0.8,
+        {"model": SMOLLM2, "precision": "bf16", "options": {"length": 64}, "max_turn_tokens": 48}
+        | {"tasks_per_step": 1, "learning_rate": 6e-4, "steps": 8},
+    )
+}
+"""They run only if `--tasks` names them."""
 Runs = dict[str, list[dict[str, Any]]]
 """For each trainer, by seed."""
 
 
 def warm_start(task: Task, out: Path) -> Path:
-    """`tiny` as a folder, which spares each run the demonstrations that find it in the cache."""
+    """As a folder, which spares each run the demonstrations that find `tiny` in the cache."""
     if not (out / "model").exists():
         keys: dict[str, Any] = _KEYS | task.keys | {"steps": 0}
         mtrl.train(task.env, out=out, resume=True, progress=False, **keys)
@@ -131,12 +145,13 @@ def main(
     print("task", "trainer", "seconds by seed", "median", "the first's over it", sep=" | ")
     by_task: dict[str, Runs] = {}
     for name in tasks:
-        model = warm_start(TASKS[name], out / name)
-        runs = by_task[TASKS[name].title] = {title: [] for title in titles.values()}
+        task = (TASKS | PRETRAINED)[name]
+        model = warm_start(task, out / name)
+        runs = by_task[task.title] = {title: [] for title in titles.values()}
         for seed in range(seeds):  # seed by seed, so that a busy spell slows every trainer alike
             for trainer, title in titles.items():
                 if not (path := out / f"{name}-{title}-{seed}.json").exists():
-                    run = race(TASKS[name], model, trainer, seed)
+                    run = race(task, model, trainer, seed)
                     path.write_text(json.dumps(run), encoding="utf-8")
                 runs[title].append(json.loads(path.read_text(encoding="utf-8")))
         for row in _rows(runs):

@@ -27,6 +27,7 @@ from mtrl.text import keys_of_beginnings, question_key
 from mtrl.types import Conversation, Message, Task, Tools
 
 _STAND_INS = 15
+_LEAST_OPENINGS = 1 / 16  # of the contexts that are drawn
 
 
 class Demonstrations:
@@ -238,7 +239,10 @@ def _demonstration(env: gym.Env[Any, Any], task: int, seed: int, repeat: int) ->
     for context in contexts:
         by_ending[tuple(call.name for call in parse_action(context[-1]).calls)].append(context)
     rng = random.Random(f"{seed} {task} {repeat}" if repeat else f"{seed} {task}")
-    return rng.choice(rng.choice(list(by_ending.values())))
+    drawn = rng.choice(rng.choice(list(by_ending.values())))
+    # Only the opening has no earlier turn to copy the form from, and every episode must pass it.
+    is_long = len(contexts) > 1 / _LEAST_OPENINGS
+    return contexts[0] if is_long and rng.random() < _LEAST_OPENINGS else drawn
 
 
 def _continues(chat: list[Message], known: list[Message]) -> bool:

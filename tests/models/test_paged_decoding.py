@@ -266,7 +266,12 @@ def test_a_step_waits_once_and_uploads_no_more_for_longer_episodes(tiny, monkeyp
     ("fault", "notice", "paged", "graphs"),
     [
         (None, None, True, True),
-        ("wrong kernel", "paged attention kernel is not used (it gives other results", False, False),
+        (
+            "wrong kernel",
+            "paged attention kernel is not used (it gives other results",
+            False,
+            False,
+        ),
         ("no compiler", "paged attention kernel is not used (no compiler)", False, False),
         ("stale graph", "CUDA graphs are not used (it gives other results", True, False),
     ],
