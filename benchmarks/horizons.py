@@ -35,7 +35,7 @@ from mtrl.config.commands import with_defaults
 from mtrl.runs.plots import save_figure
 
 TRAINERS = ("mt-grpo", "grpo", "grpo-merged")
-_KEYS = with_defaults({}, {"model": "tiny", "eval_episodes": 1})
+_TINY = with_defaults({}, {"model": "tiny"})
 _LARGE_STEPS = {"learning_rate": 1e-3, "max_kl": 0.16}
 
 
@@ -47,6 +47,7 @@ class Task(NamedTuple):
     keys: dict[str, Any]
     window: int = 3
     keys_by_trainer: Mapping[str, dict[str, Any]] = {}
+    model_keys: Mapping[str, Any] = _TINY
 
 
 def _quest(length: int, threshold: float) -> Task:
@@ -72,8 +73,8 @@ PRETRAINED = {
         "mtrl/long-quest",
         "milestones",
         0.8,
-        {"model": SMOLLM2, "precision": "bf16", "options": {"length": 64}, "max_turn_tokens": 48}
-        | {"tasks_per_step": 1, "learning_rate": 6e-4, "steps": 8},
+        {"options": {"length": 64}, "tasks_per_step": 1, "learning_rate": 6e-4, "steps": 8},
+        model_keys={"model": SMOLLM2, "precision": "bf16", "max_turn_tokens": 48},
     )
 }
 """They run only if `--tasks` names them."""
@@ -84,7 +85,7 @@ Runs = dict[str, list[dict[str, Any]]]
 def warm_start(task: Task, out: Path) -> Path:
     """As a folder, which spares each run the demonstrations that find `tiny` in the cache."""
     if not (out / "model").exists():
-        keys: dict[str, Any] = _KEYS | task.keys | {"steps": 0}
+        keys: dict[str, Any] = {**task.model_keys, **task.keys, "steps": 0, "eval_episodes": 1}
         mtrl.train(task.env, out=out, resume=True, progress=False, **keys)
     return out / "model"
 
@@ -97,9 +98,9 @@ def race(task: Task, model: Path, trainer: str, seed: int) -> dict[str, Any]:
         clock.append(process_time())
         return len(scores) < task.window or fmean(scores[-task.window :]) < task.threshold
 
-    keys: dict[str, Any] = _KEYS | task.keys | Variant.parse(trainer).keys()
+    keys: dict[str, Any] = {**task.model_keys, **task.keys} | Variant.parse(trainer).keys()
     keys |= task.keys_by_trainer.get(trainer, {})
-    keys |= {"model": str(model), "seed": seed, "imitation": 0}
+    keys |= {"model": str(model), "seed": seed, "imitation": 0, "warmup": 0, "eval_episodes": 1}
     with TemporaryDirectory() as out:
         mtrl.train(task.env, out=out, callbacks=[is_short_of_it], progress=False, **keys)
     # No callback marks the start of the first step, so it counts as an average one.

@@ -126,6 +126,12 @@ def test_each_turn_is_trained_in_the_context_that_sampled_it(policy):
         assert (row.ids, set(row.positions)) in trained
 
 
+def test_a_long_episodes_opening_is_demonstrated_now_and_then():
+    env = KeepLastTurns(gym.make("mtrl/long-quest", length=40), 2)
+    chats = [demonstration(env, task) for task in range(160)]
+    assert 6 <= sum(all(m.get("weight", 1) for m in chat) for chat in chats) <= 24
+
+
 def test_a_summary_gets_credit_and_a_branch_can_start_around_one(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("MAILBOX", str(tmp_path / "mail"))
     env = Summarise(gym.make("test/posted-quest", length=10), every=3)
