@@ -21,7 +21,9 @@ from mtrl.models.tree.sparse_attention import SparseAttention
 
 
 def only_compile(kernel, *arguments, run=JITFunction.run, **keywords):
-    print(kernel.__name__, run(kernel, *arguments, **keywords | {"warmup": True}).metadata.shared)
+    compiled = run(kernel, *arguments, **keywords | {"warmup": True})
+    assert not (kernel.__module__.endswith(".scan") and "wgmma" in compiled.asm["ptx"])
+    print(kernel.__name__, compiled.metadata.shared)
 
 
 JITFunction.run = only_compile

@@ -18,10 +18,10 @@ from mtrl.models.tree.chains import Chains
 from mtrl.models.tree.mixers import Mixers, Scan
 
 _CHANNELS, _KEYS, _CELLS = 1024, 64, 4096
-# Products of 64 rows on four warps would take Hopper's wgmma, which the assembler in Triton 3.6
-# gets wrong for some of these shapes (triton-lang/triton#11366). Left without `maxnreg`, it gives a
-# kernel that spills so few registers that it is 20 times slower.
+# Products of 64 rows on four warps would take Hopper's wgmma, which Triton 3.6 compiles wrongly for
+# some of these shapes (as in triton-lang/triton#11366). Hence short chunks, and two warps.
 _CHUNK = 32
+# Without `maxnreg`, a kernel that runs short of registers can be many times slower.
 _SCANNING = {"num_warps": 2, "num_stages": 1, "maxnreg": 255}
 _DIFFERENTIATING = _SCANNING | {"num_warps": 4, "num_stages": 2}
 
@@ -77,21 +77,10 @@ class _Scan(torch.autograd.Function):
         entering = u = None
         if any(ctx.needs_input_grad):
             entering, u = v.new_empty(len(logs), *before.shape[1:]), torch.empty_like(v)
+        written = states, entering, u, out
         for level in plan.levels:
             scan_chains[len(level), heads, blocks](
-                q,
-                k,
-                v,
-                beta,
-                *prepared,
-                level,
-                states,
-                entering,
-                u,
-                out,
-                scale,
-                **sizes,
-                **_SCANNING,
+                q, k, v, beta, *prepared, level, *written, scale, **sizes, **_SCANNING
             )
         ctx.save_for_backward(q, k, v, beta, entering, u, *prepared)
         ctx.plan, ctx.scale, ctx.starts = plan, scale, len(before)

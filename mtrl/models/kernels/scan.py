@@ -19,10 +19,9 @@ def _rows(tensor, first, count, head, start, HEADS: tl.constexpr, DIM: tl.conste
           CHUNK: tl.constexpr, BLOCK: tl.constexpr):  # fmt: skip
     """The places of a chunk in [nodes, heads, dim], from the column `start`, and which are real."""
     rows, columns = tl.arange(0, CHUNK), start + tl.arange(0, BLOCK)
-    places = (
-        tensor + (first * HEADS + head) * DIM + (rows * (HEADS * DIM))[:, None] + columns[None, :]
-    )
-    return places, (rows < count)[:, None] & (columns < DIM)[None, :]
+    places = (rows * (HEADS * DIM))[:, None] + columns[None, :]
+    inside = (rows < count)[:, None] & (columns < DIM)[None, :]
+    return tensor + (first * HEADS + head) * DIM + places, inside
 
 
 @triton.jit
