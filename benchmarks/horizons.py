@@ -7,8 +7,6 @@ The protocol, which was fixed before the reported runs. Their seeds had also ser
 - All trainers get one `tiny`, one rubric, and the same tasks for a seed.
 - On the quests, each tried two sizes of step with seeds from 100 up, and takes the better one.
   On `search-4` they all take the size of `quest-16`, and on Taxi the default size.
-- SmolLM2 was not tuned. It takes one update in a step where a default run takes four, so all
-  trainers get four times the default rate, under the default `max_kl`.
 - None of them imitates the expert where a group fails.
 - The score is that of the last three batches. On Taxi, whose batches vary more, it is of eight.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.
@@ -29,13 +27,12 @@ from matplotlib.figure import Figure
 from scipy.stats import t as student
 
 import mtrl
-from benchmarks.speed.jobs import SMOLLM2
 from mtrl.comparison.config import Variant
 from mtrl.config.commands import with_defaults
 from mtrl.runs.plots import save_figure
 
 TRAINERS = ("mt-grpo", "grpo", "grpo-merged")
-_TINY = with_defaults({}, {"model": "tiny"})
+_KEYS = with_defaults({}, {"model": "tiny", "eval_episodes": 1})
 _LARGE_STEPS = {"learning_rate": 1e-3, "max_kl": 0.16}
 
 
@@ -47,7 +44,6 @@ class Task(NamedTuple):
     keys: dict[str, Any]
     window: int = 3
     keys_by_trainer: Mapping[str, dict[str, Any]] = {}
-    model_keys: Mapping[str, Any] = _TINY
 
 
 def _quest(length: int, threshold: float) -> Task:
@@ -67,25 +63,14 @@ TASKS = {
         keys_by_trainer={"grpo": {"max_kl": 0.04}, "grpo-merged": {"max_kl": 0.04}}
     ),
 }
-PRETRAINED = {
-    "smollm2-64": Task(
-        "long-quest, 64 turns, SmolLM2",
-        "mtrl/long-quest",
-        "milestones",
-        0.8,
-        {"options": {"length": 64}, "tasks_per_step": 1, "learning_rate": 6e-4, "steps": 8},
-        model_keys={"model": SMOLLM2, "precision": "bf16", "max_turn_tokens": 48},
-    )
-}
-"""They run only if `--tasks` names them."""
 Runs = dict[str, list[dict[str, Any]]]
 """For each trainer, by seed."""
 
 
 def warm_start(task: Task, out: Path) -> Path:
-    """As a folder, which spares each run the demonstrations that find `tiny` in the cache."""
+    """`tiny` as a folder, which spares each run the demonstrations that find it in the cache."""
     if not (out / "model").exists():
-        keys: dict[str, Any] = {**task.model_keys, **task.keys, "steps": 0, "eval_episodes": 1}
+        keys: dict[str, Any] = _KEYS | task.keys | {"steps": 0}
         mtrl.train(task.env, out=out, resume=True, progress=False, **keys)
     return out / "model"
 
@@ -98,9 +83,9 @@ def race(task: Task, model: Path, trainer: str, seed: int) -> dict[str, Any]:
         clock.append(process_time())
         return len(scores) < task.window or fmean(scores[-task.window :]) < task.threshold
 
-    keys: dict[str, Any] = {**task.model_keys, **task.keys} | Variant.parse(trainer).keys()
+    keys: dict[str, Any] = _KEYS | task.keys | Variant.parse(trainer).keys()
     keys |= task.keys_by_trainer.get(trainer, {})
-    keys |= {"model": str(model), "seed": seed, "imitation": 0, "warmup": 0, "eval_episodes": 1}
+    keys |= {"model": str(model), "seed": seed, "imitation": 0}
     with TemporaryDirectory() as out:
         mtrl.train(task.env, out=out, callbacks=[is_short_of_it], progress=False, **keys)
     # No callback marks the start of the first step, so it counts as an average one.
@@ -146,13 +131,12 @@ def main(
     print("task", "trainer", "seconds by seed", "median", "the first's over it", sep=" | ")
     by_task: dict[str, Runs] = {}
     for name in tasks:
-        task = (TASKS | PRETRAINED)[name]
-        model = warm_start(task, out / name)
-        runs = by_task[task.title] = {title: [] for title in titles.values()}
+        model = warm_start(TASKS[name], out / name)
+        runs = by_task[TASKS[name].title] = {title: [] for title in titles.values()}
         for seed in range(seeds):  # seed by seed, so that a busy spell slows every trainer alike
             for trainer, title in titles.items():
                 if not (path := out / f"{name}-{title}-{seed}.json").exists():
-                    run = race(task, model, trainer, seed)
+                    run = race(TASKS[name], model, trainer, seed)
                     path.write_text(json.dumps(run), encoding="utf-8")
                 runs[title].append(json.loads(path.read_text(encoding="utf-8")))
         for row in _rows(runs):
