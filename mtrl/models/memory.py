@@ -8,13 +8,14 @@ from typing import Any
 import psutil
 import torch
 
-from mtrl.models.fast_layers import FusedLayer
+from mtrl.models.fast_layers import FusedLayer, LeanLinear
 from mtrl.models.tree.graphs import CudaCapture
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MOST_KEPT_BYTES = 2_000_000_000
 _PASS_ON_A_CPU, _LONGEST_PASS = 1152, 32_768
-_KEPT_WHEN_FUSED, _KEPT_OTHERWISE = 20, 40  # numbers, for each feature of a token in each layer
+# Numbers, for each feature of a token in each layer.
+_KEPT_WHEN_FUSED, _KEPT_UNDER_A_LORA, _KEPT_OTHERWISE = 20, 40, 60
 
 
 class _Heap:
@@ -59,7 +60,9 @@ def pass_tokens(model: Any, device: torch.device, bf16: bool) -> int:
         return _PASS_ON_A_CPU
     config = model.config.get_text_config()
     is_fused = any(isinstance(m, FusedLayer) and m.trains_fused for m in model.modules())
-    kept = (_KEPT_WHEN_FUSED if is_fused else _KEPT_OTHERWISE) * (2 if bf16 else 4)
+    is_lean = any(isinstance(m, LeanLinear) for m in model.modules())
+    numbers = _KEPT_WHEN_FUSED if is_fused else _KEPT_UNDER_A_LORA if is_lean else _KEPT_OTHERWISE
+    kept = numbers * (2 if bf16 else 4)
     room = torch.cuda.get_device_properties(device).total_memory / 3
     tokens = room / (kept * config.num_hidden_layers * config.hidden_size)
     return min(1024 * max(1, round(tokens / 1024)), _LONGEST_PASS)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from chat_servers import SMOLLM2
+from model_kinds import ON_THE_TREE
 from peft import PeftModel
 from safetensors.torch import load_file
 from tiny_models import load, save_model
@@ -111,6 +112,14 @@ def test_a_gpus_passes_are_as_long_as_the_model_allows(
     policy.model.config.update({"num_hidden_layers": layers, "hidden_size": width})
     assert pass_tokens(policy.model, torch.device("cuda"), bf16=True) == tokens
     assert policy.pass_tokens == 1152
+
+
+def test_a_hybrids_passes_are_half_as_long_as_a_fused_models(tmp_path, monkeypatch):
+    card = SimpleNamespace(total_memory=85e9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    model = load(save_model(tmp_path, "lfm2", **ON_THE_TREE["lfm2"]), 4).model
+    model.config.update({"layer_types": ["conv"] * 24, "num_hidden_layers": 24, "hidden_size": 896})
+    assert pass_tokens(model, torch.device("cuda"), bf16=True) == 16384
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
