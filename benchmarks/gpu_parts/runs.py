@@ -11,11 +11,8 @@ from benchmarks.speed.summary import summarise
 from benchmarks.speed.trl_settings import ROWS
 
 _LEAST_GAIN = 0.1
-_TRL_ROWS = {
-    "0.5B": 16,
-    "hybrid": 8,
-    "mamba": 4,
-}  # in a backward pass: twice as many would fill 80 GB
+# In a backward pass: twice as many would fill 80 GB.
+_TRL_ROWS = {"0.5B": 16, "hybrid": 8, "mamba": 4}
 
 
 def step_beside_trl(size: str) -> Figures:

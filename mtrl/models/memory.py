@@ -43,9 +43,8 @@ def free_bytes(device: torch.device) -> int:
     """What tensors could still take, with what torch has reserved and does not use."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + max(
-            0, cached - sum(CudaCapture.held_bytes.values())
-        )
+        usable = max(0, cached - sum(CudaCapture.held_bytes.values()))
+        return torch.cuda.mem_get_info(device)[0] + usable
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mtrl.models.engine import upload
-from mtrl.models.tree.nodes import ROOT, Ints, Span
+from mtrl.models.tree.nodes import ROOT, Ints, Span, in_pieces
 
 _MOST_CHAINS, _MOST_LEVELS = 48, 8
 _CHUNK_SIZES = 2, 4, 8, 16, 32
@@ -104,13 +104,15 @@ class Chains:
     @cached_property
     def by_chunk(self) -> ByChunk:
         size = min(_CHUNK_SIZES, key=self._cost)
-        counts, (chains, within, firsts, lengths) = -(-self._lengths // size), self._chunks(size)
-        levels = self._levels(counts)[chains] + within
+        counts = -(-self._lengths // size)
+        chains, offsets, lengths = in_pieces(self._lengths, size)
+        firsts = self._firsts[chains] + offsets
+        levels = self._levels(counts)[chains] + offsets // size
         order, widths = levels.argsort(kind="stable"), np.bincount(levels)
         place = order.argsort() - (np.cumsum(widths) - widths)[levels]  # within its level
         lasts = np.cumsum(counts) - 1
         place_of_state = np.r_[np.arange(len(self.starts)), place[lasts]]
-        sources = np.where(within > 0, np.roll(place, 1), place_of_state[self._sources[chains]])
+        sources = np.where(offsets > 0, np.roll(place, 1), place_of_state[self._sources[chains]])
         is_real = np.arange(size) < lengths[order, None]
         rows = firsts[order, None] + np.arange(size) * is_real
         wanted = lasts[self._wanted - len(self.starts)]
@@ -127,25 +129,20 @@ class Chains:
     def _for_a_kernel(self, size: int) -> tuple[Ints, Ints, Ints]:
         """The chunks, the chains level by level, and how many each level has."""
         counts = -(-self._lengths // size)
-        levels, after = (
-            self._levels(np.ones_like(counts)),
-            len(self.starts) + np.arange(len(counts)),
-        )
+        chains, offsets, lengths = in_pieces(self._lengths, size)
+        chunks, levels = np.stack([self._firsts[chains] + offsets, lengths], 1), self._chain_levels
+        after = len(self.starts) + np.arange(len(counts))
         table = np.stack([np.cumsum(counts) - counts, counts, self._sources, after], 1)
-        return np.stack(self._chunks(size)[2:], 1), table[levels.argsort()], np.bincount(levels)
+        return chunks, table[levels.argsort()], np.bincount(levels)
+
+    @cached_property
+    def _chain_levels(self) -> Ints:
+        return self._levels(np.ones_like(self._lengths))
 
     def _cost(self, size: int) -> int:
         counts = -(-self._lengths // size)
         levels = (self._levels(counts) + counts).max()
         return int(counts.sum() * (size + _CHUNK_COST) + levels * _LEVEL_COST)
-
-    def _chunks(self, size: int) -> tuple[Ints, Ints, Ints, Ints]:
-        """Each chunk's chain, its number within that, its first row and its length."""
-        counts = -(-self._lengths // size)
-        chains = np.repeat(np.arange(len(counts)), counts)
-        within = np.arange(len(chains)) - (np.cumsum(counts) - counts)[chains]
-        lengths = np.minimum(self._lengths[chains] - within * size, size)
-        return chains, within, self._firsts[chains] + within * size, lengths
 
     def _levels(self, steps: Ints) -> Ints:
         """When each chain can begin, if each takes so many steps."""
@@ -168,8 +165,7 @@ class PaddedChains(Chains):
 
     def __init__(self, spans: Sequence[Span], device: torch.device):
         super().__init__(spans, (), device)
-        deepest = self._levels(np.ones_like(self._lengths)).max()
-        self.fits = len(self._lengths) <= _MOST_CHAINS and deepest < _MOST_LEVELS
+        self.fits = len(self._lengths) <= _MOST_CHAINS and self._chain_levels.max() < _MOST_LEVELS
 
     def reload(self, other: "PaddedChains") -> None:
         """Write that tree over what this one has on the device."""

@@ -158,6 +158,14 @@ def _room(held: int, max_tokens: int) -> int:
     return max(max_tokens - held, max_tokens // 3)
 
 
+def in_pieces(lengths: Ints, size: int) -> tuple[Ints, Ints, Ints]:
+    """Cut runs of those lengths to a size: each piece's run, its offset there, and its length."""
+    counts = -(-lengths // size)
+    runs = np.repeat(np.arange(len(lengths)), counts)
+    offsets = (np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]) * size
+    return runs, offsets, np.minimum(lengths[runs] - offsets, size)
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

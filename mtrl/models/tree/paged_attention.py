@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mtrl.models.tree.attention import Scoring
-from mtrl.models.tree.nodes import Ints
+from mtrl.models.tree.nodes import Ints, in_pieces
 
 _PROGRAMS_PER_PROCESSOR = 4
 _MAX_SPLITS = 16
@@ -27,11 +27,8 @@ def tiles_of(spans: Ints, queries: int, group: int) -> Ints:
     lengths, size = ends - starts, _tile_rows(queries, group) // group
     if len(spans) == queries:  # pure decoding
         return np.array([rows, starts, lengths, np.arange(queries)])
-    counts = -(-lengths // size)
-    span = np.repeat(np.arange(len(spans)), counts)
-    within = (np.arange(len(span)) - (np.cumsum(counts) - counts)[span]) * size
+    span, within, count = in_pieces(lengths, size)
     first = (np.cumsum(lengths) - lengths)[span] + within
-    count = np.minimum(lengths[span] - within, size)
     return np.stack([rows[span], starts[span] + within, count, first])
 
 
