@@ -2,9 +2,10 @@
 
 python -m benchmarks.horizons OUT
 
-The protocol, which was fixed before the reported runs. Their seeds had also served an earlier one.
+The protocol, which was fixed before the reported runs. Their seeds had also served earlier ones.
 
-- All trainers get one `tiny`, one rubric, and the same tasks for a seed.
+- Each seed makes a `tiny` of its own, since how much is left to learn differs a lot between them.
+- For a seed, all trainers get that `tiny`, one rubric, and the same tasks.
 - On the quests, each tried two sizes of step with seeds from 100 up, and takes the better one.
   On `search-4` they all take the size of `quest-16`, and on Taxi the default size.
 - None of them imitates the expert where a group fails.
@@ -67,10 +68,10 @@ Runs = dict[str, list[dict[str, Any]]]
 """For each trainer, by seed."""
 
 
-def warm_start(task: Task, out: Path) -> Path:
+def warm_start(task: Task, seed: int, out: Path) -> Path:
     """`tiny` as a folder, which spares each run the demonstrations that find it in the cache."""
     if not (out / "model").exists():
-        keys: dict[str, Any] = _KEYS | task.keys | {"steps": 0}
+        keys: dict[str, Any] = _KEYS | task.keys | {"steps": 0, "start_seed": seed}
         mtrl.train(task.env, out=out, resume=True, progress=False, **keys)
     return out / "model"
 
@@ -131,9 +132,9 @@ def main(
     print("task", "trainer", "seconds by seed", "median", "the first's over it", sep=" | ")
     by_task: dict[str, Runs] = {}
     for name in tasks:
-        model = warm_start(TASKS[name], out / name)
         runs = by_task[TASKS[name].title] = {title: [] for title in titles.values()}
         for seed in range(seeds):  # seed by seed, so that a busy spell slows every trainer alike
+            model = warm_start(TASKS[name], seed, out / f"{name}-tiny-{seed}")
             for trainer, title in titles.items():
                 if not (path := out / f"{name}-{title}-{seed}.json").exists():
                     run = race(TASKS[name], model, trainer, seed)
