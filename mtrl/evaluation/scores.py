@@ -7,7 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from mtrl.errors import EnvFailure
-from mtrl.evaluation.stats import bootstrap_interval, pass_at, sign_flip_test, wilson_interval
+from mtrl.evaluation.stats import (
+    bootstrap_interval,
+    gain_interval,
+    pass_at,
+    sign_flip_test,
+    wilson_interval,
+)
 from mtrl.rollouts.pool import EnvPool
 from mtrl.rollouts.tasks import Order, Stream
 from mtrl.runs.faults import faults_in, misleads
@@ -129,12 +135,9 @@ def paired_scores(before: Sequence[Episode], after: Sequence[Episode]) -> Scores
 def _gain(changes: list[float]) -> Scores | None:
     if not changes:
         return None
-    # With no change on any task the bootstrap has no width, though a rare one is still possible.
-    bound = wilson_interval(0, len(changes))[1]
-    interval = list(bootstrap_interval(changes)) if any(changes) else [-bound, bound]
     return {
         "success": fmean(changes),
-        "interval": interval,
+        "interval": list(gain_interval(changes)),
         "p": sign_flip_test(changes),
         "tasks": len(changes),
     }

@@ -26,6 +26,18 @@ def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def gain_interval(changes: Sequence[float]) -> tuple[float, float]:
+    """For the mean of tasks' changes in success, each from -1 to 1.
+
+    Where all agree, the bootstrap has no width. But a share of tasks up to Wilson's bound may not
+    have been drawn, and those could have changed in any way.
+    """
+    if len(set(changes)) > 1:
+        return bootstrap_interval(changes)
+    change, unseen = changes[0], wilson_interval(0, len(changes))[1]
+    return change - unseen * (1 + change), change + unseen * (1 - change)
+
+
 def pass_at(k: int, samples: int, successes: int) -> float:
     """The chance that k of the samples hold a success (Chen et al., 2021)."""
     return 1 - comb(samples - successes, k) / comb(samples, k)

@@ -17,6 +17,7 @@ from mtrl.training.scoring import Scorer
 ROUND = 32
 _FEWEST_TASKS, _MOST_TASKS = 16, 96
 _CLEAR, _BEYOND_DOUBT = 0.1, 0.01  # p-values, after the last round and before it
+_SIGNIFICANT = 0.05
 
 
 def validate(record: RunRecord, scorer: Scorer, tasks: Sequence[int]) -> float:
@@ -104,13 +105,13 @@ def warning_about_fallback(record: RunRecord) -> list[str]:
 
 
 def warning_about_decline(record: RunRecord) -> list[str]:
-    """If the final score is below an earlier one by its whole interval."""
+    """If the final score is below an earlier one beyond chance, which takes at least six tasks."""
     state, config = record.state, record.trainer.config
     # With validation, the best weights are the very ones that have just scored worse.
     best = record.checkpoint_of("warmup" if config.validate_every else "best")
     for stage, better in (("warmup", best), ("base", config.model)):
         gain = stage in state.solved and paired_gain(state.solved[stage], state.solved["final"])
-        if gain and gain["interval"][1] < 0:
+        if gain and gain["success"] < 0 and gain["p"] < _SIGNIFICANT:
             before, after = state.scores[stage]["success"], state.scores["final"]["success"]
             return [
                 f"The run ended clearly worse than it began: success fell from {before:.1%} to "

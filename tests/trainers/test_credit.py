@@ -79,7 +79,14 @@ def test_intervals():
     assert wilson_interval(8, 10) == near((0.4902, 0.9433))
     assert wilson_interval(0, 10) == near((0, 0.2775))
     gain = paired_gain([False, None, False], [True, True, True])
-    assert gain == {"success": 1, "interval": [1, 1], "p": 0.5, "tasks": 2}
+    assert gain == {"success": 1, "interval": near([-0.3152, 1]), "p": 0.5, "tasks": 2}
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=8))
+def test_a_gain_on_few_tasks_is_never_certain(pairs):
+    gain = paired_gain(*zip(*pairs, strict=True))
+    low, high = gain["interval"]
+    assert -1 <= low <= gain["success"] <= high <= 1 and high - low > 0.3
 
 
 @given(st.integers(0, 1000))

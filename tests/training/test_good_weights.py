@@ -79,14 +79,15 @@ def test_so_does_one_whose_warm_up_did_the_harm(skilled, coin, tmp_path):
     assert "from before any training" in (tmp_path / "model" / "README.md").read_text()
 
 
-def test_held_out_tasks_only_warn_and_choose_nothing(skilled, tmp_path):
+@pytest.mark.parametrize(("tasks", "warnings"), [(5, 0), (6, 1)])
+def test_held_out_tasks_only_warn_and_only_beyond_chance(tasks, warnings, skilled, tmp_path):
     class Fickle(coin_env.Coin):
         def solved(self):
             return self.options.split == "train" or not (tmp_path / "metrics.jsonl").exists()
 
-    result = mtrl.train(Fickle, model=skilled, out=tmp_path, steps=1, **KEYS)
-    assert "fallback" not in result
-    assert "success fell from 100.0% to 0.0%" in result["warnings"][-1]
+    result = mtrl.train(Fickle, model=skilled, out=tmp_path, steps=1, eval_episodes=tasks, **KEYS)
+    assert "fallback" not in result and result["gain"]["success"] == -1
+    assert sum("fell from 100.0% to 0.0%" in own for own in result["warnings"]) == warnings
 
 
 @pytest.mark.parametrize("metric", ["success", "reward_std"])
