@@ -1,15 +1,15 @@
 """The arithmetic that a batch needs, and the rates at which this machine computes and reads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mtrl.models.packing import packed_weight_of
-from mtrl.models.products import is_plain_linear
+from mtrl.models.products import is_plain_linear, product
 from mtrl.models.tree.attention import head_sizes
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.rows import Row
@@ -54,15 +54,23 @@ def clock(device: torch.device) -> float:
 
 
 def matmul_rate(device: torch.device, bf16: bool, for_seconds: float = 3) -> float:
-    """FLOP/s, kept up for that long on large square matrices."""
+    """FLOP/s, kept up for that long on large square matrices.
+
+    A CPU has two libraries for that, and on a Zen 5 one is twice as fast. The faster one counts.
+    """
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
-    product = matrix @ matrix
-    started, count = clock(device), 0
-    while (seconds := clock(device) - started) < for_seconds:
-        torch.mm(matrix, matrix, out=product)
-        count += 1
-    return float(2 * side**3 * count / seconds)
+    kernels = (torch.mm, product) if device.type == "cpu" else (torch.mm,)
+
+    def rate_of(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
+        multiply(matrix, matrix)
+        started, count = clock(device), 0
+        while (seconds := clock(device) - started) < for_seconds / len(kernels):
+            multiply(matrix, matrix)
+            count += 1
+        return float(2 * side**3 * count / seconds)
+
+    return max(map(rate_of, kernels))
 
 
 @torch.no_grad()
