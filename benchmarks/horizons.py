@@ -8,7 +8,7 @@ The protocol, which was fixed before the reported runs. Their seeds had also ser
 - For a seed, all trainers get that `tiny`, one rubric, and the same tasks.
 - On the quests, each tried two sizes of step with seeds from 100 up, and takes the better one.
   On `search-4` they all take the size of `quest-16`, and on Taxi the default size.
-- None of them imitates the expert where a group fails.
+- None of them imitates the expert where a group fails, or skips the tasks that it has solved.
 - The score is that of the last three batches. On Taxi, whose batches vary more, it is of eight.
 - A run ends at the threshold, or at `steps`. In that case its time is only a lower bound.
 - Ratios are geometric means over seeds, with Student's 95% interval on their logarithms.
@@ -86,7 +86,7 @@ def race(task: Task, model: Path, trainer: str, seed: int) -> dict[str, Any]:
 
     keys: dict[str, Any] = _KEYS | task.keys | Variant.parse(trainer).keys()
     keys |= task.keys_by_trainer.get(trainer, {})
-    keys |= {"model": str(model), "seed": seed, "imitation": 0}
+    keys |= {"model": str(model), "seed": seed, "imitation": 0, "task_sampler": "shuffled"}
     with TemporaryDirectory() as out:
         mtrl.train(task.env, out=out, callbacks=[is_short_of_it], progress=False, **keys)
     # No callback marks the start of the first step, so it counts as an average one.

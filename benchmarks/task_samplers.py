@@ -1,46 +1,55 @@
-"""`mt-grpo` with `tiny`: tasks in shuffled passes, against the sampler `disagreement`."""
+"""Ways of choosing tasks, in the same processor time: python -m benchmarks.task_samplers OUT
 
+`mt-grpo` trains `tiny` on Taxi from the rewards alone, for several passes over its 240 starts.
+Each seed makes its own `tiny` from 16 demonstrations, and is scored on the 60 held-out starts.
+"""
+
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
+from time import process_time
+from typing import Any
 
 import cyclopts
 
 import mtrl
-from mtrl.runs.folder import METRICS, RunFolder
+from mtrl.rollouts.task_samplers import SAMPLERS
 
-ENVS = ("mtrl/search-qa", "mtrl/sql", "mtrl/support")
+_KEYS: dict[str, Any] = {"model": "tiny", "max_demos": 16, "imitation": 0, "eval_episodes": 60}
 
 
-def main(out: Path, seeds: int = 3, steps: int = 30) -> None:
-    titles = "environment", "tasks", "groups without signal", "before", "after", "tokens"
-    print("", *titles, "", sep=" | ")
-    for env, sampler in ((env, own) for env in ENVS for own in (None, "disagreement")):
-        results, silent = [], list[float]()
-        for seed in range(seeds):
-            run = out / f"{env.rpartition('/')[2]}-{sampler or 'shuffled'}-{seed}"
-            results.append(
-                mtrl.train(
-                    env,
-                    model="tiny",
-                    steps=steps,
-                    task_sampler=sampler,
-                    imitation=0,
-                    seed=seed,
-                    eval_episodes=240,
-                    out=run,
-                    resume=True,
-                    progress=False,
-                )
-            )
-            silent += (
-                step["groups_without_signal"] for _, step in RunFolder(run).read_log(METRICS)
-            )
-        before = results[0]["scores"]["warmup"]["success"]
-        after = [100 * result["scores"]["final"]["success"] for result in results]
-        cells = [f"{fmean(silent):.0%}", f"{before:.1%}"]
-        cells.append(f"{fmean(after):.1f}% ({', '.join(f'{own:.1f}' for own in after)})")
-        cells.append(f"{fmean(result['tokens'] for result in results):,.0f}")
-        print("", env, sampler or "shuffled", *cells, "", sep=" | ", flush=True)
+def train(sampler: str, seed: int, seconds: float) -> dict[str, float]:
+    clock, idle = list[float](), list[float]()
+
+    def has_time(metrics: dict[str, Any]) -> bool:
+        clock.append(process_time())
+        idle.append(metrics["tokens_without_signal"])
+        return clock[-1] - clock[0] < seconds
+
+    keys = _KEYS | {"task_sampler": sampler, "seed": seed, "start_seed": seed, "steps": 10**6}
+    with TemporaryDirectory() as out:
+        result = mtrl.train("mtrl/gymnasium", out=out, callbacks=[has_time], progress=False, **keys)
+    before, after = (100 * result["scores"][stage]["success"] for stage in ("warmup", "final"))
+    return {"before": before, "after": after, "steps": len(clock), "idle": 100 * fmean(idle)}
+
+
+def main(
+    out: Path, samplers: Sequence[str] = tuple(SAMPLERS), seeds: int = 5, seconds: float = 100
+) -> None:
+    """A run that `out` already holds is not taken again."""
+    out.mkdir(parents=True, exist_ok=True)
+    runs: dict[str, list[dict[str, float]]] = {sampler: [] for sampler in samplers}
+    for seed in range(seeds):  # seed by seed, so that a busy spell slows every sampler alike
+        for sampler, own in runs.items():
+            if not (path := out / f"{sampler}-{seed}.json").exists():
+                path.write_text(json.dumps(train(sampler, seed, seconds)), encoding="utf-8")
+            own.append(json.loads(path.read_text(encoding="utf-8")))
+    print("tasks", "before, %", "after, %", "steps", "without signal, %", "by seed", sep=" | ")
+    for sampler, own in runs.items():
+        means = (f"{fmean(run[name] for run in own):.1f}" for name in own[0])
+        print(sampler, *means, ", ".join(f"{run['after']:.0f}" for run in own), sep=" | ")
 
 
 if __name__ == "__main__":

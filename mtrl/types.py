@@ -294,6 +294,8 @@ class Episode:
     """In a game with a fixed partner: the policy's turns before each, its role, and its text."""
     demonstration: list[Turn] = field(default_factory=list, kw_only=True)
     """On one episode of a group in which all failed: the turns that the policy imitates."""
+    task_weight: int = field(default=1, kw_only=True)
+    """The tasks that its own stands for in a step's means, since others like it were skipped."""
 
     def sampled_messages(self) -> Iterator[tuple[Message, bool]]:
         """Each message, and whether it is one of the policy's turns."""

@@ -53,13 +53,13 @@ class Suspect:
 
 def audit_run(run: RunFolder) -> dict[str, Any]:
     series: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    worst: list[Suspect] = []
+    worst, scored = list[Suspect](), 0
     for number, (where, step, episode) in enumerate(placed_episodes(run, "train")):
         if episode.failure:
             continue
-        signs = signs_in(episode)
+        signs, scored = signs_in(episode), scored + 1
         for name, value in (signs | {"reward": episode.reward}).items():
-            series[name][step].append(float(value))
+            series[name][step] += [float(value)] * episode.task_weight
         if shown := [name for name, holds in signs.items() if holds]:
             heapq.heappush(
                 worst, Suspect((len(shown), episode.reward, number), where, step, shown, episode)
@@ -87,7 +87,7 @@ def audit_run(run: RunFolder) -> dict[str, Any]:
     worst.sort(reverse=True)
     result = {
         "run": str(run.path),
-        "episodes": sum(map(len, rewards.values())),
+        "episodes": scored,
         "signs": signs_by_step,
         "reward": _summary(rewards),
         "held_out_success": {"steps": list(held_out), "values": list(held_out.values())},

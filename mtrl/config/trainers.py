@@ -15,7 +15,8 @@ class BatchSettings(Settings):
     tasks_per_step: int = Field(12, ge=1)
     """The tasks in a batch. Each is rolled out group_size times."""
     task_sampler: NameOrFunction | None = None
-    """How tasks are chosen: disagreement, or module:function. By default, in shuffled passes."""
+    """How tasks are chosen: shuffled, skip-solved, disagreement, or module:function. By default
+    mt-grpo has skip-solved, and the other trainers shuffled."""
     group_size: int = Field(4, ge=2)
     """How many episodes of each task are rolled out and compared."""
     updates_per_step: int = Field(4, ge=1)

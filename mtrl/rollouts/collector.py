@@ -114,11 +114,14 @@ class Collector:
         else:
             played = self._play_a_step(step, self._requests(step, name))
         requests, episodes, shown = played.requests, _episodes_of(played.results), []
+        for request, result in zip(requests, played.results, strict=True):
+            for episode in result.episodes:
+                episode.task_weight = request.task_weight
         if self._imitation:
             for request, result in zip(requests, played.results, strict=True):
                 self._imitation.add_a_stored_chat(result.episodes, request.task)
             shown = played.demonstrations + self._imitation.further_chats(step, episodes)
-        if self.tasks.sampler:
+        if self.tasks.keeps_history:
             role, *others = self.inference.digests or [""]  # in a game, the role that begins counts
             counted = [e for e in unaided(episodes) if e.role == role or not others]
             ended = {r.group: r.task for r in requests if r.group not in self.open_groups}
@@ -176,7 +179,11 @@ class Collector:
         """A batch that runs ahead cannot know how those just before it went."""
         count, journal = self._config.tasks_per_step, f"step-{step}-{name}".rstrip("-")
         tasks = self.tasks.take(step * count, count, step - self.max_staleness)
-        return [self._request(group, task, [step], journal) for group, task in enumerate(tasks)]
+        weights = map(self.tasks.weight_at, range(step * count, (step + 1) * count))
+        return [
+            replace(self._request(group, task, [step], journal), task_weight=weight)
+            for group, (task, weight) in enumerate(zip(tasks, weights, strict=True))
+        ]
 
     def _play_a_step(self, step: int, requests: list[GroupRequest], alone: bool = False) -> _Played:
         """The groups, and then the expert on as many further tasks as their failures call for."""
@@ -224,7 +231,9 @@ class Collector:
             free[n].group, free[n].task = first + n, task
         requests = [
             replace(
-                self._request(p.group, p.task, [], "group"), segments_emitted=p.segments_emitted
+                self._request(p.group, p.task, [], "group"),
+                segments_emitted=p.segments_emitted,
+                task_weight=self.tasks.weight_at(p.group),
             )
             for p in self.in_flight
         ]

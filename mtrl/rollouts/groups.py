@@ -51,6 +51,7 @@ class GroupRequest:
     """Whether the expert demonstrates the task if no episode solves it."""
     is_the_experts: bool = False
     """Whether it asks only for a demonstration, and for no episodes of the policy."""
+    task_weight: int = 1
 
 
 @dataclass(frozen=True)

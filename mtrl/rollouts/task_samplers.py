@@ -21,6 +21,11 @@ class Attempt(NamedTuple):
     """The share of its episodes that succeeded."""
     reward_std: float
 
+    @property
+    def is_mastered(self) -> bool:
+        """Whether every episode solved it, and none did better than another."""
+        return self.success == 1 and self.reward_std <= _ROUNDING
+
 
 TaskSampler = Callable[[Sequence[Task], Sequence[Attempt], int, np.random.Generator], Sequence[int]]
 """From the tasks, the attempts so far, a count and a generator, to so many indices of tasks."""
@@ -52,4 +57,10 @@ def disagreement(
     return [*map(int, again), *map(int, others)]
 
 
-SAMPLERS: dict[str, TaskSampler] = {"disagreement": disagreement}
+SKIP_SOLVED = "skip-solved"
+SAMPLERS: dict[str, TaskSampler | None] = {
+    "shuffled": None,
+    SKIP_SOLVED: None,
+    "disagreement": disagreement,
+}
+"""Those without a function keep to the shuffled passes."""

@@ -4,12 +4,12 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from heapq import merge
 from itertools import count as count_up
 from itertools import islice
 from statistics import fmean, pstdev
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from mtrl.config.base import import_callable
 from mtrl.config.objects import name_of
 from mtrl.errors import UsageError, named, unknown
 from mtrl.rollouts.pool import EnvPool
-from mtrl.rollouts.task_samplers import SAMPLERS, Attempt, TaskSampler
+from mtrl.rollouts.skipping import Skipping, Taken
+from mtrl.rollouts.task_samplers import SAMPLERS, SKIP_SOLVED, Attempt, TaskSampler
 from mtrl.types import Episode
 
 _RUN = 8  # tasks: more would save little, and leave a batch less varied
@@ -124,28 +125,46 @@ class TaskSource:
             )
             for number, member in enumerate(envs.members)
         ]
-        self.sampler = sampler_of(sampler)
+        self._sampler = sampler_of(sampler)
+        self._skipping = [
+            Skipping(partial(self._task_at, source), [seed, Stream.TASK_SAMPLER, source])
+            for source in range(len(self._orders) if sampler == SKIP_SOLVED else 0)
+        ]
+        self.keeps_history = bool(self._sampler or self._skipping)
         self.history: list[Attempt] = []
-        self.segments: list[SegmentScore] = []
-        """Those of the groups that go on. Both lists are kept only for a sampler."""
+        self._segments: list[SegmentScore] = []  # of the groups that go on
 
     def take(self, start: int, count: int, before_step: int = 0) -> list[int]:
         """A sampler learns of the attempts `before_step`."""
         places, chosen = self._interleaving.take(start, count), {}
-        for source, order in enumerate(self._orders):
+        known = [attempt for attempt in self.history if attempt.step < before_step]
+        for source in range(len(self._orders)):
             if indices := [index for other, index in places if other == source]:
-                first, size = indices[0], len(indices)
-                sampled = self.sampler and self._sample(source, first, size, before_step)
-                chosen[source] = iter(sampled or order.take(first, size))
-        return [self._envs.members[source].numbers[next(chosen[source])] for source, _ in places]
+                chosen[source] = iter(self._from(source, indices[0], len(indices), known))
+        return [next(chosen[source]) for source, _ in places]
+
+    def weight_at(self, place: int) -> int:
+        """How many tasks the one that was taken there stands for, since others were skipped."""
+        [(source, index)] = self._interleaving.take(place, 1)
+        return self._skipping[source].taken[index].weight if self._skipping else 1
+
+    def state(self) -> dict[str, Sequence[Sequence[float]]]:
+        taken = [(n, *row) for n, skipping in enumerate(self._skipping) for row in skipping.taken]
+        return {"attempts": self.history, "segments": self._segments, "taken": taken}
+
+    def load(self, tables: Mapping[str, Sequence[Sequence[Any]]]) -> None:
+        self.history = [Attempt(int(t), int(n), *rest) for t, n, *rest in tables["attempts"]]
+        self._segments = [SegmentScore(*row) for row in tables.get("segments", ())]
+        for source, skipping in enumerate(self._skipping):
+            skipping.taken = [Taken(*map(int, row)) for n, *row in tables["taken"] if n == source]
 
     def record(self, step: int, ended: Mapping[int, int], episodes: Sequence[Episode]) -> None:
         """`ended` are the groups that these episodes complete, each with its task."""
-        self.segments += (
+        self._segments += (
             SegmentScore(e.group, e.member, e.reward, e.success, bool(e.failure)) for e in episodes
         )
         for group, task in ended.items():
-            scores = [score for score in self.segments if score.group == group]
+            scores = [score for score in self._segments if score.group == group]
             failed = {score.member for score in scores if score.failed}
             rewards, solved = defaultdict[int, float](float), dict[int, bool]()
             for score in (score for score in scores if score.member not in failed):
@@ -154,16 +173,25 @@ class TaskSource:
             if rewards:
                 success, spread = fmean(solved.values()), pstdev(rewards.values())
                 self.history.append(Attempt(task, step, success, spread))
-        self.segments = [score for score in self.segments if score.group not in ended]
+        self._segments = [score for score in self._segments if score.group not in ended]
 
-    def _sample(self, source: int, start: int, count: int, before_step: int) -> list[int]:
+    def _from(self, source: int, start: int, count: int, known: list[Attempt]) -> list[int]:
+        if self._skipping:
+            return self._skipping[source].take(start, count, known)
+        if self._sampler:
+            return self._sample(source, start, count, known)
+        return [self._task_at(source, position) for position in range(start, start + count)]
+
+    def _task_at(self, source: int, position: int) -> int:
+        return self._envs.members[source].numbers[self._orders[source].take(position, 1)[0]]
+
+    def _sample(self, source: int, start: int, count: int, known: list[Attempt]) -> list[int]:
         """The sampler sees one environment's tasks, without those that are set aside."""
         member, items = self._envs.members[source], self._orders[source].items
         index_of = {member.numbers[item]: index for index, item in enumerate(items)}
-        known = (a for a in self.history if a.step < before_step and a.task in index_of)
-        history = [attempt._replace(task=index_of[attempt.task]) for attempt in known]
+        history = [a._replace(task=index_of[a.task]) for a in known if a.task in index_of]
         rng = np.random.default_rng([self._seed, Stream.TASK_SAMPLER, source, start])
-        sampler, tasks = cast(TaskSampler, self.sampler), [member.env.tasks[n] for n in items]
+        sampler, tasks = cast(TaskSampler, self._sampler), [member.env.tasks[n] for n in items]
         try:
             chosen = list(map(operator.index, sampler(tasks, history, count, rng)))
         except Exception as error:
@@ -175,7 +203,7 @@ class TaskSource:
                 f"the task sampler {name_of(sampler)} must return {count} numbers from 0 to "
                 f"{len(items) - 1}, not {chosen!r:.80}"
             )
-        return [items[index] for index in chosen]
+        return [member.numbers[items[index]] for index in chosen]
 
 
 def sampler_of(given: str | TaskSampler | None) -> TaskSampler | None:
@@ -183,4 +211,4 @@ def sampler_of(given: str | TaskSampler | None) -> TaskSampler | None:
         return given
     if ":" not in given and given not in SAMPLERS:
         raise UsageError(unknown("task sampler", given, SAMPLERS))
-    return SAMPLERS.get(given) or import_callable(given)
+    return SAMPLERS[given] if given in SAMPLERS else import_callable(given)

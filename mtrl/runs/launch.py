@@ -22,7 +22,8 @@ from mtrl.runs.migrations import resumed_config
 from mtrl.runtime.launcher import Ranks, rank_count
 
 _PATH_KEYS = ("model", "data", "test_data", "corpus", "demos", "teacher")
-_LEFT_TO_MTRL = [("tool_format", "auto"), ("sft_learning_rate", None), ("imitation", None)]
+_LEFT_TO_MTRL = [("tool_format", "auto"), ("sft_learning_rate", None)]
+_LEFT_TO_MTRL += [("imitation", None), ("task_sampler", None)]
 """They were settled when the run began."""
 _URL_KEYS = ("corpus", "vllm_url", "sglang_url", "base_url", "against_url", "teacher")
 _MAY_HOLD_OBJECTS = {"data", "test_data", "options", "task_sampler"}

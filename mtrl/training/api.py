@@ -154,6 +154,7 @@ def open_run(
             config = suited_to_weights(config, policies.values())
             config = suited_to_behaviour(config, keys, envs, inference, demos, progress, is_sft)
             config = preflight.with_a_possible_imitation(config, kind, policies, demos, is_alone)
+            config = preflight.with_a_task_sampler(config, kind, policies, is_alone)
         if is_alone:
             preflight.note_what_will_not_do(config, kind, policies, demos)
         asks_the_expert = issubclass(kind, OnPolicy) and kind.asks_the_expert

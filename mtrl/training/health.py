@@ -1,7 +1,7 @@
 """What a run's batches say about its health: metrics, broken tools, and a lack of signal."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -44,12 +44,12 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
     scored = [episode for episode in episodes if not episode.failure]
     turns = [turn for episode in scored for turn in episode.turns if not turn.copied]
     groups = scored_groups(scored)
-    ended = [episode.success for episode in episodes if episode.ending != "segment"]
+    success = training_success(episodes)
     shown = sum(bool(episode.demonstration) for episode in episodes)
     distinct = {(e.group, *(tuple(turn.ids) for turn in e.turns)) for e in scored}
     return {
-        **{name: fmean(values) for name, values in by_name(map(measures, scored)).items()},
-        **({"success": fmean(ended)} if ended else {}),
+        **_means_over_tasks(scored, measures),
+        **({} if success is None else {"success": success}),
         **judge_usage(episodes).figures(),
         **prefixed,
         "failed_episodes": len(episodes) - len(scored),
@@ -69,6 +69,25 @@ def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
         # The mean surprise of sampled tokens estimates entropy without bias, and costs nothing.
         "entropy": _mean(-logprob for turn in turns for logprob in turn.logprobs),
     }
+
+
+def training_success(episodes: Sequence[Episode]) -> float | None:
+    ended = [episode for episode in unaided(episodes) if episode.ending != "segment"]
+    return _means_over_tasks(ended, lambda episode: {"success": episode.success}).get("success")
+
+
+def _means_over_tasks(
+    episodes: Sequence[Episode], values_of: Callable[[Episode], dict[str, float]]
+) -> dict[str, float]:
+    """As if no task had been skipped, or a curve would fall as the batches grow harder.
+
+    Each environment of a mixture keeps its share.
+    """
+    scales = {env: fmean(e.task_weight for e in own) for env, own in by_env(episodes).items()}
+    rows = [(values_of(e), e.task_weight / scales.get(e.env, 1)) for e in episodes]
+    weights = by_name(dict.fromkeys(values, weight) for values, weight in rows)
+    columns = by_name(values for values, _ in rows)
+    return {name: fmean(column, weights[name]) for name, column in columns.items()}
 
 
 def _share_without_signal(groups: Sequence[Sequence[Episode]]) -> float | None:

@@ -23,11 +23,18 @@ from mtrl.runs.trends import COLLAPSE_LOG, RECENT_STEPS, Collapse
 from mtrl.runtime.progress import Progress
 from mtrl.trainers.algorithms.base import Metrics
 from mtrl.training import selection
-from mtrl.training.health import BrokenTool, Stall, forecast, step_metrics, watch_tools
+from mtrl.training.health import (
+    BrokenTool,
+    Stall,
+    forecast,
+    step_metrics,
+    training_success,
+    watch_tools,
+)
 from mtrl.training.record import RunRecord
 from mtrl.training.scoring import Scorer
 from mtrl.training.trainer import RLTrainer
-from mtrl.types import Episode, unaided
+from mtrl.types import Episode
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -190,8 +197,8 @@ class Loop:
         except BrokenTool:  # a resumed run must not replay the batch's journals
             self.record.delete_journals(is_needed=lambda name: not name.startswith("step-"))
             raise
-        if solved := [e.success for e in unaided(leading(batch)) if e.ending != "segment"]:
-            state.recent_success = [*state.recent_success, fmean(solved)][-RECENT_STEPS:]
+        if (success := training_success(leading(batch))) is not None:
+            state.recent_success = [*state.recent_success, success][-RECENT_STEPS:]
             if not self.validation:
                 # The mean alone may still rise in the step that collapses.
                 self.record.save_if_best(min(fmean(state.recent_success), state.recent_success[-1]))

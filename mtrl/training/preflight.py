@@ -17,6 +17,7 @@ from mtrl.rollouts.collector import Collector
 from mtrl.rollouts.demonstrations import Demos, demonstrations_of
 from mtrl.rollouts.environments import roles_with_a_policy
 from mtrl.rollouts.pool import EnvPool
+from mtrl.rollouts.task_samplers import SKIP_SOLVED
 from mtrl.rollouts.tasks import sampler_of
 from mtrl.runs.checkpoints import needs_own_models
 from mtrl.trainers.algorithms.base import Algorithm, OnPolicy
@@ -80,6 +81,15 @@ def with_a_possible_imitation(
         return config.model_copy(update={"imitation": 0.0})
     if not is_default and (cause := _lack_of(demos) if is_whole else _NEEDS_WHOLE_EPISODES):
         warn_once(f"Note: imitation has no effect, because {cause}.")
+    return config
+
+
+def with_a_task_sampler(
+    config: TrainConfig, kind: type[Algorithm], policies: Mapping[str, Policy], is_alone: bool
+) -> TrainConfig:
+    """For a new run. The sides of a comparison meet the same tasks, and no game stays won."""
+    if kind.skips_solved_tasks and is_alone and len(policies) == 1 and not config.task_sampler:
+        return config.model_copy(update={"task_sampler": SKIP_SOLVED})
     return config
 
 

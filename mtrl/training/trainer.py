@@ -16,8 +16,7 @@ from mtrl.models.policy import Policy
 from mtrl.rollouts.collector import Collector, InFlightGroup
 from mtrl.rollouts.demonstrations import Demos
 from mtrl.rollouts.groups import FAILED
-from mtrl.rollouts.task_samplers import Attempt
-from mtrl.rollouts.tasks import SegmentScore, Stream
+from mtrl.rollouts.tasks import Stream
 from mtrl.runs.checkpoints import (
     ATTEMPTS,
     AVERAGE,
@@ -244,9 +243,9 @@ class RLTrainer(Trainer):
         files, tasks, places = super().state(steps), self.collector.tasks, self.collector.in_flight
         if steps and self.pool:
             files[POOL] = self.pool.state()
-        if steps and tasks.sampler:
-            tables = {"attempts": tasks.history, "segments": tasks.segments}
-            files[ATTEMPTS] = {k: torch.tensor(v, dtype=torch.float64) for k, v in tables.items()}
+        if steps and tasks.keeps_history:
+            tables = tasks.state().items()
+            files[ATTEMPTS] = {k: torch.tensor(v, dtype=torch.float64) for k, v in tables}
         if steps and places:
             ended = [FAILED] * self.config.group_size
             rows = [
@@ -263,10 +262,8 @@ class RLTrainer(Trainer):
         tasks = self.collector.tasks
         if steps and self.pool:
             self.pool.load(checkpoint / POOL)
-        if steps and tasks.sampler:
-            tables = _read_tables(checkpoint / ATTEMPTS)
-            tasks.history = [Attempt(int(t), int(n), *rest) for t, n, *rest in tables["attempts"]]
-            tasks.segments = [SegmentScore(*row) for row in tables.get("segments", ())]
+        if steps and tasks.keeps_history:
+            tasks.load(_read_tables(checkpoint / ATTEMPTS))
         if steps and self.collector.in_flight:
             tables = _read_tables(checkpoint / SEGMENTS)
             rows = migrated_slots(tables)

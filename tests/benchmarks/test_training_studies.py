@@ -60,7 +60,7 @@ def test_every_trainer_has_a_row(printed, tmp_path, monkeypatch):
 
 def test_task_samplers(printed, tmp_path):
     task_samplers.main(tmp_path, seeds=1)
-    assert [row[1] for row in printed()[1:]] == ["shuffled", "disagreement"] * 3
+    assert {row[0]: row[3] for row in printed()[1:]} == dict.fromkeys(task_samplers.SAMPLERS, "1.0")
 
 
 def test_judged_training(printed, tmp_path):

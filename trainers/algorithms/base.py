@@ -35,6 +35,8 @@ class Algorithm:
     learning_rate_key: ClassVar[str] = "learning_rate"
     later_copies: ClassVar[int] = 2
     """Of the trainable weights, which it allocates in its first update: AdamW's two moments."""
+    skips_solved_tasks: ClassVar[bool] = False
+    """Whether it does so by default."""
     is_in_a_game = False
     learning_rate_factor = 1.0
     """The schedule's, for the step in hand."""

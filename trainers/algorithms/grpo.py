@@ -55,6 +55,7 @@ class MTGRPO(GRPO):
     # Where no episode is solved, scaling would make a small charge count as much as a success.
     scales_by_default = False
     default_imitation = 1.0
+    skips_solved_tasks = True
 
     def _credit_of_batch(self, groups: list[list[Episode]]) -> list[Advantages]:
         if self.config.branching:
