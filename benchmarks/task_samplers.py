@@ -17,7 +17,7 @@ import cyclopts
 import mtrl
 from mtrl.rollouts.task_samplers import SAMPLERS
 
-_KEYS: dict[str, Any] = {"model": "tiny", "max_demos": 16, "imitation": 0, "eval_episodes": 60}
+_KEYS = {"model": "tiny", "max_demos": 16, "imitation": 0, "steps": 10**6, "eval_episodes": 60}
 
 
 def train(sampler: str, seed: int, seconds: float) -> dict[str, float]:
@@ -28,7 +28,7 @@ def train(sampler: str, seed: int, seconds: float) -> dict[str, float]:
         idle.append(metrics["tokens_without_signal"])
         return clock[-1] - clock[0] < seconds
 
-    keys = _KEYS | {"task_sampler": sampler, "seed": seed, "start_seed": seed, "steps": 10**6}
+    keys: dict[str, Any] = _KEYS | {"task_sampler": sampler, "seed": seed, "start_seed": seed}
     with TemporaryDirectory() as out:
         result = mtrl.train("mtrl/gymnasium", out=out, callbacks=[has_time], progress=False, **keys)
     before, after = (100 * result["scores"][stage]["success"] for stage in ("warmup", "final"))

@@ -14,6 +14,8 @@ from mtrl.models.tree.attention import head_sizes
 from mtrl.models.tree.nodes import PrefixTree
 from mtrl.rows import Row
 
+_Multiply = Callable[[Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Work:
@@ -60,9 +62,9 @@ def matmul_rate(device: torch.device, bf16: bool, for_seconds: float = 3) -> flo
     """
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
-    kernels = (torch.mm, product) if device.type == "cpu" else (torch.mm,)
+    kernels: list[_Multiply] = [torch.mm, product] if device.type == "cpu" else [torch.mm]
 
-    def rate_of(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
+    def rate_of(multiply: _Multiply) -> float:
         multiply(matrix, matrix)
         started, count = clock(device), 0
         while (seconds := clock(device) - started) < for_seconds / len(kernels):
