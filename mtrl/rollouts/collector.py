@@ -117,9 +117,9 @@ class Collector:
         for request, result in zip(requests, played.results, strict=True):
             for episode in result.episodes:
                 episode.task_weight = request.task_weight
-        if self._imitation:
-            for request, result in zip(requests, played.results, strict=True):
+            if self._imitation:
                 self._imitation.add_a_stored_chat(result.episodes, request.task)
+        if self._imitation:
             shown = played.demonstrations + self._imitation.further_chats(step, episodes)
         if self.tasks.keeps_history:
             role, *others = self.inference.digests or [""]  # in a game, the role that begins counts

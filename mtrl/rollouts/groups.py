@@ -52,6 +52,7 @@ class GroupRequest:
     is_the_experts: bool = False
     """Whether it asks only for a demonstration, and for no episodes of the policy."""
     task_weight: int = 1
+    """Its episodes' `task_weight`. It travels here, as only one rank plans a batch ahead."""
 
 
 @dataclass(frozen=True)

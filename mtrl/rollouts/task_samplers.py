@@ -22,9 +22,13 @@ class Attempt(NamedTuple):
     reward_std: float
 
     @property
+    def disagreed(self) -> bool:
+        """Whether some of its episodes earned more than others."""
+        return self.reward_std > _ROUNDING
+
+    @property
     def is_mastered(self) -> bool:
-        """Whether every episode solved it, and none did better than another."""
-        return self.success == 1 and self.reward_std <= _ROUNDING
+        return self.success == 1 and not self.disagreed
 
 
 TaskSampler = Callable[[Sequence[Task], Sequence[Attempt], int, np.random.Generator], Sequence[int]]
@@ -39,7 +43,7 @@ def disagreement(
     So up to half of a batch are tasks whose latest group disagreed. The rest are tasks that have
     seldom been tried, drawn in proportion to how often recent groups of their kind disagreed.
     """
-    disagrees = {attempt.task: attempt.reward_std > _ROUNDING for attempt in history}
+    disagrees = {attempt.task: attempt.disagreed for attempt in history}
     contested = np.array([task for task, did in disagrees.items() if did], dtype=int)
     again = rng.permutation(contested)[: (count + rng.integers(2)) // 2]
 
@@ -47,7 +51,7 @@ def disagreement(
         return list(map(int, again))
     recent = history[-_RECENT_GROUPS:]
     played = Counter(tasks[attempt.task].kind for attempt in recent)
-    taught = Counter(tasks[a.task].kind for a in recent if a.reward_std > _ROUNDING)
+    taught = Counter(tasks[a.task].kind for a in recent if a.disagreed)
     weights = np.array([(taught[task.kind] + 1) / (played[task.kind] + 2) for task in tasks])
     visits = np.bincount(np.array([a.task for a in history], dtype=int), minlength=len(tasks))
     weights /= (1 + visits - visits.min()) ** 2

@@ -87,7 +87,8 @@ def test_held_out_tasks_only_warn_and_only_beyond_chance(tasks, warnings, skille
 
     result = mtrl.train(Fickle, model=skilled, out=tmp_path, steps=1, eval_episodes=tasks, **KEYS)
     assert "fallback" not in result and result["gain"]["success"] == -1
-    assert sum("fell from 100.0% to 0.0%" in own for own in result["warnings"]) == warnings
+    said = ["success fell from 100.0% to 0.0%" in own for own in result["warnings"]]
+    assert sum(said) == sum(said[-1:]) == warnings
 
 
 @pytest.mark.parametrize("metric", ["success", "reward_std"])
